@@ -1,0 +1,22 @@
+"""RLHF for Hugging Face models. The names in `__all__` are public; every submodule is private."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from onetrunk.errors import UsageError
+
+if TYPE_CHECKING:
+    from onetrunk.config.schema import Config
+    from onetrunk.loop import train
+    from onetrunk.trainer import Trainer
+
+__all__ = ["Config", "Trainer", "UsageError", "train"]
+
+# Imported on first use, so that `onetrunk --help` does not wait for torch.
+_HOMES = {"Config": "config.schema", "Trainer": "trainer", "train": "loop"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

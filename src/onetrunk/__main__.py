@@ -1,0 +1,3 @@
+from onetrunk.cli import main
+
+main()

@@ -1,0 +1,57 @@
+"""`--key.sub VALUE` on the command line."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from onetrunk.config.keys import types_at
+from onetrunk.config.yaml_text import parse_yaml
+from onetrunk.errors import UsageError
+
+
+def apply_overrides(raw: dict[str, Any], arguments: Sequence[str]) -> None:
+    """Each flag sets the one key that it names, and leaves that key's siblings alone."""
+    for key, text in _pairs(arguments):
+        path = key.split(".")
+        if "load_kwargs" not in path:
+            path = [part.replace("-", "_") for part in path]
+        holder: Any = raw
+        for depth, part in enumerate(path):
+            slot = _slot(holder, part, key)
+            if depth == len(path) - 1:
+                holder[slot] = _value(key, path, text)
+            elif isinstance(holder, dict) and holder.get(slot) is None:
+                holder[slot] = [] if path[depth + 1].isdecimal() else {}
+            holder = holder[slot]
+
+
+def _pairs(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
+    remaining = iter(arguments)
+    for argument in remaining:
+        if not argument.startswith("--"):
+            raise UsageError(f"Unexpected {argument!r}. Set a key as --section.key VALUE.")
+        key, equals, joined = argument[2:].partition("=")
+        text = joined if equals else next(remaining, None)
+        if text is None or (not equals and text.startswith("--") and text[2:3].isalpha()):
+            raise UsageError(f"--{key} needs a value. Set a key as --section.key VALUE.")
+        yield key, text
+
+
+def _slot(holder: Any, part: str, key: str) -> str | int:
+    if isinstance(holder, dict):
+        return part
+    if not isinstance(holder, list):
+        raise UsageError(f"--{key}: the value before {part!r} is {holder!r}, which has no keys.")
+    if not part.isdecimal() or int(part) > len(holder):
+        raise UsageError(f"--{key}: {part!r} should be an index from 0 to {len(holder)}.")
+    if int(part) == len(holder):
+        holder.append({})
+    return int(part)
+
+
+def _value(key: str, path: list[str], text: str) -> Any:
+    """Text stays as typed where the key takes text, so that `007` and `{prompt}` survive."""
+    types = types_at(path)
+    if text != "null" and (str in types or Path in types):
+        return text
+    return parse_yaml(f"--{key}", text)

@@ -1,0 +1,63 @@
+"""Loading from the Hugging Face hub or from a folder, with failures a user can act on."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+
+from onetrunk.errors import UsageError
+
+
+def model_folder(name: str) -> str:
+    """A run folder stands for its `model/`; any other name stands for itself."""
+    folder = Path(name)
+    is_run = (folder / "model").is_dir() and not (folder / "config.json").exists()
+    return str(folder / "model") if is_run else name
+
+
+@contextmanager
+def loading(key: str, name: str) -> Iterator[None]:
+    """Turns a failure to load `name` into an error that names the config key it came from."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except (OSError, ValueError, TypeError, ImportError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        where = "the folder" if Path(name).is_dir() else "a hub id (there is no such folder)"
+        raise UsageError(f"{key}: cannot load {name!r} as {where}. {reason}") from error
+
+
+def load_tokenizer(key: str, name: str, **options: Any) -> PreTrainedTokenizerBase:
+    with loading(key, name):
+        tokenizer = AutoTokenizer.from_pretrained(name, **options)
+    # Given a folder without tokenizer files, transformers returns a tokenizer with no vocabulary.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise UsageError(f"{key}: {name!r} has no tokenizer files. Save a tokenizer beside it.")
+    return tokenizer
+
+
+def load_weights(key: str, auto_class: Any, name: str, **options: Any) -> Any:
+    """The model in fp32. One that would be left with random weights in places is refused."""
+    with loading(key, name):
+        model, report = auto_class.from_pretrained(
+            name, dtype=torch.float32, output_loading_info=True, **options
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise UsageError(
+            f"{key}: {name!r} was not trained as a {type(model).__name__}: it has no weights for "
+            f"{', '.join(missing[:3])}{' and others' if len(missing) > 3 else ''}."
+        )
+    return model
+
+
+def context_length(config: Any) -> int | None:
+    """The number of positions that a model has, or None if they are only relative."""
+    text_config = config.get_text_config(decoder=True)
+    for name in ("max_position_embeddings", "max_seq_len"):
+        if (length := getattr(text_config, name, None)) and length > 0:
+            return length
+    return None

@@ -1,0 +1,1 @@
+"""One short file a method: its config, its targets and its loss. No device code."""

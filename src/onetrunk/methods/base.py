@@ -1,0 +1,77 @@
+"""What the loop asks of a method that learns from its own samples."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol, Self
+
+from pydantic import PositiveInt, model_validator
+from torch import Tensor
+
+from onetrunk.section import Section
+from onetrunk.types import Mask, Metrics, Outputs, PerToken, Rollouts, Scores
+
+# Tensors with a row for each rollout. The loop hands the loss those of one micro-batch.
+Targets = Mapping[str, Tensor]
+
+
+class OnlineConfig(Section):
+    rollouts: PositiveInt = 64
+    samples_per_prompt: PositiveInt = 1
+    batch_size: PositiveInt = 16
+    update_epochs: PositiveInt = 2
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_batch_fits(cls, values: Any) -> Any:
+        if isinstance(values, dict) and "batch_size" not in values:
+            rollouts = str(values.get("rollouts"))
+            if rollouts.isdecimal() and 0 < int(rollouts) < cls.model_fields["batch_size"].default:
+                return {**values, "batch_size": rollouts}
+        return values
+
+    @model_validator(mode="after")
+    def _sizes_agree(self) -> Self:
+        if self.rollouts % self.samples_per_prompt:
+            raise ValueError(
+                f"rollouts ({self.rollouts}) should be a multiple of samples_per_prompt "
+                f"({self.samples_per_prompt})"
+            )
+        if self.batch_size > self.rollouts:
+            raise ValueError(f"batch_size ({self.batch_size}) is above rollouts ({self.rollouts})")
+        return self
+
+
+class Experience(NamedTuple):
+    """All of a step's rollouts, so that statistics over them need no communication."""
+
+    rollouts: Rollouts
+    scores: Scores
+    reference_logprobs: PerToken
+    values: PerToken
+    kl: float  # nats a sequence, as logged
+
+
+class Terms(NamedTuple):
+    """Unreduced. The loop sums them under the mask and divides once for the optimizer step."""
+
+    loss: Tensor
+    mask: Tensor
+    logged: Mapping[str, Tensor]
+
+
+class OnlineMethod(Protocol):
+    needs_entropy: bool
+
+    def targets(self, experience: Experience) -> tuple[Targets, Metrics]:
+        """Called once a step, before any update."""
+
+    def divisor(self, mask: Mask) -> Tensor:
+        """What the summed terms of one optimizer batch are divided by."""
+
+    def loss(self, outputs: Outputs, targets: Targets, mask: Mask) -> Terms: ...
+
+    def should_stop(self, logged: Metrics) -> bool:
+        """Whether to drop this batch's gradient and end the step's updates."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...

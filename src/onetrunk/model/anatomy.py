@@ -1,0 +1,87 @@
+"""Finding the parts of a model by watching it run, so that no family needs code of its own."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from onetrunk.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    """Parts are named by their paths, which also hold in a twin of the model."""
+
+    decoder: str
+    blocks: str
+    blocks_return_tuples: bool
+    after_blocks: tuple[str, ...]  # the final norm
+    encoder: str | None
+    start_id: int | None  # what an encoder-decoder's decoder reads first
+    decoder_output: type
+    cache_keyword: str
+    takes_positions: bool
+    width: int
+
+
+def examine(model: Any) -> Anatomy:
+    paths = {module: path for path, module in model.named_modules()}
+    decoder = next(
+        (part for part in (model.get_decoder(), model.base_model) if _stack_of(part) is not None),
+        model,
+    )
+    blocks = _stack_of(decoder)
+    if blocks is None or decoder is model:
+        raise UsageError(f"model.name: found no stack of decoder blocks in {type(model).__name__}.")
+    encoder = paths[model.get_encoder()] if model.config.is_encoder_decoder else None
+
+    ids = torch.ones(1, 2, dtype=torch.long, device=model.device)
+    inputs = {"decoder_input_ids": ids} if encoder else {}
+    with _calls_inside(decoder) as calls, torch.no_grad():
+        model(input_ids=ids, attention_mask=ids, use_cache=False, **inputs)
+    called = [module for module, _ in calls]
+    if decoder not in called or blocks[-1] not in called:
+        raise UsageError(f"model.name: {type(model).__name__} does not run its blocks in a stack.")
+    last_block = called.index(blocks[-1])
+    output = calls[-1][1]
+    arguments = inspect.signature(model.forward).parameters
+    return Anatomy(
+        decoder=paths[decoder],
+        blocks=paths[blocks],
+        blocks_return_tuples=not isinstance(calls[last_block][1], torch.Tensor),
+        after_blocks=tuple(paths[module] for module in called[last_block + 1 : -1]),
+        encoder=encoder,
+        start_id=_start_id(model) if encoder else None,
+        decoder_output=type(output),
+        # transformers renamed this argument within version 5.
+        cache_keyword="cache" if "cache" in arguments else "past_key_values",
+        takes_positions="position_ids" in arguments and not encoder,
+        width=output[0].shape[-1],
+    )
+
+
+def _stack_of(module: nn.Module) -> nn.ModuleList | None:
+    lists = [part for part in module.modules() if isinstance(part, nn.ModuleList)]
+    return max(lists, key=lambda part: sum(p.numel() for p in part.parameters()), default=None)
+
+
+@contextmanager
+def _calls_inside(root: nn.Module) -> Iterator[list[tuple[nn.Module, Any]]]:
+    """Each module and its output, in the order in which they return."""
+    calls: list[tuple[nn.Module, Any]] = []
+    with ExitStack() as hooks:
+        for module in root.modules():
+            hooks.enter_context(module.register_forward_hook(lambda m, _, y: calls.append((m, y))))
+        yield calls
+
+
+def _start_id(model: Any) -> int:
+    for name in ("decoder_start_token_id", "bos_token_id"):
+        for config in (model.generation_config, model.config):
+            if (token := getattr(config, name, None)) is not None:
+                return token
+    raise UsageError("model.name: the model's config has no decoder_start_token_id. Add one.")

@@ -1,0 +1,82 @@
+"""A key-value cache that is allocated once, at the size of the request."""
+
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, EncoderDecoderCache
+
+
+class RowChange(NamedTuple):
+    """A smaller batch, and the few moves that make it in place."""
+
+    kept: Tensor
+    holes: Tensor
+    fillers: Tensor
+
+    @classmethod
+    def keeping(cls, rows: list[int], device: torch.device) -> Self:
+        holes = [at for at, row in enumerate(rows) if at != row]
+        parts = (rows, holes, [rows[at] for at in holes])
+        return cls(*(torch.tensor(part, dtype=torch.long, device=device) for part in parts))
+
+
+class _SizedLayer(DynamicLayer):
+    """Holds what it is first given and `spare` more positions, and shows only the filled part."""
+
+    def __init__(self, spare: int) -> None:
+        super().__init__()
+        self._spare = spare
+        self._buffers: list[Tensor] = []
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *_args: Any, **_kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        start = self.get_seq_length()
+        end = start + key_states.shape[2]
+        if not self.is_initialized:
+            self.lazy_initialization(key_states, value_states)
+            self._buffers = [
+                new.new_empty(*new.shape[:2], end + self._spare, new.shape[3])
+                for new in (key_states, value_states)
+            ]
+        for buffer, new in zip(self._buffers, (key_states, value_states), strict=True):
+            buffer.narrow(2, start, end - start).copy_(new)
+        return self._show(end)
+
+    def apply(self, change: RowChange) -> None:
+        filled = self.get_seq_length()
+        for buffer in self._buffers:
+            buffer[change.holes, :, :filled] = buffer[change.fillers, :, :filled]
+        self._buffers = [buffer[: len(change.kept)] for buffer in self._buffers]
+        self._show(filled)
+
+    def _show(self, filled: int) -> tuple[Tensor, Tensor]:
+        keys, values = (buffer[:, :, :filled] for buffer in self._buffers)
+        self.keys, self.values = keys, values
+        return keys, values
+
+
+def sized_cache(config: Any, steps: int) -> Cache:
+    """Room for a prefill and `steps` more tokens. Windows and recurrent layers stay as they are."""
+    cache = DynamicCache(config=config)
+    cache.layers = [
+        _SizedLayer(steps) if type(layer) is DynamicLayer else layer for layer in cache.layers
+    ]
+    if not config.is_encoder_decoder:
+        return cache
+    cross = DynamicCache(config=config)
+    cross.layers = [_SizedLayer(0) for _ in cache.layers]
+    return EncoderDecoderCache(cache, cross)
+
+
+def change_rows(cache: Cache, change: RowChange) -> None:
+    if isinstance(cache, EncoderDecoderCache):
+        change_rows(cache.self_attention_cache, change)
+        change_rows(cache.cross_attention_cache, change)
+        return
+    for layer in cache.layers:
+        if not isinstance(layer, _SizedLayer):
+            layer.reorder_cache(change.kept)
+        elif layer.is_initialized:
+            layer.apply(change)

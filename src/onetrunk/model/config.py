@@ -1,0 +1,61 @@
+"""The `model` section."""
+
+import os
+from typing import Annotated, Any, Self
+
+from pydantic import Field, PlainValidator, PositiveFloat, PositiveInt, model_validator
+from torch import nn
+
+from onetrunk.section import Section
+
+_SET_ELSEWHERE = {
+    "dtype": "weights are trained in fp32",
+    "torch_dtype": "weights are trained in fp32",
+    "quantization_config": "weights are trained in fp32",
+    "device_map": "the model is placed on one device",
+    "revision": "use model.revision",
+}
+
+
+def _name_or_object(value: Any) -> Any:
+    if isinstance(value, str | os.PathLike) and value:
+        return os.fspath(value)
+    if hasattr(value, "save_pretrained"):
+        return value
+    raise ValueError("should be a hub id, a folder or (in Python) a transformers object")
+
+
+NameOrObject = Annotated[str | Any, PlainValidator(_name_or_object)]
+
+
+class LoraConfig(Section):
+    rank: PositiveInt = 16
+    alpha: PositiveFloat | None = None  # twice the rank
+    targets: Annotated[list[str], Field(min_length=1)] | None = None  # every linear layer
+
+
+class ModelConfig(Section):
+    name: NameOrObject
+    tokenizer: NameOrObject | None = None
+    revision: str | None = None
+    load_kwargs: dict[str, Any] = {}
+    random_init: bool = False
+    top_layers: PositiveInt | None = None
+    lora: LoraConfig | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_a_bare_model(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str | os.PathLike | nn.Module) else value
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        for key in self.load_kwargs.keys() & _SET_ELSEWHERE.keys():
+            raise ValueError(f"load_kwargs cannot set {key}: {_SET_ELSEWHERE[key]}")
+        if not isinstance(self.name, str) and (
+            self.revision or self.load_kwargs or self.random_init
+        ):
+            raise ValueError("revision, load_kwargs and random_init do not apply to a loaded model")
+        if self.random_init and self.lora:
+            raise ValueError("lora would save adapters for random weights that are saved nowhere")
+        return self

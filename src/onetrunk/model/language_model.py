@@ -1,0 +1,114 @@
+"""A transformers model of either kind, as two halves: ids to states, and states to logits."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from transformers.modeling_outputs import BaseModelOutput
+
+from onetrunk.model.anatomy import Anatomy
+from onetrunk.model.surgery import answering, replaying
+from onetrunk.ops.batching import length_mask, pad, spans
+from onetrunk.types import FrozenStates, Ids, Logits, Sequences
+
+# The decoder's last hidden states. Where the head cannot run apart, its logits are appended.
+States = Annotated[Tensor, "... D"]
+
+
+@dataclass(frozen=True)
+class Shortcuts:
+    """The fast paths that were seen to be exact for this model. The defaults are the plain path."""
+
+    chunked_head: bool = False
+    kv_cache: bool = False
+    frozen_encoder: bool = False
+    frozen_blocks: range = range(0)  # those whose output is recorded once and replayed
+
+
+class Encoded(NamedTuple):
+    states: Annotated[Tensor, "B L D"]
+    mask: Annotated[Tensor, "B L"]
+
+
+class LanguageModel(nn.Module):
+    def __init__(self, model: Any, anatomy: Anatomy, shortcuts: Shortcuts) -> None:
+        super().__init__()
+        self.model = model
+        self.anatomy = anatomy
+        self.shortcuts = shortcuts
+        self.device: torch.device = model.device
+
+    def context(self, prompt: Ids) -> Ids:
+        """What the decoder reads before the response."""
+        return prompt if self.anatomy.start_id is None else [self.anatomy.start_id]
+
+    def encode(
+        self, prompts: list[Ids], frozen: list[FrozenStates] | None = None
+    ) -> Encoded | None:
+        if self.anatomy.encoder is None:
+            return None
+        if known := [states.encoder for states in frozen or () if states.encoder is not None]:
+            mask = length_mask([len(prompt) for prompt in prompts], self.device)
+            return Encoded(pad_sequence(known, batch_first=True), mask.long())
+        ids, mask = pad(prompts, self.device)
+        encoder = self.model.get_submodule(self.anatomy.encoder)
+        return Encoded(encoder(input_ids=ids, attention_mask=mask)[0], mask)
+
+    def response_states(self, sequences: Sequences) -> States:
+        """The N states from which the response tokens were predicted."""
+        contexts = [self.context(prompt) for prompt in sequences.prompts]
+        inputs = [c + r[:-1] for c, r in zip(contexts, sequences.responses, strict=True)]
+        ids, _ = pad(inputs, self.device)
+        encoded = self.encode(sequences.prompts, sequences.frozen)
+        with ExitStack() as changes:
+            if known := [s.blocks for s in sequences.frozen or () if s.blocks is not None]:
+                hidden = pad_sequence(known, batch_first=True)
+                skipped = self.shortcuts.frozen_blocks
+                changes.enter_context(replaying(self.model, self.anatomy, skipped, hidden))
+            # Padding on the right is never attended to, so the mask is full, which suits SDPA.
+            states = self.decode(ids, torch.ones_like(ids), encoded, use_cache=False)
+        starts = [len(context) - 1 for context in contexts]
+        return states[spans(starts, [len(ids) for ids in sequences.responses], self.device)]
+
+    def decode(self, ids: Tensor, mask: Tensor, encoded: Encoded | None, **options: Any) -> States:
+        """The model's own forward pass, with nothing left for the head to do."""
+        if encoded is None:
+            inputs = {"input_ids": ids, "attention_mask": mask}
+        else:
+            inputs = {"decoder_input_ids": ids, "decoder_attention_mask": mask}
+            inputs |= _encoder_inputs(*encoded)
+        caught = []
+
+        def catch(_module: nn.Module, _inputs: Any, output: Any) -> None:
+            caught.append(output.last_hidden_state)
+            if self.shortcuts.chunked_head:
+                output.last_hidden_state = caught[0][:, :0].detach()
+
+        with self.model.get_submodule(self.anatomy.decoder).register_forward_hook(catch):
+            logits = self.model(**inputs, **options).logits
+        return caught[0] if self.shortcuts.chunked_head else torch.cat([caught[0], logits], -1)
+
+    def hidden(self, states: States) -> Tensor:
+        return states[..., : self.anatomy.width]
+
+    def logits(self, states: States) -> Logits:
+        """The model's own forward pass again, with nothing left for the decoder to do.
+
+        Whatever a family does around its output layer (a rescaling, a bias, a cap) is included.
+        """
+        if not self.shortcuts.chunked_head:
+            return states[..., self.anatomy.width :]
+        hidden = states[None]
+        inputs: dict[str, Any] = {"inputs_embeds": hidden}
+        if self.anatomy.encoder is not None:
+            inputs = {"decoder_inputs_embeds": hidden, **_encoder_inputs(hidden, None)}
+        output = self.anatomy.decoder_output(last_hidden_state=hidden)
+        with answering(self.model, self.anatomy.decoder, lambda: output):
+            return self.model(**inputs, use_cache=False).logits.squeeze(0)
+
+
+def _encoder_inputs(states: Any, mask: Tensor | None) -> dict[str, Any]:
+    return {"encoder_outputs": BaseModelOutput(last_hidden_state=states), "attention_mask": mask}

@@ -1,0 +1,87 @@
+"""A few tokens, taken through a model by each route, against its own forward pass."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onetrunk.model.anatomy import Anatomy
+from onetrunk.model.decoding import Decoding
+from onetrunk.model.language_model import LanguageModel, Shortcuts
+from onetrunk.ops.batching import length_mask
+from onetrunk.types import FrozenStates, Sequences
+
+logger = logging.getLogger(__name__)
+
+# Ragged on both sides, and the first row ends early, so that padding and leaving are exercised.
+_PROMPTS = [[5, 9, 4, 7, 6, 8, 3], [8, 4, 6]]
+_RESPONSES = [[7, 3], [9, 5, 6, 4]]
+_TOLERANCE = 2e-4  # of the largest logit; fp32 rounding is about a hundred times smaller
+
+
+# A way to get the logits of every response token of the probe.
+Route = Callable[[LanguageModel], Tensor]
+
+
+class Probe:
+    def __init__(self, model: Any, anatomy: Anatomy) -> None:
+        self._model = model
+        self._anatomy = anatomy
+        self._expected = torch.cat(list(map(self._own_logits, _PROMPTS, _RESPONSES)))
+
+    def passes(self, route: Route, shortcuts: Shortcuts) -> bool:
+        try:
+            logits = route(LanguageModel(self._model, self._anatomy, shortcuts))
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:  # a model that cannot take a shortcut may fail in any way
+            logger.debug(f"{shortcuts} failed", exc_info=True)
+            return False
+        tolerance = _TOLERANCE * self._expected.nan_to_num(neginf=0).abs().max().item()
+        return logits.shape == self._expected.shape and torch.allclose(
+            logits, self._expected, rtol=0, atol=tolerance
+        )
+
+    def _own_logits(self, prompt: list[int], response: list[int]) -> Tensor:
+        inputs = {"input_ids": prompt + response[:-1]}
+        if self._anatomy.start_id is not None:
+            inputs = {"input_ids": prompt}
+            inputs["decoder_input_ids"] = [self._anatomy.start_id, *response[:-1]]
+        batch = {
+            name: torch.tensor([ids], device=self._model.device) for name, ids in inputs.items()
+        }
+        mask = torch.ones_like(batch["input_ids"])
+        return self._model(**batch, attention_mask=mask, use_cache=False).logits[
+            0, -len(response) :
+        ]
+
+
+def scored(model: LanguageModel, frozen: list[FrozenStates] | None = None) -> Tensor:
+    mask = length_mask([len(response) for response in _RESPONSES], model.device)
+    return model.logits(model.response_states(Sequences(_PROMPTS, _RESPONSES, mask, None, frozen)))
+
+
+def _decode(model: LanguageModel) -> tuple[Tensor, list[FrozenStates]]:
+    decoding = Decoding(_PROMPTS, max(map(len, _RESPONSES)), record=True)
+    logits: list[list[Tensor]] = [[] for _ in _PROMPTS]
+    active, position = list(range(len(_PROMPTS))), 0
+    while active:
+        for row, predicted in zip(active, model.logits(decoding.next_states(model)), strict=True):
+            logits[row].append(predicted)
+        tokens = torch.tensor([_RESPONSES[row][position] for row in active], device=model.device)
+        position += 1
+        keep = [at for at, row in enumerate(active) if position < len(_RESPONSES[row])]
+        if active := [active[at] for at in keep]:
+            decoding.advance(tokens, keep)
+    frozen = [decoding.frozen_states(row, len(ids)) for row, ids in enumerate(_RESPONSES)]
+    return torch.stack([predicted for row in logits for predicted in row]), frozen
+
+
+def decoded(model: LanguageModel) -> Tensor:
+    return _decode(model)[0]
+
+
+def replayed(model: LanguageModel) -> Tensor:
+    return scored(model, _decode(model)[1])

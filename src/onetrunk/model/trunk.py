@@ -1,0 +1,62 @@
+"""A model, from its source to a network that is ready to train, and back to a folder."""
+
+import logging
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+from onetrunk.model.anatomy import examine
+from onetrunk.model.network import Critic, Network
+from onetrunk.model.source import ModelSource
+from onetrunk.model.trainable import choose_trainable, without_wrapper
+from onetrunk.model.tuning import disable_dropout, tune
+
+logger = logging.getLogger(__name__)
+
+# In a folder of its own, since some loaders take every weights file beside the model's.
+_CRITIC_FILE = Path("critic", "critic.safetensors")
+
+
+class Trunk:
+    def __init__(self, source: ModelSource, critic: Critic, device: torch.device) -> None:
+        self.tokenizer = source.tokenizer
+        loaded = source.load(device).eval()
+        anatomy = examine(without_wrapper(loaded))
+        self.model = choose_trainable(loaded, anatomy, source.settings)
+        disable_dropout(self.model)
+        policy, self.fast_paths = tune(without_wrapper(self.model), anatomy)
+        self.network = Network(policy, critic)
+        if source.folder is not None and (source.folder / _CRITIC_FILE).exists():
+            self._load_critic(source.folder / _CRITIC_FILE)
+
+    @property
+    def stop_ids(self) -> set[int]:
+        """Every end token that the model or its tokenizer declares."""
+        owners = (self.model.generation_config, self.model.config.get_text_config(), self.tokenizer)
+        declared = [getattr(owner, "eos_token_id", None) for owner in owners]
+        lists = [ids if isinstance(ids, list | tuple) else [ids] for ids in declared]
+        return {token for ids in lists for token in ids if token is not None}
+
+    def save(self, folder: Path) -> None:
+        """A folder that plain transformers, or peft, loads."""
+        self.model.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+        (folder / _CRITIC_FILE).parent.mkdir(exist_ok=True)
+        weights = {name: p.detach().contiguous() for name, p in self._critic_weights().items()}
+        save_file(weights, folder / _CRITIC_FILE, metadata={"format_version": "1"})
+
+    def _critic_weights(self) -> dict[str, nn.Parameter]:
+        # A shared weight is listed once, under the policy.
+        named = self.network.named_parameters()
+        return {name: p for name, p in named if name.startswith(("critic.", "value_head."))}
+
+    @torch.no_grad()
+    def _load_critic(self, path: Path) -> None:
+        stored, weights = load_file(path), self._critic_weights()
+        if {k: v.shape for k, v in stored.items()} != {k: v.shape for k, v in weights.items()}:
+            logger.warning(f"The critic in {path.parent} is of another kind. Starting a new one.")
+            return
+        for name, parameter in weights.items():
+            parameter.copy_(stored[name])

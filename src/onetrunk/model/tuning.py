@@ -1,0 +1,87 @@
+"""Making a loaded model fast, with every change checked against its own forward pass."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.activations import FastGELUActivation, NewGELUActivation
+
+from onetrunk.errors import UsageError
+from onetrunk.model.anatomy import Anatomy
+from onetrunk.model.language_model import LanguageModel, Shortcuts
+from onetrunk.model.probe import Probe, Route, decoded, replayed, scored
+
+logger = logging.getLogger(__name__)
+
+_PLAIN_PATHS = {
+    "chunked_head": "logits are computed at every position, which takes more memory",
+    "kv_cache": "each new token reads its whole sequence again, which is slow",
+    "frozen_encoder": "the frozen encoder runs in every pass",
+    "frozen_blocks": "the frozen blocks run in every pass",
+}
+
+
+def disable_dropout(model: nn.Module) -> None:
+    """By rate as well as by mode, so that a later `train()` cannot bring it back."""
+    model.eval()
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+        for name, value in vars(module).items():
+            if isinstance(value, float) and any(word in name for word in ("drop", "jitter")):
+                setattr(module, name, 0.0)
+
+
+@torch.no_grad()
+def tune(model: Any, anatomy: Anatomy) -> tuple[LanguageModel, dict[str, bool]]:
+    """The model with every exact shortcut on, and whether each that applies to it is on."""
+    probe = Probe(model, anatomy)
+    _fuse_gelu(model)
+    shortcuts = Shortcuts()
+    if not probe.passes(scored, shortcuts):
+        raise UsageError(
+            f"model.name: {type(model).__name__} gives other logits in a padded batch than alone, "
+            "or attends to later tokens, so it cannot be trained as a generator."
+        )
+
+    options: dict[str, tuple[Route, list[Any]]] = {
+        "chunked_head": (scored, [True]),
+        "kv_cache": (decoded, [True]),
+    }
+    blocks = model.get_submodule(anatomy.blocks)
+    frozen = next(index for index, block in enumerate([*blocks, model]) if _trains(block))
+    if anatomy.encoder and not _trains(model.get_submodule(anatomy.encoder)):
+        options["frozen_encoder"] = (replayed, [True])
+    if frozen and not _trains_below(model, anatomy):
+        # T5's first block computes the position bias of the others, so it may have to run.
+        options["frozen_blocks"] = (replayed, [range(frozen), range(1, frozen)])
+
+    active = {}
+    for name, (route, values) in options.items():
+        candidates = (replace(shortcuts, **{name: value}) for value in values)
+        exact = next((tried for tried in candidates if probe.passes(route, tried)), None)
+        active[name] = exact is not None
+        shortcuts = exact or shortcuts
+        if exact is None:
+            logger.warning(f"{name} is not exact for {type(model).__name__}: {_PLAIN_PATHS[name]}.")
+    return LanguageModel(model, anatomy, shortcuts), active
+
+
+def _trains(module: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())
+
+
+def _trains_below(model: nn.Module, anatomy: Anatomy) -> bool:
+    """Whether anything trains that could feed the decoder's first block."""
+    above = [model.get_submodule(path) for path in (anatomy.blocks, *anatomy.after_blocks)]
+    known = {parameter for part in above for parameter in part.parameters()}
+    return any(p.requires_grad and p not in known for p in model.parameters())
+
+
+def _fuse_gelu(model: nn.Module) -> None:
+    """These spell out the tanh approximation in eight operations, and keep five for backward."""
+    for path, module in list(model.named_modules()):
+        if isinstance(module, NewGELUActivation | FastGELUActivation):
+            model.set_submodule(path, nn.GELU(approximate="tanh"))

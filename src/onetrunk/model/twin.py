@@ -1,0 +1,48 @@
+"""A second set of trainable weights on the same trunk."""
+
+from collections.abc import Iterable
+from copy import deepcopy
+from typing import Any
+
+from torch import nn
+
+from onetrunk.model.language_model import LanguageModel
+
+
+def snapshot(policy: LanguageModel) -> LanguageModel:
+    """The policy as it is now, frozen. An adapter that still changes nothing is left out."""
+    untrained = {
+        id(module): module.base_layer
+        for module in policy.modules()
+        if _is_untrained_adapter(module)
+    }
+    return _twin(policy, untrained).requires_grad_(False)
+
+
+def trainable_branch(policy: LanguageModel) -> LanguageModel:
+    """A copy that trains on its own. It gives states only, so the output layer is not copied."""
+    head = policy.model.get_output_embeddings()
+    return _twin(policy, {id(head): head})
+
+
+def _twin(policy: LanguageModel, substitutes: dict[int, Any]) -> LanguageModel:
+    """Copies what trains, and the modules that lead to it. All the rest is the very same object."""
+    model = policy.model
+    shared: list[Any] = [model.config, model.generation_config, *model.buffers()]
+    shared += [parameter for parameter in model.parameters() if not parameter.requires_grad]
+    shared += [module for module in model.modules() if not _any_trains(module.parameters())]
+    twin = deepcopy(model, {id(item): item for item in shared} | substitutes)
+    return LanguageModel(twin, policy.anatomy, policy.shortcuts)
+
+
+def _any_trains(parameters: Iterable[nn.Parameter]) -> bool:
+    return any(parameter.requires_grad for parameter in parameters)
+
+
+def _is_untrained_adapter(module: Any) -> bool:
+    """Plain LoRA adds B(A(x)), and B starts at zero. Variants such as DoRA are always copied."""
+    return (
+        bool(getattr(module, "lora_B", None))
+        and not module.lora_variant
+        and not any(parameter.any() for parameter in module.lora_B.parameters())
+    )

@@ -1,0 +1,63 @@
+"""Splitting work by length, and padding it."""
+
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+import torch
+from torch import Tensor
+
+from onetrunk.types import Ids
+
+# One more pass costs about as much as this share of a full one.
+_PADDING_SHARE = 1 / 8
+
+
+def token_batches(lengths: Sequence[int], budget: int, tight: bool = True) -> list[list[int]]:
+    """Indices in batches of similar length, longest first, each within `budget` padded tokens.
+
+    A sequence longer than the budget gets a batch of its own. With `tight`, a batch also ends
+    where padding would cost more than another pass.
+    """
+    batches: list[list[int]] = []
+    padding = 0
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        if batches:
+            width = lengths[batches[-1][0]]
+            padding += width - lengths[index]
+            wasteful = tight and padding > budget * _PADDING_SHARE
+            if width * (len(batches[-1]) + 1) <= budget and not wasteful:
+                batches[-1].append(index)
+                continue
+        batches.append([index])
+        padding = 0
+    return batches
+
+
+def pad(
+    rows: Sequence[Ids],
+    device: torch.device,
+    side: Literal["left", "right"] = "right",
+    filler: int = 0,
+) -> tuple[Annotated[Tensor, "B L"], Annotated[Tensor, "B L"]]:
+    """Ids and their attention mask."""
+    width = max(map(len, rows))
+    lengths = [len(row) for row in rows]
+    mask = length_mask(lengths, device).long()
+    if side == "left":
+        padded, mask = [[filler] * (width - len(row)) + row for row in rows], mask.flip(-1)
+    else:
+        padded = [row + [filler] * (width - len(row)) for row in rows]
+    return torch.tensor(padded, device=device), mask
+
+
+def length_mask(lengths: Sequence[int], device: torch.device) -> Tensor:
+    return torch.arange(max(lengths), device=device) < torch.tensor(lengths, device=device)[:, None]
+
+
+def spans(
+    starts: Sequence[int], lengths: Sequence[int], device: torch.device
+) -> tuple[Annotated[Tensor, "N"], Annotated[Tensor, "N"]]:
+    """The row and column of every position in a span of each row, without reading the device."""
+    rows = [row for row, length in enumerate(lengths) for _ in range(length)]
+    columns = [at for s, n in zip(starts, lengths, strict=True) for at in range(s, s + n)]
+    return torch.tensor(rows, device=device), torch.tensor(columns, device=device)

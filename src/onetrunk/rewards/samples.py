@@ -1,0 +1,17 @@
+"""What a reward gets to read."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+from onetrunk.types import Ids, Row
+
+
+class Samples(NamedTuple):
+    rows: Sequence[Row]
+    completions: list[str]
+    completion_ids: list[Ids]
+
+
+class Reward(Protocol):
+    def __call__(self, samples: Samples) -> Any:
+        """For each sample a number, or a number for each of its response tokens."""

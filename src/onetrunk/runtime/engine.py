@@ -1,0 +1,68 @@
+"""Forward, backward and optimizer steps on one device."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onetrunk.model.network import Network, Pass, Result
+from onetrunk.runtime.config import OptimizerConfig
+
+
+def default_device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+class Engine:
+    def __init__(self, network: Network, config: OptimizerConfig) -> None:
+        self._network = network
+        self._max_grad_norm = config.max_grad_norm
+        named = [(name, p) for name, p in network.named_parameters() if p.requires_grad]
+        self._parameters = [parameter for _, parameter in named]
+        head = [(name, p) for name, p in named if name.startswith("value_head.")]
+        trunk = [(name, p) for name, p in named if not name.startswith("value_head.")]
+        groups: list[dict[str, Any]] = [
+            {"params": [(name, p) for name, p in trunk if p.ndim > 1]},
+            {"params": [(name, p) for name, p in trunk if p.ndim <= 1], "weight_decay": 0.0},
+            {"params": head, "weight_decay": 0.0, "lr_scale": config.value_head_lr_scale},
+        ]
+        self._optimizer = torch.optim.AdamW(
+            [group for group in groups if group["params"]],
+            betas=config.betas,
+            eps=config.eps,
+            weight_decay=config.weight_decay,
+            fused=True,
+        )
+
+    def forward(self, work: Pass[Result]) -> Result:
+        return self._network(work)
+
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()
+
+    def step(self, lr: float) -> float:
+        """Applies the gradient, unless it is not finite. Returns its norm before clipping."""
+        gradients = [p.grad for p in self._parameters if p.grad is not None]
+        total = torch.nn.utils.get_total_norm(gradients)
+        norm = total.item()
+        if math.isfinite(norm):
+            if self._max_grad_norm is not None and norm > self._max_grad_norm:
+                torch.nn.utils.clip_grads_with_norm_(self._parameters, self._max_grad_norm, total)
+            for group in self._optimizer.param_groups:
+                group["lr"] = lr * group.get("lr_scale", 1.0)
+            self._optimizer.step()
+        self.discard_gradient()
+        return norm
+
+    def discard_gradient(self) -> None:
+        self._optimizer.zero_grad()  # frees it, which leaves the room to sampling
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._optimizer.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._optimizer.load_state_dict(dict(state))

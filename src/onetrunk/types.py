@@ -1,0 +1,115 @@
+"""The records that pass between layers, and the legend of tensor axes.
+
+    B  sequences             T  response slots, as many as the step's longest response has tokens
+    L  input positions       N  real response tokens of a batch, without padding
+    D  hidden width          V  vocabulary
+
+Every per-token tensor is aligned with the response: slot t describes the choice of response token
+t. Masks come from lengths, never from token values, so the pad id may equal any other.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple, Protocol, Self
+
+from torch import Tensor
+
+PerToken = Annotated[Tensor, "B T"]
+PerSequence = Annotated[Tensor, "B"]
+Mask = Annotated[Tensor, "B T", bool]
+Logits = Annotated[Tensor, "N V"]
+TokenSets = Annotated[Tensor, "N V", bool]
+
+Ids = list[int]
+Row = dict[str, Any]
+Messages = list[dict[str, Any]]
+Metrics = dict[str, float]
+
+
+class Prompt(NamedTuple):
+    row: Row  # as in the data: before template and truncation
+    ids: Ids
+
+
+class SetCodec(Protocol):
+    """A compact form for the sets of tokens that could be drawn."""
+
+    def pack(self, allowed: TokenSets) -> Tensor: ...
+
+    def unpack(self, packed: Tensor, vocabulary: int) -> TokenSets: ...
+
+
+class AllowedSets(NamedTuple):
+    packed: Annotated[Tensor, "B T *"]
+    codec: SetCodec
+
+
+class FrozenStates(NamedTuple):
+    """What the frozen part of the trunk made of one sequence."""
+
+    encoder: Annotated[Tensor, "L D"] | None
+    blocks: Annotated[Tensor, "L D"] | None
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """Prompts and responses as token ids, with all that is needed to score them again."""
+
+    prompts: list[Ids]
+    responses: list[Ids]
+    mask: Mask
+    allowed: AllowedSets | None = None
+    frozen: list[FrozenStates] | None = None
+
+    @property
+    def lengths(self) -> list[int]:
+        return [len(p) + len(r) for p, r in zip(self.prompts, self.responses, strict=True)]
+
+    def select(self, rows: list[int]) -> Self:
+        return type(self)(
+            [self.prompts[row] for row in rows],
+            [self.responses[row] for row in rows],
+            self.mask[rows],
+            self.allowed and self.allowed._replace(packed=self.allowed.packed[rows]),
+            self.frozen and [self.frozen[row] for row in rows],
+        )
+
+
+class Outputs(NamedTuple):
+    """One scoring pass. Entropy and values are there when the pass asked for them."""
+
+    logprobs: PerToken
+    entropy: PerToken | None = None
+    values: PerToken | None = None
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    """Sampled responses, and what the policy knew when it drew them."""
+
+    rows: Sequence[Row]
+    completions: list[str]  # without the stop token or stop string
+    sequences: Sequences
+    finished: PerSequence  # ended by a stop, not by the length limit
+    logprobs: PerToken  # renormalised over the allowed set
+    unrestricted_logprobs: PerToken
+    entropy: PerToken
+    values: PerToken | None  # a shared critic's; a separate one runs with the reference
+
+    @property
+    def completion_ids(self) -> list[Ids]:
+        return self.sequences.responses
+
+    @property
+    def mask(self) -> Mask:
+        return self.sequences.mask
+
+
+@dataclass(frozen=True)
+class Scores:
+    per_token: PerToken  # the weighted sum; a score for the whole response is on its last token
+    by_name: dict[str, list[float]]  # each reward's own total for each sample, unweighted
+
+    @property
+    def total(self) -> PerSequence:
+        return self.per_token.sum(-1)

@@ -1,0 +1,95 @@
+"""One step's learning: the reference pass, the method's targets, and the optimizer batches."""
+
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from onetrunk.methods.base import Experience, OnlineMethod, Targets
+from onetrunk.model.passes import Scoring, Values
+from onetrunk.ops.batching import token_batches
+from onetrunk.ops.estimates import k3, masked
+from onetrunk.runtime.engine import Engine
+from onetrunk.runtime.memory import Plan
+from onetrunk.types import Metrics, Rollouts, Scores, Sequences
+
+logger = logging.getLogger(__name__)
+
+
+class Learner:
+    def __init__(
+        self, engine: Engine, method: OnlineMethod, plan: Plan, temperature: float
+    ) -> None:
+        self._engine = engine
+        self._method = method
+        self._plan = plan
+        self._temperature = temperature
+
+    @torch.no_grad()
+    def experience(self, rollouts: Rollouts, scores: Scores) -> Experience:
+        """Adds what sampling could not give: the reference's log-probs, a separate critic's values."""
+        reference = torch.zeros_like(rollouts.logprobs)
+        values = torch.zeros_like(reference) if rollouts.values is None else rollouts.values
+        for rows in token_batches(rollouts.sequences.lengths, self._plan.micro_batch_tokens):
+            sequences = rollouts.sequences.select(rows)
+            work = Scoring(sequences, self._temperature, self._plan.head_tokens, reference=True)
+            reference[rows] = self._engine.forward(work).logprobs
+            if rollouts.values is None:
+                values[rows] = self._engine.forward(Values(sequences))
+        log_ratio = rollouts.unrestricted_logprobs - reference
+        kl = log_ratio if rollouts.sequences.allowed is None else k3(log_ratio)
+        mean_kl = masked(kl, rollouts.mask).sum(-1).mean().item()
+        return Experience(rollouts, scores, reference, values, mean_kl)
+
+    def learn(self, experience: Experience, batches: Iterable[list[int]], lr: float) -> Metrics:
+        """Takes an optimizer step on each batch. The metrics are means over the batches."""
+        targets, metrics = self._method.targets(experience)
+        history: defaultdict[str, list[float]] = defaultdict(list)
+        updates = skipped = 0
+        for batch in batches:
+            logged = self._accumulate(experience.rollouts, targets, batch)
+            metrics.setdefault("sampler_gap", logged.pop("sampler_gap"))  # before any update
+            if self._method.should_stop(logged):
+                self._engine.discard_gradient()
+                break
+            logged["grad_norm"] = self._engine.step(lr)
+            if not math.isfinite(logged["grad_norm"]):
+                skipped += 1
+                continue
+            updates += 1
+            for name, value in logged.items():
+                history[name].append(value)
+        if skipped:
+            logger.warning(f"Skipped {skipped} updates whose gradient was not finite.")
+        means = {name: fmean(values) for name, values in history.items()}
+        return {"loss": math.nan, "grad_norm": math.nan, **means, **metrics, "updates": updates}
+
+    @torch.enable_grad()
+    def _accumulate(self, rollouts: Rollouts, targets: Targets, batch: list[int]) -> Metrics:
+        """The gradient of one optimizer batch, gathered over micro-batches of similar length."""
+        divisor = self._method.divisor(rollouts.mask[batch])
+        lengths = rollouts.sequences.lengths
+        sums: defaultdict[str, list[Tensor]] = defaultdict(list)
+        gaps = []
+        for part in token_batches([lengths[row] for row in batch], self._plan.micro_batch_tokens):
+            rows = [batch[at] for at in part]
+            sequences = rollouts.sequences.select(rows)
+            outputs = self._engine.forward(self._scoring(sequences))
+            selected = {name: target[rows] for name, target in targets.items()}
+            terms = self._method.loss(outputs, selected, sequences.mask)
+            self._engine.backward(masked(terms.loss, terms.mask).sum() / divisor)
+            for name, values in {"loss": terms.loss, **terms.logged}.items():
+                sums[name].append(masked(values.detach(), terms.mask).sum() / divisor)
+            gap = outputs.logprobs.detach() - rollouts.logprobs[rows]
+            gaps.append(masked(gap, sequences.mask).abs().max())
+        logged = {name: torch.stack(parts).sum() for name, parts in sums.items()}
+        logged["sampler_gap"] = torch.stack(gaps).max()
+        return dict(zip(logged, torch.stack(list(logged.values())).tolist(), strict=True))
+
+    def _scoring(self, sequences: Sequences) -> Scoring:
+        entropy = self._method.needs_entropy
+        return Scoring(sequences, self._temperature, self._plan.head_tokens, entropy=entropy)
