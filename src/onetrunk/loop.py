@@ -1,5 +1,6 @@
 """The training loop."""
 
+import logging
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,8 @@ from onetrunk.runtime.memory import peak_bytes
 from onetrunk.summary import Evaluation, readable
 from onetrunk.trainer import Trainer
 from onetrunk.types import Metrics
+
+logger = logging.getLogger(__name__)
 
 _SAMPLES_A_STEP = 4
 
@@ -24,14 +27,16 @@ class Run:
 def train(config: ConfigLike) -> Run:
     """Trains as a Config, a dict, a YAML file or the name of a recipe says."""
     trainer = Trainer(config)
-    folder = trainer._folder
+    folder = RunFolder.create(trainer.config)
     try:
         return _run(trainer, folder)
     except BaseException:
         if trainer.step == 0:
             folder.discard()
         else:
-            trainer.save()  # a reward that fails late, or Ctrl-C, must not cost the training
+            # A reward that fails late, or Ctrl-C, must not cost the training.
+            saved = folder.save_model(trainer.save)
+            logger.warning(f"Stopped after step {trainer.step}. Saved the model to {saved}")
         raise
 
 
@@ -52,7 +57,7 @@ def _run(trainer: Trainer, folder: RunFolder) -> Run:
             folder.log_metrics(metrics)
             display.stepped(metrics)
             history.append(metrics)
-    display.finished(before, after, trainer.save())
+    display.finished(before, after, folder.save_model(trainer.save))
     return Run(folder.path, history)
 
 

@@ -48,6 +48,18 @@ class RunFolder:
     def log_samples(self, samples: Iterable[Mapping[str, Any]]) -> None:
         self._append("samples.jsonl", samples)
 
+    def save_model(self, write: Callable[[Path], object]) -> Path:
+        """An earlier `model/` stays whole until the new one is complete."""
+        target, new, old = (self.path / name for name in ("model", ".model.new", ".model.old"))
+        shutil.rmtree(new, ignore_errors=True)
+        write(new)
+        if target.exists():
+            shutil.rmtree(old, ignore_errors=True)
+            target.rename(old)
+        new.rename(target)
+        shutil.rmtree(old, ignore_errors=True)
+        return target
+
     def discard(self) -> None:
         """Removes what a run wrote that never got going, so that the same command can run again."""
         for name in _CONTENTS:
@@ -72,15 +84,3 @@ def _next_free(parent: Path, stem: str) -> Path:
             continue
         break
     return parent / f"{stem}-{number}"
-
-
-def replace_folder(target: Path, write: Callable[[Path], None]) -> None:
-    """The old folder stays whole until the new one is complete."""
-    new, old = (target.with_name(f".{target.name}.{suffix}") for suffix in ("new", "old"))
-    shutil.rmtree(new, ignore_errors=True)
-    write(new)
-    if target.exists():
-        shutil.rmtree(old, ignore_errors=True)
-        target.rename(old)
-    new.rename(target)
-    shutil.rmtree(old, ignore_errors=True)

@@ -20,9 +20,9 @@ from onetrunk.model.trunk import Trunk
 from onetrunk.ops.randomness import Stream, sequence_keys
 from onetrunk.rewards.samples import Samples
 from onetrunk.rewards.scorer import Scorer
-from onetrunk.run_folder import RunFolder, replace_folder, require_unused
+from onetrunk.run_folder import RunFolder, require_unused
 from onetrunk.runtime.engine import Engine, default_device
-from onetrunk.runtime.memory import make_plan
+from onetrunk.runtime.memory import keep_freed_memory, make_plan
 from onetrunk.runtime.schedule import lr_factor
 from onetrunk.summary import Evaluation, Summary, readable
 from onetrunk.types import Metrics, Rollouts, Scores
@@ -67,6 +67,7 @@ class Trainer:
 
         set_seed(config.run.seed)
         self._trunk = Trunk(source, config.method.critic, self.device)
+        keep_freed_memory(self.device)
         self._engine = Engine(self._trunk.network, config.optimizer)
         self._method = config.method.build()
         self._learner = Learner(self._engine, self._method, self._plan, generation.temperature)
@@ -77,6 +78,7 @@ class Trainer:
             ResponseReader(source.tokenizer, generation, stop_ids, continues),
             source.vocabulary,
             self._plan.sampling_tokens,
+            self._plan.micro_batch_tokens,
             self.device,
         )
 
@@ -148,11 +150,10 @@ class Trainer:
 
     def save(self, folder: str | os.PathLike[str] | None = None) -> Path:
         """Writes the model, its tokenizer and the critic; by default to the run's `model/`."""
-        if folder is not None:
-            self._trunk.save(Path(folder))
-            return Path(folder)
-        replace_folder(self._folder.path / "model", self._trunk.save)
-        return self._folder.path / "model"
+        if folder is None:
+            return self._folder.save_model(self.save)
+        self._trunk.save(Path(folder))
+        return Path(folder)
 
     @cached_property
     def _folder(self) -> RunFolder:

@@ -42,6 +42,7 @@ class Sampler:
         reader: ResponseReader,
         vocabulary: int,
         batch_tokens: int,
+        pass_tokens: int,
         device: torch.device,
     ) -> None:
         self._forward = forward
@@ -49,6 +50,7 @@ class Sampler:
         self._reader = reader
         self._restrictions = restrictions_for(config, reader.stop_ids, vocabulary)
         self._batch_tokens = batch_tokens
+        self._pass_tokens = pass_tokens
         self._device = device
 
     @torch.no_grad()
@@ -59,7 +61,9 @@ class Sampler:
         tape = _Tape(len(prompts), new_tokens)
         sizes = [len(prompt) + new_tokens for prompt in ids]
         for rows in token_batches(sizes, self._batch_tokens, tight=False):
-            decoding = Decoding([ids[row] for row in rows], new_tokens, keep_frozen)
+            decoding = Decoding(
+                [ids[row] for row in rows], new_tokens, self._pass_tokens, keep_frozen
+            )
             self._sample_batch(decoding, rows, keys, tape)
             for at, row in enumerate(rows):
                 tape.frozen[row] = decoding.frozen_states(at, len(tape.responses[row]))
@@ -104,9 +108,8 @@ class Sampler:
         self, prediction: Prediction, keys: Tensor, position: int
     ) -> tuple[Tensor, dict[str, Tensor]]:
         facts = {} if prediction.values is None else {"values": prediction.values}
-        logprobs = unrestricted = tempered(prediction.logits, self._config.temperature).log_softmax(
-            -1
-        )
+        logits = tempered(prediction.logits, self._config.temperature)
+        logprobs = unrestricted = logits.log_softmax(-1)
         if self._restrictions is not None:
             for restrict in self._restrictions.steps:
                 logprobs = restrict(logprobs, position)

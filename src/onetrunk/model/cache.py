@@ -22,11 +22,11 @@ class RowChange(NamedTuple):
 
 
 class _SizedLayer(DynamicLayer):
-    """Holds what it is first given and `spare` more positions, and shows only the filled part."""
+    """Holds `capacity` positions, or else what it is first given, and shows the filled part."""
 
-    def __init__(self, spare: int) -> None:
+    def __init__(self, capacity: int | None) -> None:
         super().__init__()
-        self._spare = spare
+        self._capacity = capacity
         self._buffers: list[Tensor] = []
 
     def update(
@@ -37,7 +37,7 @@ class _SizedLayer(DynamicLayer):
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
             self._buffers = [
-                new.new_empty(*new.shape[:2], end + self._spare, new.shape[3])
+                new.new_empty(*new.shape[:2], self._capacity or end, new.shape[3])
                 for new in (key_states, value_states)
             ]
         for buffer, new in zip(self._buffers, (key_states, value_states), strict=True):
@@ -57,16 +57,18 @@ class _SizedLayer(DynamicLayer):
         return keys, values
 
 
-def sized_cache(config: Any, steps: int) -> Cache:
-    """Room for a prefill and `steps` more tokens. Windows and recurrent layers stay as they are."""
+def sized_cache(config: Any, blocks: int, capacity: int) -> Cache:
+    """Room for so many positions. Sliding windows and recurrent layers keep their own kind."""
     cache = DynamicCache(config=config)
     cache.layers = [
-        _SizedLayer(steps) if type(layer) is DynamicLayer else layer for layer in cache.layers
+        _SizedLayer(capacity) if type(layer) is DynamicLayer else layer for layer in cache.layers
     ]
     if not config.is_encoder_decoder:
         return cache
+    # T5's config gives the encoder's depth, which can be less than the decoder's.
+    cache.layers += [_SizedLayer(capacity) for _ in range(blocks - len(cache.layers))]
     cross = DynamicCache(config=config)
-    cross.layers = [_SizedLayer(0) for _ in cache.layers]
+    cross.layers = [_SizedLayer(None) for _ in cache.layers]
     return EncoderDecoderCache(cache, cross)
 
 

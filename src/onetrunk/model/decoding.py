@@ -9,19 +9,26 @@ from torch import Tensor
 from onetrunk.model.cache import RowChange, change_rows, sized_cache
 from onetrunk.model.language_model import Encoded, LanguageModel, States
 from onetrunk.model.surgery import hidden_in, recording
-from onetrunk.ops.batching import pad
+from onetrunk.ops.batching import pad, token_batches
 from onetrunk.types import FrozenStates, Ids
 
 
 class Decoding:
-    """Alternate `next_states` with `advance`. With `record`, frozen work is kept for later."""
+    """Alternate `next_states` with `advance`.
 
-    def __init__(self, prompts: list[Ids], max_new_tokens: int, record: bool) -> None:
+    Prompts are read `pass_tokens` at a time, so that a large batch costs only its cache. With
+    `record`, frozen work is kept for later.
+    """
+
+    def __init__(
+        self, prompts: list[Ids], max_new_tokens: int, pass_tokens: int, record: bool
+    ) -> None:
         self._prompts = prompts
         self._max_new_tokens = max_new_tokens
+        self._pass_tokens = pass_tokens
         self._record = record
         self._active = list(range(len(prompts)))
-        self._encoder_states: Tensor | None = None
+        self._encoder_states: dict[int, Tensor] = {}
         self._block_states: Tensor | None = None
         self._started = False
 
@@ -31,14 +38,14 @@ class Decoding:
             self._start(model)
         if self._cache is None:
             return self._without_cache(model)
-        options: dict[str, Any] = {model.anatomy.cache_keyword: self._cache, "use_cache": True}
-        if model.anatomy.takes_positions:
-            options["position_ids"] = (self._mask.cumsum(-1) - 1).clamp(min=0)[:, self._seen :]
-        return self._run(model, self._ids[:, self._seen :], self._mask, **options)[:, -1]
+        rows, width = self._ids.shape
+        piece = max(self._pass_tokens // rows, 1) if model.shortcuts.chunked_prefill else width
+        while self._seen < width:
+            states = self._read(model, min(self._seen + piece, width))
+        return states[:, -1]
 
     def advance(self, tokens: Tensor, keep: list[int]) -> None:
         """Appends a token to each active row, and goes on with the rows `keep` in that order."""
-        self._seen = self._ids.shape[1]
         self._ids = torch.cat([self._ids, tokens[:, None]], 1)
         self._mask = F.pad(self._mask, (0, 1), value=1)
         if keep == list(range(len(self._active))):
@@ -52,41 +59,54 @@ class Decoding:
             change_rows(self._cache, change)
 
     def frozen_states(self, row: int, response_length: int) -> FrozenStates:
-        """Copies without padding, so that the batch's buffers can be freed."""
-        encoder = blocks = None
-        if self._encoder_states is not None:
-            encoder = self._encoder_states[row, : len(self._prompts[row])].clone()
+        """Without padding, and copied so that the batch's buffer can be freed."""
+        blocks = None
         if self._block_states is not None:
             end = self._context_width + response_length - 1
             blocks = self._block_states[row, self._padding[row] : end].clone()
-        return FrozenStates(encoder, blocks)
+        return FrozenStates(self._encoder_states.get(row), blocks)
 
     def _start(self, model: LanguageModel) -> None:
         contexts = [model.context(prompt) for prompt in self._prompts]
         self._ids, self._mask = pad(contexts, model.device, "left")
         self._context_width = self._ids.shape[1]
         self._padding = [self._context_width - len(context) for context in contexts]
+        self._capacity = self._context_width + self._max_new_tokens - 1  # the last is never read
         self._seen = 0
-        self._encoded = model.encode(self._prompts)
-        if self._record and self._encoded is not None and model.shortcuts.frozen_encoder:
-            self._encoder_states = self._encoded.states
-        steps = self._max_new_tokens - 1  # the last token is never read
-        self._cache = sized_cache(model.model.config, steps) if model.shortcuts.kv_cache else None
+        self._encoded = self._encode(model) if model.anatomy.encoder else None
+        self._cache = None
+        if model.shortcuts.kv_cache:
+            blocks = len(model.model.get_submodule(model.anatomy.blocks))
+            self._cache = sized_cache(model.model.config, blocks, self._capacity)
         self._started = True
 
-    def _run(self, model: LanguageModel, ids: Tensor, mask: Tensor, **options: Any) -> States:
+    def _encode(self, model: LanguageModel) -> Encoded:
+        lengths, states = [len(prompt) for prompt in self._prompts], {}
+        for rows in token_batches(lengths, self._pass_tokens):
+            encoded = model.encode([self._prompts[row] for row in rows])
+            states |= {row: encoded.states[at, : lengths[row]] for at, row in enumerate(rows)}
+        if self._record and model.shortcuts.frozen_encoder:
+            self._encoder_states = states
+        return Encoded.of([states[row] for row in self._active])
+
+    def _read(self, model: LanguageModel, end: int) -> States:
+        """Takes the columns up to `end` into the cache."""
+        columns, self._seen = slice(self._seen, end), end
+        ids, mask = self._ids[:, columns], self._mask[:, :end]
+        options: dict[str, Any] = {model.anatomy.cache_keyword: self._cache, "use_cache": True}
+        if model.anatomy.takes_positions:
+            options["position_ids"] = (mask.cumsum(-1) - 1).clamp(min=0)[:, columns]
         frozen = model.shortcuts.frozen_blocks
         if not (self._record and frozen):
             return model.decode(ids, mask, self._encoded, **options)
-        with recording(
-            model.model.get_submodule(f"{model.anatomy.blocks}.{frozen[-1]}")
-        ) as outputs:
+
+        last_frozen = model.model.get_submodule(f"{model.anatomy.blocks}.{frozen[-1]}")
+        with recording(last_frozen) as outputs:
             states = model.decode(ids, mask, self._encoded, **options)
         hidden = hidden_in(outputs[0])
         if self._block_states is None:
-            width = self._context_width + self._max_new_tokens - 1
-            self._block_states = hidden.new_empty(len(self._prompts), width, *hidden.shape[2:])
-        self._block_states[self._active, self._seen : self._ids.shape[1]] = hidden
+            self._block_states = hidden.new_empty(len(ids), self._capacity, *hidden.shape[2:])
+        self._block_states[torch.tensor(self._active, device=ids.device), columns] = hidden
         return states
 
     def _without_cache(self, model: LanguageModel) -> States:

@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from onetrunk.model.anatomy import Anatomy
 from onetrunk.model.surgery import answering, replaying
 from onetrunk.ops.batching import length_mask, pad, spans
-from onetrunk.types import FrozenStates, Ids, Logits, Sequences
+from onetrunk.types import Ids, Logits, Sequences
 
 # The decoder's last hidden states. Where the head cannot run apart, its logits are appended.
 States = Annotated[Tensor, "... D"]
@@ -24,6 +24,7 @@ class Shortcuts:
 
     chunked_head: bool = False
     kv_cache: bool = False
+    chunked_prefill: bool = False
     frozen_encoder: bool = False
     frozen_blocks: range = range(0)  # those whose output is recorded once and replayed
 
@@ -31,6 +32,11 @@ class Shortcuts:
 class Encoded(NamedTuple):
     states: Annotated[Tensor, "B L D"]
     mask: Annotated[Tensor, "B L"]
+
+    @classmethod
+    def of(cls, rows: list[Tensor]) -> Self:
+        mask = length_mask([len(row) for row in rows], rows[0].device)
+        return cls(pad_sequence(rows, batch_first=True), mask.long())
 
 
 class LanguageModel(nn.Module):
@@ -45,14 +51,8 @@ class LanguageModel(nn.Module):
         """What the decoder reads before the response."""
         return prompt if self.anatomy.start_id is None else [self.anatomy.start_id]
 
-    def encode(
-        self, prompts: list[Ids], frozen: list[FrozenStates] | None = None
-    ) -> Encoded | None:
-        if self.anatomy.encoder is None:
-            return None
-        if known := [states.encoder for states in frozen or () if states.encoder is not None]:
-            mask = length_mask([len(prompt) for prompt in prompts], self.device)
-            return Encoded(pad_sequence(known, batch_first=True), mask.long())
+    def encode(self, prompts: list[Ids]) -> Encoded:
+        assert self.anatomy.encoder is not None
         ids, mask = pad(prompts, self.device)
         encoder = self.model.get_submodule(self.anatomy.encoder)
         return Encoded(encoder(input_ids=ids, attention_mask=mask)[0], mask)
@@ -62,7 +62,11 @@ class LanguageModel(nn.Module):
         contexts = [self.context(prompt) for prompt in sequences.prompts]
         inputs = [c + r[:-1] for c, r in zip(contexts, sequences.responses, strict=True)]
         ids, _ = pad(inputs, self.device)
-        encoded = self.encode(sequences.prompts, sequences.frozen)
+        encoded = None
+        if known := [s.encoder for s in sequences.frozen or () if s.encoder is not None]:
+            encoded = Encoded.of(known)
+        elif self.anatomy.encoder is not None:
+            encoded = self.encode(sequences.prompts)
         with ExitStack() as changes:
             if known := [s.blocks for s in sequences.frozen or () if s.blocks is not None]:
                 hidden = pad_sequence(known, batch_first=True)

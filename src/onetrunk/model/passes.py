@@ -81,11 +81,11 @@ class Scoring:
         if sequences.allowed is not None and not self._reference:
             packed, codec = sequences.allowed.packed[_slots(sequences)], sequences.allowed.codec
         chunks = []
-        for start in range(0, len(tokens), self._head_tokens):
-            rows = slice(start, start + self._head_tokens)
+        for end in reversed(range(len(tokens), 0, -self._head_tokens)):
+            rows = slice(max(end - self._head_tokens, 0), end)
             inputs = (model, states[rows], tokens[rows], packed if packed is None else packed[rows])
-            # The backward pass begins with the last chunk, so that one is kept, not recomputed.
-            if states.requires_grad and rows.stop < len(tokens):
+            # Backward begins with the last chunk, so that one is full, and kept, not recomputed.
+            if states.requires_grad and end < len(tokens):
                 chunks.append(checkpoint(self._head, *inputs, codec, use_reentrant=False))
             else:
                 chunks.append(self._head(*inputs, codec))

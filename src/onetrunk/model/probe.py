@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 # Ragged on both sides, and the first row ends early, so that padding and leaving are exercised.
 _PROMPTS = [[5, 9, 4, 7, 6, 8, 3], [8, 4, 6]]
 _RESPONSES = [[7, 3], [9, 5, 6, 4]]
+_PASS_TOKENS = 6  # the short row is then all padding in the first piece
 _TOLERANCE = 2e-4  # of the largest logit; fp32 rounding is about a hundred times smaller
 
 
@@ -53,9 +54,8 @@ class Probe:
             name: torch.tensor([ids], device=self._model.device) for name, ids in inputs.items()
         }
         mask = torch.ones_like(batch["input_ids"])
-        return self._model(**batch, attention_mask=mask, use_cache=False).logits[
-            0, -len(response) :
-        ]
+        logits = self._model(**batch, attention_mask=mask, use_cache=False).logits
+        return logits[0, -len(response) :]
 
 
 def scored(model: LanguageModel, frozen: list[FrozenStates] | None = None) -> Tensor:
@@ -64,7 +64,7 @@ def scored(model: LanguageModel, frozen: list[FrozenStates] | None = None) -> Te
 
 
 def _decode(model: LanguageModel) -> tuple[Tensor, list[FrozenStates]]:
-    decoding = Decoding(_PROMPTS, max(map(len, _RESPONSES)), record=True)
+    decoding = Decoding(_PROMPTS, max(map(len, _RESPONSES)), _PASS_TOKENS, record=True)
     logits: list[list[Tensor]] = [[] for _ in _PROMPTS]
     active, position = list(range(len(_PROMPTS))), 0
     while active:
@@ -84,4 +84,7 @@ def decoded(model: LanguageModel) -> Tensor:
 
 
 def replayed(model: LanguageModel) -> Tensor:
-    return scored(model, _decode(model)[1])
+    frozen = _decode(model)[1]
+    if model.shortcuts.frozen_blocks and frozen[0].blocks is None:
+        raise LookupError("blocks are recorded only when decoding with a cache")
+    return scored(model, frozen)

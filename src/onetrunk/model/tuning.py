@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 _PLAIN_PATHS = {
     "chunked_head": "logits are computed at every position, which takes more memory",
     "kv_cache": "each new token reads its whole sequence again, which is slow",
+    "chunked_prefill": "a batch's prompts are read in one pass, which takes more memory",
     "frozen_encoder": "the frozen encoder runs in every pass",
     "frozen_blocks": "the frozen blocks run in every pass",
 }
@@ -50,6 +51,8 @@ def tune(model: Any, anatomy: Anatomy) -> tuple[LanguageModel, dict[str, bool]]:
         "chunked_head": (scored, [True]),
         "kv_cache": (decoded, [True]),
     }
+    if not anatomy.encoder:
+        options["chunked_prefill"] = (decoded, [True])
     blocks = model.get_submodule(anatomy.blocks)
     frozen = next(index for index, block in enumerate([*blocks, model]) if _trains(block))
     if anatomy.encoder and not _trains(model.get_submodule(anatomy.encoder)):

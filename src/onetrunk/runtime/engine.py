@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from onetrunk.model.network import Network, Pass, Result
 from onetrunk.runtime.config import OptimizerConfig
@@ -21,6 +21,7 @@ class Engine:
     def __init__(self, network: Network, config: OptimizerConfig) -> None:
         self._network = network
         self._max_grad_norm = config.max_grad_norm
+        self._tables = _token_tables(network)
         named = [(name, p) for name, p in network.named_parameters() if p.requires_grad]
         self._parameters = [parameter for _, parameter in named]
         head = [(name, p) for name, p in named if name.startswith("value_head.")]
@@ -39,13 +40,23 @@ class Engine:
         )
 
     def forward(self, work: Pass[Result]) -> Result:
-        return self._network(work)
+        # A lookup's gradient is then added row by row, not built at the table's size each pass.
+        for table in self._tables:
+            table.sparse = True
+        try:
+            return self._network(work)
+        finally:
+            for table in self._tables:
+                table.sparse = False
 
     def backward(self, loss: Tensor) -> None:
         loss.backward()
 
     def step(self, lr: float) -> float:
         """Applies the gradient, unless it is not finite. Returns its norm before clipping."""
+        for table in self._tables:
+            if table.weight.grad is not None:
+                table.weight.grad = table.weight.grad.to_dense()
         gradients = [p.grad for p in self._parameters if p.grad is not None]
         total = torch.nn.utils.get_total_norm(gradients)
         norm = total.item()
@@ -66,3 +77,14 @@ class Engine:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._optimizer.load_state_dict(dict(state))
+
+
+def _token_tables(network: Network) -> list[nn.Embedding]:
+    vocabulary = network.policy.model.get_input_embeddings().weight.shape[0]
+    return [
+        module
+        for module in network.modules()
+        if isinstance(module, nn.Embedding)
+        and module.num_embeddings == vocabulary
+        and module.weight.requires_grad
+    ]

@@ -1,5 +1,8 @@
 """How much memory there is, and the sizes into which work is split."""
 
+import ctypes
+import os
+import platform
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,6 +13,7 @@ import torch
 from onetrunk.runtime.config import MemoryConfig
 
 _FROZEN_SHARE = 0.25  # of free memory
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,17 @@ def _free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
     return psutil.virtual_memory().available
+
+
+def keep_freed_memory(device: torch.device) -> None:
+    """Makes glibc reuse large blocks, as CUDA's allocator does, unless the user has tuned it.
+
+    By default each large tensor is mapped afresh, and its page faults cost a fifth of a step.
+    """
+    is_tuned = any(name.startswith(("MALLOC_MMAP_", "MALLOC_TRIM_")) for name in os.environ)
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc" and not is_tuned:
+        for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+            ctypes.CDLL(None).mallopt(option, 2**31 - 1)
 
 
 def peak_bytes(device: torch.device) -> int:

@@ -1,0 +1,1 @@
+"""Speed and memory, beside TRL. `make bench` runs them; docs/benchmarks.md has the method."""

@@ -1,0 +1,60 @@
+"""What passes between the benchmark and the fresh process that runs one side of a workload."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.workloads import Workload
+
+THREADS = 2
+LEARNING_RATE = 1e-6
+KL_COEF = 0.05
+
+
+class Step(NamedTuple):
+    seconds: float
+    prompt_tokens: int = 0
+    response_tokens: int = 0
+
+
+class Result(NamedTuple):
+    steps: list[Step]
+    peak_bytes: int
+
+    @property
+    def typical(self) -> Step:
+        """The median step after the first, which also pays for allocating the optimizer."""
+        later = sorted(self.steps[1:])
+        return later[len(later) // 2]
+
+
+def launch(python: Path, side: str, workload: Workload, prompts: list[str], steps: int) -> Result:
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "job.json")
+        file.write_text(json.dumps([asdict(workload), prompts, steps]))
+        command = [python, "-m", f"benchmarks.{side}", file]
+        ran = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1])
+        if ran.returncode:
+            sys.exit(f"{side} ended with status {ran.returncode}:\n{ran.stderr}")
+        measured, peak = json.loads(file.read_text())
+    return Result([Step(*step) for step in measured], peak)
+
+
+def serve(run: Callable[[Workload, list[str], int, Path], list[Step]]) -> None:
+    """The other end of `launch`. `run` also gets a folder to write in."""
+    import torch
+
+    torch.set_num_threads(THREADS)
+    file = Path(sys.argv[1])
+    workload, prompts, steps = json.loads(file.read_text())
+    measured = run(Workload(**workload), prompts, steps, file.parent)
+    if torch.cuda.is_available():
+        peak = torch.cuda.max_memory_allocated()
+    else:
+        peak = 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+    file.write_text(json.dumps([measured, peak]))

@@ -1,0 +1,55 @@
+"""The arithmetic that a step needs, and the rate at which this machine can do arithmetic."""
+
+import time
+from collections.abc import Iterable
+
+import torch
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+
+from benchmarks.job import THREADS, Step
+from benchmarks.workloads import Workload
+
+
+def matrix_product_rate() -> float:
+    """FLOP a second, at the best of several large fp32 products."""
+    torch.set_num_threads(THREADS)
+    device, size = ("cuda", 8192) if torch.cuda.is_available() else ("cpu", 2048)
+    matrix, seconds = torch.randn(size, size, device=device), []
+    for _ in range(10):
+        start = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        seconds.append(time.perf_counter() - start)
+    return 2 * size**3 / min(seconds)
+
+
+def step_flop(workload: Workload, step: Step) -> float:
+    """2 FLOP a weight a token a pass, with the head at response positions only."""
+    config = AutoConfig.from_pretrained(workload.model)
+    auto = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    with torch.device("meta"):
+        model = auto.from_config(config)
+    head = model.get_output_embeddings().weight.numel() * step.response_tokens
+    if config.is_encoder_decoder:
+        reading = _weights(model.encoder.block)
+        for block in model.decoder.block:  # cross-attention keys and values are made of the prompt
+            attention = block.layer[1].EncDecAttention
+            reading += _weights([attention.k, attention.v])
+        writing = _weights([*model.encoder.block, *model.decoder.block]) - reading
+        body = reading * step.prompt_tokens + writing * step.response_tokens
+    else:
+        body = _weights(model.transformer.h) * (step.prompt_tokens + step.response_tokens)
+
+    epochs = workload.update_epochs
+    passes = 2 + 3 * epochs  # sampling, the reference, and forward and backward in each epoch
+    frozen, head_passes = 0.0, passes
+    if workload.top_layers:
+        frozen = body * (1 - workload.top_layers / config.num_hidden_layers)
+        head_passes -= epochs  # no gradient for its weights
+    if workload.critic == "separate":
+        passes += 1 + 3 * epochs
+    return 2 * (frozen + (body - frozen) * passes + head * head_passes)
+
+
+def _weights(modules: Iterable[nn.Module]) -> int:
+    return sum(parameter.numel() for module in modules for parameter in module.parameters())

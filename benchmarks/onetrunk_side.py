@@ -1,0 +1,54 @@
+"""A workload in onetrunk, with the default of every setting that the workload leaves open."""
+
+import time
+from pathlib import Path
+
+from benchmarks.job import KL_COEF, LEARNING_RATE, Step, serve
+from benchmarks.workloads import Workload
+from onetrunk import Trainer
+
+
+def characters(completions: list[str]) -> list[float]:
+    return [len(text) / 100 for text in completions]
+
+
+def run(workload: Workload, prompts: list[str], steps: int, folder: Path) -> list[Step]:
+    trainer = Trainer(
+        {
+            "model": {"name": workload.model, "top_layers": workload.top_layers},
+            "data": {
+                "train": prompts,
+                "max_prompt_tokens": workload.prompt_tokens,
+                "truncate": "end",
+            },
+            "method": {
+                "name": "ppo",
+                "rollouts": workload.rollouts,
+                "batch_size": workload.batch_size,
+                "update_epochs": workload.update_epochs,
+                "critic": workload.critic,
+                "kl": {"coef": KL_COEF},
+            },
+            "generation": {
+                "max_new_tokens": workload.new_tokens,
+                "min_new_tokens": 0 if workload.articles else workload.new_tokens,
+            },
+            "rewards": [characters],
+            "optimizer": {"lr": LEARNING_RATE},
+            "run": {"dir": folder},
+        }
+    )
+    return [_step(trainer) for _ in range(steps)]
+
+
+def _step(trainer: Trainer) -> Step:
+    start = time.perf_counter()
+    rollouts = trainer.generate()
+    trainer.update(rollouts, trainer.score(rollouts))
+    seconds = time.perf_counter() - start
+    sequences = rollouts.sequences
+    return Step(seconds, sum(map(len, sequences.prompts)), sum(map(len, sequences.responses)))
+
+
+if __name__ == "__main__":
+    serve(run)

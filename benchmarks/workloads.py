@@ -1,0 +1,48 @@
+"""The jobs that are timed. One step is: sample, score, reference pass, all updates."""
+
+import json
+import random
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+
+_WORDS = ["the", "a", "film", "river", "old", "said", "of", "and", "town", "was", "in", "night"]
+
+
+@dataclass(frozen=True)
+class Workload:
+    rollouts: int
+    prompt_tokens: int
+    new_tokens: int
+    batch_size: int
+    update_epochs: int = 2
+    model: str = "distilbert/distilgpt2"
+    top_layers: int | None = None
+    critic: str = "shared"
+    articles: str | None = None  # real prompts and free response lengths; otherwise both are forced
+    peer: str | None = None  # the workload whose TRL run it is compared with
+
+    def prompts(self, data: Path | None) -> list[str]:
+        """One step's worth, so that every step of both sides sees the same ones."""
+        if self.articles is None:
+            choose = random.Random(0).choices
+            return [" ".join(choose(_WORDS, k=self.prompt_tokens)) for _ in range(self.rollouts)]
+        assert data is not None
+        with (data / self.articles).open(encoding="utf-8") as lines:
+            return [json.loads(line)["prompt"] for line in islice(lines, self.rollouts)]
+
+
+_SHORT = Workload(rollouts=32, prompt_tokens=16, new_tokens=32, batch_size=8, peer="short")
+_LONG = Workload(rollouts=8, prompt_tokens=512, new_tokens=48, batch_size=4, peer="long")
+
+WORKLOADS = {
+    "short": _SHORT,
+    "short-critic": replace(_SHORT, critic="separate"),
+    "long": _LONG,
+    "long-critic": replace(_LONG, critic="separate"),
+    "long-top2": replace(_LONG, top_layers=2, peer=None),
+    "ragged": replace(
+        _LONG, rollouts=16, batch_size=8, articles="defacto_summaries/train.jsonl", peer="ragged"
+    ),
+    "seq2seq": replace(_LONG, model="google-t5/t5-small", peer=None),
+}

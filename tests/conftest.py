@@ -1,0 +1,63 @@
+from functools import cache
+
+import pytest
+import tiny
+import torch
+from hypothesis import settings
+from transformers.utils import logging
+
+from onetrunk import Trainer
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+logging.disable_progress_bar()
+torch.set_num_threads(1)  # tiny tensors are slower on more
+
+
+def vowels(completions):
+    return [sum(letter in "aeiou" for letter in str(text)) / 4 for text in completions]
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def saved_model(tmp_path_factory):
+    @cache
+    def save(family, **changes):
+        folder = tmp_path_factory.mktemp(family)
+        model = tiny.model(family, **changes)
+        model.save_pretrained(folder)
+        wrap = "$A </s>" if model.config.is_encoder_decoder else "<s> $A"
+        tiny.tokenizer(wrap).save_pretrained(folder)
+        return str(folder)
+
+    return save
+
+
+@pytest.fixture
+def make_config(saved_model):
+    """A small job on ragged prompts. Each section that is given is merged into the default one."""
+
+    def make(family="gpt2", way="full", rewards=(vowels,), **sections):
+        defaults = {
+            "model": {"name": saved_model(family), **tiny.WAYS[way]},
+            "data": {"train": tiny.PROMPTS},
+            "method": {"name": "ppo", "rollouts": 6, "batch_size": 3},
+            # Several stops, so that responses end at very different lengths.
+            "generation": {"max_new_tokens": 10, "stop_ids": tiny.ids_of("xyz.")},
+            "optimizer": {"lr": 1e-3},
+            "run": {"steps": 3},
+        }
+        names = {**defaults, **sections}
+        merged = {name: {**defaults.get(name, {}), **sections.get(name, {})} for name in names}
+        return {**merged, "rewards": list(rewards)}
+
+    return make
+
+
+@pytest.fixture
+def make_trainer(make_config):
+    return lambda *args, **sections: Trainer(make_config(*args, **sections))

@@ -1,0 +1,46 @@
+"""Ways to drive a Trainer and look inside it."""
+
+import torch
+
+from onetrunk.model.passes import Scoring
+
+
+def step(trainer):
+    rollouts = trainer.generate()
+    return trainer.update(rollouts, trainer.score(rollouts))
+
+
+def network(trainer):
+    return trainer._trunk.network
+
+
+def weights(trainer):
+    return {name: p.detach().clone() for name, p in network(trainer).named_parameters()}
+
+
+@torch.no_grad()
+def rescored(trainer, sequences, **options):
+    temperature = trainer.config.generation.temperature
+    return network(trainer)(Scoring(sequences, temperature, head_tokens=7, **options))
+
+
+@torch.no_grad()
+def perturb(trainer, scale=0.05):
+    """Moves every trainable weight, so that adapters and the value head have an effect."""
+    generator = torch.Generator().manual_seed(1)
+    for parameter in network(trainer).parameters():
+        if parameter.requires_grad:
+            parameter += scale * torch.randn(parameter.shape, generator=generator).to(parameter)
+
+
+def first_gradient(trainer, rollouts):
+    """What the optimizer is given for the first batch of an update."""
+    seen = []
+
+    def note(*_):
+        named = network(trainer).named_parameters()
+        seen.append({name: p.grad.clone() for name, p in named if p.grad is not None})
+
+    with trainer._engine._optimizer.register_step_pre_hook(note):
+        trainer.update(rollouts, trainer.score(rollouts))
+    return seen[0]

@@ -1,0 +1,141 @@
+"""Nothing is computed or stored twice. These tests count; they do not time."""
+
+import weakref
+from collections import Counter
+
+import pytest
+import tiny
+import torch
+from driving import network, step
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from onetrunk.model import decoding
+
+WIDE = 1009  # a vocabulary that no other size can be mistaken for
+FORCED = {"max_new_tokens": 10, "min_new_tokens": 10}
+
+
+class VocabularyRows(TorchDispatchMode):
+    """The most rows of vocabulary-wide numbers that are alive at once, backward pass included."""
+
+    def __init__(self):
+        super().__init__()
+        self.alive, self.peak = {}, 0
+
+    def __torch_dispatch__(self, function, _types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        for tensor in tree_leaves(result):
+            is_float = isinstance(tensor, torch.Tensor) and tensor.is_floating_point()
+            if is_float and tensor.shape[-1:] == (WIDE,) and tensor.shape[0] != 32:  # not a weight
+                storage = tensor.untyped_storage()
+                if id(storage) not in self.alive:
+                    self.alive[id(storage)] = tensor.numel() // WIDE
+                    weakref.finalize(storage, self.alive.pop, id(storage))
+        self.peak = max(self.peak, sum(self.alive.values()))
+        return result
+
+
+def count_tokens(module, counter, name):
+    """Adds up the positions that pass through a module."""
+    module.register_forward_hook(lambda _m, x, _y: counter.update({name: x[0].shape[:-1].numel()}))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma2", "t5", "bart"])
+def test_no_batch_by_length_by_vocabulary_tensor_is_held(make_trainer, saved_model, family):
+    def peak(head_tokens):
+        trainer = make_trainer(
+            model={"name": saved_model(family, vocab_size=WIDE)},
+            method={"batch_size": 6, "entropy_coef": 0.01},
+            generation={"max_new_tokens": 40, "min_new_tokens": 40},
+            memory={"head_tokens": head_tokens},
+        )
+        with VocabularyRows() as rows:
+            step(trainer)
+        return rows.peak
+
+    assert peak(head_tokens=6) <= 8 * 6
+    assert peak(head_tokens=1000) >= 6 * 40  # so the count would have seen one
+
+
+def test_the_cache_is_allocated_once_at_the_size_of_the_request(make_trainer, monkeypatch):
+    caches, seen, make_cache = [], set(), decoding.sized_cache
+    trainer = make_trainer(generation=FORCED, memory={"micro_batch_tokens": 60})
+    monkeypatch.setattr(
+        decoding, "sized_cache", lambda *args: caches.append(make_cache(*args)) or caches[-1]
+    )
+
+    def note(*_):
+        storage = caches[0].layers[0].keys.untyped_storage()
+        seen.add((storage.data_ptr(), storage.nbytes()))
+
+    trainer.model.transformer.ln_f.register_forward_hook(note)
+    rollouts = trainer.generate()
+    positions = max(rollouts.sequences.lengths) - 1
+    assert [size for _, size in seen] == [6 * positions * 32 * 4]
+
+
+def test_sampling_reads_each_token_once_and_finished_rows_leave(make_trainer):
+    trainer, tokens = make_trainer(data={"train": ["abc"]}), Counter()
+    count_tokens(trainer.model.transformer.h[0].mlp, tokens, "block")
+    count_tokens(trainer.model.lm_head, tokens, "head")
+    rollouts = trainer.generate()
+    assert not rollouts.mask.all()
+    assert tokens == {"block": sum(rollouts.sequences.lengths) - 6, "head": rollouts.mask.sum()}
+
+
+def test_long_prompts_are_read_in_pieces_within_the_token_budget(make_trainer):
+    for family, path in [("gpt2", "transformer.h.0.mlp"), ("t5", "encoder.block.0.layer.1")]:
+        trainer, sizes = make_trainer(family, memory={"micro_batch_tokens": 48}), []
+        trainer.model.get_submodule(path).register_forward_hook(
+            lambda _m, x, _y, sizes=sizes: sizes.append(x[0].shape[:-1].numel())
+        )
+        trainer.generate()
+        assert 24 < max(sizes) <= 48
+
+
+@pytest.mark.parametrize(
+    ("family", "frozen", "trained"),
+    [
+        ("gpt2", "transformer.h.1.mlp", "transformer.h.2.mlp"),
+        ("t5", "encoder.block.1.layer.1", "decoder.block.2.layer.2"),
+        ("t5", "decoder.block.1.layer.2", "decoder.block.2.layer.2"),
+    ],
+)
+def test_frozen_work_is_done_in_sampling_only(make_trainer, family, frozen, trained):
+    trainer = make_trainer(family, "top_layers", memory={"micro_batch_tokens": 1})
+    rollouts, tokens = trainer.generate(), Counter()
+    count_tokens(trainer.model.get_submodule(frozen), tokens, "frozen")
+    count_tokens(trainer.model.get_submodule(trained), tokens, "trained")
+    trainer.update(rollouts, trainer.score(rollouts))
+    sequences = rollouts.sequences
+    read = sum(sequences.lengths) - 6 if family == "gpt2" else sequences.mask.sum()
+    assert tokens == {"trained": 2 * read}  # once an epoch: the policy has no pass of its own
+
+
+@pytest.mark.parametrize("family", ["gpt2", "t5"])
+@pytest.mark.parametrize("way", tiny.WAYS)
+def test_the_reference_stores_only_what_trains(make_trainer, family, way):
+    net = network(make_trainer(family, way))
+    policy = {p.data_ptr() for p in net.policy.parameters()}
+    own = sum(p.numel() for p in net.reference.parameters() if p.data_ptr() not in policy)
+    trained = sum(p.numel() for p in net.policy.parameters() if p.requires_grad)
+    assert own == (0 if way == "lora" else trained)
+
+
+def test_a_separate_critic_shares_the_frozen_weights(make_trainer):
+    net = network(make_trainer("llama", "top_layers", method={"critic": "separate"}))
+    for ours, theirs in zip(net.policy.parameters(), net.critic.parameters(), strict=True):
+        assert (ours is theirs) != ours.requires_grad
+
+
+def test_every_pass_goes_through_the_root_module(make_trainer):
+    trainer = make_trainer("t5", method={"critic": "separate"})
+    net, depth, outside = network(trainer), [], []
+    net.register_forward_pre_hook(lambda *_: depth.append(1))
+    net.register_forward_hook(lambda *_: depth.clear())
+    for module in net.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.register_forward_hook(lambda *_: outside.append(not depth))
+    step(trainer)
+    assert outside and not any(outside)

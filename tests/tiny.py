@@ -1,0 +1,146 @@
+"""Tiny models built from configs, and a tokenizer with a token for each character."""
+
+import string
+
+import torch
+from tokenizers import Tokenizer, decoders, models, processors
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    PreTrainedTokenizerFast,
+)
+
+SPECIAL = ["<pad>", "</s>", "<s>", "<unk>", "<user>", "<assistant>"]
+PAD, EOS, BOS = 0, 1, 2
+TOKENS = [*SPECIAL, *string.ascii_lowercase, *" .,:;?\nTLDR"]
+VOCABULARY = len(TOKENS)
+
+_CHAT_TEMPLATE = (
+    "<s>{% for message in messages %}<{{ message.role }}>{{ message.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
+)
+
+# Weights are large enough for a wrong position or mask to show in the logits.
+_GPT = {"n_embd": 32, "n_layer": 3, "n_head": 4, "n_positions": 96, "initializer_range": 0.15}
+_DECODER = {
+    "hidden_size": 32,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 96,
+    "initializer_range": 0.15,
+}
+_MLP = {**_DECODER, "intermediate_size": 64}
+_GROUPED = {**_MLP, "num_key_value_heads": 2}
+_T5 = {
+    "d_model": 32,
+    "d_kv": 8,
+    "d_ff": 64,
+    "num_layers": 2,
+    "num_decoder_layers": 3,
+    "num_heads": 4,
+    "decoder_start_token_id": PAD,
+}
+_BART = {
+    "d_model": 32,
+    "encoder_layers": 2,
+    "decoder_layers": 3,
+    "encoder_attention_heads": 4,
+    "decoder_attention_heads": 4,
+    "encoder_ffn_dim": 64,
+    "decoder_ffn_dim": 64,
+    "max_position_embeddings": 96,
+    "init_std": 0.15,
+    "decoder_start_token_id": EOS,
+    "forced_eos_token_id": None,
+}
+
+FAMILIES = {
+    "gpt2": _GPT,
+    "gptj": {**_GPT, "rotary_dim": 4},
+    "gpt_neo": {
+        **_DECODER,
+        "attention_types": [[["local", "global", "local"], 1]],
+        "window_size": 4,
+    },
+    "gpt_neox": _MLP,
+    "llama": {**_GROUPED, "tie_word_embeddings": False},
+    "qwen2": {**_GROUPED, "use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},
+    "gemma2": {
+        **_GROUPED,
+        "head_dim": 8,
+        "sliding_window": 4,
+        "query_pre_attn_scalar": 8,
+        "final_logit_softcapping": 1.5,
+        "attn_logit_softcapping": 1.0,
+    },
+    "t5": _T5,
+    "bart": _BART,
+}
+
+# The source has no word about any of these.
+OTHER_FAMILIES = {
+    "opt": {**_DECODER, "ffn_dim": 64, "word_embed_proj_dim": 16, "init_std": 0.15},
+    "bloom": _DECODER,
+    "falcon": _DECODER,
+    "phi": _MLP,
+    "mistral": {**_GROUPED, "sliding_window": 4},
+    "mixtral": {**_GROUPED, "num_local_experts": 3},
+    "qwen3": {**_GROUPED, "head_dim": 8},
+    "gemma3_text": {**_GROUPED, "head_dim": 8, "sliding_window": 4},
+    "cohere": {**_GROUPED, "logit_scale": 0.5},
+    "granite": {**_GROUPED, "logits_scaling": 2.0},
+    "olmo2": _GROUPED,
+    "gpt_bigcode": _GPT,
+    "mt5": _T5,
+    "pegasus": _BART,
+}
+
+WAYS = {"full": {}, "top_layers": {"top_layers": 1}, "lora": {"lora": {"rank": 4}}}
+
+PROMPTS = [
+    "a",
+    "the cat sat on the mat and looked at the door",
+    "why is it so?",
+    "one, two, three, four, five.",
+    "so long",
+    "it was a dark night",
+]
+
+
+def tokenizer(wrap="<s> $A", tokens=TOKENS, **options):
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    backend = Tokenizer(models.BPE(vocabulary, [], unk_token="<unk>"))
+    backend.decoder = decoders.Fuse()
+    backend.post_processor = processors.TemplateProcessing(
+        single=wrap, special_tokens=[("<s>", BOS), ("</s>", EOS)]
+    )
+    defaults = {"pad_token": "<pad>", "eos_token": "</s>", "bos_token": "<s>", "unk_token": "<unk>"}
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        extra_special_tokens=SPECIAL[4:],
+        **{**defaults, "chat_template": _CHAT_TEMPLATE, **options},
+    )
+
+
+def config(family, **changes):
+    ids = {"pad_token_id": PAD, "eos_token_id": EOS, "bos_token_id": BOS}
+    sizes = {**FAMILIES, **OTHER_FAMILIES}[family]
+    return AutoConfig.for_model(family, **{"vocab_size": VOCABULARY, **ids, **sizes, **changes})
+
+
+def auto_class(model_config):
+    return AutoModelForSeq2SeqLM if model_config.is_encoder_decoder else AutoModelForCausalLM
+
+
+def model(family, **changes):
+    torch.manual_seed(0)
+    model_config = config(family, **changes)
+    built = auto_class(model_config).from_config(model_config).eval()
+    if hasattr(built, "final_logits_bias"):
+        built.final_logits_bias.normal_()
+    return built
+
+
+def ids_of(text):
+    return [TOKENS.index(character) for character in text]
