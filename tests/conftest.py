@@ -11,6 +11,7 @@ from onetrunk import Trainer
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 logging.disable_progress_bar()
+_THREADS = torch.get_num_threads()
 torch.set_num_threads(1)  # tiny tensors are slower on more
 
 
@@ -21,6 +22,13 @@ def vowels(completions):
 @pytest.fixture(autouse=True)
 def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def all_threads():
+    torch.set_num_threads(_THREADS)
+    yield
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session")

@@ -111,7 +111,7 @@ def test_splitting_changes_neither_rollouts_nor_gradient(make_trainer, family, m
 
 
 def test_splitting_changes_no_weight_beyond_rounding(make_trainer):
-    # Adam's eps is raised, since it would otherwise blow up gradients that are zero but for rounding.
+    # With its usual eps, Adam would blow up gradients that are zero but for rounding.
     whole, split = (
         make_trainer(memory=memory, optimizer={"eps": 1e-4})
         for memory in ({}, {"micro_batch_tokens": 1, "sampling_tokens": 1, "head_tokens": 3})

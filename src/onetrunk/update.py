@@ -31,7 +31,7 @@ class Learner:
 
     @torch.no_grad()
     def experience(self, rollouts: Rollouts, scores: Scores) -> Experience:
-        """Adds what sampling could not give: the reference's log-probs, a separate critic's values."""
+        """Adds what sampling could not give: reference log-probs and a separate critic's values."""
         reference = torch.zeros_like(rollouts.logprobs)
         values = torch.zeros_like(reference) if rollouts.values is None else rollouts.values
         for rows in token_batches(rollouts.sequences.lengths, self._plan.micro_batch_tokens):

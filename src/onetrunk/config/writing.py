@@ -19,7 +19,6 @@ def write_config(config: Config, folder: Path) -> None:
     """Writes `config.yaml` with every default filled in. Rows given in Python go beside it."""
     plain = {key: _plain(section) for key, section in config}
     plain["optimizer"]["lr"] = config.learning_rate
-    plain["run"]["dir"] = str(folder)
     plain["model"]["load_kwargs"].pop("token", None)  # run folders get shared
     for split in ("train", "eval"):
         if isinstance(rows := plain["data"][split], list):
@@ -52,10 +51,11 @@ def _import_path(value: Any) -> str | None:
     module = inspect.getmodule(value)
     if not inspect.isfunction(value) or module is None or module.__name__ == "__main__":
         return None
-    if getattr(module, value.__name__, None) is not value:
+    name = value.__name__
+    if getattr(module, name, None) is not value:
         return None
     is_loose_file = not module.__package__ and getattr(module, "__file__", None)
-    return f"{module.__file__ if is_loose_file else module.__name__}:{value.__name__}"
+    return f"{module.__file__ if is_loose_file else module.__name__}:{name}"
 
 
 def refuse_placeholders(value: Any, path: tuple[str, ...] = ()) -> None:

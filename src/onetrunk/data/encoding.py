@@ -60,7 +60,7 @@ class PromptEncoder:
         except UnicodeEncodeError as error:
             raise UsageError("the prompt holds half of a surrogate pair. Remove it.") from error
         ids = encode(fields)
-        if not ids:
+        if not ids or not "".join(fields).strip():
             raise UsageError("the prompt is empty. Fill it in or remove the row.")
         limit = self._config.max_prompt_tokens
         if limit is None or len(ids) <= limit:

@@ -57,7 +57,7 @@ class ResponseReader:
     def _before_stop(self, ids: Ids) -> str | None:
         """The text up to a stop string that the last token completes."""
         text = self._decode(ids)
-        known = len(commonprefix([self._decode(ids[:-1]), text]))
+        known = len(commonprefix([self._decode(ids[:-1]), text]))  # noqa: RUF071 (not paths)
         found = (text.find(stop, max(known - len(stop) + 1, 0)) for stop in self._strings)
         start = min((at for at in found if at >= 0), default=None)
         return None if start is None else text[:start]

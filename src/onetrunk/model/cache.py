@@ -79,6 +79,6 @@ def change_rows(cache: Cache, change: RowChange) -> None:
         return
     for layer in cache.layers:
         if not isinstance(layer, _SizedLayer):
-            layer.reorder_cache(change.kept)
+            layer.reorder_cache(change.kept)  # type: ignore[arg-type]
         elif layer.is_initialized:
             layer.apply(change)

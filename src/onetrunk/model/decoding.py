@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import Cache
 
 from onetrunk.model.cache import RowChange, change_rows, sized_cache
 from onetrunk.model.language_model import Encoded, LanguageModel, States
@@ -19,6 +20,12 @@ class Decoding:
     Prompts are read `pass_tokens` at a time, so that a large batch costs only its cache. With
     `record`, frozen work is kept for later.
     """
+
+    # Set by the first `next_states`, since the encoder must run inside the network's forward pass.
+    _ids: Tensor
+    _mask: Tensor
+    _encoded: Encoded | None
+    _cache: Cache | None
 
     def __init__(
         self, prompts: list[Ids], max_new_tokens: int, pass_tokens: int, record: bool
@@ -81,7 +88,8 @@ class Decoding:
         self._started = True
 
     def _encode(self, model: LanguageModel) -> Encoded:
-        lengths, states = [len(prompt) for prompt in self._prompts], {}
+        lengths = [len(prompt) for prompt in self._prompts]
+        states: dict[int, Tensor] = {}
         for rows in token_batches(lengths, self._pass_tokens):
             encoded = model.encode([self._prompts[row] for row in rows])
             states |= {row: encoded.states[at, : lengths[row]] for at, row in enumerate(rows)}

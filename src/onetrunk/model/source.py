@@ -13,7 +13,7 @@ from transformers import (
     AutoModelForSeq2SeqLM,
     PreTrainedTokenizerBase,
 )
-from transformers.utils import find_adapter_config_file
+from transformers.utils.peft_utils import find_adapter_config_file
 
 from onetrunk import hub
 from onetrunk.errors import UsageError

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+TRL_VENV ?= .venv-trl
+
+.PHONY: setup demo check test test-full bench
+
+setup: .venv/.installed
+
+.venv/.installed: requirements.txt pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --requirement requirements.txt --editable '.[dev]'
+	touch $@
+
+$(TRL_VENV)/.installed: benchmarks/requirements-trl.txt
+	$(PYTHON) -m venv $(TRL_VENV)
+	$(TRL_VENV)/bin/pip install --quiet --requirement $<
+	touch $@
+
+demo: setup
+	$(BIN)/onetrunk train sentiment $(ARGS)
+
+check: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: setup
+	$(BIN)/pytest -m 'not full' $(ARGS)
+
+test-full: setup
+	$(BIN)/pytest $(ARGS)
+
+bench: setup $(TRL_VENV)/.installed
+	$(BIN)/python -m benchmarks --trl-python $(TRL_VENV)/bin/python $(ARGS)

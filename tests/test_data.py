@@ -1,0 +1,135 @@
+"""From rows to token ids."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tiny
+from onetrunk import UsageError
+from onetrunk.data.config import DataConfig
+from onetrunk.data.encoding import PromptEncoder
+from onetrunk.data.rows import read_rows
+
+TOKENIZER = tiny.tokenizer()
+
+
+def encoded(row, tokenizer=TOKENIZER, causal=True, **options):
+    """The prompt's tokens, written out."""
+    encoder = PromptEncoder(DataConfig(train=[], **options), tokenizer, causal, lambda ids: None)
+    (prompt,) = encoder.encode("data.train", read_rows("data.train", [row]))
+    return "".join(tiny.TOKENS[token] for token in prompt.ids)
+
+
+def chat(*texts):
+    roles = ["user", "assistant"]
+    return [{"role": roles[at % 2], "content": text} for at, text in enumerate(texts)]
+
+
+def test_there_is_one_bos_in_text_and_in_chat():
+    assert encoded("hi") == encoded("<s>hi") == "<s>hi"
+    assert encoded(chat("hi")) == "<s><user>hi</s><assistant>"
+    assert encoded("hi", tiny.tokenizer("$A")) == "hi"
+
+
+def test_a_closing_eos_is_for_encoders_only():
+    tokenizer = tiny.tokenizer("<s> $A </s>")
+    assert encoded("hi", tokenizer, causal=False) == "<s>hi</s>"
+    assert encoded("hi", tokenizer, causal=True) == "<s>hi"
+
+
+def test_a_closing_assistant_turn_is_continued():
+    assert encoded(chat("hi", "oh")) == "<s><user>hi</s><assistant>oh"
+
+
+def test_training_evaluation_and_later_use_see_the_same_ids(make_trainer):
+    rows = [{"text": "some long article"}]
+    data = {"train": rows, "eval": rows, "columns": {"prompt": "text"}, "template": "{prompt}:"}
+    trainer = make_trainer(data=data)
+    expected = trainer.tokenizer.from_pretrained(trainer.save()).encode("some long article:")
+    assert trainer.generate().sequences.prompts[0] == expected
+    assert trainer.generate(rows).sequences.prompts[0] == expected
+    assert trainer._prompts["data.eval"][0].ids == expected
+
+
+@pytest.mark.parametrize(
+    ("side", "kept"), [("auto", "abcd"), ("end", "abcd"), ("start", "ghij"), ("middle", "abij")]
+)
+def test_truncation_keeps_the_template(side, kept, caplog):
+    options = {"template": "so {prompt}\nTL;DR:", "max_prompt_tokens": 15, "truncate": side}
+    assert encoded("abcdefghij", **options) == f"<s>so {kept}\nTL;DR:"
+    assert "shortened 1 of 1 prompts" in caplog.text
+
+
+def test_without_a_template_truncation_keeps_both_ends():
+    assert encoded("say: abcdefghijklm\nTL;DR:", max_prompt_tokens=15) == "<s>say: ab\nTL;DR:"
+
+
+def test_truncation_keeps_role_markers_and_short_turns():
+    found = encoded(chat("abcdefghijklmnop", "no", "why?"), max_prompt_tokens=20)
+    assert found == "<s><user>abcnop</s><assistant>no</s><user>why?</s><assistant>"
+
+
+@given(st.text("abc ", min_size=1), st.text("xyz", min_size=1), st.integers(10, 40))
+def test_any_fields_are_cut_to_the_limit_and_no_further(prompt, title, limit):
+    options = {"template": "{title}.{prompt}TL;DR:", "max_prompt_tokens": limit}
+    found = encoded({"prompt": prompt, "title": title}, **options)
+    short_title, short_prompt = re.fullmatch(r"<s>(.+)\.(.+)TL;DR:", found).groups()
+    assert title.startswith(short_title) and prompt.startswith(short_prompt)
+    length = len(short_title) + len(short_prompt) + 8
+    assert min(limit - 1, len(title) + len(prompt) + 8) <= length <= limit
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "cause"),
+    [
+        ("", {}, "the prompt is empty"),
+        (" \n", {}, "the prompt is empty"),
+        ("abc", {"template": "{prompt}TL;DR:", "max_prompt_tokens": 7}, "leave no room"),
+        ({"prompt": "a", "title": "b"}, {"template": "{titel}"}, "Did you mean 'title'"),
+        ({"prompt": "a", "title": None}, {"template": "{title}"}, "is null here"),
+        (chat("hi"), {"template": "{prompt}"}, "this one is a chat"),
+        (chat("hi"), {"tokenizer": tiny.tokenizer(chat_template=None)}, "no chat template"),
+        ({"text": "a"}, {}, "no column 'prompt'"),
+        ({"prompt": 7}, {}, "should be text"),
+        ([{"from": "human", "value": "hi"}], {}, "'role' and 'content'"),
+        ("a\ud800", {}, "surrogate"),
+    ],
+)
+def test_a_bad_row_is_named_with_its_cause(row, options, cause):
+    with pytest.raises(UsageError, match=f"data.train, row 1: .*{cause}"):
+        encoded(row, **options)
+
+
+def test_json_lines_as_editors_save_them():
+    rows = [{"prompt": "café\u2028{braces}", "id": "007"}, {"prompt": chat("null")}]
+    text = "\r\n\r\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
+    Path("rows.jsonl").write_bytes(text.encode("utf-8-sig"))
+    assert [row for _, row in read_rows("data.train", "rows.jsonl")] == rows
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"\n\n", "rows.jsonl has no rows"),
+        (b'{"prompt": "a"}\n\n{"prompt": "b"', "rows.jsonl, line 3: not JSON"),
+        (b'{"prompt": "a", "prompt": "b"}', "line 1: the key 'prompt' appears twice"),
+        ('{"prompt": "é"}'.encode("cp1252"), "not UTF-8"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_cause(content, cause):
+    Path("rows.jsonl").write_bytes(content)
+    with pytest.raises(UsageError, match=cause):
+        read_rows("data.train", "rows.jsonl")
+
+
+@pytest.mark.parametrize(("family", "fits"), [("gpt2", 85), ("bart", 95)])
+def test_the_context_can_be_filled_and_not_exceeded(make_trainer, family, fits):
+    forced = {"min_new_tokens": 10}  # 96 positions, one of which goes to a special token
+    trainer = make_trainer(family, data={"train": ["a" * fits]}, generation=forced)
+    assert trainer.generate().mask.all()
+    with pytest.raises(UsageError, match=r"data\.eval, row 2: .* context of 96"):
+        make_trainer(family, data={"eval": ["a", "a" * (fits + 1)]})
