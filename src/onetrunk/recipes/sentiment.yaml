@@ -1,7 +1,8 @@
 # Steer distilgpt2 toward positive film reviews with PPO (a few minutes on a CPU).
 model:
   name: distilbert/distilgpt2
-  top_layers: 2
+  top_layers: 3
+  lora: {rank: 8}
 data:
   # Model-written openings of reviews of films that do not exist.
   train: data/review_openings.jsonl
@@ -11,14 +12,15 @@ method:
   rollouts: 64
   batch_size: 16
   update_epochs: 1
-  kl: {coef: 0.03}
+  gae_lambda: 1.0  # the run is too short for the critic to be worth bootstrapping from
+  kl: {coef: 0.025}
 generation:
-  max_new_tokens: 20
+  max_new_tokens: 16
 rewards:
   - name: positive
     model: distilbert/distilbert-base-uncased-finetuned-sst-2-english
     label: POSITIVE
 optimizer:
-  lr: 2.0e-4
+  lr: 1.5e-3
 run:
-  steps: 30
+  steps: 26
