@@ -32,6 +32,7 @@ def flat(value, path=()):
         ("--model.top_layers null", {"model.top_layers": None}),
         ("--data.template {prompt}", {"data.template": "{prompt}"}),
         ("--model.revision 007", {"model.revision": "007"}),
+        ("--run.dir ~/x", {"run.dir": Path.home() / "x"}),
         ("--run.dir 2024", {"run.dir": Path("2024")}),
         ("--generation.stop [a,b]", {"generation.stop": ["a", "b"]}),
         ("--generation.stop.0 no", {"generation.stop": ["no"]}),
@@ -69,8 +70,10 @@ def test_a_config_object_is_accepted_as_it_is():
     assert load_config(config) == config
 
 
-def test_the_default_batch_shrinks_to_few_rollouts():
-    assert load_config(MINIMAL, ["--method.rollouts", "8"]).method.batch_size == 8
+@pytest.mark.parametrize(("rollouts", "group", "size"), [(8, 1, 8), (60, 6, 12), (64, 32, 32)])
+def test_the_default_batch_is_whole_groups_within_the_rollouts(rollouts, group, size):
+    flags = [f"--method.rollouts={rollouts}", f"--method.samples_per_prompt={group}"]
+    assert load_config(MINIMAL, flags).method.batch_size == size
 
 
 @pytest.mark.parametrize(
@@ -82,6 +85,7 @@ def test_the_default_batch_shrinks_to_few_rollouts():
         ("--method.name ppp", "method.name: should be 'ppo'"),
         ("--optimizer.lr fast", "optimizer.lr: should be a valid number"),
         ("--optimizer.lr .nan", "optimizer.lr: should be a finite number"),
+        ("--method.rollouts 0", "^method.rollouts: should be greater than 0, but is 0.$"),
         ("--run.steps true", "run.steps: is not a switch"),
         ("--generation.top_p 1.5", "generation.top_p: should be less than or equal to 1"),
         ("--generation.min_new_tokens 99", "above max_new_tokens"),

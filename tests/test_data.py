@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 
 import pytest
+import tiny
 from hypothesis import given
 from hypothesis import strategies as st
 
-import tiny
 from onetrunk import UsageError
 from onetrunk.data.config import DataConfig
 from onetrunk.data.encoding import PromptEncoder
@@ -133,3 +133,10 @@ def test_the_context_can_be_filled_and_not_exceeded(make_trainer, family, fits):
     assert trainer.generate().mask.all()
     with pytest.raises(UsageError, match=r"data\.eval, row 2: .* context of 96"):
         make_trainer(family, data={"eval": ["a", "a" * (fits + 1)]})
+
+
+@pytest.mark.parametrize("family", ["gpt2", "t5"])
+def test_a_tokenizer_larger_than_the_model_is_refused(make_trainer, family):
+    tokenizer = tiny.tokenizer(tokens=[*tiny.TOKENS, "!"])
+    with pytest.raises(UsageError, match=r"Set model\.tokenizer"):
+        make_trainer(family, model={"tokenizer": tokenizer}, data={"train": ["oh!"]})

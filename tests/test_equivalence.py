@@ -121,14 +121,14 @@ def test_splitting_changes_no_weight_beyond_rounding(make_trainer):
     assert_close(weights(split), weights(whole), atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "t5", "bart"])
+@pytest.mark.parametrize("family", ["gpt2", "t5", "bart", "falcon"])
 @pytest.mark.parametrize("way", tiny.WAYS)
 def test_every_ratio_is_one_at_learning_rate_zero_in_spite_of_dropout(make_trainer, family, way):
     trainer = make_trainer(
         family, way, optimizer={"lr": 0}, generation={"top_p": 0.8, "min_new_tokens": 3}
     )
     expected = trainer.generate().completion_ids
-    trainer.model.train()  # these three families have dropout of 0.1 by default
+    trainer.model.train()  # each of these has dropout of 0.1
     assert trainer.generate().completion_ids == expected
     metrics = step(trainer)
     assert metrics["sampler_gap"] < 1e-5

@@ -111,6 +111,12 @@ def test_equal_scores_are_not_divided_by_zero():
     assert returns(method, scores=((0, 2.0), (2.0, 0)))[1:] == pytest.approx([2, 2])
 
 
+def test_first_step_scaling_waits_for_scores_that_vary():
+    method = shaping(score_scaling="first_step")
+    returns(method, scores=((0, 0.0), (0.0, 0)))
+    assert returns(method, scores=((0, 1.0), (5.0, 0)))[1:] == pytest.approx([0.5, 2.5])
+
+
 def test_the_methods_state_can_be_restored():
     options = {"kl": {"coef": 0.1, "target": 1}, "score_scaling": "running"}
     first, second = ppo(**options), ppo(**options)

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tiny
 import torch
 from pydantic import TypeAdapter
 from torch.testing import assert_close
-from transformers import AutoModelForSequenceClassification, BertConfig
+from transformers import AutoModelForSequenceClassification, BertConfig, RobertaConfig
 
-import tiny
 from onetrunk import UsageError
 from onetrunk.rewards.config import RewardConfig
 from onetrunk.rewards.samples import Samples
@@ -131,6 +131,9 @@ def save_classifier(kind, labels, padding_side="right"):
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = {
         "encoder": BertConfig(vocab_size=64, max_position_embeddings=32, **sizes, **names),
+        "roberta": RobertaConfig(
+            vocab_size=64, max_position_embeddings=33, pad_token_id=tiny.PAD, **sizes, **names
+        ),
         "decoder": tiny.config("gpt2", **names),
         "decoder without pad": tiny.config("gpt2", pad_token_id=None, **names),
     }[kind]
@@ -164,8 +167,9 @@ def test_a_classifier_reads_a_chat_in_its_own_chat_template():
     assert_close(scorer({"model": "judge"})(samples).total, logits("<user>hi</s><assistant>oh"))
 
 
-def test_a_text_beyond_the_classifiers_context_keeps_its_end(caplog):
-    logits = save_classifier("encoder", ["score"])
+@pytest.mark.parametrize("kind", ["encoder", "roberta"])
+def test_a_text_beyond_the_classifiers_context_keeps_its_end(kind, caplog):
+    logits = save_classifier(kind, ["score"])
     scores = scorer({"model": "judge"})(Samples([{"prompt": "a" * 50}], ["end"], [[7]]))
     assert_close(scores.total, logits("a" * 27 + "end"))
     assert "reads the last 32 tokens" in caplog.text
@@ -178,6 +182,12 @@ def test_a_wrong_label_is_refused(label, cause):
     save_classifier("encoder", ["bad", "good"])
     with pytest.raises(UsageError, match=cause):
         scorer({"model": "judge", "label": label})
+
+
+def test_a_label_may_be_an_index():
+    save_classifier("encoder", ["bad", "good"])
+    by_name = scorer(*({"model": "judge", "label": x} for x in ("good", 1, "1")))(SAMPLES).by_name
+    assert by_name["judge"] == by_name["judge_2"] == by_name["judge_3"]
 
 
 def test_a_language_model_is_not_taken_for_a_classifier(saved_model):

@@ -4,12 +4,12 @@ import json
 from pathlib import Path
 
 import pytest
+import tiny
+from driving import step
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import onetrunk
-import tiny
-from driving import step
 from onetrunk import UsageError
 
 MEASURED = {"seconds", "tokens_per_second", "peak_memory_bytes"}
@@ -55,6 +55,12 @@ def test_training_the_written_config_repeats_the_run(make_config):
 def test_a_config_that_held_a_python_object_says_what_to_set(make_config):
     run = onetrunk.train(make_config(rewards=[lambda prompts: [0] * len(prompts)]))
     with pytest.raises(UsageError, match=r"Set it with --rewards\.0\.function"):
+        onetrunk.train(run.dir / "config.yaml")
+
+
+def test_rows_that_json_cannot_hold_are_not_repeated_as_something_else(make_config):
+    run = onetrunk.train(make_config(data={"train": [{"prompt": "a", "allowed": {1, 2}}]}))
+    with pytest.raises(UsageError, match=r"Set it with --data\.train"):
         onetrunk.train(run.dir / "config.yaml")
 
 

@@ -7,6 +7,7 @@ import pytest
 import tiny
 import torch
 from driving import rescored, step
+from tokenizers import decoders
 from torch.testing import assert_close
 
 from onetrunk.decode.config import GenerationConfig
@@ -158,3 +159,26 @@ def test_with_pad_equal_to_eos_the_last_is_trained_on_and_an_earlier_one_is_read
     assert_close(rollouts.logprobs[rollouts.mask], plain.logprobs(model, sequences))
     history = [step(trainer) for _ in range(8)]
     assert history[0]["truncated"] > 0.7 and history[-1]["truncated"] < 0.2
+
+
+def test_a_stop_string_is_found_after_characters_made_of_byte_tokens():
+    octets = [f"<0x{value:02X}>" for value in range(256)]
+    tokenizer = tiny.tokenizer(tokens=[*tiny.TOKENS, *octets])
+    tokenizer.backend_tokenizer.decoder = decoders.Sequence(
+        [decoders.ByteFallback(), decoders.Fuse()]
+    )
+    reader = ResponseReader(tokenizer, GenerationConfig(stop=["\n"]), [], True)
+    response = [tiny.VOCABULARY + value for value in "日本語\n".encode()]
+    assert reader.has_ended(response) and reader.completion(response, "a") == "日本語"
+
+
+def test_a_forced_first_token_is_read_before_the_response(make_trainer):
+    model = tiny.model("bart")
+    model.generation_config.forced_bos_token_id = 9
+    trainer = make_trainer(model={"name": model, "tokenizer": tiny.tokenizer()})
+    assert all(trainer.fast_paths.values())
+    rollouts = trainer.generate({"prompt": "hello"})
+    (prompt,), (response,) = rollouts.sequences.prompts, rollouts.completion_ids
+    assert prompt[1:] == tiny.ids_of("hello")
+    logits = plain.forward(model, prompt, [9, *response])[0][1:]
+    assert_close(rollouts.logprobs[0], plain.chosen(logits.log_softmax(-1), response))

@@ -3,13 +3,14 @@
 import shutil
 from pathlib import Path
 
+import plain
 import pytest
+import tiny
 import torch
+from driving import network, perturb, rescored, step, weights
+from peft import PeftConfig
 from torch.testing import assert_close
 
-import plain
-import tiny
-from driving import network, perturb, rescored, step, weights
 from onetrunk import UsageError
 
 
@@ -104,3 +105,63 @@ def test_a_bf16_checkpoint_is_trained_in_fp32(make_trainer, saved_model):
     assert {p.dtype for p in network(trainer).parameters()} == {torch.float32}
     with pytest.raises(UsageError, match="tokenizer"):
         make_trainer(model={"name": "half"})
+
+
+@pytest.mark.parametrize("family", ["gpt2", "t5"])
+def test_an_adapter_on_weights_that_are_stored_nowhere_is_saved_with_them(make_trainer, family):
+    earlier = make_trainer(family)
+    perturb(earlier)
+    trainer = make_trainer(family, "lora", model={"name": earlier.model})
+    perturb(trainer)
+    rollouts, folder = trainer.generate(), trainer.save("out")
+    base = PeftConfig.from_pretrained(folder).base_model_name_or_path
+    loaded = plain.logprobs(plain.load(base, folder), rollouts.sequences)
+    assert_close(loaded, rollouts.logprobs[rollouts.mask], atol=1e-4, rtol=0)
+    moved = make_trainer(family, "lora", model={"name": folder.rename("moved")})
+    assert_close(moved.generate().logprobs, rollouts.logprobs, atol=1e-4, rtol=0)
+
+
+def test_an_adapter_on_a_named_model_is_saved_alone(make_trainer):
+    assert not (make_trainer(way="lora").save() / "adapter_base").exists()
+
+
+def test_a_model_with_loose_adapter_layers_is_refused(make_trainer):
+    given = {"name": tiny.model("gpt2"), "tokenizer": tiny.tokenizer()}
+    first = make_trainer(way="lora", model=given)
+    with pytest.raises(UsageError, match="already holds adapter layers"):
+        make_trainer(model=given)
+    assert step(make_trainer(way="lora", model={**given, "name": first.model}))["updates"] == 4
+
+
+def test_saving_over_another_kind_of_model_leaves_none_of_its_weights(make_trainer):
+    make_trainer(way="lora").save("out")
+    Path("out/notes.txt").write_text("keep")
+    trainer = make_trainer()
+    perturb(trainer)
+    reloaded = make_trainer(model={"name": trainer.save("out")})
+    assert_close(reloaded.generate().logprobs, trainer.generate().logprobs)
+    assert Path("out/notes.txt").exists()
+
+
+def test_a_failed_save_leaves_the_earlier_one_whole(make_trainer, monkeypatch):
+    trainer = make_trainer()
+    before = {path: path.stat().st_mtime_ns for path in trainer.save("out").iterdir()}
+    monkeypatch.setattr(trainer.tokenizer, "save_pretrained", lambda folder: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        trainer.save("out")
+    assert {path: path.stat().st_mtime_ns for path in Path("out").iterdir()} == before
+
+
+def test_inconsistent_decoding_defaults_do_not_stop_a_save(make_trainer):
+    trainer = make_trainer()
+    trainer.model.generation_config.temperature = 0.7  # without do_sample
+    assert plain.load(trainer.save()).generation_config.temperature == 0.7
+
+
+@pytest.mark.parametrize("load_kwargs", [{"n_positions": 200}, {"n_layer": "two"}, None])
+def test_weights_that_cannot_be_loaded_are_a_usage_error(make_trainer, saved_model, load_kwargs):
+    shutil.copytree(saved_model("gpt2"), "copy")
+    if load_kwargs is None:
+        Path("copy/model.safetensors").write_text("version of a Git LFS pointer")
+    with pytest.raises(UsageError, match=r"model\.name: cannot load"):
+        make_trainer(model={"name": "copy", "load_kwargs": load_kwargs or {}})

@@ -3,13 +3,13 @@
 import math
 from statistics import fmean
 
+import plain
 import pytest
+import tiny
 import torch
+from driving import first_gradient, network, perturb, step, weights
 from torch.testing import assert_close
 
-import plain
-import tiny
-from driving import first_gradient, network, perturb, step, weights
 from onetrunk.model.passes import Scoring
 
 HELD_OUT = [f"{word} {other}" for word in ("we", "go on", "not") for other in tiny.PROMPTS]
@@ -88,12 +88,13 @@ def test_the_logged_figures_are_those_of_the_rollouts(make_trainer, saved_model,
     assert metrics["entropy"] == pytest.approx(rollouts.entropy[rollouts.mask].mean().item())
 
 
-def test_the_sampler_gap_shows_a_disagreement(make_trainer):
+def test_the_sampler_gap_shows_a_disagreement(make_trainer, caplog):
     trainer = make_trainer(method={"batch_size": 6})
     rollouts = trainer.generate()
     rollouts.logprobs[4, 0] += 0.25
     gap = trainer.update(rollouts, trainer.score(rollouts))["sampler_gap"]
     assert gap == pytest.approx(0.25, abs=1e-4)
+    assert "off-policy" in caplog.text
 
 
 def test_nan_in_padded_slots_changes_nothing(make_trainer):

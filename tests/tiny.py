@@ -82,7 +82,7 @@ FAMILIES = {
 OTHER_FAMILIES = {
     "opt": {**_DECODER, "ffn_dim": 64, "word_embed_proj_dim": 16, "init_std": 0.15},
     "bloom": _DECODER,
-    "falcon": _DECODER,
+    "falcon": {**_DECODER, "hidden_dropout": 0.1},
     "phi": _MLP,
     "mistral": {**_GROUPED, "sliding_window": 4},
     "mixtral": {**_GROUPED, "num_local_experts": 3},

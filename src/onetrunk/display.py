@@ -1,8 +1,9 @@
 """What a person sees of a run: a live bar on a terminal, plain lines anywhere else."""
 
-import time
+from collections import deque
 from datetime import timedelta
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Self
 
 from rich.console import Console
@@ -30,7 +31,7 @@ class Display:
             refresh_per_second=2,
         )
         self._task = self._bar.add_task("starting", total=steps)
-        self._first_step_began = 0.0
+        self._recent_seconds: deque[float] = deque(maxlen=20)
 
     def __enter__(self) -> Self:
         if self._is_live:
@@ -48,12 +49,9 @@ class Display:
         self._line(f"Training {trained:,} of {total:,} weights on {device}. Fast paths: {active}.")
 
     def stepped(self, metrics: Metrics) -> None:
-        step, now = int(metrics["step"]), time.monotonic()
-        if step == 1:
-            self._first_step_began = now - metrics["seconds"]
-        left = timedelta(
-            seconds=round((now - self._first_step_began) / step * (self._steps - step))
-        )
+        step = int(metrics["step"])
+        self._recent_seconds.append(metrics["seconds"])
+        left = timedelta(seconds=round(fmean(self._recent_seconds) * (self._steps - step)))
         line = (
             f"step {step}/{self._steps}  reward {metrics['reward']:.3f}  kl {metrics['kl']:z.2f}  "
             f"{metrics['tokens_per_second']:,.0f} tokens/s  "

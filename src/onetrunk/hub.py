@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
 from onetrunk.errors import UsageError
+
+Part = Literal["encoder", "decoder"]
 
 
 def model_folder(name: str) -> str:
@@ -23,10 +25,10 @@ def loading(key: str, name: str) -> Iterator[None]:
     """Turns a failure to load `name` into an error that names the config key it came from."""
     try:
         yield
-    except UsageError:
+    except (UsageError, MemoryError, torch.OutOfMemoryError):
         raise
-    except (OSError, ValueError, TypeError, ImportError) as error:
-        reason = str(error).strip().partition("\n")[0]
+    except Exception as error:  # the loaders raise a dozen unrelated types for a bad file or option
+        reason = " ".join(str(error).strip().splitlines()[:2])
         where = "the folder" if Path(name).is_dir() else "a hub id (there is no such folder)"
         raise UsageError(f"{key}: cannot load {name!r} as {where}. {reason}") from error
 
@@ -54,10 +56,15 @@ def load_weights(key: str, auto_class: Any, name: str, **options: Any) -> Any:
     return model
 
 
-def context_length(config: Any) -> int | None:
+def part_config(config: Any, part: Part) -> Any:
+    """The config of a composite model's encoder or decoder; any other model's own."""
+    own = getattr(config, part, None)
+    return (own if isinstance(own, PreTrainedConfig) else config).get_text_config()
+
+
+def context_length(config: Any, part: Part) -> int | None:
     """The number of positions that a model has, or None if they are only relative."""
-    text_config = config.get_text_config(decoder=True)
-    for name in ("max_position_embeddings", "max_seq_len"):
-        if (length := getattr(text_config, name, None)) and length > 0:
+    for name in (f"max_{part}_position_embeddings", "max_position_embeddings", "max_seq_len"):
+        if (length := getattr(part_config(config, part), name, None)) and length > 0:
             return length
     return None

@@ -35,7 +35,7 @@ def train(config: ConfigLike) -> Run:
             folder.discard()
         else:
             # A reward that fails late, or Ctrl-C, must not cost the training.
-            saved = folder.save_model(trainer.save)
+            saved = trainer.save(folder.model)
             logger.warning(f"Stopped after step {trainer.step}. Saved the model to {saved}")
         raise
 
@@ -57,7 +57,7 @@ def _run(trainer: Trainer, folder: RunFolder) -> Run:
             folder.log_metrics(metrics)
             display.stepped(metrics)
             history.append(metrics)
-    display.finished(before, after, folder.save_model(trainer.save))
+    display.finished(before, after, trainer.save(folder.model))
     return Run(folder.path, history)
 
 

@@ -3,7 +3,7 @@
 import json
 import math
 import shutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from itertools import count
 from pathlib import Path
 from typing import Any, Self
@@ -26,6 +26,7 @@ def require_unused(folder: Path | None) -> None:
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.model = path / "model"
 
     @classmethod
     def create(cls, config: Config) -> Self:
@@ -47,18 +48,6 @@ class RunFolder:
 
     def log_samples(self, samples: Iterable[Mapping[str, Any]]) -> None:
         self._append("samples.jsonl", samples)
-
-    def save_model(self, write: Callable[[Path], object]) -> Path:
-        """An earlier `model/` stays whole until the new one is complete."""
-        target, new, old = (self.path / name for name in ("model", ".model.new", ".model.old"))
-        shutil.rmtree(new, ignore_errors=True)
-        write(new)
-        if target.exists():
-            shutil.rmtree(old, ignore_errors=True)
-            target.rename(old)
-        new.rename(target)
-        shutil.rmtree(old, ignore_errors=True)
-        return target
 
     def discard(self) -> None:
         """Removes what a run wrote that never got going, so that the same command can run again."""

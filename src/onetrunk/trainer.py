@@ -1,7 +1,7 @@
 """A run in parts: generate, score, update, evaluate, save."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -106,7 +106,7 @@ class Trainer:
             pool, count = self._prompts["data.train"], method.rollouts // method.samples_per_prompt
             chosen = [pool[index] for index in prompts_for_step(len(pool), count, seed, step)]
         else:
-            listed = [prompts] if isinstance(prompts, str) else list(prompts)
+            listed = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
             chosen = self._encoder.encode("prompts", self._read("prompts", listed))
         repeated = [prompt for prompt in chosen for _ in range(method.samples_per_prompt)]
         keys = sequence_keys(len(repeated), seed, Stream.ROLLOUTS, step)
@@ -150,10 +150,9 @@ class Trainer:
 
     def save(self, folder: str | os.PathLike[str] | None = None) -> Path:
         """Writes the model, its tokenizer and the critic; by default to the run's `model/`."""
-        if folder is None:
-            return self._folder.save_model(self.save)
-        self._trunk.save(Path(folder))
-        return Path(folder)
+        target = self._folder.model if folder is None else Path(folder)
+        self._trunk.save(target)
+        return target
 
     @cached_property
     def _folder(self) -> RunFolder:

@@ -13,11 +13,14 @@ from onetrunk.methods.base import Experience, OnlineMethod, Targets
 from onetrunk.model.passes import Scoring, Values
 from onetrunk.ops.batching import token_batches
 from onetrunk.ops.estimates import k3, masked
+from onetrunk.ops.precision import relative_tolerance
 from onetrunk.runtime.engine import Engine
 from onetrunk.runtime.memory import Plan
 from onetrunk.types import Metrics, Rollouts, Scores, Sequences
 
 logger = logging.getLogger(__name__)
+
+_LOGIT_SIZE = 100  # about the largest that models give
 
 
 class Learner:
@@ -28,6 +31,7 @@ class Learner:
         self._method = method
         self._plan = plan
         self._temperature = temperature
+        self._warned_of_gap = False
 
     @torch.no_grad()
     def experience(self, rollouts: Rollouts, scores: Scores) -> Experience:
@@ -63,6 +67,7 @@ class Learner:
             updates += 1
             for name, value in logged.items():
                 history[name].append(value)
+        self._check_gap(metrics["sampler_gap"], experience.values.device)
         if skipped:
             logger.warning(f"Skipped {skipped} updates whose gradient was not finite.")
         means = {name: fmean(values) for name, values in history.items()}
@@ -89,6 +94,15 @@ class Learner:
         logged = {name: torch.stack(parts).sum() for name, parts in sums.items()}
         logged["sampler_gap"] = torch.stack(gaps).max()
         return dict(zip(logged, torch.stack(list(logged.values())).tolist(), strict=True))
+
+    def _check_gap(self, gap: float, device: torch.device) -> None:
+        if gap > _LOGIT_SIZE * relative_tolerance(device) and not self._warned_of_gap:
+            self._warned_of_gap = True
+            logger.warning(
+                f"Sampled and recomputed log-probs differ by {gap:.2g}, so training is off-policy. "
+                "The rollouts are stale, or the model's output depends on the length of its batch "
+                "(as with RoPE that is rescaled beyond some length)."
+            )
 
     def _scoring(self, sequences: Sequences) -> Scoring:
         entropy = self._method.needs_entropy

@@ -43,7 +43,10 @@ def _slot(holder: Any, part: str, key: str) -> str | int:
     if not isinstance(holder, list):
         raise UsageError(f"--{key}: the value before {part!r} is {holder!r}, which has no keys.")
     if not part.isdecimal() or int(part) > len(holder):
-        raise UsageError(f"--{key}: {part!r} should be an index from 0 to {len(holder)}.")
+        raise UsageError(
+            f"--{key}: the config's list has {len(holder)} entries, so {part!r} is no index into "
+            "it. Set the whole list, as in [a, b]."
+        )
     if int(part) == len(holder):
         holder.append({})
     return int(part)

@@ -92,6 +92,8 @@ def _explain(errors: list[ErrorDetails]) -> str:
     """A line for each faulty key. The alternatives of a union share one."""
     lines: dict[str, str] = {}
     for error in errors:
+        if error["type"] == "default_factory_not_called":  # a consequence of another error
+            continue
         path = [part for part in error["loc"] if not str(part).startswith("<")]
         if error["type"] == "extra_forbidden":
             message = f"unknown key. {_nearest_key(path)}"

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import AfterValidator, Field, PositiveInt, model_validator
 
 from onetrunk.data.config import DataConfig
 from onetrunk.decode.config import GenerationConfig
@@ -17,7 +17,7 @@ _DEFAULT_LR = {"full": 1e-5, "top_layers": 3e-5, "lora": 1e-4}
 
 
 class RunConfig(Section):
-    dir: Path | None = None  # a new folder under runs/
+    dir: Annotated[Path, AfterValidator(Path.expanduser)] | None = None  # a new folder under runs/
     steps: PositiveInt = 100
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     eval_every: PositiveInt | None = None  # there is always one before and one after training

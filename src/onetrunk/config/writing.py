@@ -22,6 +22,9 @@ def write_config(config: Config, folder: Path) -> None:
     plain["model"]["load_kwargs"].pop("token", None)  # run folders get shared
     for split in ("train", "eval"):
         if isinstance(rows := plain["data"][split], list):
+            if f'"{_PLACEHOLDER}":' in json.dumps(rows):
+                plain["data"][split] = {_PLACEHOLDER: "rows that JSON cannot express"}
+                continue
             plain["data"][split] = f"data/{split}.jsonl"
             (folder / "data").mkdir(exist_ok=True)
             with (folder / plain["data"][split]).open("w", encoding="utf-8") as file:
@@ -65,6 +68,6 @@ def refuse_placeholders(value: Any, path: tuple[str, ...] = ()) -> None:
             f"{key}: this run was given {value[_PLACEHOLDER]} as a Python object, which a file "
             f"cannot hold. Set it with --{key}."
         )
-    if isinstance(value, dict | list) and path != ("data",):
+    if isinstance(value, dict) or (isinstance(value, list) and path[:1] != ("data",)):
         for part, item in value.items() if isinstance(value, dict) else enumerate(value):
             refuse_placeholders(item, (*path, str(part)))

@@ -41,7 +41,9 @@ class ResponseReader:
             return True
         if not self._strings or len(response) <= self._minimum:
             return False
-        return self._before_stop(response[-self._window :]) is not None
+        tail = response[-self._window :]
+        # Cut inside a character, a run of byte tokens can decode to nothing but replacement marks.
+        return self._before_stop(response if "\ufffd" in self._decode(tail) else tail) is not None
 
     def completion(self, response: Ids, prompt: str | Messages) -> str:
         """The text without its stop. One that continues a prompt keeps its leading space."""

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol, Self
 
-from pydantic import PositiveInt, model_validator
+from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor
 
 from onetrunk.section import Section
@@ -13,20 +13,17 @@ from onetrunk.types import Mask, Metrics, Outputs, PerToken, Rollouts, Scores
 Targets = Mapping[str, Tensor]
 
 
+def _default_batch_size(values: dict[str, Any]) -> int:
+    """About 16, in whole groups of a prompt's samples."""
+    group = values["samples_per_prompt"]
+    return min(max(16 // group, 1) * group, values["rollouts"])
+
+
 class OnlineConfig(Section):
     rollouts: PositiveInt = 64
     samples_per_prompt: PositiveInt = 1
-    batch_size: PositiveInt = 16
+    batch_size: PositiveInt = Field(default_factory=_default_batch_size)
     update_epochs: PositiveInt = 2
-
-    @model_validator(mode="before")
-    @classmethod
-    def _default_batch_fits(cls, values: Any) -> Any:
-        if isinstance(values, dict) and "batch_size" not in values:
-            rollouts = str(values.get("rollouts"))
-            if rollouts.isdecimal() and 0 < int(rollouts) < cls.model_fields["batch_size"].default:
-                return {**values, "batch_size": rollouts}
-        return values
 
     @model_validator(mode="after")
     def _sizes_agree(self) -> Self:

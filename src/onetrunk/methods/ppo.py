@@ -105,7 +105,10 @@ class PPO:
         config, rollouts = self.config, experience.rollouts
         scores = clipped(experience.scores.per_token, config.score_clip)
         if config.score_scaling != "none":
-            if config.score_scaling == "running" or self._moments.deviation is None:
+            if config.score_scaling == "running":
+                self._moments.add(scores.sum(-1))
+            elif self._moments.deviation is None:
+                self._moments = ScoreMoments()
                 self._moments.add(scores.sum(-1))
             scores = scores / (self._moments.deviation or 1.0)
         unfinished = last_token(rollouts.mask) & ~rollouts.finished[:, None]

@@ -21,7 +21,7 @@ class Anatomy:
     blocks_return_tuples: bool
     after_blocks: tuple[str, ...]  # the final norm
     encoder: str | None
-    start_id: int | None  # what an encoder-decoder's decoder reads first
+    start_ids: list[int]  # what an encoder-decoder's decoder reads first
     decoder_output: type
     cache_keyword: str
     takes_positions: bool
@@ -55,7 +55,7 @@ def examine(model: Any) -> Anatomy:
         blocks_return_tuples=not isinstance(calls[last_block][1], torch.Tensor),
         after_blocks=tuple(paths[module] for module in called[last_block + 1 : -1]),
         encoder=encoder,
-        start_id=_start_id(model) if encoder else None,
+        start_ids=_start_ids(model) if encoder else [],
         decoder_output=type(output),
         # transformers renamed this argument within version 5.
         cache_keyword="cache" if "cache" in arguments else "past_key_values",
@@ -79,9 +79,10 @@ def _calls_inside(root: nn.Module) -> Iterator[list[tuple[nn.Module, Any]]]:
         yield calls
 
 
-def _start_id(model: Any) -> int:
+def _start_ids(model: Any) -> list[int]:
+    forced = model.generation_config.forced_bos_token_id  # mBART's and NLLB's target language
     for name in ("decoder_start_token_id", "bos_token_id"):
         for config in (model.generation_config, model.config):
             if (token := getattr(config, name, None)) is not None:
-                return token
+                return [token] if forced is None else [token, forced]
     raise UsageError("model.name: the model's config has no decoder_start_token_id. Add one.")

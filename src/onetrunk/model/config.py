@@ -56,6 +56,4 @@ class ModelConfig(Section):
             self.revision or self.load_kwargs or self.random_init
         ):
             raise ValueError("revision, load_kwargs and random_init do not apply to a loaded model")
-        if self.random_init and self.lora:
-            raise ValueError("lora would save adapters for random weights that are saved nowhere")
         return self

@@ -49,7 +49,7 @@ class LanguageModel(nn.Module):
 
     def context(self, prompt: Ids) -> Ids:
         """What the decoder reads before the response."""
-        return prompt if self.anatomy.start_id is None else [self.anatomy.start_id]
+        return self.anatomy.start_ids or prompt
 
     def encode(self, prompts: list[Ids]) -> Encoded:
         assert self.anatomy.encoder is not None

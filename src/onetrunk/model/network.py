@@ -34,6 +34,8 @@ class Network(nn.Module):
 
     def forward(self, work: Pass[Result]) -> Result:
         """The only way in: sharding engines gather weights around the root's forward pass."""
+        if self.policy.model.training:  # some families read their dropout rate from the config
+            self.eval()
         return work.run(self)
 
 

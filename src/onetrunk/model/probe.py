@@ -11,6 +11,7 @@ from onetrunk.model.anatomy import Anatomy
 from onetrunk.model.decoding import Decoding
 from onetrunk.model.language_model import LanguageModel, Shortcuts
 from onetrunk.ops.batching import length_mask
+from onetrunk.ops.precision import relative_tolerance
 from onetrunk.types import FrozenStates, Sequences
 
 logger = logging.getLogger(__name__)
@@ -19,7 +20,6 @@ logger = logging.getLogger(__name__)
 _PROMPTS = [[5, 9, 4, 7, 6, 8, 3], [8, 4, 6]]
 _RESPONSES = [[7, 3], [9, 5, 6, 4]]
 _PASS_TOKENS = 6  # the short row is then all padding in the first piece
-_TOLERANCE = 2e-4  # of the largest logit; fp32 rounding is about a hundred times smaller
 
 
 # A way to get the logits of every response token of the probe.
@@ -40,16 +40,17 @@ class Probe:
         except Exception:  # a model that cannot take a shortcut may fail in any way
             logger.debug(f"{shortcuts} failed", exc_info=True)
             return False
-        tolerance = _TOLERANCE * self._expected.nan_to_num(neginf=0).abs().max().item()
+        largest = self._expected.nan_to_num(neginf=0).abs().max().item()
+        tolerance = relative_tolerance(logits.device) * largest
         return logits.shape == self._expected.shape and torch.allclose(
             logits, self._expected, rtol=0, atol=tolerance
         )
 
     def _own_logits(self, prompt: list[int], response: list[int]) -> Tensor:
         inputs = {"input_ids": prompt + response[:-1]}
-        if self._anatomy.start_id is not None:
+        if self._anatomy.encoder is not None:
             inputs = {"input_ids": prompt}
-            inputs["decoder_input_ids"] = [self._anatomy.start_id, *response[:-1]]
+            inputs["decoder_input_ids"] = self._anatomy.start_ids + response[:-1]
         batch = {
             name: torch.tensor([ids], device=self._model.device) for name, ids in inputs.items()
         }

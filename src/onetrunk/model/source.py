@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from transformers import (
@@ -18,6 +18,7 @@ from transformers.utils.peft_utils import find_adapter_config_file
 from onetrunk import hub
 from onetrunk.errors import UsageError
 from onetrunk.model.config import ModelConfig
+from onetrunk.model.saving import BASE_FOLDER
 from onetrunk.types import Ids
 
 _HUB_OPTIONS = ("token", "cache_dir", "local_files_only", "subfolder", "trust_remote_code")
@@ -29,6 +30,7 @@ class ModelSource:
         self.folder: Path | None = None  # where a saved critic may be
         self._adapter: str | None = None
         self._hub_options = {k: v for k, v in settings.load_kwargs.items() if k in _HUB_OPTIONS}
+        self._file_options = _without(self._hub_options, "trust_remote_code")
         self._revision = settings.revision
         if isinstance(settings.name, str):
             self._name = self._base_name = hub.model_folder(settings.name)
@@ -50,7 +52,8 @@ class ModelSource:
                 kind = type(settings.name).__name__
                 raise UsageError(f"model.name: a {kind} cannot generate. Pass a language model.")
         self.tokenizer = self._load_tokenizer()
-        self._context = hub.context_length(self._config)
+        self._contexts = {p: hub.context_length(self._config, p) for p in get_args(hub.Part)}
+        self._prompt_vocabulary = hub.part_config(self._config, "encoder").vocab_size
         self.vocabulary: int = self._config.get_text_config(decoder=True).vocab_size
 
     @property
@@ -62,18 +65,30 @@ class ModelSource:
         return 4 * tokens * getattr(self._config.get_text_config(decoder=True), "hidden_size", 0)
 
     def check_prompt(self, ids: Ids, new_tokens: int) -> None:
-        if self.response_continues_prompt and max(ids) >= self.vocabulary:
+        if max(ids) >= self._prompt_vocabulary:
             raise UsageError(
-                f"the tokenizer gives id {max(ids)}, but the model has {self.vocabulary} tokens. "
-                "Set model.tokenizer to the model's own."
+                f"the tokenizer gives id {max(ids)}, but the model has {self._prompt_vocabulary} "
+                "tokens. Set model.tokenizer to the model's own."
             )
-        needed = (sum if self.response_continues_prompt else max)((len(ids), new_tokens))
-        if self._context is not None and needed > self._context:
-            raise UsageError(
-                f"a prompt of {len(ids)} tokens and a response of {new_tokens} exceed the model's "
-                f"context of {self._context}. Set data.max_prompt_tokens, or lower "
-                "generation.max_new_tokens."
-            )
+        needs: dict[hub.Part, int] = {"encoder": len(ids), "decoder": new_tokens + 1}
+        if self.response_continues_prompt:
+            needs = {"decoder": len(ids) + new_tokens}
+        for part, needed in needs.items():
+            if (context := self._contexts[part]) is not None and needed > context:
+                raise UsageError(
+                    f"a prompt of {len(ids)} tokens and a response of {new_tokens} exceed the "
+                    f"model's context of {context}. Set data.max_prompt_tokens, or lower "
+                    "generation.max_new_tokens."
+                )
+
+    @property
+    def base_is_stored(self) -> bool:
+        """Whether loading the model by its name gives the weights and config that are trained."""
+        how_it_runs = {*_HUB_OPTIONS, "attn_implementation", "use_safetensors"}
+        is_changed = self.settings.random_init or self.settings.load_kwargs.keys() - how_it_runs
+        if not isinstance(self.settings.name, str) or is_changed:
+            return False
+        return Path(self._base_name).name != BASE_FOLDER  # that one belongs to another run
 
     def load(self, device: torch.device) -> Any:
         """A transformers model in fp32, inside a peft model if the source is an adapter."""
@@ -95,11 +110,13 @@ class ModelSource:
         from peft import PeftModel
 
         with hub.loading("model.name", self._adapter):
-            return PeftModel.from_pretrained(model, self._adapter, revision=self.settings.revision)
+            return PeftModel.from_pretrained(
+                model, self._adapter, revision=self.settings.revision, **self._file_options
+            )
 
     def _follow_adapter(self) -> None:
-        options = {k: v for k, v in self._hub_options.items() if k != "trust_remote_code"}
-        if found := find_adapter_config_file(self._name, revision=self._revision, **options):
+        found = find_adapter_config_file(self._name, revision=self._revision, **self._file_options)
+        if found:
             adapter = json.loads(Path(found).read_text(encoding="utf-8"))
             if not adapter.get("base_model_name_or_path"):
                 raise UsageError(
@@ -108,6 +125,8 @@ class ModelSource:
                 )
             self._adapter, self._base_name = self._name, adapter["base_model_name_or_path"]
             self._revision = adapter.get("revision")
+            if Path(self._name, BASE_FOLDER).is_dir():  # right even if the folder has moved
+                self._base_name = str(Path(self._name, BASE_FOLDER))
 
     def _require_language_model(self) -> None:
         known = (
@@ -124,7 +143,8 @@ class ModelSource:
     def _load_tokenizer(self) -> PreTrainedTokenizerBase:
         given = self.settings.tokenizer
         if isinstance(given, str):
-            return hub.load_tokenizer("model.tokenizer", hub.model_folder(given))
+            options = _without(self._hub_options, "subfolder")
+            return hub.load_tokenizer("model.tokenizer", hub.model_folder(given), **options)
         if given is not None:
             return given
         if not self._name:
@@ -138,3 +158,7 @@ class ModelSource:
 
     def _tokenizer_of(self, name: str, revision: str | None) -> PreTrainedTokenizerBase:
         return hub.load_tokenizer("model.name", name, revision=revision, **self._hub_options)
+
+
+def _without(options: dict[str, Any], key: str) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name != key}

@@ -22,6 +22,7 @@ def without_wrapper(model: Any) -> Any:
 def choose_trainable(model: Any, anatomy: Anatomy, settings: ModelConfig) -> Any:
     """Sets `requires_grad` throughout, and returns the model in the form in which it is saved."""
     inner = without_wrapper(model)
+    _require_usable_adapter(model)
     blocks = inner.get_submodule(anatomy.blocks)
     if (settings.top_layers or 0) > len(blocks):
         raise UsageError(
@@ -45,6 +46,16 @@ def choose_trainable(model: Any, anatomy: Anatomy, settings: ModelConfig) -> Any
     for parameter in chosen:
         parameter.requires_grad_(True)
     return model
+
+
+def _require_usable_adapter(model: Any) -> None:
+    if has_adapter(model) and model.active_peft_config.is_prompt_learning:
+        raise UsageError("model.name: a prompt-learning adapter can be neither merged nor trained.")
+    if not has_adapter(model) and any(hasattr(part, "base_layer") for part in model.modules()):
+        raise UsageError(
+            "model.name: this model already holds adapter layers, as after a LoRA run. Pass the "
+            "peft model around it (trainer.model), or load the model again."
+        )
 
 
 def _add_adapter(model: Any, parts: list[nn.Module], lora: LoraConfig, revision: str | None) -> Any:

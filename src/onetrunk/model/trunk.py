@@ -9,6 +9,7 @@ from torch import nn
 
 from onetrunk.model.anatomy import examine
 from onetrunk.model.network import Critic, Network
+from onetrunk.model.saving import staging, write_model
 from onetrunk.model.source import ModelSource
 from onetrunk.model.trainable import choose_trainable, without_wrapper
 from onetrunk.model.tuning import disable_dropout, tune
@@ -22,6 +23,7 @@ _CRITIC_FILE = Path("critic", "critic.safetensors")
 class Trunk:
     def __init__(self, source: ModelSource, critic: Critic, device: torch.device) -> None:
         self.tokenizer = source.tokenizer
+        self._base_is_stored = source.base_is_stored
         loaded = source.load(device).eval()
         anatomy = examine(without_wrapper(loaded))
         self.model = choose_trainable(loaded, anatomy, source.settings)
@@ -40,12 +42,12 @@ class Trunk:
         return {token for ids in lists for token in ids if token is not None}
 
     def save(self, folder: Path) -> None:
-        """A folder that plain transformers, or peft, loads."""
-        self.model.save_pretrained(folder)
-        self.tokenizer.save_pretrained(folder)
-        (folder / _CRITIC_FILE).parent.mkdir(exist_ok=True)
-        weights = {name: p.detach().contiguous() for name, p in self._critic_weights().items()}
-        save_file(weights, folder / _CRITIC_FILE, metadata={"format_version": "1"})
+        critic = {name: p.detach().contiguous() for name, p in self._critic_weights().items()}
+        with staging(folder) as stage:
+            write_model(self.model, stage, self._base_is_stored)
+            self.tokenizer.save_pretrained(stage)
+            (stage / _CRITIC_FILE).parent.mkdir()
+            save_file(critic, stage / _CRITIC_FILE, metadata={"format_version": "1"})
 
     def _critic_weights(self) -> dict[str, nn.Parameter]:
         # A shared weight is listed once, under the policy.

@@ -25,7 +25,7 @@ _PLAIN_PATHS = {
 
 
 def disable_dropout(model: nn.Module) -> None:
-    """By rate as well as by mode, so that a later `train()` cannot bring it back."""
+    """By rate as well as by mode, since engines and users call `train()`."""
     model.eval()
     for module in model.modules():
         if isinstance(module, nn.Dropout):

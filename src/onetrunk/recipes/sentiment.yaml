@@ -13,7 +13,8 @@ method:
   batch_size: 16
   update_epochs: 1
   gae_lambda: 1.0  # the run is too short for the critic to be worth bootstrapping from
-  kl: {coef: 0.025}
+  value_coef: 0.1
+  kl: {coef: 0.018}
 generation:
   max_new_tokens: 16
 rewards:
@@ -21,6 +22,8 @@ rewards:
     model: distilbert/distilbert-base-uncased-finetuned-sst-2-english
     label: POSITIVE
 optimizer:
-  lr: 1.5e-3
+  lr: 2.0e-3
+  value_head_lr_scale: 3
+  schedule: linear
 run:
   steps: 26

@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 from onetrunk import hub
 from onetrunk.errors import UsageError, suggest
 from onetrunk.ops.batching import pad, token_batches
+from onetrunk.ops.precision import relative_tolerance
 from onetrunk.rewards.config import ClassifierRewardConfig
 from onetrunk.rewards.samples import Samples
 from onetrunk.template import Template
@@ -30,13 +31,11 @@ class ClassifierReward:
         self._template = Template(config.template or "{prompt}{completion}")
         self._tokenizer = hub.load_tokenizer(f"{key}.model", name)
         self._tokenizer.truncation_side = "left"  # the completion is what is being judged
-        self._limit = min(
-            self._tokenizer.model_max_length, hub.context_length(model_config) or 2**31
-        )
         self._uses_chat_template = self._tokenizer.chat_template and config.template is None
         self._warned = False
         self._model = hub.load_weights(f"{key}.model", AutoModelForSequenceClassification, name)
         self._model.to(device).requires_grad_(False)
+        self._limit = min(self._tokenizer.model_max_length, _positions(self._model))
         self._pad_id = getattr(model_config.get_text_config(), "pad_token_id", None)
         self._batch_tokens = batch_tokens if self._ignores_padding() else 1
 
@@ -89,10 +88,20 @@ class ClassifierReward:
     def _ignores_padding(self) -> bool:
         short, long = self._encode("a", " b"), self._encode("a b c d", " e f g h")
         alone, padded = self._logits([short])[0], self._logits([short, long])[0]
-        if torch.allclose(alone, padded, rtol=1e-4, atol=1e-5):
+        if (alone - padded).abs().max() <= relative_tolerance(alone.device) * (
+            1 + alone.abs().max()
+        ):
             return True
         logger.warning(f"{self._key}: padding changes its scores, so it reads one text at a time.")
         return False
+
+
+def _positions(model: Any) -> int:
+    context = hub.context_length(model.config, "encoder") or 2**31
+    for name, table in model.named_modules():
+        if name.endswith("position_embeddings") and getattr(table, "padding_idx", None) is not None:
+            return context - table.padding_idx - 1  # RoBERTa counts from after its pad id
+    return context
 
 
 def _answered(prompt: Messages, completion: str) -> Messages:
@@ -110,7 +119,7 @@ def _label_index(key: str, label: str | int | None, labels: dict[int, str]) -> i
         return None
     if label is None:
         raise UsageError(f"{key}: say which class to reward: {', '.join(labels.values())}.")
-    for index, name in labels.items():
-        if label in (index, name):
-            return index
+    indices = {str(index): index for index in labels} | {name: i for i, name in labels.items()}
+    if label in labels or label in indices:
+        return label if isinstance(label, int) else indices[label]
     raise UsageError(f"{key}: the model has no {label!r}. {suggest(str(label), labels.values())}")
