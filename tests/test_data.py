@@ -96,6 +96,7 @@ def test_any_fields_are_cut_to_the_limit_and_no_further(prompt, title, limit):
         ({"text": "a"}, {}, "no column 'prompt'"),
         ({"prompt": 7}, {}, "should be text"),
         ([{"from": "human", "value": "hi"}], {}, "'role' and 'content'"),
+        ([{"role": "User ", "content": "hi"}], {}, "should be written 'user'"),
         ("a\ud800", {}, "surrogate"),
     ],
 )

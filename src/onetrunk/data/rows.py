@@ -4,9 +4,10 @@ import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
+from unicodedata import normalize
 
 from onetrunk.errors import UsageError, suggest
-from onetrunk.types import Row
+from onetrunk.types import Messages, Row
 
 
 class PlacedRow(NamedTuple):
@@ -75,7 +76,17 @@ def _as_row(place: str, item: Any, prompt_column: str) -> Row:
             f"{place}: a prompt should be text, or a list of messages that each have a text "
             f"'role' and 'content'; found {row['prompt']!r:.80}."
         )
+    if not isinstance(row["prompt"], str):
+        _check_roles(place, row["prompt"])
     return row
+
+
+def _check_roles(place: str, messages: Messages) -> None:
+    """Many chat templates would write a misspelt role into the prompt as it stands."""
+    for role in (message["role"] for message in messages):
+        meant = "".join(filter(str.isalpha, normalize("NFKC", role).lower()))
+        if meant != role and meant in ("system", "user", "assistant"):
+            raise UsageError(f"{place}: the role {role!r} should be written {meant!r}.")
 
 
 def _is_chat(prompt: Any) -> bool:
