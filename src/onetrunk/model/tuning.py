@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.activations import FastGELUActivation, NewGELUActivation
 
 from onetrunk.errors import UsageError
 from onetrunk.model.anatomy import Anatomy
+from onetrunk.model.kernels import use_fast_kernels
 from onetrunk.model.language_model import LanguageModel, Shortcuts
 from onetrunk.model.probe import Probe, Route, decoded, replayed, scored
 
@@ -39,7 +39,7 @@ def disable_dropout(model: nn.Module) -> None:
 def tune(model: Any, anatomy: Anatomy) -> tuple[LanguageModel, dict[str, bool]]:
     """The model with every exact shortcut on, and whether each that applies to it is on."""
     probe = Probe(model, anatomy)
-    _fuse_gelu(model)
+    use_fast_kernels(model)
     shortcuts = Shortcuts()
     if not probe.passes(scored, shortcuts):
         raise UsageError(
@@ -81,10 +81,3 @@ def _trains_below(model: nn.Module, anatomy: Anatomy) -> bool:
     above = [model.get_submodule(path) for path in (anatomy.blocks, *anatomy.after_blocks)]
     known = {parameter for part in above for parameter in part.parameters()}
     return any(p.requires_grad and p not in known for p in model.parameters())
-
-
-def _fuse_gelu(model: nn.Module) -> None:
-    """These spell out the tanh approximation in eight operations, and keep five for backward."""
-    for path, module in list(model.named_modules()):
-        if isinstance(module, NewGELUActivation | FastGELUActivation):
-            model.set_submodule(path, nn.GELU(approximate="tanh"))

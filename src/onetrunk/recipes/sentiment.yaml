@@ -14,7 +14,7 @@ method:
   update_epochs: 1
   gae_lambda: 1.0  # the run is too short for the critic to be worth bootstrapping from
   value_coef: 0.1
-  kl: {coef: 0.018}
+  kl: {coef: 0.017}
 generation:
   max_new_tokens: 16
 rewards:
@@ -26,4 +26,4 @@ optimizer:
   value_head_lr_scale: 3
   schedule: linear
 run:
-  steps: 26
+  steps: 28
