@@ -1,11 +1,11 @@
 from functools import cache
 
 import pytest
-import tiny
 import torch
 from hypothesis import settings
 from transformers.utils import logging
 
+import tiny
 from onetrunk import Trainer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)

@@ -1,9 +1,10 @@
 """The plain computations that the fast paths are compared with: one unpadded row at a time."""
 
-import tiny
 import torch
 from peft import PeftModel
 from transformers import AutoConfig
+
+import tiny
 
 
 def load(folder, adapter=None):

@@ -4,12 +4,12 @@ import weakref
 from collections import Counter
 
 import pytest
-import tiny
 import torch
-from driving import network, step
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+import tiny
+from driving import network, step
 from onetrunk.model import decoding
 
 WIDE = 1009  # a vocabulary that no other size can be mistaken for

@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 
 import pytest
-import tiny
 from hypothesis import given
 from hypothesis import strategies as st
 
+import tiny
 from onetrunk import UsageError
 from onetrunk.data.config import DataConfig
 from onetrunk.data.encoding import PromptEncoder

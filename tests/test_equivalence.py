@@ -1,12 +1,13 @@
 """The fast paths equal the plain computation, and how work is split never changes the result."""
 
-import plain
 import pytest
-import tiny
 import torch
 import torch.nn.functional as F
-from driving import first_gradient, network, perturb, rescored, step, weights
 from torch.testing import assert_close
+
+import plain
+import tiny
+from driving import first_gradient, network, perturb, rescored, step, weights
 
 KINDS = ["gpt2", "llama", "t5"]  # absolute positions, rotary ones, and an encoder
 TEMPERATURE, MINIMUM, TOP_K = 0.8, 2, 20

@@ -2,13 +2,13 @@
 
 import logging
 
-import plain
 import pytest
-import tiny
 import torch
-from driving import rescored, step, weights
 from torch.testing import assert_close
 
+import plain
+import tiny
+from driving import rescored, step, weights
 from onetrunk import UsageError
 
 CASES = [(family, way) for family in tiny.FAMILIES for way in tiny.WAYS] + [

@@ -3,10 +3,10 @@
 import json
 
 import pytest
-from driving import step
 from transformers import AutoTokenizer
 
 import onetrunk
+from driving import step
 from onetrunk import recipes
 from onetrunk.config.reading import load_config
 from onetrunk.decode.config import GenerationConfig

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import tiny
 import torch
 from pydantic import TypeAdapter
 from torch.testing import assert_close
 from transformers import AutoModelForSequenceClassification, BertConfig, RobertaConfig
 
+import tiny
 from onetrunk import UsageError
 from onetrunk.rewards.config import RewardConfig
 from onetrunk.rewards.samples import Samples

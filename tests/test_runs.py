@@ -4,12 +4,12 @@ import json
 from pathlib import Path
 
 import pytest
-import tiny
-from driving import step
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import onetrunk
+import tiny
+from driving import step
 from onetrunk import UsageError
 
 MEASURED = {"seconds", "tokens_per_second", "peak_memory_bytes"}

@@ -2,14 +2,14 @@
 
 from collections import Counter
 
-import plain
 import pytest
-import tiny
 import torch
-from driving import rescored, step
 from tokenizers import decoders
 from torch.testing import assert_close
 
+import plain
+import tiny
+from driving import rescored, step
 from onetrunk.decode.config import GenerationConfig
 from onetrunk.decode.restrictions import restrictions_for
 from onetrunk.decode.text import ResponseReader

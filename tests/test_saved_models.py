@@ -3,14 +3,14 @@
 import shutil
 from pathlib import Path
 
-import plain
 import pytest
-import tiny
 import torch
-from driving import network, perturb, rescored, step, weights
 from peft import PeftConfig
 from torch.testing import assert_close
 
+import plain
+import tiny
+from driving import network, perturb, rescored, step, weights
 from onetrunk import UsageError
 
 

@@ -3,13 +3,13 @@
 import math
 from statistics import fmean
 
-import plain
 import pytest
-import tiny
 import torch
-from driving import first_gradient, network, perturb, step, weights
 from torch.testing import assert_close
 
+import plain
+import tiny
+from driving import first_gradient, network, perturb, step, weights
 from onetrunk.model.passes import Scoring
 
 HELD_OUT = [f"{word} {other}" for word in ("we", "go on", "not") for other in tiny.PROMPTS]
