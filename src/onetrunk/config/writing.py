@@ -22,13 +22,13 @@ def write_config(config: Config, folder: Path) -> None:
     plain["model"]["load_kwargs"].pop("token", None)  # run folders get shared
     for split in ("train", "eval"):
         if isinstance(rows := plain["data"][split], list):
-            if f'"{_PLACEHOLDER}":' in json.dumps(rows):
+            lines = "".join(f"{json.dumps(row)}\n" for row in rows)
+            if f'"{_PLACEHOLDER}":' in lines:
                 plain["data"][split] = {_PLACEHOLDER: "rows that JSON cannot express"}
                 continue
             plain["data"][split] = f"data/{split}.jsonl"
             (folder / "data").mkdir(exist_ok=True)
-            with (folder / plain["data"][split]).open("w", encoding="utf-8") as file:
-                file.writelines(f"{json.dumps(row)}\n" for row in rows)
+            (folder / plain["data"][split]).write_text(lines, encoding="utf-8")
     text = yaml.safe_dump(plain, sort_keys=False, allow_unicode=True)
     (folder / "config.yaml").write_text(text, encoding="utf-8")
 

@@ -88,9 +88,8 @@ class ClassifierReward:
     def _ignores_padding(self) -> bool:
         short, long = self._encode("a", " b"), self._encode("a b c d", " e f g h")
         alone, padded = self._logits([short])[0], self._logits([short, long])[0]
-        if (alone - padded).abs().max() <= relative_tolerance(alone.device) * (
-            1 + alone.abs().max()
-        ):
+        tolerance = relative_tolerance(alone.device) * (1 + alone.abs().max())
+        if (alone - padded).abs().max() <= tolerance:
             return True
         logger.warning(f"{self._key}: padding changes its scores, so it reads one text at a time.")
         return False
@@ -119,7 +118,8 @@ def _label_index(key: str, label: str | int | None, labels: dict[int, str]) -> i
         return None
     if label is None:
         raise UsageError(f"{key}: say which class to reward: {', '.join(labels.values())}.")
-    indices = {str(index): index for index in labels} | {name: i for i, name in labels.items()}
-    if label in labels or label in indices:
-        return label if isinstance(label, int) else indices[label]
+    indices: dict[str | int, int] = {form: i for i in labels for form in (i, str(i))}
+    indices |= {name: index for index, name in labels.items()}
+    if label in indices:
+        return indices[label]
     raise UsageError(f"{key}: the model has no {label!r}. {suggest(str(label), labels.values())}")
