@@ -1,0 +1,1 @@
+"""Measures of generated text, each usable as a reward and in evaluation."""

@@ -1,0 +1,1 @@
+"""From files, folders, hub sets and lists to rows with the standard columns."""
