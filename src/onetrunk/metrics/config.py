@@ -1,0 +1,99 @@
+"""An entry that names a metric, under `rewards` or under `evaluation`."""
+
+import os
+from typing import Any, NamedTuple
+
+from pydantic import Field, ValidationInfo, field_validator, model_validator
+
+from onetrunk.errors import suggest
+from onetrunk.section import Section
+
+
+class _Traits(NamedTuple):
+    options: tuple[str, ...] = ()
+    needs_references: bool = True
+    lower_is_better: bool = False
+    scores_each_sample: bool = True
+
+
+_ROUGE = _Traits(("column", "stem"))
+_DISTINCT = _Traits(needs_references=False, scores_each_sample=False)
+
+METRICS = {
+    "rouge1": _ROUGE,
+    "rouge2": _ROUGE,
+    "rougeL": _ROUGE,
+    "rougeLsum": _ROUGE,
+    "bleu": _Traits(("column", "tokenize")),
+    "chrf": _Traits(("column", "word_order")),
+    "ter": _Traits(("column",), lower_is_better=True),
+    "meteor": _Traits(("column",)),
+    "bertscore": _Traits(("column", "model", "layer", "baseline")),
+    "exact_match": _Traits(("column",)),
+    "numeric_match": _Traits(("column",)),
+    "length": _Traits(needs_references=False),
+    "repetition": _Traits(("n",), needs_references=False, lower_is_better=True),
+    "distinct1": _DISTINCT,
+    "distinct2": _DISTINCT,
+    "distinct3": _DISTINCT,
+    "distinct4": _DISTINCT,
+    "perplexity": _Traits(lower_is_better=True, scores_each_sample=False),
+}
+_OPTIONS = sorted({option for traits in METRICS.values() for option in traits.options})
+
+
+class MetricConfig(Section):
+    metric: str
+    name: str | None = None
+    column: str | None = None
+    stem: bool | None = None
+    tokenize: str | None = None
+    word_order: int | None = Field(None, ge=0)
+    model: str | None = None
+    layer: int | None = Field(None, ge=0)
+    baseline: float | None = Field(None, ge=0, lt=1)
+    n: int | None = Field(None, ge=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_name_alone_is_an_entry(cls, entry: Any) -> Any:
+        return {"metric": entry} if isinstance(entry, str) else entry
+
+    @field_validator("metric")
+    @classmethod
+    def _is_known(cls, metric: str) -> str:
+        if metric in METRICS:
+            return metric
+        # BLEU is no nearer to bleu than to any other name, letter by letter.
+        spelling = {name.lower(): name for name in METRICS}.get(metric.lower(), metric.lower())
+        raise ValueError(f"there is no metric {metric!r}. {suggest(spelling, METRICS)}".rstrip("."))
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _path_as_text(cls, model: Any) -> Any:
+        return os.fspath(model) if isinstance(model, os.PathLike) else model
+
+    @field_validator(*_OPTIONS)
+    @classmethod
+    def _is_read_by_the_metric(cls, value: Any, info: ValidationInfo) -> Any:
+        metric = info.data.get("metric")  # absent if it was itself refused
+        if value is None or metric is None or info.field_name in METRICS[metric].options:
+            return value
+        options = ", ".join(METRICS[metric].options) or "none"
+        raise ValueError(f"is not an option of {metric}, which takes {options}. Remove the key")
+
+    @property
+    def default_name(self) -> str:
+        return self.metric
+
+    @property
+    def needs_references(self) -> bool:
+        return METRICS[self.metric].needs_references
+
+    @property
+    def lower_is_better(self) -> bool:
+        return METRICS[self.metric].lower_is_better
+
+    @property
+    def scores_each_sample(self) -> bool:
+        return METRICS[self.metric].scores_each_sample
