@@ -1,9 +1,11 @@
 """From a config to a metric that is ready to use. A run imports only the packages that it needs."""
 
 from functools import partial
+from importlib.util import find_spec
 
 import torch
 
+from onetrunk.errors import UsageError
 from onetrunk.metrics import answers, surface
 from onetrunk.metrics.config import MetricConfig
 from onetrunk.metrics.measurement import Metric
@@ -32,6 +34,12 @@ def build_metric(key: str, config: MetricConfig, device: torch.device) -> Metric
             from onetrunk.metrics.meteor import Meteor
 
             return Meteor(key)
+        case "bertscore":
+            if find_spec("bert_score") is None:
+                raise UsageError(f"{key}: bertscore needs a package. Run: pip install bert-score")
+            from onetrunk.metrics.bertscore import BertScore
+
+            return BertScore(key, config, device)
         case "exact_match":
             return answers.exact_match
         case "numeric_match":

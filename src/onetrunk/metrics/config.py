@@ -28,7 +28,7 @@ METRICS = {
     "chrf": _Traits(("column", "word_order")),
     "ter": _Traits(("column",), lower_is_better=True),
     "meteor": _Traits(("column",)),
-    "bertscore": _Traits(("column", "model", "layer", "baseline")),
+    "bertscore": _Traits(("column", "model", "layer", "rescale")),
     "exact_match": _Traits(("column",)),
     "numeric_match": _Traits(("column",)),
     "length": _Traits(needs_references=False),
@@ -51,7 +51,7 @@ class MetricConfig(Section):
     word_order: int | None = Field(None, ge=0)
     model: str | None = None
     layer: int | None = Field(None, ge=0)
-    baseline: float | None = Field(None, ge=0, lt=1)
+    rescale: bool | None = None
     n: int | None = Field(None, ge=1)
 
     @model_validator(mode="before")

@@ -1,0 +1,72 @@
+"""The lower layers of a text encoder, as BERTScore reads them."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModel, GPT2Tokenizer, RobertaTokenizer
+from transformers.utils.hub import cached_file
+
+from onetrunk import hub
+from onetrunk.errors import UsageError
+
+logger = logging.getLogger(__name__)
+
+_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
+
+
+def load_encoder(key: str, name: str, layer: int) -> tuple[Any, Any]:
+    """A tokenizer, and a model whose output is that of `layer`."""
+    with hub.loading(f"{key}.model", name):
+        config = AutoConfig.from_pretrained(name)
+        if layer > (layers := config.num_hidden_layers):
+            raise UsageError(f"{key}.layer: {name!r} has only {layers} layers. Choose a lower one.")
+        config.num_hidden_layers = layer
+    if not _is_on_disk(name):
+        logger.warning(f"{key}: downloading {name} for BERTScore.")
+    return _tokenizer(f"{key}.model", name, config), _model(f"{key}.model", name, config)
+
+
+def _is_on_disk(name: str) -> bool:
+    for file in _WEIGHT_FILES:
+        with suppress(OSError):
+            if cached_file(name, file, local_files_only=True):
+                return True
+    return False
+
+
+def _tokenizer(key: str, name: str, config: Any) -> Any:
+    tokenizer = hub.load_tokenizer(key, name)
+    if isinstance(tokenizer, GPT2Tokenizer | RobertaTokenizer):
+        tokenizer = hub.load_tokenizer(key, name, add_prefix_space=True)
+    if tokenizer.pad_token is None:
+        raise UsageError(f"{key}: {name!r} has no pad token. Choose an encoder such as RoBERTa.")
+    context = hub.context_length(config, "encoder") or 2**31
+    if tokenizer.model_max_length > context:
+        tokenizer.model_max_length = context - 2  # RoBERTa's first two positions are not for text
+    return tokenizer
+
+
+def _model(key: str, name: str, config: Any) -> Any:
+    with hub.loading(key, name), _without_load_report():
+        model, report = AutoModel.from_pretrained(
+            name, config=config, dtype=torch.float32, output_loading_info=True
+        )
+    # A masked language model is saved without a pooler, which BERTScore does not read.
+    if missing := sorted(part for part in report["missing_keys"] if "pooler" not in part):
+        raise UsageError(f"{key}: {name!r} has no weights for {missing[0]}. Choose another model.")
+    return model.get_encoder() if config.is_encoder_decoder else model
+
+
+@contextmanager
+def _without_load_report() -> Iterator[None]:
+    """It would list the head and the upper layers, which are left out on purpose."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
