@@ -1,0 +1,90 @@
+"""Looking columns up in a row, and reading their values as text."""
+
+import math
+from collections.abc import Iterable, Mapping
+from decimal import Decimal
+from numbers import Real
+from typing import Any
+
+from onetrunk.errors import UsageError, suggest
+from onetrunk.rows.record import Row
+
+ABSENT: Any = object()
+
+
+def look_up(value: Any, path: str) -> Any:
+    """The value at a dotted path, or ABSENT. A name that has a dot in it comes first."""
+    if value is None:
+        return None
+    if isinstance(value, Mapping) and path in value:
+        return value[path]
+    step, dot, rest = path.partition(".")
+    if isinstance(value, Mapping) and step in value:
+        inner = value[step]
+    elif isinstance(value, list) and step.isdecimal() and int(step) < len(value):
+        inner = value[int(step)]
+    else:
+        return ABSENT
+    return look_up(inner, rest) if dot else inner
+
+
+def first_present(item: Row, standard: str, candidates: str | list[str]) -> Any:
+    """Arrow fills a row's missing columns with null, so a null gives way to a later candidate."""
+    paths = [candidates] if isinstance(candidates, str) else candidates
+    present = [value for path in paths if (value := look_up(item, path)) is not ABSENT]
+    if not present:
+        raise missing_column(item, standard, paths)
+    value = next((value for value in present if value is not None), None)
+    if value is None and standard != "references":
+        raise null_column(" or ".join(map(repr, paths)))
+    return value
+
+
+def missing_column(item: Row, standard: str, sought: Iterable[str] = ()) -> UsageError:
+    paths = list(sought) or [standard]
+    names = column_paths(item)
+    hint = suggest(paths[0], names)
+    whose = f"{standard}'s" if standard in ("prompt", "completion") else standard
+    return UsageError(
+        f"no column {' or '.join(map(repr, paths))}. Name the {whose} column in "
+        f"data.columns.{standard}. The columns are: {', '.join(names) or 'none'}."
+        + (f" {hint}" if hint.startswith("Did") else "")
+    )
+
+
+def null_column(quoted_name: str) -> UsageError:
+    return UsageError(f"the column {quoted_name} is null here. Fill it in or remove the row.")
+
+
+def column_paths(item: Row) -> list[str]:
+    paths = []
+    for name, value in item.items():
+        is_nested = isinstance(value, Mapping) and value
+        paths += [f"{name}.{inner}" for inner in value] if is_nested else [str(name)]
+    return paths
+
+
+def as_text(name: str, value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    is_number = isinstance(value, Real | Decimal) and not isinstance(value, bool)
+    if is_number and (isinstance(value, int) or math.isfinite(value)):  # NaN is pandas' null
+        return str(value)
+    raise UsageError(f"{name!r} should be text or a number; found {value!r:.80}.")
+
+
+def as_texts(name: str, value: Any) -> list[str]:
+    return [as_text(name, one) for one in (value if isinstance(value, list | tuple) else [value])]
+
+
+def without_markers(text: str, markers: list[str]) -> str:
+    """Whitespace goes only where it is beside a marker."""
+    while True:
+        before = len(text)
+        for marker in map(str.strip, markers):
+            if text.lstrip().startswith(marker):
+                text = text.lstrip().removeprefix(marker).lstrip()
+            if text.rstrip().endswith(marker):
+                text = text.rstrip().removesuffix(marker).rstrip()
+        if len(text) == before:
+            return text

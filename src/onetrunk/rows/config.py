@@ -1,0 +1,78 @@
+"""The keys of the `data` section that say where rows come from."""
+
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, PlainSerializer, PlainValidator, field_validator, model_validator
+
+from onetrunk.rows.names import looks_like_hub_id
+from onetrunk.rows.record import Standard
+from onetrunk.section import Section
+
+__all__ = ["RowsConfig", "SetConfig", "Source", "is_dataset", "looks_like_hub_id"]
+
+
+class SetConfig(Section):
+    name: str = Field(min_length=1)  # a hub id or a folder
+    config: str | None = None
+    split: str | None = None
+    revision: str | None = None
+
+    @field_validator("name", mode="before")
+    @classmethod
+    def _path_as_text(cls, name: Any) -> Any:
+        return os.fspath(name) if isinstance(name, os.PathLike) else name
+
+
+def is_dataset(value: Any) -> bool:
+    """Whether this is a Dataset or a DatasetDict. Whoever has one has imported `datasets`."""
+    datasets = sys.modules.get("datasets")
+    return datasets is not None and isinstance(value, datasets.Dataset | datasets.DatasetDict)
+
+
+def _source(value: Any) -> Any:
+    if isinstance(value, SetConfig) or is_dataset(value):
+        return value
+    if isinstance(value, str | os.PathLike) and value != "":
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        if value and all(map(is_dataset, value.values())):  # a DatasetDict, copied as a dict
+            return sys.modules["datasets"].DatasetDict(value)
+        return SetConfig.model_validate(dict(value))
+    if hasattr(value, "columns") and hasattr(value, "shape"):  # it would yield its column names
+        raise ValueError("is a data frame. Pass its rows, as in frame.to_dict('records')")
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes):
+        return list(value)
+    raise ValueError("should be a file, a folder, a hub id, or a list of prompts or rows")
+
+
+def _as_it_is(source: Any) -> Any:
+    return source
+
+
+Source = Annotated[
+    str | SetConfig | Iterable[Any], PlainValidator(_source), PlainSerializer(_as_it_is)
+]
+
+
+class RowsConfig(Section):
+    train: Source
+    eval: Source | None = None
+    columns: dict[Standard, str | Annotated[list[str], Field(min_length=1)]] = {}
+    strip: list[str] = []
+    held_out: Annotated[float, Field(ge=0, lt=1)] | Literal["auto"] = "auto"
+
+    @field_validator("strip")
+    @classmethod
+    def _markers_are_visible(cls, markers: list[str]) -> list[str]:
+        if not all(marker.strip() for marker in markers):
+            raise ValueError("a marker needs more than whitespace")
+        return markers
+
+    @model_validator(mode="after")
+    def _one_way_to_hold_out(self) -> Self:
+        if self.eval is not None and self.held_out != "auto":
+            raise ValueError("data.held_out splits rows off when there is no data.eval. Set one")
+        return self
