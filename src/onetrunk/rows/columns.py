@@ -43,7 +43,8 @@ def first_present(item: Row, standard: str, candidates: str | list[str]) -> Any:
 def missing_column(item: Row, standard: str, sought: Iterable[str] = ()) -> UsageError:
     paths = list(sought) or [standard]
     names = column_paths(item)
-    hint = suggest(paths[0], names)
+    in_other_case = [name for name in names if name.lower() == paths[0].lower()]
+    hint = f"Did you mean {in_other_case[0]!r}?" if in_other_case else suggest(paths[0], names)
     whose = f"{standard}'s" if standard in ("prompt", "completion") else standard
     return UsageError(
         f"no column {' or '.join(map(repr, paths))}. Name the {whose} column in "

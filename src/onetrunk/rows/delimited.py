@@ -61,6 +61,8 @@ def _is_rectangular(records: _Records) -> bool:
 
 def _header_line(origin: str, lines: list[str], separator: str) -> str:
     number, header = next(((n, line) for n, line in enumerate(lines, 1) if line.strip()), (1, ""))
+    if header.lower().startswith("sep="):
+        raise UsageError(f"{origin}, line {number}: remove this 'sep=' line, which is for Excel.")
     if separator not in header:
         for other, name in _SEPARATORS.items():
             if other in header:
@@ -117,5 +119,10 @@ def _rows(origin: str, records: _Records, separator: str) -> Listed:
 
 def _refuse_repeats(place: str, names: list[str]) -> None:
     for at, name in enumerate(names):
+        if name == "" and name in names[:at]:
+            raise UsageError(
+                f"{place}: several columns have no name. The first line should name every "
+                "column, with no title above it."
+            )
         if name in names[:at]:
             raise UsageError(f"{place}: the column {name!r} appears twice. Rename one of them.")

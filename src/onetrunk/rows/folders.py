@@ -5,8 +5,10 @@ from functools import partial
 from pathlib import Path
 
 from onetrunk.errors import UsageError
+from onetrunk.rows.config import SetConfig
 from onetrunk.rows.files import read_file
 from onetrunk.rows.names import FORMATS, format_of
+from onetrunk.rows.sets import declared_files, load_set
 from onetrunk.rows.splits import USUAL_SPLITS, Splits
 from onetrunk.rows.stores import Joined, Store
 
@@ -26,6 +28,14 @@ def declares_configs(folder: Path) -> bool:
     text = card.read_text("utf-8-sig", errors="replace") if card.is_file() else ""
     front = _FRONT_MATTER.match(text)
     return front is not None and re.search("^configs:", front[1], re.MULTILINE) is not None
+
+
+def declared_splits(key: str, source: SetConfig) -> Splits:
+    files = declared_files(key, source)
+    formats = {format_of(path) for paths in files.values() for path in paths}
+    if formats <= {".csv", ".tsv"}:  # `datasets` would guess at the types of the cells
+        return {name: partial(_read_all, key, paths) for name, paths in files.items()}
+    return load_set(key, source)
 
 
 def plain_splits(key: str, folder: Path) -> Splits:

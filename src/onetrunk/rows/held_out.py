@@ -30,7 +30,8 @@ def split_off(rows: Rows, share: float | Literal["auto"]) -> tuple[Rows, Rows | 
             "Set data.eval or data.held_out."
         )
         return rows, None
-    held = held or set(min(groups, key=len))
+    smallest = min(groups, key=len)
+    held = held or set(smallest)
     if len(held) == len(rows):
         raise UsageError(
             f"data.held_out: {share} leaves nothing to train on, since {rows.key} has only one "

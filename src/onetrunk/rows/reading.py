@@ -10,9 +10,9 @@ from onetrunk.rows.shapes import Normaliser
 from onetrunk.rows.sources import describe, open_source
 from onetrunk.rows.splits import choose_terms, open_terms, spare_validation
 from onetrunk.rows.stores import Store
-from onetrunk.rows.table import Rows, demonstration_kind
+from onetrunk.rows.table import Rows
 
-__all__ = ["Purpose", "demonstration_kind", "read_rows", "read_splits"]
+__all__ = ["Purpose", "read_rows", "read_splits"]
 
 logger = logging.getLogger(__name__)
 

@@ -9,3 +9,4 @@ Messages = list[dict[str, Any]]
 Purpose = Literal["prompts", "demonstrations", "pairs"]
 Standard = Literal["prompt", "completion", "references", "chosen", "rejected", "messages", "text"]
 STANDARD_COLUMNS: tuple[str, ...] = get_args(Standard)
+REPLIES = ("completion", "chosen", "rejected")

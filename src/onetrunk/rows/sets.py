@@ -4,6 +4,7 @@ import glob
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from onetrunk.errors import UsageError
 from onetrunk.rows.config import SetConfig
 from onetrunk.rows.splits import Splits
 from onetrunk.rows.stores import Listed, Mapped, Store
+
+_FOLDER = "a `datasets` folder"
 
 
 def splits_of(origin: str, loaded: Any) -> Splits:
@@ -28,15 +31,27 @@ def load_set(key: str, source: SetConfig) -> Splits:
     import datasets
 
     is_folder = Path(source.name).is_dir()
-    where = "a `datasets` folder" if is_folder else "a hub id (there is no such file or folder)"
+    where = _FOLDER if is_folder else "a hub id (there is no such file or folder)"
     load = partial(datasets.load_dataset, source.name, source.config, revision=source.revision)
     with _loading(key, source.name, where):
+        if is_folder:
+            cache = Path(datasets.config.HF_DATASETS_CACHE, "onetrunk", _state(Path(source.name)))
+            load = partial(load, cache_dir=str(cache))
         loaded = load()
         first = next(iter(loaded.values()))
         if first.info.builder_name == "csv":  # pandas has made null of NA, and 7 of 007
             as_text = {name: datasets.Value("string") for name in first.column_names}
             loaded = load(features=datasets.Features(as_text), na_filter=False)
     return splits_of(source.name, loaded)
+
+
+def declared_files(key: str, source: SetConfig) -> dict[str, list[Path]]:
+    """The files of each split, as a folder's README.md declares them."""
+    import datasets
+
+    with _loading(key, source.name, _FOLDER):
+        files = datasets.load_dataset_builder(source.name, source.config).config.data_files
+    return {str(split): list(map(Path, paths)) for split, paths in files.items()}
 
 
 def load_saved(key: str, folder: Path) -> Splits:
@@ -55,6 +70,14 @@ def load_parquet(key: str, path: Path) -> Store:
         if parquet.read_metadata(path).num_rows == 0:
             return Listed(str(path), [])
         return Mapped(str(path), datasets.Dataset.from_parquet(glob.escape(str(path.absolute()))))
+
+
+def _state(folder: Path) -> str:
+    """`datasets` caches a folder by its name and README.md, and would miss an edit to its data."""
+    files = sorted(path for path in folder.resolve().rglob("*") if path.is_file())
+    stamps = [(path, path.stat()) for path in files if ".git" not in path.parts]
+    listing = [(str(path), stat.st_size, stat.st_mtime_ns) for path, stat in stamps]
+    return sha256(repr(listing).encode()).hexdigest()[:16]
 
 
 @contextmanager

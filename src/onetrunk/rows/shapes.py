@@ -2,22 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from onetrunk.errors import UsageError
 from onetrunk.rows import chats
-from onetrunk.rows.columns import (
-    as_text,
-    as_texts,
-    first_present,
-    missing_column,
-    null_column,
-    without_markers,
-)
+from onetrunk.rows.columns import as_texts, first_present, without_markers
+from onetrunk.rows.needs import complete_for
 from onetrunk.rows.pairs import split_chats, split_texts
-from onetrunk.rows.record import STANDARD_COLUMNS, Purpose, Row, Standard
-
-_REPLIES = ("completion", "chosen", "rejected")
+from onetrunk.rows.record import REPLIES, STANDARD_COLUMNS, Purpose, Row, Standard
 
 
 @dataclass(frozen=True)
@@ -31,11 +23,15 @@ class Normaliser:
         original = self._with_named_columns(item)
         # Arrow pads rows with null, so recognition takes null for absent.
         row = {name: value for name, value in original.items() if value is not None}
-        self._check_types(row)
-        self._recognise_alpaca(row)
-        self._recognise_pair(row)
-        self._recognise_chat(row)
-        self._complete_for_purpose(row, original)
+        _check_types(row)
+        self._from_chat_pair(row)
+        _from_several_replies(row)
+        if not ("text" in self.columns and "text" in row and self.purpose != "pairs"):
+            self._from_alpaca(row)
+            self._from_messages(row)
+            if "prompt" not in original:
+                _from_text_pair(row)
+        complete_for(self.purpose, row, original, self.columns)
         if self.markers:
             row |= {name: self._stripped(row[name]) for name in STANDARD_COLUMNS if name in row}
         return {name: original[name] for name in original if name not in STANDARD_COLUMNS} | row
@@ -52,57 +48,29 @@ class Normaliser:
             return {"prompt": item}
         return {"messages" if isinstance(item, list) else "text": item}
 
-    def _check_types(self, row: Row) -> None:
-        if not isinstance(row.get("prompt", ""), str):
-            row["prompt"] = chats.as_chat("a prompt", row["prompt"], or_text=True)
-        if "messages" in row:
-            row["messages"] = chats.as_chat("'messages'", row["messages"])
-        elif isinstance(row.get("conversations"), list) and "text" not in self.columns:
-            chat = chats.as_chat("'conversations'", row["conversations"])
-            row["messages"] = chats.with_system(row, chat)
-        for name in _REPLIES:
-            if name in row:
-                row[name] = chats.as_reply(name, row[name])
-        if "references" in row:
-            row["references"] = as_texts("references", row["references"])
+    def _from_chat_pair(self, row: Row) -> None:
+        sides = [name for name in ("chosen", "rejected") if name in row]
+        if not any(isinstance(row[name], list) for name in sides):
+            return
+        shared, *replies = split_chats(row[sides[0]], row[sides[-1]])
+        row.update(zip(sides, replies, strict=False))
+        wants_text = self.templated or "prompt" in self.columns
+        if not (wants_text and isinstance(row.get("prompt"), str)):
+            row["prompt"] = chats.after_prompt(row.get("prompt"), shared)
 
-    def _recognise_alpaca(self, row: Row) -> None:
-        if "instruction" not in row or "text" in self.columns or "messages" in self.columns:
+    def _from_alpaca(self, row: Row) -> None:
+        if "instruction" not in row or "messages" in self.columns:
             return
         if "prompt" not in row:
             row["prompt"] = chats.alpaca_text(row) if self.templated else chats.alpaca_chat(row)
         if "output" in row and "completion" not in row:
             row["completion"] = chats.as_reply("output", row["output"])
+            _from_several_replies(row)
 
-    def _recognise_pair(self, row: Row) -> None:
-        """Whole chats. Whole texts wait until nothing else has given the row a prompt."""
-        sides = [row[name] for name in ("chosen", "rejected") if name in row]
-        if not any(isinstance(side, list) for side in sides):
-            return
-        shared, *replies = split_chats(sides[0], sides[-1])
-        row |= zip([name for name in ("chosen", "rejected") if name in row], replies, strict=False)
-        keeps_text = self.templated or "prompt" in self.columns
-        if not (keeps_text and isinstance(row.get("prompt"), str)):
-            row["prompt"] = chats.after_prompt(row.get("prompt"), shared)
-
-    def _recognise_chat(self, row: Row) -> None:
-        if isinstance(row.get("completion"), list):
-            turns = row.pop("completion")
-            row["messages"] = chats.after_prompt(row.get("prompt"), turns)
-            if "prompt" in row and turns[0]["role"] == "assistant":
-                row["completion"] = turns[0]["content"]  # the reply to the row's own prompt
-        elif self.purpose == "demonstrations" and self._names_a_completion(row):
-            self._prompt_from_messages(row)
-            row.pop("messages", None)
-        if "text" not in self.columns:
-            self._prompt_from_messages(row)
-
-    def _names_a_completion(self, row: Row) -> bool:
-        """Whether `columns` says that the row is a prompt and a completion, not its `messages`."""
-        is_named = "completion" in self.columns or "prompt" in self.columns
-        return is_named and "completion" in row and "messages" not in self.columns
-
-    def _prompt_from_messages(self, row: Row) -> None:
+    def _from_messages(self, row: Row) -> None:
+        if "messages" not in row and isinstance(row.get("conversations"), list):
+            chat = chats.as_chat("'conversations'", row["conversations"])
+            row["messages"] = chats.with_system(row, chat)
         if "messages" in row and "prompt" not in row:
             *before, last = row["messages"]
             if before and last["role"] == "assistant":
@@ -110,47 +78,6 @@ class Normaliser:
                 row.setdefault("completion", last["content"])
             else:
                 row["prompt"] = row["messages"]
-
-    def _complete_for_purpose(self, row: Row, original: Row) -> None:
-        has_prompt = "prompt" in row or "prompt" in original
-        if not has_prompt and "chosen" in row and "rejected" in row and not self._reads_text():
-            parts = split_texts(row["chosen"], row["rejected"])
-            row["prompt"], row["chosen"], row["rejected"] = parts
-        if self.purpose == "demonstrations":
-            self._complete_demonstration(row, original)
-        elif self.purpose == "pairs":
-            _require(row, original, "chosen", "rejected", "prompt")
-        elif "prompt" not in row and "prompt" not in original and "text" in row:
-            row["prompt"] = row["text"] = as_text("text", row["text"])
-        else:
-            _require(row, original, "prompt")
-        if "prompt" in row and not self._reads_text():
-            _require(row, original, *(name for name in _REPLIES if original.get(name, "") is None))
-
-    def _reads_text(self) -> bool:
-        return "text" in self.columns and self.purpose != "pairs"
-
-    def _complete_demonstration(self, row: Row, original: Row) -> None:
-        if self._reads_text() and "text" in row:  # what would outrank the text has to go
-            row.pop("messages", None)
-            row.pop("completion", None)
-        elif "messages" in row:
-            return
-        elif "prompt" in row:
-            if "completion" not in original:
-                for fallback in (*row.get("references", [])[:1], row.get("chosen")):
-                    if fallback is not None:
-                        row.setdefault("completion", fallback)
-            if "completion" in row:
-                return
-            if "instruction" in row and original.get("output", "") is None:
-                raise null_column("'output'")
-            if "text" not in row or "prompt" in self.columns:
-                _require(row, original, "completion")
-        elif "text" not in row or "completion" in self.columns:
-            nulls = [name for name in ("messages", "text") if original.get(name, "") is None]
-            _require(row, original, *nulls, "prompt")
-        row["text"] = as_text("text", row["text"])
 
     def _stripped(self, value: Any) -> Any:
         if isinstance(value, str):
@@ -162,7 +89,33 @@ class Normaliser:
         return value
 
 
-def _require(row: Row, original: Row, *names: str) -> None:
-    for name in names:
-        if name not in row:
-            raise null_column(repr(name)) if name in original else missing_column(original, name)
+def demonstration_kind(row: Row) -> Literal["messages", "completion", "text"]:
+    """What there is to learn from a row that was read for "demonstrations"."""
+    if "messages" in row:
+        return "messages"
+    return "completion" if "prompt" in row and "completion" in row else "text"
+
+
+def _check_types(row: Row) -> None:
+    if not isinstance(row.get("prompt", ""), str):
+        row["prompt"] = chats.as_chat("a prompt", row["prompt"], or_text=True)
+    if "messages" in row:
+        row["messages"] = chats.as_chat("'messages'", row["messages"])
+    for name in REPLIES:
+        if name in row:
+            row[name] = chats.as_reply(name, row[name])
+    if "references" in row:
+        row["references"] = as_texts("references", row["references"])
+
+
+def _from_several_replies(row: Row) -> None:
+    if isinstance(row.get("completion"), list):
+        turns = row.pop("completion")
+        row["messages"] = chats.after_prompt(row.get("prompt"), turns)
+        if "prompt" in row and turns[0]["role"] == "assistant":
+            row["completion"] = turns[0]["content"]  # the reply to the row's own prompt
+
+
+def _from_text_pair(row: Row) -> None:
+    if "prompt" not in row and "chosen" in row and "rejected" in row:
+        row["prompt"], row["chosen"], row["rejected"] = split_texts(row["chosen"], row["rejected"])

@@ -6,7 +6,7 @@ from pathlib import Path
 from onetrunk.errors import UsageError
 from onetrunk.rows.config import SetConfig, Source, is_dataset
 from onetrunk.rows.files import read_file
-from onetrunk.rows.folders import declares_configs, is_saved_dataset, plain_splits
+from onetrunk.rows.folders import declared_splits, declares_configs, is_saved_dataset, plain_splits
 from onetrunk.rows.names import looks_like_hub_id
 from onetrunk.rows.sets import load_saved, load_set, splits_of
 from onetrunk.rows.splits import Splits
@@ -45,7 +45,7 @@ def _open_named(key: str, source: SetConfig) -> Splits:
     _refuse(key, source, "a local folder", "revision")
     is_saved = is_saved_dataset(path)
     if not is_saved and declares_configs(path):
-        return load_set(key, source)
+        return declared_splits(key, source)
     _refuse(key, source, "a folder without configs in a README.md", "config")
     return load_saved(key, path) if is_saved else plain_splits(key, path)
 

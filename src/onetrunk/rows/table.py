@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Literal, overload
+from typing import Any, overload
 
 from onetrunk.errors import UsageError, suggest
 from onetrunk.rows.columns import ABSENT, as_texts, column_paths, look_up
@@ -72,13 +72,6 @@ class Rows(Sequence[Row]):
             except UsageError as error:
                 raise UsageError(f"{self._store.place(index)}: {error}") from error
             yield row
-
-
-def demonstration_kind(row: Row) -> Literal["messages", "completion", "text"]:
-    """What there is to learn from a row that was read for "demonstrations"."""
-    if "messages" in row:
-        return "messages"
-    return "completion" if "prompt" in row and "completion" in row else "text"
 
 
 def references_of(row: Row, column: str | None = None) -> list[str]:
