@@ -20,6 +20,7 @@ def run(workload: Workload, prompts: list[str], steps: int, folder: Path) -> lis
                 "train": prompts,
                 "max_prompt_tokens": workload.prompt_tokens,
                 "truncate": "end",
+                "held_out": 0,
             },
             "method": {
                 "name": "ppo",

@@ -24,6 +24,11 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def _with_a_token_cache_of_its_own(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("ONETRUNK_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
 @pytest.fixture
 def all_threads():
     torch.set_num_threads(_THREADS)
@@ -39,6 +44,7 @@ def saved_model(tmp_path_factory):
         model = tiny.model(family, **changes)
         model.save_pretrained(folder)
         wrap = "$A </s>" if model.config.is_encoder_decoder else "<s> $A"
+        wrap = "<s> $A </s>" if family in tiny.ENCODERS else wrap
         tiny.tokenizer(wrap).save_pretrained(folder)
         return str(folder)
 
@@ -59,11 +65,30 @@ def make_config(saved_model):
             "optimizer": {"lr": 1e-3},
             "run": {"steps": 3},
         }
-        names = {**defaults, **sections}
-        merged = {name: {**defaults.get(name, {}), **sections.get(name, {})} for name in names}
-        return {**merged, "rewards": list(rewards)}
+        return {**merged(defaults, sections), "rewards": list(rewards)}
 
     return make
+
+
+@pytest.fixture
+def make_offline(saved_model):
+    """A small `sft` or `reward` job."""
+
+    def make(method, family="gpt2", way="full", rewards=(), **sections):
+        defaults = {
+            "model": {"name": saved_model(family), **tiny.WAYS[way]},
+            "data": {"train": tiny.DEMONSTRATIONS if method == "sft" else tiny.PAIRS},
+            "method": {"name": method},
+            "optimizer": {"lr": 1e-3},
+        }
+        return {**merged(defaults, sections), "rewards": list(rewards)}
+
+    return make
+
+
+def merged(defaults, sections):
+    names = {**defaults, **sections}
+    return {name: {**defaults.get(name, {}), **sections.get(name, {})} for name in names}
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ def step(trainer):
 
 
 def network(trainer):
-    return trainer._trunk.network
+    return trainer._training.trainee.network
 
 
 def weights(trainer):
@@ -21,6 +21,7 @@ def weights(trainer):
 @torch.no_grad()
 def rescored(trainer, sequences, **options):
     temperature = trainer.config.generation.temperature
+    options.setdefault("values", not options.get("reference"))
     return network(trainer)(Scoring(sequences, temperature, head_tokens=7, **options))
 
 
@@ -33,7 +34,7 @@ def perturb(trainer, scale=0.05):
             parameter += scale * torch.randn(parameter.shape, generator=generator).to(parameter)
 
 
-def first_gradient(trainer, rollouts):
+def first_gradient(trainer, rollouts=None):
     """What the optimizer is given for the first batch of an update."""
     seen = []
 
@@ -41,6 +42,6 @@ def first_gradient(trainer, rollouts):
         named = network(trainer).named_parameters()
         seen.append({name: p.grad.clone() for name, p in named if p.grad is not None})
 
-    with trainer._engine._optimizer.register_step_pre_hook(note):
-        trainer.update(rollouts, trainer.score(rollouts))
+    with trainer._training.trainee.engine._optimizer.register_step_pre_hook(note):
+        trainer.update(rollouts)
     return seen[0]

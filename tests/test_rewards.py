@@ -16,14 +16,15 @@ from onetrunk import UsageError
 from onetrunk.rewards.config import RewardConfig
 from onetrunk.rewards.samples import Samples
 from onetrunk.rewards.scorer import Scorer
+from reading import rows_of
 
 ROWS = [{"prompt": "a long prompt", "answer": 1}, {"prompt": "so", "answer": 2}]
-SAMPLES = Samples(ROWS, [" x", " y and"], [[7, 8, 9], [7]])
+SAMPLES = Samples(ROWS, [" x", " y and"], [[7, 8, 9], [7]], 3)
 
 
 def scorer(*entries, batch_tokens=1000):
     configs = TypeAdapter(list[RewardConfig]).validate_python(entries)
-    return Scorer(configs, [ROWS], torch.device("cpu"), batch_tokens)
+    return Scorer(configs, [rows_of(ROWS)], torch.device("cpu"), batch_tokens)
 
 
 def test_a_function_gets_each_samples_own_columns_and_raw_prompt(make_trainer):
@@ -51,7 +52,7 @@ def test_chat_rows_give_messages_that_are_safe_to_edit():
 
     question = {"role": "user", "content": "hi"}
     rows = [{"prompt": [question]}]
-    scorer(reward)(Samples(rows, ["oh"], [[7]]))
+    scorer(reward)(Samples(rows, ["oh"], [[7]], 1))
     assert rows == [{"prompt": [question]}]
 
 
@@ -163,16 +164,16 @@ def test_a_one_output_model_gives_its_raw_score_of_the_templated_text():
 
 def test_a_classifier_reads_a_chat_in_its_own_chat_template():
     logits = save_classifier("decoder", ["score"])
-    samples = Samples([{"prompt": [{"role": "user", "content": "hi"}]}], ["oh"], [[7]])
+    samples = Samples([{"prompt": [{"role": "user", "content": "hi"}]}], ["oh"], [[7]], 1)
     assert_close(scorer({"model": "judge"})(samples).total, logits("<user>hi</s><assistant>oh"))
 
 
 @pytest.mark.parametrize("kind", ["encoder", "roberta"])
 def test_a_text_beyond_the_classifiers_context_keeps_its_end(kind, caplog):
     logits = save_classifier(kind, ["score"])
-    scores = scorer({"model": "judge"})(Samples([{"prompt": "a" * 50}], ["end"], [[7]]))
+    scores = scorer({"model": "judge"})(Samples([{"prompt": "a" * 50}], ["end"], [[7]], 1))
     assert_close(scores.total, logits("a" * 27 + "end"))
-    assert "reads the last 32 tokens" in caplog.text
+    assert "shortens texts to its 32 tokens" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -146,7 +146,7 @@ def test_the_optimizer_is_adamw_with_every_setting_applied(make_trainer):
         method={"batch_size": 6, "update_epochs": 1},
         optimizer={"lr": 0.02, "warmup_steps": 1, **settings},
     )
-    assert trainer._engine._optimizer.defaults["fused"]
+    assert trainer._training.trainee.engine._optimizer.defaults["fused"]
     expected, moments = weights(trainer), {}
     for count, lr in [(1, 0.01), (2, 0.02)]:
         for name, gradient in first_gradient(trainer, trainer.generate()).items():

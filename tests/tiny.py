@@ -7,6 +7,7 @@ from tokenizers import Tokenizer, decoders, models, processors
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForMaskedLM,
     AutoModelForSeq2SeqLM,
     PreTrainedTokenizerFast,
 )
@@ -96,6 +97,8 @@ OTHER_FAMILIES = {
     "pegasus": _BART,
 }
 
+ENCODERS = {"bert": _MLP, "roberta": _MLP, "distilbert": {**_DECODER, "hidden_dim": 64}}
+
 WAYS = {"full": {}, "top_layers": {"top_layers": 1}, "lora": {"lora": {"rank": 4}}}
 
 PROMPTS = [
@@ -105,6 +108,12 @@ PROMPTS = [
     "one, two, three, four, five.",
     "so long",
     "it was a dark night",
+]
+_REPLIES = [" a very long reply that goes on", " no", " it is", " six", " so so", " and a cold one"]
+DEMONSTRATIONS = [{"prompt": p, "completion": c} for p, c in zip(PROMPTS, _REPLIES, strict=True)]
+PAIRS = [
+    {"prompt": prompt, "chosen": chosen, "rejected": rejected}
+    for prompt, chosen, rejected in zip(PROMPTS, _REPLIES, reversed(_REPLIES), strict=True)
 ]
 
 
@@ -125,11 +134,13 @@ def tokenizer(wrap="<s> $A", tokens=TOKENS, **options):
 
 def config(family, **changes):
     ids = {"pad_token_id": PAD, "eos_token_id": EOS, "bos_token_id": BOS}
-    sizes = {**FAMILIES, **OTHER_FAMILIES}[family]
+    sizes = {**FAMILIES, **OTHER_FAMILIES, **ENCODERS}[family]
     return AutoConfig.for_model(family, **{"vocab_size": VOCABULARY, **ids, **sizes, **changes})
 
 
 def auto_class(model_config):
+    if model_config.model_type in ENCODERS:
+        return AutoModelForMaskedLM
     return AutoModelForSeq2SeqLM if model_config.is_encoder_decoder else AutoModelForCausalLM
 
 

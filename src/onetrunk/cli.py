@@ -1,8 +1,11 @@
 """The command line. Nothing heavy is imported until a command runs."""
 
+import json
 import os
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Annotated
 
 from cyclopts import App, CycloptsError, Parameter
@@ -11,6 +14,8 @@ from onetrunk import recipes
 from onetrunk.errors import UsageError
 
 app = App(name="onetrunk", help="RLHF for Hugging Face models.", result_action="return_none")
+
+Changes = Annotated[tuple[str, ...], Parameter(name="--set", show=False)]
 
 
 @app.command
@@ -24,14 +29,101 @@ def train(config: str, /, *overrides: Annotated[str, Parameter(allow_leading_hyp
     overrides
         Keys to change, such as `--optimizer.lr 3e-5 --run.dir runs/mine`.
     """
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     from onetrunk.config.reading import load_config
 
     checked = load_config(config, overrides)  # before the slower import below
     from onetrunk import loop
 
     loop.train(checked)
+
+
+@app.command(name="eval")
+def evaluate(
+    *models: str,
+    data: str,
+    split: str | None = None,
+    config: str | None = None,
+    metrics: str | None = None,
+    checkpoint: str | None = None,
+    samples: Path | None = None,
+    as_json: Annotated[bool, Parameter(name="--json", negative="")] = False,
+    changes: Changes = (),
+) -> None:
+    """Compare runs or models on the same rows.
+
+    Rewards, metrics and generation settings come from the runs. Flags change them, as in
+    `--rewards.0.model runs/reward-1 --generation.beams 4`.
+
+    Parameters
+    ----------
+    models
+        Run folders, model folders or hub ids. The first is the baseline for the others.
+    data
+        A file, a folder or a hub id.
+    split
+        The split to read; by default the validation split.
+    config
+        The config of a hub set that has several.
+    metrics
+        Names with commas between, such as `rougeL,bleu`.
+    checkpoint
+        Which of a run's models: `model` (the last) or `best`.
+    samples
+        Write every completion and its scores to this new JSON Lines file.
+    as_json
+        Print the figures as JSON.
+    """
+    if not models:
+        raise UsageError("Name a run or a model: onetrunk eval MODEL... --data FILE.")
+    if samples is not None and (samples.exists() or not samples.parent.is_dir()):
+        raise UsageError(f"--samples: {samples} should be a new file in a folder that exists.")
+    from onetrunk.display.comparison import show_comparison
+    from onetrunk.using.compare import compare
+
+    source = {"name": data, "split": split, "config": config} if split or config else data
+    named = [] if metrics is None else [f"evaluation.metrics=[{metrics.strip('[]')}]"]
+    comparison = compare(models, source, checkpoint, [*named, *changes])
+    if as_json:
+        print(json.dumps(comparison.report(), indent=2))
+    else:
+        show_comparison(comparison.report())
+    if samples is not None:
+        comparison.write_samples(samples)
+
+
+@app.command
+def generate(
+    model: str,
+    /,
+    *prompts: str,
+    checkpoint: str | None = None,
+    chat: bool | None = None,
+    changes: Changes = (),
+) -> None:
+    """Try a run or a model.
+
+    A run's template and generation settings apply. Flags change them, as in
+    `--generation.temperature 0`.
+
+    Parameters
+    ----------
+    model
+        A run folder, a model folder or a hub id.
+    prompts
+        Each is answered on its own. With none, standard input is the prompt.
+    checkpoint
+        Which of a run's models: `model` (the last) or `best`.
+    chat
+        Send each prompt as a user's message. The default, if the model has a chat template.
+    """
+    if not prompts and sys.stdin.isatty():
+        raise UsageError("Give a prompt: onetrunk generate MODEL PROMPT...")
+    from onetrunk.display.console import harmless, plain_console, print_line
+    from onetrunk.using import generate as generating
+
+    texts = prompts or [sys.stdin.read().removesuffix("\n")]
+    completions = generating.generate(model, texts, checkpoint, chat, changes)
+    print_line(plain_console(), "\n\n".join(harmless(text).strip() for text in completions))
 
 
 @app.command(name="recipes")
@@ -47,11 +139,32 @@ def show_recipes(name: str | None = None, /) -> None:
         print(recipes.text(name), end="")
         return
     for known in recipes.names():
-        print(f"{known:<12} {recipes.summary(known)}")
+        print(f"{known:<14} {recipes.summary(known)}")
+
+
+def _with_keys_as_changes(arguments: Sequence[str]) -> Iterator[str]:
+    """The parser would take `--data.template` for a part of `--data`."""
+    remaining = iter(arguments)
+    for argument in remaining:
+        if argument == "--":
+            yield from (argument, *remaining)
+        elif not re.match(r"--(\w+\.|(rewards|generation)(=|$))", argument):
+            yield argument
+        elif "=" in argument:
+            yield f"--set={argument[2:]}"
+        elif (value := next(remaining, None)) is not None:
+            yield f"--set={argument[2:]}={value}"
+        else:
+            raise UsageError(f"{argument} needs a value.")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
+        if arguments[:1] in (["eval"], ["generate"]):
+            arguments = list(_with_keys_as_changes(arguments))
         app(arguments, exit_on_error=False, print_error=False)
     except (UsageError, CycloptsError) as error:
         print(f"error: {error}", file=sys.stderr)

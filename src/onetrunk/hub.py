@@ -1,12 +1,14 @@
 """Loading from the Hugging Face hub or from a folder, with failures a user can act on."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from torch import nn
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers.utils import logging
 
 from onetrunk.errors import UsageError
 
@@ -42,18 +44,46 @@ def load_tokenizer(key: str, name: str, **options: Any) -> PreTrainedTokenizerBa
     return tokenizer
 
 
-def load_weights(key: str, auto_class: Any, name: str, **options: Any) -> Any:
-    """The model in fp32. One that would be left with random weights in places is refused."""
-    with loading(key, name):
+def load_weights(
+    key: str, auto_class: Any, name: str | None, *, any_head: bool = False, **options: Any
+) -> tuple[Any, set[str]]:
+    """The model in fp32, and the names of the weights that are new.
+
+    Only with `any_head` may there be such weights, and only in the head.
+    """
+    with loading(key, name or "the model"), _quiet() if any_head else nullcontext():
         model, report = auto_class.from_pretrained(
-            name, dtype=torch.float32, output_loading_info=True, **options
+            name,
+            dtype=torch.float32,
+            output_loading_info=True,
+            **{"ignore_mismatched_sizes": any_head, **options},
         )
-    if missing := sorted(report["missing_keys"]):
+    new = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
+    head = head_weights(model) if any_head else {}
+    if missing := sorted(new.difference(head)):
         raise UsageError(
             f"{key}: {name!r} was not trained as a {type(model).__name__}: it has no weights for "
             f"{', '.join(missing[:3])}{' and others' if len(missing) > 3 else ''}."
         )
-    return model
+    return model, new
+
+
+def head_weights(model: Any) -> dict[str, nn.Parameter]:
+    """Those outside the backbone. BERT's pooler counts: many checkpoints have none."""
+    pooler = getattr(model.base_model, "pooler", None) or nn.Identity()
+    backbone = set(model.base_model.parameters()) - set(pooler.parameters())
+    return {name: weight for name, weight in model.named_parameters() if weight not in backbone}
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """transformers prints a table of alarms for a head that is new on purpose."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
 
 
 def part_config(config: Any, part: Part) -> Any:

@@ -5,17 +5,16 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from onetrunk.config.reading import ConfigLike
-from onetrunk.display import Display
-from onetrunk.run_folder import RunFolder
+from onetrunk.config.reading import ConfigLike, load_config
+from onetrunk.display.progress import Display
+from onetrunk.evaluation.result import Evaluation
+from onetrunk.run_folder import RunFolder, require_unused
 from onetrunk.runtime.memory import peak_bytes
-from onetrunk.summary import Evaluation, readable
-from onetrunk.trainer import Trainer
+from onetrunk.training.base import Training
+from onetrunk.training.start import start_training
 from onetrunk.types import Metrics
 
 logger = logging.getLogger(__name__)
-
-_SAMPLES_A_STEP = 4
 
 
 @dataclass(frozen=True)
@@ -26,57 +25,62 @@ class Run:
 
 def train(config: ConfigLike) -> Run:
     """Trains as a Config, a dict, a YAML file or the name of a recipe says."""
-    trainer = Trainer(config)
-    folder = RunFolder.create(trainer.config)
+    config = load_config(config)
+    require_unused(config.run.dir)
+    training = start_training(config)
+    folder = RunFolder.create(config)
     try:
-        return _run(trainer, folder)
+        return _run(training, folder)
     except BaseException:
-        if trainer.step == 0:
+        if training.step == 0:
             folder.discard()
         else:
             # A reward that fails late, or Ctrl-C, must not cost the training.
-            saved = trainer.save(folder.model)
-            logger.warning(f"Stopped after step {trainer.step}. Saved the model to {saved}")
+            training.save(folder.model)
+            logger.warning(f"Stopped after step {training.step}. Saved the model to {folder.model}")
         raise
 
 
-def _run(trainer: Trainer, folder: RunFolder) -> Run:
-    run, history = trainer.config.run, []
-    has_eval = trainer.config.data.eval is not None
-    with Display(run.steps) as display:
-        display.started(trainer.model, str(trainer.device), trainer.fast_paths)
-        before = after = _evaluate(trainer, folder) if has_eval else None
-        while trainer.step < run.steps:
-            metrics = _step(trainer, folder)
-            if before is not None and trainer.step == 1:
+def _run(training: Training, folder: RunFolder) -> Run:
+    config, best, steps, history = training.config, training.best, training.steps, []
+    before = after = None
+    with Display(steps) as display:
+        display.started(training.trainee.model, str(training.device), training.trainee.fast_paths)
+        if best is not None and config.evaluation.before_training:
+            before = _evaluate(training, folder)
+            best.figure(before)  # a wrong name should not wait for the end of training
+        while training.step < steps:
+            metrics = _step(training, folder)
+            if before is not None and training.step == 1:
                 metrics |= {k.replace("/", "/initial/", 1): v for k, v in before.metrics.items()}
-            is_due = trainer.step == run.steps or trainer.step % (run.eval_every or run.steps) == 0
-            if has_eval and is_due:
-                after = _evaluate(trainer, folder)
+            is_due = training.step == steps or training.step % (config.run.eval_every or steps) == 0
+            if best is not None and is_due:
+                after = _evaluate(training, folder)
                 metrics |= after.metrics
+                if best.is_beaten_by(after):
+                    training.save(folder.best)
+                    folder.log_best({"step": training.step, "by": best.name, **after.metrics})
             folder.log_metrics(metrics)
             display.stepped(metrics)
             history.append(metrics)
-    display.finished(before, after, trainer.save(folder.model))
+    training.save(folder.model)
+    display.finished(before, after, folder.model)
     return Run(folder.path, history)
 
 
-def _step(trainer: Trainer, folder: RunFolder) -> Metrics:
+def _step(training: Training, folder: RunFolder) -> Metrics:
     start = time.perf_counter()
-    rollouts = trainer.generate()
-    scores = trainer.score(rollouts)
-    metrics = trainer.update(rollouts, scores)
+    metrics, tokens, samples = training.advance()
     seconds = time.perf_counter() - start
-    samples = readable(rollouts, scores)[:_SAMPLES_A_STEP]
-    folder.log_samples({"step": trainer.step, "split": "train", **sample} for sample in samples)
+    folder.log_samples({"step": training.step, "split": "train", **sample} for sample in samples)
     return metrics | {
         "seconds": seconds,
-        "tokens_per_second": sum(map(len, rollouts.completion_ids)) / seconds,
-        "peak_memory_bytes": peak_bytes(trainer.device),
+        "tokens_per_second": tokens / seconds,
+        "peak_memory_bytes": peak_bytes(training.device),
     }
 
 
-def _evaluate(trainer: Trainer, folder: RunFolder) -> Evaluation:
-    evaluation = trainer.evaluate()
-    folder.log_samples({"step": trainer.step, "split": "eval", **s} for s in evaluation.samples)
+def _evaluate(training: Training, folder: RunFolder) -> Evaluation:
+    evaluation = training.evaluate()
+    folder.log_samples({"step": training.step, "split": "eval", **s} for s in evaluation.samples)
     return evaluation

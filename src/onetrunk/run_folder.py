@@ -12,7 +12,7 @@ from onetrunk.config.schema import Config
 from onetrunk.config.writing import write_config
 from onetrunk.errors import UsageError
 
-_CONTENTS = ("config.yaml", "metrics.jsonl", "samples.jsonl", "model", "data")
+_CONTENTS = ("config.yaml", "metrics.jsonl", "samples.jsonl", "model", "best", "data")
 
 
 def require_unused(folder: Path | None) -> None:
@@ -27,6 +27,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.model = path / "model"
+        self.best = path / "best"
 
     @classmethod
     def create(cls, config: Config) -> Self:
@@ -42,9 +43,11 @@ class RunFolder:
         return cls(path)
 
     def log_metrics(self, metrics: Mapping[str, float]) -> None:
-        # JSON has no NaN.
-        finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        self._append("metrics.jsonl", [finite])
+        self._append("metrics.jsonl", [_finite(metrics)])
+
+    def log_best(self, record: Mapping[str, Any]) -> None:
+        text = json.dumps(_finite(record), indent=2)
+        (self.best / "evaluation.json").write_text(f"{text}\n", encoding="utf-8")
 
     def log_samples(self, samples: Iterable[Mapping[str, Any]]) -> None:
         self._append("samples.jsonl", samples)
@@ -62,6 +65,14 @@ class RunFolder:
         with (self.path / name).open("a", encoding="utf-8") as file:
             for record in records:
                 file.write(json.dumps(record, ensure_ascii=False, default=str) + "\n")
+
+
+def _finite(record: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN."""
+    return {
+        name: None if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in record.items()
+    }
 
 
 def _next_free(parent: Path, stem: str) -> Path:

@@ -31,6 +31,25 @@ class Prompt(NamedTuple):
     ids: Ids
 
 
+class Text(NamedTuple):
+    """One sequence of an offline method. A classifier's text is all `prompt`."""
+
+    prompt: Ids
+    response: Ids
+    given: Ids  # the response's slots that carry no loss, such as a user's later turns
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.response)
+
+    @property
+    def labels(self) -> int:
+        return len(self.response) - len(self.given)
+
+
+Example = list[Text]  # what one row becomes, such as the two sides of a pair
+
+
 class SetCodec(Protocol):
     """A compact form for the sets of tokens that could be drawn."""
 
@@ -60,10 +79,20 @@ class Sequences:
     mask: Mask
     allowed: AllowedSets | None = None
     frozen: list[FrozenStates] | None = None
+    given: list[Ids] | None = None  # slots that are read but not scored; the mask lacks them
 
     @property
     def lengths(self) -> list[int]:
         return [len(p) + len(r) for p, r in zip(self.prompts, self.responses, strict=True)]
+
+    @property
+    def slots(self) -> list[Ids]:
+        """Those that are scored, for each response."""
+        given = self.given or [[] for _ in self.responses]
+        return [
+            sorted(set(range(len(response))).difference(left_out))
+            for response, left_out in zip(self.responses, given, strict=True)
+        ]
 
     def select(self, rows: list[int]) -> Self:
         return type(self)(
@@ -72,6 +101,7 @@ class Sequences:
             self.mask[rows],
             self.allowed and self.allowed._replace(packed=self.allowed.packed[rows]),
             self.frozen and [self.frozen[row] for row in rows],
+            self.given and [self.given[row] for row in rows],
         )
 
 

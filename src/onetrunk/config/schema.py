@@ -1,47 +1,139 @@
 """The whole config. Each section is defined beside the code that it governs."""
 
+from collections.abc import Mapping
+from functools import reduce
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, Field, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    Discriminator,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    Tag,
+    ValidationError,
+    model_validator,
+)
 
 from onetrunk.data.config import DataConfig
 from onetrunk.decode.config import GenerationConfig
+from onetrunk.evaluation.config import EvaluationConfig, is_perplexity
+from onetrunk.methods.base import MethodConfig, OnlineConfig
 from onetrunk.methods.ppo import PPOConfig
+from onetrunk.methods.reward import RewardModellingConfig
+from onetrunk.methods.sft import SFTConfig
 from onetrunk.model.config import ModelConfig
 from onetrunk.rewards.config import RewardConfig
 from onetrunk.runtime.config import MemoryConfig, OptimizerConfig
 from onetrunk.section import Section
 
-_DEFAULT_LR = {"full": 1e-5, "top_layers": 3e-5, "lora": 1e-4}
+METHODS: dict[str, type[MethodConfig]] = {
+    "sft": SFTConfig,
+    "reward": RewardModellingConfig,
+    "ppo": PPOConfig,
+}
+
+
+def _method_tag(method: Any) -> str:
+    return f"<{method.get('name') if isinstance(method, Mapping) else getattr(method, 'name', '')}>"
+
+
+Method = Annotated[
+    Annotated[SFTConfig, Tag("<sft>")]
+    | Annotated[RewardModellingConfig, Tag("<reward>")]
+    | Annotated[PPOConfig, Tag("<ppo>")],
+    Discriminator(
+        _method_tag,
+        custom_error_type="method_name",
+        custom_error_message=f"should be a section whose name is one of {', '.join(METHODS)}",
+    ),
+]
 
 
 class RunConfig(Section):
     dir: Annotated[Path, AfterValidator(Path.expanduser)] | None = None  # a new folder under runs/
-    steps: PositiveInt = 100
+    steps: PositiveInt | None = None  # by the method
+    epochs: PositiveFloat | None = None
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
-    eval_every: PositiveInt | None = None  # there is always one before and one after training
+    eval_every: PositiveInt | None = None  # there is always one after training
 
 
-class Config(Section):
-    model: ModelConfig
+class Settings(Section):
+    """The sections that using a model needs as much as training it."""
+
     data: DataConfig
-    method: PPOConfig
-    rewards: Annotated[list[RewardConfig], Field(min_length=1)]
+    rewards: list[RewardConfig] = []
     generation: GenerationConfig = GenerationConfig()
-    optimizer: OptimizerConfig = OptimizerConfig()
+    evaluation: EvaluationConfig = EvaluationConfig()
     memory: MemoryConfig = MemoryConfig()
-    run: RunConfig = RunConfig()
-
-    @model_validator(mode="after")
-    def _has_data_to_evaluate(self) -> Self:
-        if self.run.eval_every is not None and self.data.eval is None:
-            raise ValueError("run.eval_every needs held-out prompts in data.eval")
-        return self
 
     @property
-    def learning_rate(self) -> float:
-        if self.optimizer.lr is not None:
-            return self.optimizer.lr
-        model = self.model
-        return _DEFAULT_LR["lora" if model.lora else "top_layers" if model.top_layers else "full"]
+    def evaluation_generation(self) -> GenerationConfig:
+        return self.evaluation.generation.applied_to(self.generation)
+
+    @model_validator(mode="after")
+    def _evaluation_can_generate(self) -> Self:
+        try:
+            self.evaluation.generation.applied_to(self.generation)
+        except ValidationError as error:
+            raise ValueError(
+                f"evaluation.generation: {error.errors()[0]['ctx']['error']}"
+            ) from None
+        return self
+
+    def is_set(self, key: str) -> bool:
+        """Whether a dotted key differs from its default."""
+        *sections, name = key.split(".")
+        section: Any = reduce(getattr, sections, self)
+        return _values(getattr(section, name)) != _values(type(section).model_fields[name].default)
+
+
+class Config(Settings):
+    model: ModelConfig
+    method: Method
+    optimizer: OptimizerConfig = OptimizerConfig()
+    run: RunConfig = RunConfig()
+
+    @property
+    def resolved_optimizer(self) -> OptimizerConfig:
+        """With the method's own defaults filled in."""
+        lr = self.method.default_lr[self.model.way_of_training]
+        defaults = {"lr": lr, "schedule": self.method.default_schedule}
+        unset = {key: v for key, v in defaults.items() if getattr(self.optimizer, key) is None}
+        return self.optimizer.model_copy(update=unset)
+
+    @model_validator(mode="after")
+    def _method_uses_every_key(self) -> Self:
+        for key in self.method.unused_keys:
+            if self.is_set(key):
+                takers = [name for name, kind in METHODS.items() if key not in kind.unused_keys]
+                raise ValueError(f"{key}: {for_other_methods(self.method.name, takers)}")
+        return self
+
+    @model_validator(mode="after")
+    def _online_method_can_sample(self) -> Self:
+        if not isinstance(self.method, OnlineConfig):
+            return self
+        if not self.rewards:
+            raise ValueError(f"rewards: {self.method.name} needs at least one reward")
+        if self.generation.temperature == 0:
+            raise ValueError(
+                f"generation.temperature: {self.method.name} learns from samples, so it has to be "
+                "above 0. Greedy decoding and beams belong in evaluation.generation"
+            )
+        reads_completions = any(map(is_perplexity, self.evaluation.metrics))
+        if self.data.max_completion_tokens is not None and not reads_completions:
+            raise ValueError(
+                "data.max_completion_tokens: it shortens the data's completions, which "
+                f"{self.method.name} does not learn from. Use generation.max_new_tokens"
+            )
+        return self
+
+
+def for_other_methods(method: str, takers: list[str]) -> str:
+    return f"{method} does not take this key. It is for: {', '.join(takers)}"
+
+
+def _values(value: Any) -> Any:
+    return dict(value) if isinstance(value, Section) else value

@@ -10,15 +10,23 @@ import yaml
 
 from onetrunk.config.schema import Config
 from onetrunk.errors import UsageError
+from onetrunk.rows.config import is_dataset
 from onetrunk.section import Section
 
 _PLACEHOLDER = "python_object"
+_ORDER = (
+    *("model", "data", "method", "generation", "rewards"),
+    *("evaluation", "optimizer", "memory", "run"),
+)
 
 
 def write_config(config: Config, folder: Path) -> None:
     """Writes `config.yaml` with every default filled in. Rows given in Python go beside it."""
-    plain = {key: _plain(section) for key, section in config}
-    plain["optimizer"]["lr"] = config.learning_rate
+    sections = dict(config) | {"optimizer": config.resolved_optimizer}
+    plain = {key: _plain(sections[key]) for key in _ORDER}
+    for key in config.method.unused_keys:
+        section, _, name = key.rpartition(".")
+        del (plain[section] if section else plain)[name]
     plain["model"]["load_kwargs"].pop("token", None)  # run folders get shared
     for split in ("train", "eval"):
         if isinstance(rows := plain["data"][split], list):
@@ -34,6 +42,8 @@ def write_config(config: Config, folder: Path) -> None:
 
 
 def _plain(value: Any) -> Any:
+    if is_dataset(value):  # it may be far too large to copy
+        return {_PLACEHOLDER: "a dataset"}
     if isinstance(value, Section):
         value = dict(sorted(value, key=lambda item: item[0] != "name"))
     if isinstance(value, dict):
@@ -59,6 +69,10 @@ def _import_path(value: Any) -> str | None:
         return None
     is_loose_file = not module.__package__ and getattr(module, "__file__", None)
     return f"{module.__file__ if is_loose_file else module.__name__}:{name}"
+
+
+def holds_placeholder(entry: dict[str, Any]) -> bool:
+    return any(isinstance(value, dict) and _PLACEHOLDER in value for value in entry.values())
 
 
 def refuse_placeholders(value: Any, path: tuple[str, ...] = ()) -> None:

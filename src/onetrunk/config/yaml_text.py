@@ -1,5 +1,6 @@
 """YAML to values."""
 
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -29,3 +30,13 @@ def parse_yaml(place: str, content: str | bytes) -> Any:
         raise UsageError(f"{place}{line}: not valid YAML: {error.problem}.") from error
     except yaml.YAMLError as error:
         raise UsageError(f"{place} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def read_sections(path: Path) -> dict[str, Any]:
+    try:
+        raw = parse_yaml(str(path), path.read_bytes())
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
+    if not isinstance(raw, dict):
+        raise UsageError(f"{path} should hold the sections model, data and method.")
+    return raw

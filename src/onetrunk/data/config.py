@@ -1,33 +1,22 @@
 """The `data` section."""
 
-import os
-from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal
+from typing import Literal
 
-from pydantic import PlainValidator, PositiveInt, field_validator
+from pydantic import PositiveInt, field_validator
 
+from onetrunk.rows.config import RowsConfig
 from onetrunk.section import Section
 from onetrunk.template import Template
 
-
-def _source(value: Any) -> str | list[Any]:
-    if isinstance(value, str | os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, Iterable) and not isinstance(value, Mapping | bytes):
-        return list(value)
-    raise ValueError("should be the path of a JSON Lines file, or a list of prompts or rows")
-
-
-Source = Annotated[str | list[Any], PlainValidator(_source)]
 Side = Literal["start", "middle", "end"]
 
 
-class DataConfig(Section):
-    train: Source
-    eval: Source | None = None
-    columns: dict[Literal["prompt"], str] = {}
+class TextFormat(Section):
+    """How a row is written out for a model. A reward model keeps its own."""
+
     template: str | None = None
     max_prompt_tokens: PositiveInt | None = None
+    max_completion_tokens: PositiveInt | None = None
     truncate: Side | Literal["auto"] = "auto"
 
     @field_validator("template")
@@ -43,3 +32,10 @@ class DataConfig(Section):
             return self.truncate
         # Without a template, the instruction and the closing cue are at the ends of the prompt.
         return "middle" if self.template is None else "end"
+
+    def format_keys(self) -> dict[str, object]:
+        return {key: getattr(self, key) for key in TextFormat.model_fields}
+
+
+class DataConfig(TextFormat, RowsConfig):
+    cache: bool = True

@@ -1,7 +1,8 @@
-"""Which prompts a step samples, and which rollouts an optimizer step sees."""
+"""Which rows a step takes, and which rollouts an optimizer step sees."""
 
 from collections.abc import Iterator
 from functools import lru_cache
+from math import ceil
 
 from onetrunk.ops.randomness import Stream, permutation
 
@@ -10,6 +11,12 @@ def prompts_for_step(size: int, count: int, seed: int, step: int) -> list[int]:
     """`count` indices. Every prompt is used once, in shuffled order, before any is used again."""
     draws = range((step - 1) * count, step * count)
     return [_shuffled(size, seed, draw // size)[draw % size] for draw in draws]
+
+
+def rows_for_step(size: int, batch_size: int, seed: int, step: int) -> list[int]:
+    """An offline step's indices. An epoch has every row once, so its last batch may be short."""
+    epoch, batch = divmod(step - 1, ceil(size / batch_size))
+    return _shuffled(size, seed, epoch)[batch * batch_size : (batch + 1) * batch_size]
 
 
 @lru_cache(maxsize=2)

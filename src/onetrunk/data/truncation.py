@@ -3,38 +3,55 @@
 from bisect import bisect_right
 from collections.abc import Callable
 from functools import cache
+from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
 from onetrunk.data.config import Side
+from onetrunk.errors import UsageError
 from onetrunk.types import Ids
 
 
-def shorten_to_fit(
+class Fitted(NamedTuple):
+    fields: list[str]
+    ids: Ids
+
+
+def fit(
     fields: list[str],
     encode: Callable[[list[str]], Ids],
-    limit: int,
+    limit: int | None,
     side: Side,
     tokenizer: PreTrainedTokenizerBase,
-) -> Ids | None:
-    """Cuts the longest fields until `encode` gives at most `limit` ids; None if none would remain.
+) -> Fitted:
+    """Cuts the longest fields until `encode` gives at most `limit` ids.
 
     The whole prompt is encoded again after a cut, so its ids are those of a real text.
     """
+    ids = encode(fields)
+    if limit is None or len(ids) <= limit:
+        return Fitted(fields, ids)
     edges = [_token_edges(field, tokenizer) for field in fields]
 
     @cache
-    def capped(cap: int) -> Ids:
-        return encode([_cut(text, at, cap, side) for text, at in zip(fields, edges, strict=True)])
+    def capped(cap: int) -> Fitted:
+        shorter = [_cut(text, at, cap, side) for text, at in zip(fields, edges, strict=True)]
+        return Fitted(shorter, encode(shorter))
 
     # A lone field fits in what the rest leaves, which saves the search for most prompts.
-    room = limit - len(capped(1)) + 1
+    room = limit - len(capped(1).ids) + 1
     if room < 1:
-        return None
-    if len(capped(room)) == limit:
+        raise UsageError(
+            f"the template or the chat markers leave no room for the prompt in {limit} tokens. "
+            "Raise data.max_prompt_tokens, or shorten the template."
+        )
+    if len(capped(room).ids) == limit:
         return capped(room)
-    caps = range(1, limit + 1)
-    return capped(bisect_right(caps, limit, key=lambda cap: len(capped(cap))))
+    return capped(bisect_right(range(1, limit + 1), limit, key=lambda cap: len(capped(cap).ids)))
+
+
+def first_tokens(text: str, count: int, tokenizer: PreTrainedTokenizerBase) -> str:
+    return _cut(text, _token_edges(text, tokenizer), count, "end")
 
 
 def _token_edges(text: str, tokenizer: PreTrainedTokenizerBase) -> list[int]:

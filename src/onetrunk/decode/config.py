@@ -1,20 +1,26 @@
 """The `generation` section."""
 
-from typing import Annotated, Self
+from collections.abc import Generator
+from typing import Annotated, Any, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from onetrunk.section import Section
+
+Mass = Annotated[float, Field(gt=0, le=1)]
+StopString = Annotated[str, Field(min_length=1)]
 
 
 class GenerationConfig(Section):
     max_new_tokens: PositiveInt = 48
     min_new_tokens: NonNegativeInt = 0
-    temperature: PositiveFloat = 1.0
+    temperature: NonNegativeFloat = 1.0  # 0 takes the likeliest token
     top_k: PositiveInt | None = None
-    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
-    stop: list[Annotated[str, Field(min_length=1)]] = []
+    top_p: Mass | None = None
+    stop: list[StopString] = []
     stop_ids: list[NonNegativeInt] = []
+    beams: PositiveInt = 1
+    length_penalty: float = 1.0  # a finished beam's log-prob is divided by its length to this power
 
     @model_validator(mode="after")
     def _minimum_is_reachable(self) -> Self:
@@ -24,3 +30,41 @@ class GenerationConfig(Section):
                 f"({self.max_new_tokens})"
             )
         return self
+
+    @model_validator(mode="after")
+    def _options_apply(self) -> Self:
+        if self.beams > 1 and self.temperature > 0:
+            raise ValueError("beam search does not sample, so it needs temperature: 0")
+        if self.temperature == 0 and (self.top_k or self.top_p):
+            raise ValueError("top_k and top_p restrict sampling, and temperature 0 does not sample")
+        if self.beams == 1 and self.length_penalty != 1:
+            raise ValueError("length_penalty ranks beams, so it needs beams above 1")
+        return self
+
+
+class GenerationChanges(Section):
+    """The keys that evaluation sets otherwise. The rest are those of `generation`."""
+
+    max_new_tokens: PositiveInt | None = None
+    min_new_tokens: NonNegativeInt | None = None
+    temperature: NonNegativeFloat | None = None
+    top_k: PositiveInt | None = None
+    top_p: Mass | None = None
+    stop: list[StopString] | None = None
+    stop_ids: list[NonNegativeInt] | None = None
+    beams: PositiveInt | None = None
+    length_penalty: float | None = None
+
+    def __iter__(self) -> Generator[tuple[str, Any], None, None]:
+        """Only the keys that were given, so that `top_k: null` turns top-k off, also in a copy."""
+        for key, value in super().__iter__():
+            if value is not None or key in self.model_fields_set & {"top_k", "top_p"}:
+                yield key, value
+
+    def applied_to(self, base: GenerationConfig) -> GenerationConfig:
+        implied: dict[str, Any] = {}
+        if self.temperature == 0 or (self.beams or 1) > 1:
+            implied = {"temperature": 0, "top_k": None, "top_p": None}
+        if self.temperature or self.beams == 1:
+            implied |= {"beams": 1, "length_penalty": 1}
+        return GenerationConfig(**dict(base) | implied | dict(self))

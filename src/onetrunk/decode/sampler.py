@@ -10,8 +10,8 @@ from onetrunk.decode.config import GenerationConfig
 from onetrunk.decode.restrictions import restrictions_for
 from onetrunk.decode.text import ResponseReader
 from onetrunk.model.decoding import Decoding
-from onetrunk.model.network import Forward
 from onetrunk.model.passes import NextToken, Prediction
+from onetrunk.model.root import Forward
 from onetrunk.ops.batching import length_mask, token_batches
 from onetrunk.ops.logprobs import entropy_of, tempered
 from onetrunk.ops.randomness import draw
@@ -101,14 +101,15 @@ class Sampler:
             keep = _compacted([not self._reader.has_ended(tape.responses[row]) for row in rows])
             if not keep:
                 return
-            decoding.advance(tokens, keep)
+            decoding.advance(tokens[keep], keep)
             rows = [rows[at] for at in keep]
 
     def _draw(
         self, prediction: Prediction, keys: Tensor, position: int
     ) -> tuple[Tensor, dict[str, Tensor]]:
         facts = {} if prediction.values is None else {"values": prediction.values}
-        logits = tempered(prediction.logits, self._config.temperature)
+        temperature = self._config.temperature
+        logits = tempered(prediction.logits, temperature or 1.0)
         logprobs = unrestricted = logits.log_softmax(-1)
         if self._restrictions is not None:
             for restrict in self._restrictions.steps:
@@ -116,7 +117,7 @@ class Sampler:
             facts["allowed"] = self._restrictions.codec.pack(logprobs > -inf)
             logprobs = logprobs.log_softmax(-1)
         probabilities = logprobs.exp()
-        tokens = draw(probabilities, keys, position)
+        tokens = draw(probabilities, keys, position) if temperature else logprobs.argmax(-1)
         facts["logprobs"] = logprobs.gather(1, tokens[:, None])[:, 0]
         facts["unrestricted"] = unrestricted.gather(1, tokens[:, None])[:, 0]
         facts["entropy"] = entropy_of(probabilities, logprobs)

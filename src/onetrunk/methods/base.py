@@ -1,13 +1,13 @@
-"""What the loop asks of a method that learns from its own samples."""
+"""What the loop asks of a method."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol, Self
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor
 
 from onetrunk.section import Section
-from onetrunk.types import Mask, Metrics, Outputs, PerToken, Rollouts, Scores
+from onetrunk.types import Example, Mask, Metrics, Outputs, PerToken, Rollouts, Scores
 
 # Tensors with a row for each rollout. The loop hands the loss those of one micro-batch.
 Targets = Mapping[str, Tensor]
@@ -19,7 +19,24 @@ def _default_batch_size(values: dict[str, Any]) -> int:
     return min(max(16 // group, 1) * group, values["rollouts"])
 
 
-class OnlineConfig(Section):
+class MethodConfig(Section):
+    # Keys of other sections that mean nothing to the method, and are therefore refused.
+    unused_keys: ClassVar[tuple[str, ...]] = ()
+    default_lr: ClassVar[dict[str, float]]  # by the way of training
+    default_schedule: ClassVar[str]
+
+
+class OfflineConfig(MethodConfig):
+    default_schedule = "linear"
+
+    batch_size: PositiveInt = 16
+
+
+class OnlineConfig(MethodConfig):
+    unused_keys = ("run.epochs",)
+    default_lr = {"full": 1e-5, "top_layers": 3e-5, "lora": 1e-4}
+    default_schedule = "constant"
+
     rollouts: PositiveInt = 64
     samples_per_prompt: PositiveInt = 1
     batch_size: PositiveInt = Field(default_factory=_default_batch_size)
@@ -72,3 +89,13 @@ class OnlineMethod(Protocol):
     def state_dict(self) -> dict[str, Any]: ...
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+
+class OfflineMethod(Protocol):
+    def pieces(self, batch: Sequence[Example]) -> Sequence[Example]:
+        """The batch as the smallest groups of texts that must share a micro-batch."""
+
+    def divisor(self, batch: Sequence[Example]) -> int:
+        """What the summed terms of one optimizer batch are divided by."""
+
+    def terms(self, model: Any, pieces: Sequence[Example]) -> Terms: ...

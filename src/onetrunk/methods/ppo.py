@@ -2,16 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveFloat
+from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 from torch import Tensor
 
 from onetrunk.methods.base import Experience, OnlineConfig, Targets, Terms
 from onetrunk.methods.shaping import KLConfig, ScoreMoments, ScoreScaling, adapted_kl_coef, clipped
-from onetrunk.model.network import Critic
+from onetrunk.model.config import CriticKind
 from onetrunk.ops.estimates import generalised_advantages, k3, last_token, ratio_of, whiten
+from onetrunk.section import PathText
 from onetrunk.types import Mask, Metrics, Outputs, PerToken
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -21,7 +22,10 @@ _EARLY_STOP_MARGIN = 1.5
 
 class PPOConfig(OnlineConfig):
     name: Literal["ppo"]
-    critic: Critic = "shared"
+    critic_from: PathText | None = None  # a reward model
+    critic: CriticKind = Field(
+        default_factory=lambda values: "separate" if values["critic_from"] else "shared"
+    )
     kl: KLConfig = KLConfig()
     gamma: Fraction = 1.0
     gae_lambda: Fraction = 0.95
@@ -34,6 +38,12 @@ class PPOConfig(OnlineConfig):
     score_scaling: ScoreScaling = "none"
     unfinished_penalty: NonNegativeFloat = 0.0
     update_kl_target: PositiveFloat | None = None  # nats a token
+
+    @model_validator(mode="after")
+    def _critic_can_start_elsewhere(self) -> Self:
+        if self.critic_from is not None and self.critic != "separate":
+            raise ValueError("critic_from needs critic: separate")
+        return self
 
     def build(self) -> "PPO":
         return PPO(self)

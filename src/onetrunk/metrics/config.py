@@ -3,7 +3,7 @@
 import os
 from typing import Any, NamedTuple
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import NonNegativeInt, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from onetrunk.errors import suggest
 from onetrunk.section import Section
@@ -48,11 +48,11 @@ class MetricConfig(Section):
     column: str | None = None
     stem: bool | None = None
     tokenize: str | None = None
-    word_order: int | None = Field(None, ge=0)
+    word_order: NonNegativeInt | None = None
     model: str | None = None
-    layer: int | None = Field(None, ge=0)
+    layer: NonNegativeInt | None = None
     rescale: bool | None = None
-    n: int | None = Field(None, ge=1)
+    n: PositiveInt | None = None
 
     @model_validator(mode="before")
     @classmethod

@@ -24,6 +24,10 @@ class Measurement:
     statistics: Statistics | None = None
     combine: Callable[[np.ndarray], float] | None = None  # from statistics summed over rows
 
+    @property
+    def rows(self) -> int:
+        return 0 if self.statistics is None else len(self.statistics)
+
     @classmethod
     def of_sums(
         cls,

@@ -31,17 +31,17 @@ class Anatomy:
 def examine(model: Any) -> Anatomy:
     paths = {module: path for path, module in model.named_modules()}
     decoder = next(
-        (part for part in (model.get_decoder(), model.base_model) if _stack_of(part) is not None),
+        (part for part in (model.get_decoder(), model.base_model) if stack_of(part) is not None),
         model,
     )
-    blocks = _stack_of(decoder)
+    blocks = stack_of(decoder)
     if blocks is None or decoder is model:
         raise UsageError(f"model.name: found no stack of decoder blocks in {type(model).__name__}.")
     encoder = paths[model.get_encoder()] if model.config.is_encoder_decoder else None
 
     ids = torch.ones(1, 2, dtype=torch.long, device=model.device)
     inputs = {"decoder_input_ids": ids} if encoder else {}
-    with _calls_inside(decoder) as calls, torch.no_grad():
+    with calls_inside(decoder) as calls, torch.no_grad():
         model(input_ids=ids, attention_mask=ids, use_cache=False, **inputs)
     called = [module for module, _ in calls]
     if decoder not in called or blocks[-1] not in called:
@@ -55,7 +55,7 @@ def examine(model: Any) -> Anatomy:
         blocks_return_tuples=not isinstance(calls[last_block][1], torch.Tensor),
         after_blocks=tuple(paths[module] for module in called[last_block + 1 : -1]),
         encoder=encoder,
-        start_ids=_start_ids(model) if encoder else [],
+        start_ids=start_ids(model.config, model.generation_config) if encoder else [],
         decoder_output=type(output),
         # transformers renamed this argument within version 5.
         cache_keyword="cache" if "cache" in arguments else "past_key_values",
@@ -64,13 +64,13 @@ def examine(model: Any) -> Anatomy:
     )
 
 
-def _stack_of(module: nn.Module) -> nn.ModuleList | None:
+def stack_of(module: nn.Module) -> nn.ModuleList | None:
     lists = [part for part in module.modules() if isinstance(part, nn.ModuleList)]
     return max(lists, key=lambda part: sum(p.numel() for p in part.parameters()), default=None)
 
 
 @contextmanager
-def _calls_inside(root: nn.Module) -> Iterator[list[tuple[nn.Module, Any]]]:
+def calls_inside(root: nn.Module) -> Iterator[list[tuple[nn.Module, Any]]]:
     """Each module and its output, in the order in which they return."""
     calls: list[tuple[nn.Module, Any]] = []
     with ExitStack() as hooks:
@@ -79,10 +79,10 @@ def _calls_inside(root: nn.Module) -> Iterator[list[tuple[nn.Module, Any]]]:
         yield calls
 
 
-def _start_ids(model: Any) -> list[int]:
-    forced = model.generation_config.forced_bos_token_id  # mBART's and NLLB's target language
+def start_ids(model_config: Any, generation_config: Any) -> list[int]:
+    forced = generation_config.forced_bos_token_id  # mBART's and NLLB's target language
     for name in ("decoder_start_token_id", "bos_token_id"):
-        for config in (model.generation_config, model.config):
+        for config in (generation_config, model_config):
             if (token := getattr(config, name, None)) is not None:
                 return [token] if forced is None else [token, forced]
     raise UsageError("model.name: the model's config has no decoder_start_token_id. Add one.")

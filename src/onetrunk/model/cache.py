@@ -8,7 +8,7 @@ from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, EncoderD
 
 
 class RowChange(NamedTuple):
-    """A smaller batch, and the few moves that make it in place."""
+    """A batch that is no larger, and the moves that make it in place."""
 
     kept: Tensor
     holes: Tensor
@@ -72,11 +72,14 @@ def sized_cache(config: Any, blocks: int, capacity: int) -> Cache:
     return EncoderDecoderCache(cache, cross)
 
 
-def change_rows(cache: Cache, change: RowChange) -> None:
+def change_rows(cache: Cache, change: RowChange, encoder_change: RowChange) -> None:
     if isinstance(cache, EncoderDecoderCache):
-        change_rows(cache.self_attention_cache, change)
-        change_rows(cache.cross_attention_cache, change)
-        return
+        _change_layers(cache.cross_attention_cache, encoder_change)
+        cache = cache.self_attention_cache
+    _change_layers(cache, change)
+
+
+def _change_layers(cache: Cache, change: RowChange) -> None:
     for layer in cache.layers:
         if not isinstance(layer, _SizedLayer):
             layer.reorder_cache(change.kept)  # type: ignore[arg-type]

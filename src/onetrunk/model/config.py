@@ -1,12 +1,14 @@
 """The `model` section."""
 
 import os
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PlainValidator, PositiveFloat, PositiveInt, model_validator
 from torch import nn
 
 from onetrunk.section import Section
+
+CriticKind = Literal["shared", "separate"]
 
 _SET_ELSEWHERE = {
     "dtype": "weights are trained in fp32",
@@ -42,6 +44,10 @@ class ModelConfig(Section):
     random_init: bool = False
     top_layers: PositiveInt | None = None
     lora: LoraConfig | None = None
+
+    @property
+    def way_of_training(self) -> str:
+        return "lora" if self.lora else "top_layers" if self.top_layers else "full"
 
     @model_validator(mode="before")
     @classmethod

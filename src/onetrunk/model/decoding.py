@@ -52,18 +52,14 @@ class Decoding:
         return states[:, -1]
 
     def advance(self, tokens: Tensor, keep: list[int]) -> None:
-        """Appends a token to each active row, and goes on with the rows `keep` in that order."""
+        """Goes on with the rows `keep`, in that order, and appends a token to each of them.
+
+        A row may be kept twice, as long as the batch does not grow.
+        """
+        if keep != list(range(len(self._active))):
+            self._rearrange(keep)
         self._ids = torch.cat([self._ids, tokens[:, None]], 1)
         self._mask = F.pad(self._mask, (0, 1), value=1)
-        if keep == list(range(len(self._active))):
-            return
-        change = RowChange.keeping(keep, tokens.device)
-        self._active = [self._active[row] for row in keep]
-        self._ids, self._mask = self._ids[change.kept], self._mask[change.kept]
-        if self._encoded is not None:
-            self._encoded = Encoded(*(part[change.kept] for part in self._encoded))
-        if self._cache is not None:
-            change_rows(self._cache, change)
 
     def frozen_states(self, row: int, response_length: int) -> FrozenStates:
         """Without padding, and copied so that the batch's buffer can be freed."""
@@ -72,6 +68,19 @@ class Decoding:
             end = self._context_width + response_length - 1
             blocks = self._block_states[row, self._padding[row] : end].clone()
         return FrozenStates(self._encoder_states.get(row), blocks)
+
+    def _rearrange(self, keep: list[int]) -> None:
+        prompts = [self._prompts[row] for row in self._active]
+        # Beams of one prompt change places all the time, and what the encoder made can stay.
+        sources = [at if prompts[at] is prompts[row] else row for at, row in enumerate(keep)]
+        change = RowChange.keeping(keep, self._ids.device)
+        encoder_change = RowChange.keeping(sources, self._ids.device)
+        self._active = [self._active[row] for row in keep]
+        self._ids, self._mask = self._ids[change.kept], self._mask[change.kept]
+        if self._encoded is not None and sources != list(range(len(prompts))):
+            self._encoded = Encoded(*(part[encoder_change.kept] for part in self._encoded))
+        if self._cache is not None:
+            change_rows(self._cache, change, encoder_change)
 
     def _start(self, model: LanguageModel) -> None:
         contexts = [model.context(prompt) for prompt in self._prompts]
@@ -88,14 +97,16 @@ class Decoding:
         self._started = True
 
     def _encode(self, model: LanguageModel) -> Encoded:
-        lengths = [len(prompt) for prompt in self._prompts]
-        states: dict[int, Tensor] = {}
-        for rows in token_batches(lengths, self._pass_tokens):
-            encoded = model.encode([self._prompts[row] for row in rows])
-            states |= {row: encoded.states[at, : lengths[row]] for at, row in enumerate(rows)}
+        distinct = list(dict.fromkeys(map(tuple, self._prompts)))
+        states: dict[tuple[int, ...], Tensor] = {}
+        for rows in token_batches([len(prompt) for prompt in distinct], self._pass_tokens):
+            encoded = model.encode([list(distinct[row]) for row in rows])
+            for at, row in enumerate(rows):
+                states[distinct[row]] = encoded.states[at, : len(distinct[row])]
+        by_row = [states[tuple(prompt)] for prompt in self._prompts]
         if self._record and model.shortcuts.frozen_encoder:
-            self._encoder_states = states
-        return Encoded.of([states[row] for row in self._active])
+            self._encoder_states = dict(enumerate(by_row))
+        return Encoded.of(by_row)
 
     def _read(self, model: LanguageModel, end: int) -> States:
         """Takes the columns up to `end` into the cache."""

@@ -11,7 +11,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from onetrunk.model.anatomy import Anatomy
 from onetrunk.model.surgery import answering, replaying
-from onetrunk.ops.batching import length_mask, pad, spans
+from onetrunk.ops.batching import coordinates, length_mask, pad
 from onetrunk.types import Ids, Logits, Sequences
 
 # The decoder's last hidden states. Where the head cannot run apart, its logits are appended.
@@ -58,24 +58,29 @@ class LanguageModel(nn.Module):
         return Encoded(encoder(input_ids=ids, attention_mask=mask)[0], mask)
 
     def response_states(self, sequences: Sequences) -> States:
-        """The N states from which the response tokens were predicted."""
+        """The N states from which the scored response tokens were predicted."""
         contexts = [self.context(prompt) for prompt in sequences.prompts]
         inputs = [c + r[:-1] for c, r in zip(contexts, sequences.responses, strict=True)]
         ids, _ = pad(inputs, self.device)
+        frozen = sequences.frozen or []
         encoded = None
-        if known := [s.encoder for s in sequences.frozen or () if s.encoder is not None]:
+        known = [states.encoder for states in frozen if states.encoder is not None]
+        if known and self.shortcuts.frozen_encoder:
             encoded = Encoded.of(known)
         elif self.anatomy.encoder is not None:
             encoded = self.encode(sequences.prompts)
         with ExitStack() as changes:
-            if known := [s.blocks for s in sequences.frozen or () if s.blocks is not None]:
+            known = [states.blocks for states in frozen if states.blocks is not None]
+            if known and (skipped := self.shortcuts.frozen_blocks):
                 hidden = pad_sequence(known, batch_first=True)
-                skipped = self.shortcuts.frozen_blocks
                 changes.enter_context(replaying(self.model, self.anatomy, skipped, hidden))
             # Padding on the right is never attended to, so the mask is full, which suits SDPA.
             states = self.decode(ids, torch.ones_like(ids), encoded, use_cache=False)
-        starts = [len(context) - 1 for context in contexts]
-        return states[spans(starts, [len(ids) for ids in sequences.responses], self.device)]
+        columns = [
+            [len(context) - 1 + slot for slot in slots]
+            for context, slots in zip(contexts, sequences.slots, strict=True)
+        ]
+        return states[coordinates(columns, self.device)]
 
     def decode(self, ids: Tensor, mask: Tensor, encoded: Encoded | None, **options: Any) -> States:
         """The model's own forward pass, with nothing left for the head to do."""

@@ -1,53 +1,59 @@
-"""The root module, through which every pass runs."""
+"""A policy, with the reference and the critic that its method needs."""
 
-from typing import Literal, Protocol, TypeVar
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from onetrunk.model.language_model import LanguageModel
-from onetrunk.model.twin import snapshot, trainable_branch
-
-Critic = Literal["shared", "separate"]
-Result = TypeVar("Result", covariant=True)
+from onetrunk.model.language_model import LanguageModel, States
+from onetrunk.model.root import Root
+from onetrunk.model.twin import snapshot
 
 
-class Pass(Protocol[Result]):
-    def run(self, network: "Network") -> Result: ...
+class Critic(NamedTuple):
+    trunk: LanguageModel | None  # None: it reads the policy's states
+    head: "ValueHead"
 
 
-class Forward(Protocol):
-    """The network, or whatever an engine has wrapped it in."""
-
-    def __call__(self, work: Pass[Result]) -> Result: ...
-
-
-class Network(nn.Module):
+class Network(Root):
     """Policy, reference and critic, sharing every frozen weight."""
 
-    def __init__(self, policy: LanguageModel, critic: Critic) -> None:
+    def __init__(self, policy: LanguageModel, reference: bool, critic: Critic | None) -> None:
         super().__init__()
         self.policy = policy
-        self.reference = snapshot(policy)
-        self.critic = trainable_branch(policy) if critic == "separate" else None
-        self.value_head = ValueHead(policy.anatomy.width, policy.device)
+        self.reference = snapshot(policy) if reference else None
+        self.critic = None if critic is None else critic.trunk
+        self.value_head = None if critic is None else critic.head
 
-    def forward(self, work: Pass[Result]) -> Result:
-        """The only way in: sharding engines gather weights around the root's forward pass."""
-        if self.policy.model.training:  # some families read their dropout rate from the config
-            self.eval()
-        return work.run(self)
+    @property
+    def model(self) -> Any:
+        return self.policy.model
+
+    def head_parameters(self) -> Iterable[nn.Parameter]:
+        return () if self.value_head is None else self.value_head.parameters()
+
+    def shared_values(self, states: States) -> Tensor | None:
+        """The values of the policy's own states, where the critic is a head on those."""
+        if self.value_head is None or self.critic is not None:
+            return None
+        return self.value_head(self.policy.hidden(states))
 
 
 class ValueHead(nn.Module):
-    def __init__(self, width: int, device: torch.device) -> None:
+    def __init__(self, norm: nn.Module, linear: nn.Module) -> None:
         super().__init__()
-        # Final states differ in scale a thousandfold between families; one learning rate needs one.
-        self.norm = nn.LayerNorm(width, elementwise_affine=False)
-        self.linear = nn.Linear(width, 1, device=device)
+        self.norm = norm
+        self.linear = linear
+
+    @classmethod
+    def untrained(cls, width: int, device: torch.device) -> "ValueHead":
+        linear = nn.Linear(width, 1, device=device)
         # From zero, an untrained critic sends no noise into the trunk or into the advantages.
-        nn.init.zeros_(self.linear.weight)
-        nn.init.zeros_(self.linear.bias)
+        nn.init.zeros_(linear.weight)
+        nn.init.zeros_(linear.bias)
+        # Final states differ in scale a thousandfold between families; one learning rate needs one.
+        return cls(nn.LayerNorm(width, elementwise_affine=False), linear)
 
     def forward(self, hidden: Tensor) -> Tensor:
         return self.linear(self.norm(hidden))[..., 0].float()

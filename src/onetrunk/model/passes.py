@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from onetrunk.model.decoding import Decoding
 from onetrunk.model.language_model import LanguageModel, States
 from onetrunk.model.network import Network
-from onetrunk.ops.batching import spans
+from onetrunk.ops.batching import coordinates
 from onetrunk.ops.logprobs import tempered, token_logprobs
 from onetrunk.types import Logits, Outputs, PerToken, Sequences, SetCodec
 
@@ -28,20 +28,19 @@ class NextToken:
     def run(self, network: Network) -> Prediction:
         policy = network.policy
         states = self._decoding.next_states(policy)
-        values = network.value_head(policy.hidden(states)) if network.critic is None else None
-        return Prediction(policy.logits(states), values)
+        return Prediction(policy.logits(states), network.shared_values(states))
 
 
 class Values:
-    """The critic's values alone."""
+    """A separate critic's values."""
 
     def __init__(self, sequences: Sequences) -> None:
         self._sequences = sequences
 
     def run(self, network: Network) -> PerToken:
-        critic = network.critic or network.policy
-        values = network.value_head(critic.hidden(critic.response_states(self._sequences)))
-        return _aligned(values, self._sequences)
+        assert network.critic is not None and network.value_head is not None
+        states = network.critic.response_states(self._sequences)
+        return _aligned(network.value_head(network.critic.hidden(states)), self._sequences)
 
 
 class Scoring:
@@ -58,25 +57,31 @@ class Scoring:
         *,
         reference: bool = False,
         entropy: bool = False,
+        values: bool = False,
     ) -> None:
         self._sequences = sequences
         self._temperature = temperature
         self._head_tokens = head_tokens
         self._reference = reference
         self._entropy = entropy
+        self._values = values
 
     def run(self, network: Network) -> Outputs:
         sequences = self._sequences
         model = network.reference if self._reference else network.policy
+        assert model is not None
         states = model.response_states(sequences)
-        if self._reference:
-            values = None
-        elif network.critic is None:
-            values = _aligned(network.value_head(model.hidden(states)), sequences)
-        else:
-            values = Values(sequences).run(network)
+        values = None
+        if self._values:
+            shared = network.shared_values(states)
+            values = (
+                Values(sequences).run(network) if shared is None else _aligned(shared, sequences)
+            )
 
-        tokens = torch.tensor([t for ids in sequences.responses for t in ids], device=model.device)
+        scored = zip(sequences.responses, sequences.slots, strict=True)
+        tokens = torch.tensor(
+            [ids[at] for ids, slots in scored for at in slots], device=model.device
+        )
         packed, codec = None, None
         if sequences.allowed is not None and not self._reference:
             packed, codec = sequences.allowed.packed[_slots(sequences)], sequences.allowed.codec
@@ -110,8 +115,7 @@ class Scoring:
 
 
 def _slots(sequences: Sequences) -> tuple[Tensor, Tensor]:
-    lengths = [len(response) for response in sequences.responses]
-    return spans([0] * len(lengths), lengths, sequences.mask.device)
+    return coordinates(sequences.slots, sequences.mask.device)
 
 
 def _aligned(values: Tensor, sequences: Sequences) -> PerToken:

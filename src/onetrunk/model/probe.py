@@ -75,7 +75,7 @@ def _decode(model: LanguageModel) -> tuple[Tensor, list[FrozenStates]]:
         position += 1
         keep = [at for at, row in enumerate(active) if position < len(_RESPONSES[row])]
         if active := [active[at] for at in keep]:
-            decoding.advance(tokens, keep)
+            decoding.advance(tokens[keep], keep)
     frozen = [decoding.frozen_states(row, len(ids)) for row, ids in enumerate(_RESPONSES)]
     return torch.stack([predicted for row in logits for predicted in row]), frozen
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import GenerationConfig
 
 from onetrunk.model.trainable import has_adapter
@@ -13,7 +14,7 @@ from onetrunk.model.trainable import has_adapter
 BASE_FOLDER = "adapter_base"
 
 # Loaders prefer one kind of these to another, so none may be left from an earlier save.
-_WEIGHTS = ("adapter_config.json", "adapter_model.*", "model*.safetensors*", BASE_FOLDER)
+_WEIGHTS = ("adapter_config.json", "adapter_model.*", "model*.safetensors*", "critic", BASE_FOLDER)
 
 
 @contextmanager
@@ -46,6 +47,16 @@ def write_model(model: Any, stage: Path, base_is_stored: bool) -> None:
         settings.revision = None
     # Left to decide, peft would look the base up on the hub to see if its embeddings have changed.
     model.save_pretrained(stage, save_embedding_layers=False)
+
+
+@torch.no_grad()
+def merged_weights(model: Any) -> dict[str, Any]:
+    """With each adapter added in. The model's own weights stay as they are, bit for bit."""
+    weights = _without_adapter(model.state_dict())
+    for path, module in model.named_modules():
+        for adapter in getattr(module, "lora_A", ()):
+            weights[f"{path}.weight"] = module.weight + module.get_delta_weight(adapter)
+    return weights
 
 
 def _write_weights(model: Any, folder: Path, **options: Any) -> None:

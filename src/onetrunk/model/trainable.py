@@ -24,12 +24,7 @@ def choose_trainable(model: Any, anatomy: Anatomy, settings: ModelConfig) -> Any
     inner = without_wrapper(model)
     _require_usable_adapter(model)
     blocks = inner.get_submodule(anatomy.blocks)
-    if (settings.top_layers or 0) > len(blocks):
-        raise UsageError(
-            f"model.top_layers: {settings.top_layers} is more than the model's {len(blocks)} "
-            "decoder blocks."
-        )
-    parts = list(blocks[-settings.top_layers :]) if settings.top_layers else [inner]
+    parts = top_blocks(blocks, settings.top_layers) if settings.top_layers else [inner]
     if settings.lora is None:
         model = model.merge_and_unload() if has_adapter(model) else model
         parts += [inner.get_submodule(path) for path in anatomy.after_blocks]
@@ -38,7 +33,8 @@ def choose_trainable(model: Any, anatomy: Anatomy, settings: ModelConfig) -> Any
         if has_adapter(model):
             _require_same_adapter(model.active_peft_config, settings.lora)
         else:
-            model = _add_adapter(model, parts, settings.lora, settings.revision)
+            task = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
+            model = add_adapter(model, parts, settings.lora, task, settings.revision)
         chosen = [p for part in parts for name, p in part.named_parameters() if "lora_" in name]
         if not chosen:
             raise UsageError("model.top_layers: the loaded adapter has no weights in those blocks.")
@@ -46,6 +42,14 @@ def choose_trainable(model: Any, anatomy: Anatomy, settings: ModelConfig) -> Any
     for parameter in chosen:
         parameter.requires_grad_(True)
     return model
+
+
+def top_blocks(blocks: nn.ModuleList, count: int) -> list[nn.Module]:
+    if count > len(blocks):
+        raise UsageError(
+            f"model.top_layers: {count} is more than the model's {len(blocks)} blocks."
+        )
+    return list(blocks[-count:])
 
 
 def _require_usable_adapter(model: Any) -> None:
@@ -58,7 +62,13 @@ def _require_usable_adapter(model: Any) -> None:
         )
 
 
-def _add_adapter(model: Any, parts: list[nn.Module], lora: LoraConfig, revision: str | None) -> Any:
+def add_adapter(
+    model: Any,
+    parts: list[nn.Module],
+    lora: LoraConfig,
+    task: str | None = None,
+    revision: str | None = None,
+) -> Any:
     import peft  # slow to import, and most runs do without
 
     inside = {module for part in parts for module in part.modules()}
@@ -77,7 +87,7 @@ def _add_adapter(model: Any, parts: list[nn.Module], lora: LoraConfig, revision:
             raise UsageError(f"model.lora.targets: no layer {target!r}. {suggest(target, names)}")
         targets |= matches
     config = peft.LoraConfig(
-        task_type="SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM",
+        task_type=task,
         r=lora.rank,
         lora_alpha=lora.alpha or 2 * lora.rank,  # type: ignore[arg-type]
         target_modules=sorted(targets),

@@ -1,18 +1,24 @@
 """A model, from its source to a network that is ready to train, and back to a folder."""
 
 import logging
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
 from onetrunk.model.anatomy import examine
-from onetrunk.model.network import Critic, Network
+from onetrunk.model.config import CriticKind
+from onetrunk.model.critic import RewardCritic
+from onetrunk.model.generator import GeneratorSource, generator_class
+from onetrunk.model.language_model import LanguageModel
+from onetrunk.model.network import Critic, Network, ValueHead
 from onetrunk.model.saving import staging, write_model
-from onetrunk.model.source import ModelSource
 from onetrunk.model.trainable import choose_trainable, without_wrapper
 from onetrunk.model.tuning import disable_dropout, tune
+from onetrunk.model.twin import trainable_branch
 
 logger = logging.getLogger(__name__)
 
@@ -20,17 +26,25 @@ logger = logging.getLogger(__name__)
 _CRITIC_FILE = Path("critic", "critic.safetensors")
 
 
+@dataclass(frozen=True)
+class Needs:
+    """What a method wants beside the policy."""
+
+    reference: bool = False
+    critic: CriticKind | RewardCritic | None = None
+
+
 class Trunk:
-    def __init__(self, source: ModelSource, critic: Critic, device: torch.device) -> None:
+    def __init__(self, source: GeneratorSource, needs: Needs, device: torch.device) -> None:
         self.tokenizer = source.tokenizer
         self._base_is_stored = source.base_is_stored
-        loaded = source.load(device).eval()
+        loaded = source.load_as(generator_class(source.config))[0].to(device).eval()
         anatomy = examine(without_wrapper(loaded))
-        self.model = choose_trainable(loaded, anatomy, source.settings)
+        self.model: Any = choose_trainable(loaded, anatomy, source.settings)
         disable_dropout(self.model)
         policy, self.fast_paths = tune(without_wrapper(self.model), anatomy)
-        self.network = Network(policy, critic)
-        if source.folder is not None and (source.folder / _CRITIC_FILE).exists():
+        self.network = Network(policy, needs.reference, _critic(policy, needs))
+        if needs.critic and source.folder is not None and (source.folder / _CRITIC_FILE).exists():
             self._load_critic(source.folder / _CRITIC_FILE)
 
     @property
@@ -46,13 +60,17 @@ class Trunk:
         with staging(folder) as stage:
             write_model(self.model, stage, self._base_is_stored)
             self.tokenizer.save_pretrained(stage)
-            (stage / _CRITIC_FILE).parent.mkdir()
-            save_file(critic, stage / _CRITIC_FILE, metadata={"format_version": "1"})
+            if critic:
+                (stage / _CRITIC_FILE).parent.mkdir()
+                save_file(critic, stage / _CRITIC_FILE, metadata={"format_version": "1"})
 
     def _critic_weights(self) -> dict[str, nn.Parameter]:
         # A shared weight is listed once, under the policy.
-        named = self.network.named_parameters()
-        return {name: p for name, p in named if name.startswith(("critic.", "value_head."))}
+        return {
+            name: weight
+            for name, weight in self.network.named_parameters()
+            if name.startswith(("critic.", "value_head.")) and weight.requires_grad
+        }
 
     @torch.no_grad()
     def _load_critic(self, path: Path) -> None:
@@ -62,3 +80,12 @@ class Trunk:
             return
         for name, parameter in weights.items():
             parameter.copy_(stored[name])
+
+
+def _critic(policy: LanguageModel, needs: Needs) -> Critic | None:
+    if isinstance(needs.critic, RewardCritic):
+        return needs.critic.load(policy.device)
+    if needs.critic is None:
+        return None
+    trunk = trainable_branch(policy) if needs.critic == "separate" else None
+    return Critic(trunk, ValueHead.untrained(policy.anatomy.width, policy.device))

@@ -54,10 +54,10 @@ def length_mask(lengths: Sequence[int], device: torch.device) -> Tensor:
     return torch.arange(max(lengths), device=device) < torch.tensor(lengths, device=device)[:, None]
 
 
-def spans(
-    starts: Sequence[int], lengths: Sequence[int], device: torch.device
+def coordinates(
+    columns: Sequence[Sequence[int]], device: torch.device
 ) -> tuple[Annotated[Tensor, "N"], Annotated[Tensor, "N"]]:
-    """The row and column of every position in a span of each row, without reading the device."""
-    rows = [row for row, length in enumerate(lengths) for _ in range(length)]
-    columns = [at for s, n in zip(starts, lengths, strict=True) for at in range(s, s + n)]
-    return torch.tensor(rows, device=device), torch.tensor(columns, device=device)
+    """An index for the given columns of each row. Unlike a mask, it needs no read of the device."""
+    rows = [row for row, chosen in enumerate(columns) for _ in chosen]
+    flat = [column for chosen in columns for column in chosen]
+    return torch.tensor(rows, device=device), torch.tensor(flat, device=device)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from onetrunk.types import Mask, PerToken
+from onetrunk.types import Mask, PerSequence, PerToken, Rollouts
 
 # exp(20) is far beyond any clip range, and its square still fits in fp32.
 _MAX_LOG_RATIO = 20.0
@@ -33,6 +33,13 @@ def ratio_of(log_ratio: Tensor) -> Tensor:
 def k3(log_ratio: Tensor) -> Tensor:
     """A non-negative estimate of KL(p || q) from log p - log q at samples of p."""
     return (-log_ratio).clamp(max=_MAX_LOG_RATIO).expm1() + log_ratio.clamp(min=-_MAX_LOG_RATIO)
+
+
+def sequence_kl(rollouts: Rollouts, reference_logprobs: PerToken) -> PerSequence:
+    """Between the unrestricted policy and the reference, in nats."""
+    log_ratio = rollouts.unrestricted_logprobs - reference_logprobs
+    kl = log_ratio if rollouts.sequences.allowed is None else k3(log_ratio)
+    return masked(kl, rollouts.mask).sum(-1)
 
 
 def generalised_advantages(

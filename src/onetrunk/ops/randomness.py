@@ -25,6 +25,8 @@ class Stream(IntEnum):
     ROLLOUTS = 1
     BATCH_ORDER = 2
     EVALUATION = 3
+    CENTRING = 4
+    BOOTSTRAP = 5
 
 
 def permutation(size: int, seed: int, stream: Stream, *where: int) -> list[int]:

@@ -1,6 +1,7 @@
 """A Hugging Face sequence classifier as a reward. It reads text, with its own tokenizer."""
 
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,105 +9,97 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from onetrunk import hub
+from onetrunk.data.config import TextFormat
+from onetrunk.data.examples import Notes
+from onetrunk.data.judged import JudgedEncoder
 from onetrunk.errors import UsageError, suggest
-from onetrunk.ops.batching import pad, token_batches
-from onetrunk.ops.precision import relative_tolerance
+from onetrunk.model.classifier import FORMAT_KEY, FORMAT_VERSION, Classifier, readable_length
+from onetrunk.model.kernels import use_fast_kernels
 from onetrunk.rewards.config import ClassifierRewardConfig
+from onetrunk.rewards.references import require_references
 from onetrunk.rewards.samples import Samples
-from onetrunk.template import Template
-from onetrunk.types import Ids, Messages
+from onetrunk.rows.table import Rows, references_of
 
 logger = logging.getLogger(__name__)
 
 
 class ClassifierReward:
     def __init__(
-        self, key: str, config: ClassifierRewardConfig, device: torch.device, batch_tokens: int
+        self,
+        key: str,
+        config: ClassifierRewardConfig,
+        datasets: Sequence[Rows],
+        device: torch.device,
+        batch_tokens: int,
     ) -> None:
         name = hub.model_folder(config.model)
         with hub.loading(f"{key}.model", name):
             model_config = AutoConfig.from_pretrained(name)
         self._key = key
+        self._batch_tokens = batch_tokens
+        self._subtracts_reference = config.subtract_reference
         self._label = _label_index(f"{key}.label", config.label, model_config.id2label)
-        self._template = Template(config.template or "{prompt}{completion}")
-        self._tokenizer = hub.load_tokenizer(f"{key}.model", name)
-        self._tokenizer.truncation_side = "left"  # the completion is what is being judged
-        self._uses_chat_template = self._tokenizer.chat_template and config.template is None
-        self._warned = False
-        self._model = hub.load_weights(f"{key}.model", AutoModelForSequenceClassification, name)
-        self._model.to(device).requires_grad_(False)
-        self._limit = min(self._tokenizer.model_max_length, _positions(self._model))
-        self._pad_id = getattr(model_config.get_text_config(), "pad_token_id", None)
-        self._batch_tokens = batch_tokens if self._ignores_padding() else 1
-
-    def __call__(self, samples: Samples) -> Tensor:
-        rows = zip(samples.rows, samples.completions, strict=True)
-        texts = [self._encode(row["prompt"], completion) for row, completion in rows]
-        scores = torch.empty(len(texts), device=self._model.device)
-        for batch in token_batches([len(ids) for ids in texts], self._batch_tokens):
-            scores[batch] = self._score(self._logits([texts[index] for index in batch]))
-        return scores
-
-    def _text(self, prompt: str | Messages, completion: str) -> tuple[str, bool]:
-        """What the model reads, and whether that already holds its special tokens."""
-        if not isinstance(prompt, str):
-            chat = _answered(prompt, completion)
-            if self._uses_chat_template:
-                return str(self._tokenizer.apply_chat_template(chat, tokenize=False)), True
-            prompt = "".join(f"{turn['content']}\n" for turn in chat[:-1])
-            completion = chat[-1]["content"]
-        return self._template.fill({"prompt": prompt, "completion": completion}), False
-
-    def _encode(self, prompt: str | Messages, completion: str) -> Ids:
-        text, has_markers = self._text(prompt, completion)
-        options: dict[str, Any] = {"add_special_tokens": not has_markers, "verbose": False}
-        ids = self._tokenizer.encode(text, **options)
-        if len(ids) > self._limit:
-            if not self._warned:
-                logger.warning(f"{self._key}: reads the last {self._limit} tokens of longer texts.")
-            self._warned = True
-            ids = self._tokenizer.encode(text, truncation=True, max_length=self._limit, **options)
-        return ids or [self._tokenizer.eos_token_id or 0]  # a model needs one position to read
+        self._is_multi_label = model_config.problem_type == "multi_label_classification"
+        tokenizer = hub.load_tokenizer(f"{key}.model", name)
+        form = _text_format(key, config, model_config)
+        self._context = readable_length(model_config, tokenizer)
+        self._encoder = JudgedEncoder(form, tokenizer, self._context)
+        self._warns_of_cuts = not hasattr(model_config, FORMAT_KEY)  # else it was trained so
+        for rows in datasets:
+            if absent := set(self._encoder.template.fields) - rows.columns:
+                raise UsageError(
+                    f"{key}: its template needs a column {min(absent)!r}, which {rows.key} lacks."
+                )
+            if config.subtract_reference:
+                require_references(f"{key}.subtract_reference", rows)
+        model, _ = hub.load_weights(f"{key}.model", AutoModelForSequenceClassification, name)
+        use_fast_kernels(model)
+        self._classifier = Classifier(key, model.to(device).requires_grad_(False))
 
     @torch.no_grad()
-    def _logits(self, texts: list[Ids]) -> Tensor:
-        filler = self._pad_id
-        if filler is None:
-            # Decoders read the last token that is not the pad id, so borrow an id that ends no row.
-            filler = min(set(range(len(texts) + 1)) - {ids[-1] for ids in texts})
-            self._model.config.get_text_config().pad_token_id = filler
-        ids, mask = pad(texts, self._model.device, filler=filler)
-        return self._model(input_ids=ids, attention_mask=mask).logits.float()
+    def __call__(self, samples: Samples) -> Tensor:
+        rows, completions = list(samples.rows), samples.completions
+        if self._subtracts_reference:
+            rows, completions = rows * 2, completions + [references_of(row)[0] for row in rows]
+        notes: Notes = set()
+        texts = [
+            tuple(self._encoder.ids(row, completion, notes))
+            for row, completion in zip(rows, completions, strict=True)
+        ]
+        if notes and self._warns_of_cuts:
+            self._warns_of_cuts = False
+            logger.warning(f"{self._key}: shortens texts to its {self._context} tokens.")
+        places = {text: at for at, text in enumerate(dict.fromkeys(texts))}  # each is read once
+        logits = self._classifier.logits([list(text) for text in places], self._batch_tokens)
+        scores = self._score(logits)[[places[text] for text in texts]]
+        return torch.sub(*scores.chunk(2)) if self._subtracts_reference else scores
 
     def _score(self, logits: Tensor) -> Tensor:
         if self._label is None:
             return logits[:, 0]
-        if self._model.config.problem_type == "multi_label_classification":
-            return logits[:, self._label].sigmoid()
-        return logits.softmax(-1)[:, self._label]
-
-    def _ignores_padding(self) -> bool:
-        short, long = self._encode("a", " b"), self._encode("a b c d", " e f g h")
-        alone, padded = self._logits([short])[0], self._logits([short, long])[0]
-        tolerance = relative_tolerance(alone.device) * (1 + alone.abs().max())
-        if (alone - padded).abs().max() <= tolerance:
-            return True
-        logger.warning(f"{self._key}: padding changes its scores, so it reads one text at a time.")
-        return False
+        probabilities = logits.sigmoid() if self._is_multi_label else logits.softmax(-1)
+        return probabilities[:, self._label]
 
 
-def _positions(model: Any) -> int:
-    context = hub.context_length(model.config, "encoder") or 2**31
-    for name, table in model.named_modules():
-        if name.endswith("position_embeddings") and getattr(table, "padding_idx", None) is not None:
-            return context - table.padding_idx - 1  # RoBERTa counts from after its pad id
-    return context
+def stored_format(key: str, model_config: Any) -> TextFormat | None:
+    """How the texts were written on which onetrunk trained this reward model."""
+    stored = dict(getattr(model_config, FORMAT_KEY, {}))
+    if stored and stored.pop("format_version", None) != FORMAT_VERSION:
+        raise UsageError(f"{key}: a later version of onetrunk wrote this reward model. Upgrade.")
+    return TextFormat(**stored) if stored else None
 
 
-def _answered(prompt: Messages, completion: str) -> Messages:
-    if prompt[-1]["role"] == "assistant":
-        return [*prompt[:-1], {**prompt[-1], "content": prompt[-1]["content"] + completion}]
-    return [*prompt, {"role": "assistant", "content": completion}]
+def _text_format(key: str, config: ClassifierRewardConfig, model_config: Any) -> TextFormat:
+    stored = stored_format(key, model_config)
+    if stored is None:
+        # The completion is what is being judged, so the prompt loses what is furthest from it.
+        return TextFormat(template=config.template, truncate="start")
+    if config.template not in (None, stored.template):
+        raise UsageError(
+            f"{key}.template: this reward model reads text as in its training, with the template "
+            f"{stored.template!r}. Remove the key."
+        )
+    return stored
 
 
 def _label_index(key: str, label: str | int | None, labels: dict[int, str]) -> int | None:

@@ -1,13 +1,21 @@
 """The entries of the `rewards` section."""
 
-import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Discriminator, PlainValidator, Tag, field_validator
+from pydantic import (
+    BeforeValidator,
+    Discriminator,
+    PlainValidator,
+    Tag,
+    field_validator,
+    model_validator,
+)
 
-from onetrunk.section import Section
+from onetrunk.errors import UsageError
+from onetrunk.metrics.config import MetricConfig
+from onetrunk.section import PathText, Section
 from onetrunk.template import Template
 
 
@@ -17,8 +25,9 @@ def _function(value: Any) -> str | Callable[..., Any]:
     raise ValueError("should be written as file.py:function or package.module:function")
 
 
-def _path_as_text(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+def function_entry(entry: Any) -> Any:
+    is_function = callable(entry) or (isinstance(entry, str) and ":" in entry)
+    return {"function": entry} if is_function else entry
 
 
 class _Reward(Section):
@@ -26,7 +35,8 @@ class _Reward(Section):
     weight: float = 1.0
 
 
-class FunctionRewardConfig(_Reward):
+class FunctionConfig(Section):
+    name: str | None = None
     function: Annotated[str | Callable[..., Any], PlainValidator(_function)]
 
     @property
@@ -37,36 +47,71 @@ class FunctionRewardConfig(_Reward):
         return getattr(function, "__name__", type(function).__name__).strip("<>")
 
 
+class FunctionRewardConfig(FunctionConfig, _Reward):
+    pass
+
+
 class ClassifierRewardConfig(_Reward):
-    model: Annotated[str, BeforeValidator(_path_as_text)]
+    model: PathText
     label: str | int | None = None
     template: str | None = None
+    subtract_reference: bool = False
 
     @field_validator("template")
     @classmethod
     def _reads_the_completion(cls, template: str | None) -> str | None:
-        if template is not None and set(Template(template).fields) - {"prompt"} != {"completion"}:
-            raise ValueError("should hold {completion}, and no other place but {prompt}")
+        if template is not None and not Template(template).places_completion:
+            raise ValueError("should hold {completion}")
         return template
 
     @property
     def default_name(self) -> str:
-        return Path(self.model).name
+        path = Path(self.model)
+        return path.parent.name if path.name in ("model", "best") else path.name
 
 
-def _kind(entry: Any) -> str | None:
+class MetricRewardConfig(MetricConfig, _Reward):
+    @model_validator(mode="after")
+    def _scores_each_sample(self) -> Self:
+        if not self.scores_each_sample:
+            raise ValueError(f"{self.metric} cannot be a reward. Put it in evaluation.metrics")
+        return self
+
+
+def entry_kind(entry: Any) -> str | None:
+    if isinstance(entry, str):
+        return "<metric>"
     keys = entry if isinstance(entry, Mapping) else getattr(type(entry), "model_fields", ())
-    kinds = [kind for kind in ("function", "model") if kind in keys]
+    # A metric may name a model of its own.
+    kinds = [
+        kind for kind in ("function", "metric" if "metric" in keys else "model") if kind in keys
+    ]
     return f"<{kinds[0]}>" if len(kinds) == 1 else None
 
 
 RewardConfig = Annotated[
     Annotated[FunctionRewardConfig, Tag("<function>")]
-    | Annotated[ClassifierRewardConfig, Tag("<model>")],
+    | Annotated[ClassifierRewardConfig, Tag("<model>")]
+    | Annotated[MetricRewardConfig, Tag("<metric>")],
     Discriminator(
-        _kind,
+        entry_kind,
         custom_error_type="reward_kind",
-        custom_error_message="should have exactly one of the keys 'function' and 'model'",
+        custom_error_message="should have exactly one of the keys 'function', 'model' and 'metric'",
     ),
-    BeforeValidator(lambda entry: {"function": entry} if callable(entry) else entry),
+    BeforeValidator(function_entry),
 ]
+
+
+def entry_names(key: str, configs: Sequence[Any]) -> list[str]:
+    """The name under which each entry is logged. Equal default names are numbered."""
+    given = [config.name for config in configs if config.name]
+    if repeated := [name for name in given if given.count(name) > 1]:
+        raise UsageError(f"{key}: two entries have the name {repeated[0]!r}. Rename one.")
+    names: list[str] = []
+    for config in configs:
+        name, copy = config.name or config.default_name, 1
+        while not config.name and name in given + names:
+            copy += 1
+            name = f"{config.default_name}_{copy}"
+        names.append(name)
+    return names

@@ -13,6 +13,7 @@ from typing import Any
 
 from onetrunk.errors import UsageError, suggest
 from onetrunk.rewards.samples import Samples
+from onetrunk.rows.table import Rows
 from onetrunk.types import Row
 
 _GIVEN = ("prompts", "completions", "completion_ids")
@@ -22,7 +23,7 @@ class FunctionReward:
     """Calls a function by keyword, with those of the samples' fields that it accepts."""
 
     def __init__(
-        self, key: str, function: str | Callable[..., Any], datasets: Iterable[Sequence[Row]]
+        self, key: str, function: str | Callable[..., Any], datasets: Iterable[Rows]
     ) -> None:
         self._function = import_function(key, function) if isinstance(function, str) else function
         signature = inspect.signature(getattr(self._function, "forward", self._function))
@@ -35,7 +36,7 @@ class FunctionReward:
 
         self._columns: set[str] = set()
         for rows in datasets:
-            columns = _columns(rows)
+            columns = rows.columns - {"prompt"}
             self._columns |= columns
             if clash := columns.intersection(_GIVEN):
                 raise UsageError(f"{key}: the column {min(clash)!r} hides an argument. Rename it.")

@@ -10,6 +10,7 @@ class Samples(NamedTuple):
     rows: Sequence[Row]
     completions: list[str]
     completion_ids: list[Ids]
+    max_new_tokens: int
 
 
 class Reward(Protocol):

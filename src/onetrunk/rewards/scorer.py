@@ -8,10 +8,17 @@ import torch
 
 from onetrunk.errors import UsageError
 from onetrunk.rewards.classifier import ClassifierReward
-from onetrunk.rewards.config import FunctionRewardConfig, RewardConfig
+from onetrunk.rewards.config import (
+    FunctionRewardConfig,
+    MetricRewardConfig,
+    RewardConfig,
+    entry_names,
+)
 from onetrunk.rewards.function import FunctionReward
+from onetrunk.rewards.metric import MetricReward
 from onetrunk.rewards.samples import Reward, Samples
-from onetrunk.types import Row, Scores
+from onetrunk.rows.table import Rows
+from onetrunk.types import Scores
 
 _LARGEST = float(np.finfo(np.float32).max)
 
@@ -20,52 +27,50 @@ class Scorer:
     def __init__(
         self,
         configs: Sequence[RewardConfig],
-        datasets: Sequence[Sequence[Row]],
+        datasets: Sequence[Rows],
         device: torch.device,
         batch_tokens: int,
     ) -> None:
         self._device = device
-        self._rewards: dict[str, tuple[Reward, float]] = {}
-        for index, (name, config) in enumerate(zip(_names(configs), configs, strict=True)):
-            reward: Reward
+        self._configs = dict(zip(entry_names("rewards", configs), configs, strict=True))
+        self._rewards: dict[str, Reward] = {}
+        for index, (name, config) in enumerate(self._configs.items()):
+            key = f"rewards.{index}"
             if isinstance(config, FunctionRewardConfig):
-                reward = FunctionReward(f"rewards.{index}.function", config.function, datasets)
+                self._rewards[name] = FunctionReward(f"{key}.function", config.function, datasets)
+            elif isinstance(config, MetricRewardConfig):
+                self._rewards[name] = MetricReward(key, config, datasets, device)
             else:
-                reward = ClassifierReward(f"rewards.{index}", config, device, batch_tokens)
-            self._rewards[name] = reward, config.weight
+                self._rewards[name] = ClassifierReward(key, config, datasets, device, batch_tokens)
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._configs)
+
+    @property
+    def judges(self) -> dict[str, float]:
+        """The weights of the rewards that can rate a reference: a metric finds it perfect."""
+        configs = self._configs.items()
+        return {n: c.weight for n, c in configs if not isinstance(c, MetricRewardConfig)}
 
     def __call__(self, samples: Samples) -> Scores:
         lengths = [len(ids) for ids in samples.completion_ids]
         total = np.zeros((len(lengths), max(lengths)))
         by_name = {}
-        for name, (reward, weight) in self._rewards.items():
+        for name, reward in self._rewards.items():
             returned = reward(samples)
             try:
-                per_token = _per_token(returned, samples)
+                per_token = per_token_scores(returned, samples)
             except UsageError as error:
                 raise UsageError(f"The reward {name!r} {error}") from None
-            total += weight * per_token
+            total += self._configs[name].weight * per_token
             by_name[name] = per_token.sum(-1).tolist()
         return Scores(torch.tensor(total, dtype=torch.float32, device=self._device), by_name)
 
 
-def _names(configs: Sequence[RewardConfig]) -> list[str]:
-    given = [config.name for config in configs if config.name]
-    if repeated := [name for name in given if given.count(name) > 1]:
-        raise UsageError(f"rewards: two entries have the name {repeated[0]!r}. Rename one.")
-    names: list[str] = []
-    for config in configs:
-        name, copy = config.name or config.default_name, 1
-        while not config.name and name in given + names:
-            copy += 1
-            name = f"{config.default_name}_{copy}"
-        names.append(name)
-    return names
-
-
-def _per_token(returned: Any, samples: Samples) -> np.ndarray:
+def per_token_scores(returned: Any, samples: Samples) -> np.ndarray:
     lengths = [len(ids) for ids in samples.completion_ids]
-    scores = _plain(returned)
+    scores = as_plain(returned)
     if not isinstance(scores, list):
         raise UsageError(f"returned {returned!r:.60}. It should return a score for each sample.")
     if len(scores) != len(lengths):
@@ -87,8 +92,8 @@ def _per_token(returned: Any, samples: Samples) -> np.ndarray:
     return per_token
 
 
-def _plain(value: Any) -> Any:
+def as_plain(value: Any) -> Any:
     """Tensors, arrays and tuples of any dtype, at any depth, as Python lists and numbers."""
     if hasattr(value, "tolist"):
         value = value.tolist()
-    return [_plain(item) for item in value] if isinstance(value, list | tuple | range) else value
+    return [as_plain(item) for item in value] if isinstance(value, list | tuple | range) else value

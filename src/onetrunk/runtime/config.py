@@ -7,16 +7,17 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from onetrunk.section import Section
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
+Schedule = Literal["constant", "linear", "cosine"]
 
 
 class OptimizerConfig(Section):
-    lr: NonNegativeFloat | None = None  # by the way of training
+    lr: NonNegativeFloat | None = None  # by the method and the way of training
     value_head_lr_scale: NonNegativeFloat = 10.0
     betas: tuple[Decay, Decay] = (0.9, 0.95)
     eps: PositiveFloat = 1e-8
     weight_decay: NonNegativeFloat = 0.0
     max_grad_norm: PositiveFloat | None = 1.0
-    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    schedule: Schedule | None = None  # by the method
     warmup_steps: NonNegativeInt = 0
 
 

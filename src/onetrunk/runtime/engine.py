@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from onetrunk.model.network import Network, Pass, Result
+from onetrunk.model.root import Pass, Result, Root
 from onetrunk.runtime.config import OptimizerConfig
 
 
@@ -18,14 +18,15 @@ def default_device() -> torch.device:
 
 
 class Engine:
-    def __init__(self, network: Network, config: OptimizerConfig) -> None:
+    def __init__(self, network: Root, config: OptimizerConfig) -> None:
         self._network = network
         self._max_grad_norm = config.max_grad_norm
         self._tables = _token_tables(network)
         named = [(name, p) for name, p in network.named_parameters() if p.requires_grad]
         self._parameters = [parameter for _, parameter in named]
-        head = [(name, p) for name, p in named if name.startswith("value_head.")]
-        trunk = [(name, p) for name, p in named if not name.startswith("value_head.")]
+        in_head = set(network.head_parameters())
+        head = [(name, p) for name, p in named if p in in_head]
+        trunk = [(name, p) for name, p in named if p not in in_head]
         groups: list[dict[str, Any]] = [
             {"params": [(name, p) for name, p in trunk if p.ndim > 1]},
             {"params": [(name, p) for name, p in trunk if p.ndim <= 1], "weight_decay": 0.0},
@@ -79,8 +80,8 @@ class Engine:
         self._optimizer.load_state_dict(dict(state))
 
 
-def _token_tables(network: Network) -> list[nn.Embedding]:
-    vocabulary = network.policy.model.get_input_embeddings().weight.shape[0]
+def _token_tables(network: Root) -> list[nn.Embedding]:
+    vocabulary = network.model.get_input_embeddings().weight.shape[0]
     return [
         module
         for module in network.modules()

@@ -29,7 +29,7 @@ _CPU_PLAN = Plan(sampling_tokens=8192, micro_batch_tokens=1152, head_tokens=256)
 _GPU_PLAN = Plan(sampling_tokens=32768, micro_batch_tokens=4096, head_tokens=1024)
 
 
-def make_plan(config: MemoryConfig, device: torch.device, frozen_bytes: int) -> Plan:
+def make_plan(config: MemoryConfig, device: torch.device, frozen_bytes: int = 0) -> Plan:
     """`frozen_bytes` is what keeping the frozen work of one step would take."""
     default = _CPU_PLAN if device.type == "cpu" else _GPU_PLAN
     default = replace(default, cache_frozen=frozen_bytes <= _FROZEN_SHARE * _free_bytes(device))

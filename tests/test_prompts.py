@@ -1,8 +1,6 @@
-"""From rows to token ids."""
+"""From rows to the token ids of prompts."""
 
-import json
 import re
-from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -10,23 +8,19 @@ from hypothesis import strategies as st
 
 import tiny
 from onetrunk import UsageError
-from onetrunk.data.config import DataConfig
-from onetrunk.data.encoding import PromptEncoder
-from onetrunk.data.rows import read_rows
+from onetrunk.data.config import TextFormat
+from onetrunk.data.prompts import PromptEncoder
+from reading import chat, rows_of, source_of, written
 
 TOKENIZER = tiny.tokenizer()
+MODELS = {True: tiny.model("gpt2"), False: tiny.model("t5")}
 
 
 def encoded(row, tokenizer=TOKENIZER, causal=True, **options):
     """The prompt's tokens, written out."""
-    encoder = PromptEncoder(DataConfig(train=[], **options), tokenizer, causal, lambda ids: None)
-    (prompt,) = encoder.encode("data.train", read_rows("data.train", [row]))
-    return "".join(tiny.TOKENS[token] for token in prompt.ids)
-
-
-def chat(*texts):
-    roles = ["user", "assistant"]
-    return [{"role": roles[at % 2], "content": text} for at, text in enumerate(texts)]
+    encoder = PromptEncoder(TextFormat(**options), source_of(tokenizer, MODELS[causal]))
+    (prompt,) = encoder.prompts(rows_of([row]), cache=False)
+    return written(prompt.ids)
 
 
 def test_there_is_one_bos_in_text_and_in_chat():
@@ -52,7 +46,7 @@ def test_training_evaluation_and_later_use_see_the_same_ids(make_trainer):
     expected = trainer.tokenizer.from_pretrained(trainer.save()).encode("some long article:")
     assert trainer.generate().sequences.prompts[0] == expected
     assert trainer.generate(rows).sequences.prompts[0] == expected
-    assert trainer._prompts["data.eval"][0].ids == expected
+    assert trainer._training._evaluator.prompts[0].ids == expected
 
 
 @pytest.mark.parametrize(
@@ -92,10 +86,9 @@ def test_any_fields_are_cut_to_the_limit_and_no_further(prompt, title, limit):
         ({"prompt": "a", "title": "b"}, {"template": "{titel}"}, "Did you mean 'title'"),
         ({"prompt": "a", "title": None}, {"template": "{title}"}, "is null here"),
         (chat("hi"), {"template": "{prompt}"}, "this one is a chat"),
-        (chat("hi"), {"tokenizer": tiny.tokenizer(chat_template=None)}, "no chat template"),
-        ({"text": "a"}, {}, "no column 'prompt'"),
+        ({"body": "a"}, {}, "no column 'prompt'"),
         ({"prompt": 7}, {}, "should be text"),
-        ([{"from": "human", "value": "hi"}], {}, "'role' and 'content'"),
+        ([{"who": "human", "said": "hi"}], {}, "'role' and 'content'"),
         ([{"role": "User ", "content": "hi"}], {}, "should be written 'user'"),
         ("a\ud800", {}, "surrogate"),
     ],
@@ -103,28 +96,6 @@ def test_any_fields_are_cut_to_the_limit_and_no_further(prompt, title, limit):
 def test_a_bad_row_is_named_with_its_cause(row, options, cause):
     with pytest.raises(UsageError, match=f"data.train, row 1: .*{cause}"):
         encoded(row, **options)
-
-
-def test_json_lines_as_editors_save_them():
-    rows = [{"prompt": "café\u2028{braces}", "id": "007"}, {"prompt": chat("null")}]
-    text = "\r\n\r\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
-    Path("rows.jsonl").write_bytes(text.encode("utf-8-sig"))
-    assert [row for _, row in read_rows("data.train", "rows.jsonl")] == rows
-
-
-@pytest.mark.parametrize(
-    ("content", "cause"),
-    [
-        (b"\n\n", "rows.jsonl has no rows"),
-        (b'{"prompt": "a"}\n\n{"prompt": "b"', "rows.jsonl, line 3: not JSON"),
-        (b'{"prompt": "a", "prompt": "b"}', "line 1: the key 'prompt' appears twice"),
-        ('{"prompt": "é"}'.encode("cp1252"), "not UTF-8"),
-    ],
-)
-def test_a_bad_file_is_named_with_its_cause(content, cause):
-    Path("rows.jsonl").write_bytes(content)
-    with pytest.raises(UsageError, match=cause):
-        read_rows("data.train", "rows.jsonl")
 
 
 @pytest.mark.parametrize(("family", "fits"), [("gpt2", 85), ("bart", 95)])

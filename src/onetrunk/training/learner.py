@@ -7,15 +7,14 @@ from collections.abc import Iterable
 from statistics import fmean
 
 import torch
-from torch import Tensor
 
 from onetrunk.methods.base import Experience, OnlineMethod, Targets
 from onetrunk.model.passes import Scoring, Values
 from onetrunk.ops.batching import token_batches
-from onetrunk.ops.estimates import k3, masked
+from onetrunk.ops.estimates import masked, sequence_kl
 from onetrunk.ops.precision import relative_tolerance
-from onetrunk.runtime.engine import Engine
-from onetrunk.runtime.memory import Plan
+from onetrunk.trainees.policy import Policy
+from onetrunk.training.gradient import Gradient
 from onetrunk.types import Metrics, Rollouts, Scores, Sequences
 
 logger = logging.getLogger(__name__)
@@ -24,30 +23,25 @@ _LOGIT_SIZE = 100  # about the largest that models give
 
 
 class Learner:
-    def __init__(
-        self, engine: Engine, method: OnlineMethod, plan: Plan, temperature: float
-    ) -> None:
-        self._engine = engine
+    def __init__(self, policy: Policy, method: OnlineMethod, temperature: float) -> None:
+        self._policy = policy
+        self._engine = policy.engine
+        self._plan = policy.plan
         self._method = method
-        self._plan = plan
         self._temperature = temperature
         self._warned_of_gap = False
 
     @torch.no_grad()
     def experience(self, rollouts: Rollouts, scores: Scores) -> Experience:
         """Adds what sampling could not give: reference log-probs and a separate critic's values."""
-        reference = torch.zeros_like(rollouts.logprobs)
-        values = torch.zeros_like(reference) if rollouts.values is None else rollouts.values
-        for rows in token_batches(rollouts.sequences.lengths, self._plan.micro_batch_tokens):
-            sequences = rollouts.sequences.select(rows)
-            work = Scoring(sequences, self._temperature, self._plan.head_tokens, reference=True)
-            reference[rows] = self._engine.forward(work).logprobs
-            if rollouts.values is None:
-                values[rows] = self._engine.forward(Values(sequences))
-        log_ratio = rollouts.unrestricted_logprobs - reference
-        kl = log_ratio if rollouts.sequences.allowed is None else k3(log_ratio)
-        mean_kl = masked(kl, rollouts.mask).sum(-1).mean().item()
-        return Experience(rollouts, scores, reference, values, mean_kl)
+        sequences, values = rollouts.sequences, rollouts.values
+        reference = self._policy.reference_logprobs(sequences, self._temperature)
+        if values is None:
+            values = torch.zeros_like(reference)
+            for rows in token_batches(sequences.lengths, self._plan.micro_batch_tokens):
+                values[rows] = self._engine.forward(Values(sequences.select(rows)))
+        kl = sequence_kl(rollouts, reference).mean().item()
+        return Experience(rollouts, scores, reference, values, kl)
 
     def learn(self, experience: Experience, batches: Iterable[list[int]], lr: float) -> Metrics:
         """Takes an optimizer step on each batch. The metrics are means over the batches."""
@@ -76,24 +70,18 @@ class Learner:
     @torch.enable_grad()
     def _accumulate(self, rollouts: Rollouts, targets: Targets, batch: list[int]) -> Metrics:
         """The gradient of one optimizer batch, gathered over micro-batches of similar length."""
-        divisor = self._method.divisor(rollouts.mask[batch])
+        gradient = Gradient(self._engine, self._method.divisor(rollouts.mask[batch]))
         lengths = rollouts.sequences.lengths
-        sums: defaultdict[str, list[Tensor]] = defaultdict(list)
         gaps = []
         for part in token_batches([lengths[row] for row in batch], self._plan.micro_batch_tokens):
             rows = [batch[at] for at in part]
             sequences = rollouts.sequences.select(rows)
             outputs = self._engine.forward(self._scoring(sequences))
             selected = {name: target[rows] for name, target in targets.items()}
-            terms = self._method.loss(outputs, selected, sequences.mask)
-            self._engine.backward(masked(terms.loss, terms.mask).sum() / divisor)
-            for name, values in {"loss": terms.loss, **terms.logged}.items():
-                sums[name].append(masked(values.detach(), terms.mask).sum() / divisor)
+            gradient.add(self._method.loss(outputs, selected, sequences.mask))
             gap = outputs.logprobs.detach() - rollouts.logprobs[rows]
             gaps.append(masked(gap, sequences.mask).abs().max())
-        logged = {name: torch.stack(parts).sum() for name, parts in sums.items()}
-        logged["sampler_gap"] = torch.stack(gaps).max()
-        return dict(zip(logged, torch.stack(list(logged.values())).tolist(), strict=True))
+        return gradient.means() | {"sampler_gap": torch.stack(gaps).max().item()}
 
     def _check_gap(self, gap: float, device: torch.device) -> None:
         if gap > _LOGIT_SIZE * relative_tolerance(device) and not self._warned_of_gap:
@@ -105,5 +93,5 @@ class Learner:
             )
 
     def _scoring(self, sequences: Sequences) -> Scoring:
-        entropy = self._method.needs_entropy
-        return Scoring(sequences, self._temperature, self._plan.head_tokens, entropy=entropy)
+        wanted = {"entropy": self._method.needs_entropy, "values": True}
+        return Scoring(sequences, self._temperature, self._plan.head_tokens, **wanted)

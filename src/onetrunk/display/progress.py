@@ -2,26 +2,26 @@
 
 from collections import deque
 from datetime import timedelta
+from math import nan
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Self
 
-from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Table
 from rich.text import Text
 
-from onetrunk.summary import Evaluation, Sample
+from onetrunk.display.console import one_line, plain_console, print_line
+from onetrunk.evaluation.result import Evaluation, Sample
 from onetrunk.types import Metrics
 
 _SAMPLES_SHOWN = 5
-_CHARACTERS_SHOWN = 300
 
 
 class Display:
     def __init__(self, steps: int) -> None:
         self._steps = steps
-        self._console = Console(markup=False, highlight=False, emoji=False)
+        self._console = plain_console()
         self._is_live = self._console.is_terminal
         self._bar = Progress(
             BarColumn(bar_width=None),
@@ -52,8 +52,10 @@ class Display:
         step = int(metrics["step"])
         self._recent_seconds.append(metrics["seconds"])
         left = timedelta(seconds=round(fmean(self._recent_seconds) * (self._steps - step)))
+        names = ("reward", "kl") if "reward" in metrics else ("loss", "accuracy")
+        figures = "  ".join(f"{name} {metrics[name]:z.3f}" for name in names if name in metrics)
         line = (
-            f"step {step}/{self._steps}  reward {metrics['reward']:.3f}  kl {metrics['kl']:z.2f}  "
+            f"step {step}/{self._steps}  {figures}  "
             f"{metrics['tokens_per_second']:,.0f} tokens/s  "
             f"{metrics['peak_memory_bytes'] / 2**30:.2f} GiB  {left} left"
         )
@@ -61,41 +63,35 @@ class Display:
             self._bar.update(self._task, completed=step, description=line)
         else:
             self._line(line)
-        if "eval/reward" in metrics and step < self._steps:
-            self._line(
-                f"held out: reward {metrics['eval/reward']:.3f}  kl {metrics['eval/kl']:z.2f}"
-            )
+        held_out = [
+            f"{name.removeprefix('eval/')} {value:z.3f}"
+            for name, value in metrics.items()
+            if name.startswith("eval/") and not name.startswith(("eval/initial/", "eval/reward/"))
+        ]
+        if held_out and step < self._steps:
+            self._line(f"held out: {'  '.join(held_out)}")
 
     def finished(self, before: Evaluation | None, after: Evaluation | None, saved: Path) -> None:
-        if before is not None and after is not None:
-            for old, new in list(zip(before.samples, after.samples, strict=True))[:_SAMPLES_SHOWN]:
-                self._compare(old, new)
-            table = Table(f"{len(after.samples)} held-out prompts", "before", "after", box=None)
-            for name, value in after.metrics.items():
-                cells = (
-                    name.removeprefix("eval/"),
-                    f"{before.metrics[name]:z.3f}",
-                    f"{value:z.3f}",
-                )
-                table.add_row(*map(Text, cells))
+        columns = {name: e for name, e in (("before", before), ("after", after)) if e is not None}
+        if after is not None:
+            for at, sample in enumerate(after.samples[:_SAMPLES_SHOWN]):
+                if "completion" in sample:
+                    self._compare({name: found.samples[at] for name, found in columns.items()})
+            table = Table(f"{after.rows} held-out rows", *columns, box=None)
+            for name in after.measurements:
+                figures = (found.metrics.get(f"eval/{name}", nan) for found in columns.values())
+                table.add_row(Text(name), *(f"{figure:z.3f}" for figure in figures))
             self._line("")
             self._console.print(table)
         self._line(f"\nSaved the model to {saved}")
 
-    def _compare(self, before: Sample, after: Sample) -> None:
-        prompt = before["prompt"]
+    def _compare(self, samples: dict[str, Sample]) -> None:
+        prompt = samples["after"]["prompt"]
         text = prompt if isinstance(prompt, str) else prompt[-1]["content"]
-        self._line(f"\n{_one_line(text)}", style="bold")
-        for label, sample in (("before", before), ("after", after)):
-            self._line(f"  {label:<6} {sample['reward']:5.2f}  {_one_line(sample['completion'])}")
+        self._line(f"\n{one_line(text)}", style="bold")
+        for label, sample in samples.items():
+            reward = f"{sample['reward']:5.2f}  " if "reward" in sample else ""
+            self._line(f"  {label:<6} {reward}{one_line(sample['completion'])}")
 
     def _line(self, text: str, style: str | None = None) -> None:
-        encoding = self._console.encoding
-        printable = text.encode(encoding, "replace").decode(encoding)
-        self._console.print(printable, style=style, soft_wrap=True)
-
-
-def _one_line(text: str) -> str:
-    """Model output may hold control characters, which a terminal would obey."""
-    text = " ".join("".join(c if c.isprintable() else " " for c in text).split())
-    return text if len(text) <= _CHARACTERS_SHOWN else f"{text[:_CHARACTERS_SHOWN]}..."
+        print_line(self._console, text, style)

@@ -1,0 +1,54 @@
+"""From pydantic's errors to lines that name the key and the remedy."""
+
+from pydantic_core import ErrorDetails
+
+from onetrunk.config.keys import all_keys, keys_under, types_at
+from onetrunk.config.schema import METHODS, for_other_methods
+from onetrunk.errors import suggest
+
+
+def explain(errors: list[ErrorDetails]) -> str:
+    """A line for each faulty key. The alternatives of a union share one."""
+    lines: dict[str, str] = {}
+    for error in errors:
+        if error["type"] == "default_factory_not_called":  # a consequence of another error
+            continue
+        path = [part for part in error["loc"] if not str(part).startswith("<")]
+        if error["type"] == "extra_forbidden":
+            message = _other_methods_key(error) or f"unknown key. {_nearest_key(path)}"
+        elif error["type"] == "method_name" and isinstance(error["input"], dict):
+            path, name = [*path, "name"], error["input"].get("name")
+            problem = "this key is required" if name is None else f"there is no method {name!r}"
+            message = f"{problem}. {suggest(str(name), METHODS)}"
+        else:
+            while path and not types_at(path):  # the name of a union's alternative
+                path.pop()
+            message = _message(error)
+        lines.setdefault(".".join(map(str, path)), message)
+    # A fault that spans sections has no path, and names its own key.
+    return "\n".join(f"{key}: {message}" if key else message for key, message in lines.items())
+
+
+def _other_methods_key(error: ErrorDetails) -> str | None:
+    match error["loc"]:
+        case ("method", str(tag), key):
+            takers = [name for name, kind in METHODS.items() if key in kind.model_fields]
+            return f"{for_other_methods(tag.strip('<>'), takers)}." if takers else None
+    return None
+
+
+def _nearest_key(path: list[str | int]) -> str:
+    others = [key for key in all_keys() if key[-1] == path[-1] and list(key) != path]
+    if elsewhere := [".".join(key) for key in others]:
+        return f"Did you mean {' or '.join(elsewhere)}?"
+    return suggest(str(path[-1]), keys_under(path[:-1]))
+
+
+def _message(error: ErrorDetails) -> str:
+    if error["type"] == "missing":
+        return "this key is required."
+    if error["type"] == "value_error":
+        return f"{error['ctx']['error']}."
+    if error["type"] == "model_type":
+        return f"should be a section with keys, but is {error['input']!r:.60}."
+    return f"{error['msg'].removeprefix('Input ')}, but is {error['input']!r:.60}."

@@ -1,0 +1,96 @@
+"""Prompt and completion as the one text that a classifier reads, in training and as a reward."""
+
+from collections.abc import Callable
+from functools import partial
+
+from transformers import PreTrainedTokenizerBase
+
+from onetrunk.data import rendering
+from onetrunk.data.config import TextFormat
+from onetrunk.data.examples import Notes
+from onetrunk.data.truncation import first_tokens, fit
+from onetrunk.template import Template
+from onetrunk.types import Example, Ids, Messages, Row, Text
+
+_PROMPT_SHARE = 4  # a long completion leaves the prompt a quarter of the context
+
+
+class JudgedEncoder:
+    def __init__(self, form: TextFormat, tokenizer: PreTrainedTokenizerBase, context: int) -> None:
+        self.tokenizer = tokenizer
+        self.template = Template(form.template or "{prompt}")
+        self._form = form
+        self._context = context
+
+    def ids(self, row: Row, completion: str, notes: Notes) -> Ids:
+        form, tokenizer, context = self._form, self.tokenizer, self._context
+        fields, encode = self._parts(row)
+        whole_fields, whole_completion = fields, completion
+        if (limit := form.max_completion_tokens) is not None:
+            completion = first_tokens(rendering.encodable(completion), limit, tokenizer)
+        if (limit := form.max_prompt_tokens) is not None:
+            fields = fit(fields, partial(encode, ""), limit, form.truncation_side, tokenizer).fields
+        ids = encode(completion, fields)
+        if len(ids) > context:
+            side = form.truncation_side
+            reserve = len(encode("", [""] * len(fields))) + context // _PROMPT_SHARE
+            least = fit(fields, partial(encode, ""), reserve, side, tokenizer).fields
+            if len(encode(completion, least)) <= context:
+                fields, ids = fit(fields, partial(encode, completion), context, side, tokenizer)
+            else:
+                cut = fit([completion], lambda c: encode(c[0], least), context, "end", tokenizer)
+                fields, completion, ids = least, cut.fields[0], cut.ids
+        if fields != whole_fields:
+            notes.add("shortened the prompt in {} rows")
+        if completion != whole_completion:
+            notes.add("shortened a completion in {} rows")
+        return ids or [tokenizer.eos_token_id or 0]  # a model needs one position to read
+
+    def _parts(self, row: Row) -> tuple[list[str], Callable[[str, list[str]], Ids]]:
+        """The texts that may be shortened, and how to encode them with a completion."""
+        prompt = row["prompt"]
+        if not isinstance(prompt, str):
+            if self.tokenizer.chat_template and self._form.template is None:
+                return [turn["content"] for turn in prompt], partial(self._chat_ids, prompt)
+            *before, opening = (turn["content"] for turn in rendering.answered(prompt, ""))
+            row = {**row, "prompt": "".join(f"{text}\n" for text in before) + opening}
+        return rendering.field_values(self.template, row), self._text_ids
+
+    def _text_ids(self, completion: str, fields: list[str]) -> Ids:
+        text = rendering.filled(self.template, fields) + self.template.continuation(completion)
+        return rendering.wrapped_ids(self.tokenizer, text)
+
+    def _chat_ids(self, prompt: Messages, completion: str, contents: list[str]) -> Ids:
+        chat = rendering.answered(rendering.with_contents(prompt, contents), completion)
+        return rendering.bare_ids(self.tokenizer, rendering.chat_text(self.tokenizer, chat))
+
+
+class PairEncoder(JudgedEncoder):
+    """The chosen text, then the rejected one."""
+
+    def __init__(
+        self,
+        form: TextFormat,
+        tokenizer: PreTrainedTokenizerBase,
+        context: int,
+        check_ids: Callable[[Ids], None],
+    ) -> None:
+        super().__init__(form, tokenizer, context)
+        self._check_ids = check_ids
+
+    @property
+    def settings(self) -> object:
+        return "pairs", self._form.format_keys(), self._context
+
+    def content(self, row: Row) -> object:
+        return [row.get(name) for name in ("prompt", "chosen", "rejected", *self.template.fields)]
+
+    def example(self, row: Row, notes: Notes) -> Example:
+        chosen, rejected = (self.ids(row, row[side], notes) for side in ("chosen", "rejected"))
+        if chosen == rejected:
+            notes.add("dropped {} pairs whose sides read the same")
+            return []
+        return [Text(chosen, [], []), Text(rejected, [], [])]
+
+    def check(self, text: Text) -> None:
+        self._check_ids(text.prompt)

@@ -1,0 +1,48 @@
+"""Which evaluation is the best so far."""
+
+import math
+
+from onetrunk.errors import UsageError, suggest
+from onetrunk.evaluation.config import EvaluationConfig
+from onetrunk.evaluation.result import Evaluation
+from onetrunk.metrics.config import MetricConfig
+from onetrunk.rewards.config import entry_names
+
+_LOWER_IS_BETTER = ("loss", "truncated")
+
+
+class Best:
+    def __init__(self, config: EvaluationConfig, figures: list[str]) -> None:
+        """`figures` are those that the method's evaluation has; the first is the default."""
+        names = entry_names("evaluation.metrics", config.metrics)
+        metrics = dict(zip(names, config.metrics, strict=True))
+        self.name = (config.best or figures[0]).removeprefix("eval/")
+        entry = metrics.get(self.name.partition("/")[0])
+        if self.name not in figures and (entry is None or isinstance(entry, MetricConfig)):
+            raise _unknown(self.name, figures)
+        is_lower = self.name in _LOWER_IS_BETTER or getattr(entry, "lower_is_better", False)
+        self._sign = {"highest": 1, "lowest": -1, "auto": -1 if is_lower else 1}[config.best_is]
+        self._is_default = config.best is None
+        self.value: float | None = None
+
+    def figure(self, evaluation: Evaluation) -> float:
+        found = evaluation.measurements
+        parts = [name for name in found if name.startswith(f"{self.name}/")]
+        if self.name not in found and self._is_default and parts:  # a function gave a dict
+            self.name = parts[0]
+        if self.name not in found:
+            raise _unknown(self.name, list(found))
+        return found[self.name].value
+
+    def is_beaten_by(self, evaluation: Evaluation) -> bool:
+        """If so, that evaluation is the one to beat from now on."""
+        value = self.figure(evaluation)
+        is_better = self.value is None or self._sign * value > self._sign * self.value
+        if is_better and math.isfinite(value):
+            self.value = value
+            return True
+        return False
+
+
+def _unknown(name: str, known: list[str]) -> UsageError:
+    return UsageError(f"evaluation.best: evaluation gives no {name!r}. {suggest(name, known)}")

@@ -1,0 +1,44 @@
+"""Evaluating a reward model on pairs, beside what length alone achieves."""
+
+import torch
+
+from onetrunk.data.examples import tokenised
+from onetrunk.data.judged import PairEncoder
+from onetrunk.evaluation.result import Evaluation
+from onetrunk.methods.reward import RewardModelling, won
+from onetrunk.metrics.measurement import Measurement
+from onetrunk.rows.table import Rows
+from onetrunk.trainees.judge import Judge
+
+FIGURES = ("accuracy", "loss", "margin")  # those by which one model is better than another
+
+
+class JudgeEvaluator:
+    def __init__(self, rows: Rows, encoder: PairEncoder, cache: bool) -> None:
+        self._table = tokenised(rows, encoder, cache)
+        self._rows = rows.select(self._table.row_indices)
+
+    @torch.no_grad()
+    def __call__(self, judge: Judge) -> Evaluation:
+        scores = judge.scores([text for pair in self._table for text in pair]).view(-1, 2)
+        terms = RewardModelling().terms_of(scores[:, 0] - scores[:, 1])
+        figures = {
+            "accuracy": terms.logged["accuracy"],
+            "length_accuracy": self._wins_by_length(),
+            "loss": terms.loss,
+            "margin": terms.logged["margin"],
+            "chosen_score": scores[:, 0],
+            "rejected_score": scores[:, 1],
+        }
+        samples = [
+            {key: row[key] for key in ("prompt", "chosen", "rejected")}
+            | {"chosen_score": chosen, "rejected_score": rejected}
+            for row, (chosen, rejected) in zip(self._rows, scores.tolist(), strict=True)
+        ]
+        found = {name: Measurement.mean(values.tolist()) for name, values in figures.items()}
+        return Evaluation(found, samples, len(samples))
+
+    def _wins_by_length(self) -> torch.Tensor:
+        """Of the better of two rules: the side with more characters, or the one with fewer."""
+        longer = won(torch.tensor([len(r["chosen"]) - len(r["rejected"]) for r in self._rows]))
+        return longer if longer.mean() >= 0.5 else 1 - longer

@@ -1,0 +1,106 @@
+"""Evaluating a policy: its loss on given responses, and the panel's view of its own."""
+
+import math
+
+import torch
+
+from onetrunk.data.config import DataConfig
+from onetrunk.data.demonstrations import DemonstrationEncoder
+from onetrunk.data.examples import tokenised
+from onetrunk.data.prompts import PromptEncoder
+from onetrunk.data.store import TokenTable
+from onetrunk.decode.config import GenerationConfig
+from onetrunk.errors import UsageError
+from onetrunk.evaluation.panel import Panel
+from onetrunk.evaluation.responses import respond
+from onetrunk.evaluation.result import Evaluation, Sample
+from onetrunk.metrics.measurement import Measurement
+from onetrunk.model.generator import GeneratorSource
+from onetrunk.ops.batching import token_batches
+from onetrunk.ops.estimates import masked
+from onetrunk.rows.table import Rows
+from onetrunk.trainees.policy import Policy, check_stop_ids
+from onetrunk.types import Prompt
+
+_LARGEST_EXPONENT = 700  # exp overflows beyond it
+
+# Their values for single rows would only repeat what a sample shows.
+_NOT_IN_SAMPLES = ("kl", "entropy", "response_tokens", "truncated")
+
+
+class PolicyEvaluator:
+    """Built before the weights load, so that a row which the model cannot take is found first."""
+
+    def __init__(
+        self,
+        rows: Rows,
+        panel: Panel,
+        source: GeneratorSource,
+        data: DataConfig,
+        generation: GenerationConfig,
+        seed: int,
+        *,
+        loss: bool = False,
+    ) -> None:
+        self._rows = rows
+        self._panel = panel
+        self._generation = generation
+        self._seed = seed
+        self._demonstrations: TokenTable | None = None
+        self.prompts: list[Prompt] = []
+        if loss or panel.perplexities:
+            encoder = DemonstrationEncoder(data, source)
+            self._demonstrations = tokenised(rows, encoder, data.cache)
+        if panel.reads_completions:
+            if without := [index for index, row in enumerate(rows) if "prompt" not in row]:
+                raise UsageError(
+                    f"{rows.place(without[0])}: rewards and metrics need a prompt to respond to, "
+                    "and this row is plain text. Only perplexity applies to it."
+                )
+            check_stop_ids("evaluation.generation", generation, source)
+            prompt_encoder = PromptEncoder(data, source, generation.max_new_tokens)
+            self.prompts = prompt_encoder.prompts(rows, data.cache)
+
+    def __call__(self, policy: Policy) -> Evaluation:
+        found: dict[str, Measurement] = {}
+        samples: list[Sample] = []
+        if self.prompts:
+            responses = respond(policy, self.prompts, self._generation, self._seed)
+            found = self._panel.measure(responses.samples) | responses.measurements
+            columns = {
+                "prompt": [prompt.row["prompt"] for prompt in self.prompts],
+                "completion": responses.samples.completions,
+                "finished": responses.finished,
+            } | {
+                n: m.per_sample
+                for n, m in found.items()
+                if m.per_sample and n not in _NOT_IN_SAMPLES
+            }
+            samples = [
+                dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
+            ]
+        if self._demonstrations is not None:
+            found["loss"] = loss = _loss(policy, self._demonstrations)
+            found |= dict.fromkeys(self._panel.perplexities, _exponential(loss))
+        return Evaluation(found, samples, len(self._rows))
+
+
+@torch.no_grad()
+def _loss(policy: Policy, table: TokenTable) -> Measurement:
+    """Nats a token, over all the tokens that carry a loss."""
+    owned = [(row, text) for row, example in enumerate(table) for text in example]
+    nats, tokens = [0.0] * len(table), [0] * len(table)
+    for batch in token_batches([text.length for _, text in owned], policy.plan.micro_batch_tokens):
+        logprobs, mask = policy.logprobs([owned[at][1] for at in batch])
+        for at, total in zip(batch, masked(logprobs, mask).sum(-1).tolist(), strict=True):
+            row, text = owned[at]
+            nats[row] -= total
+            tokens[row] += text.labels
+    return Measurement.ratio(nats, tokens)
+
+
+def _exponential(loss: Measurement) -> Measurement:
+    assert loss.statistics is not None
+    return Measurement.of_sums(
+        loss.statistics, lambda sums: math.exp(min(sums[0] / sums[1], _LARGEST_EXPONENT))
+    )

@@ -1,0 +1,54 @@
+"""Reward modelling: the Bradley-Terry loss on pairs."""
+
+from collections.abc import Sequence
+from typing import Literal, Protocol
+
+import torch
+import torch.nn.functional as F
+from pydantic import PositiveInt
+from torch import Tensor
+
+from onetrunk.methods.base import OfflineConfig, Terms
+from onetrunk.types import Example, PerSequence, Text
+
+
+class RewardModellingConfig(OfflineConfig):
+    unused_keys = (
+        "rewards",
+        "generation",
+        "evaluation.metrics",
+        "evaluation.generation",
+        "memory.sampling_tokens",
+        "memory.head_tokens",
+        "memory.cache_frozen",
+    )
+    default_lr = {"full": 2e-5, "top_layers": 5e-5, "lora": 2e-4}
+
+    name: Literal["reward"]
+    zero_point: Literal["chosen", "both", "none"] = "chosen"  # whose scores average 0
+    zero_point_pairs: PositiveInt = 512
+
+
+class Scores(Protocol):
+    def scores(self, texts: Sequence[Text]) -> PerSequence: ...
+
+
+def won(margins: Tensor) -> Tensor:
+    """1 for a win, and a half for a tie."""
+    return (margins.sign() + 1) / 2
+
+
+class RewardModelling:
+    def pieces(self, batch: Sequence[Example]) -> Sequence[Example]:
+        return batch
+
+    def divisor(self, batch: Sequence[Example]) -> int:
+        return len(batch)
+
+    def terms(self, model: Scores, pieces: Sequence[Example]) -> Terms:
+        chosen, rejected = model.scores([text for pair in pieces for text in pair]).view(-1, 2).T
+        return self.terms_of(chosen - rejected)
+
+    def terms_of(self, margins: Tensor) -> Terms:
+        logged = {"accuracy": won(margins), "margin": margins}
+        return Terms(-F.logsigmoid(margins), torch.ones_like(margins, dtype=torch.bool), logged)

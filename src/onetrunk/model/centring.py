@@ -1,0 +1,41 @@
+"""Moving a reward model's scores so that they average 0, in its own weights."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+_RIDGE = 1e-8  # of the states' mean square
+
+
+@torch.no_grad()
+def centred_weights(output: nn.Linear, score: Callable[[], Tensor]) -> dict[str, Tensor]:
+    """The output layer's weights under which `score()` averages 0."""
+    if output.bias is not None:
+        return {"bias": output.bias - score().mean()}
+    # With the layer's input in place of its output, the model pools states as it would scores.
+    with output.register_forward_hook(lambda _module, inputs, _scores: inputs[0]):
+        states = score().cpu().double()
+    weight = output.weight.cpu().double()
+    shift = (states @ weight[0]).mean() * _steadiest_direction(states)
+    return {"weight": (weight - shift).to(output.weight)}
+
+
+def _steadiest_direction(states: Tensor) -> Tensor:
+    """A stand-in for a bias: the combination of features that averages 1 and varies least."""
+    second_moment = states.T @ states / len(states)
+    ridge = _RIDGE * second_moment.trace() * torch.eye(len(second_moment))
+    direction = torch.linalg.solve(second_moment + ridge, states.mean(0))
+    return direction / (direction @ states.mean(0))
+
+
+@contextmanager
+def using(module: nn.Module, weights: dict[str, Tensor]) -> Iterator[None]:
+    """The module has these weights for a while, so that training goes on from its own."""
+    own = {name: weight.clone() for name, weight in module.state_dict().items()}
+    module.load_state_dict(own | weights)
+    try:
+        yield
+    finally:
+        module.load_state_dict(own)

@@ -1,0 +1,100 @@
+"""A sequence classifier, read through its own forward pass so that an export scores the same."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModel
+
+from onetrunk import hub
+from onetrunk.model.root import Root
+from onetrunk.ops.batching import pad, token_batches
+from onetrunk.ops.precision import relative_tolerance
+from onetrunk.types import Ids
+
+logger = logging.getLogger(__name__)
+
+# The entry of a reward model's config.json that says how its texts are written.
+FORMAT_KEY = "onetrunk_text_format"
+FORMAT_VERSION = 1
+
+
+class Classifier(Root):
+    def __init__(self, key: str, model: Any) -> None:
+        super().__init__()
+        self.model = model.eval()
+        self._config = model.config.get_text_config()
+        self._config.use_cache = False
+        self._pad_id = getattr(self._config, "pad_token_id", None)
+        self._pads = self._ignores_padding()
+        if not self._pads:
+            logger.warning(f"{key}: padding changes its scores, so it reads one text at a time.")
+
+    def head_parameters(self) -> Iterable[nn.Parameter]:
+        return hub.head_weights(self.model).values()
+
+    def logits(self, texts: Sequence[Ids], batch_tokens: int) -> Tensor:
+        groups: dict[int, list[int]] = {}
+        for index, ids in enumerate(texts):
+            groups.setdefault(self._group(ids), []).append(index)
+        order, parts = [], []
+        for group in groups.values():
+            lengths = [len(texts[index]) for index in group]
+            for batch in token_batches(lengths, batch_tokens if self._pads else 1):
+                order += [group[at] for at in batch]
+                parts.append(self._padded_logits([texts[group[at]] for at in batch]))
+        return torch.cat(parts)[sorted(range(len(order)), key=order.__getitem__)]
+
+    def _group(self, ids: Ids) -> int:
+        """An encoder-decoder takes only batches in which every row has as many EOS tokens."""
+        return ids.count(self._config.eos_token_id) if self.model.config.is_encoder_decoder else 0
+
+    def _padded_logits(self, texts: list[Ids]) -> Tensor:
+        filler = self._pad_id
+        if filler is None:
+            # Decoders read the last token that is not the pad id, so borrow an id that ends no row.
+            filler = min(set(range(len(texts) + 1)) - {ids[-1] for ids in texts})
+            self._config.pad_token_id = filler
+        ids, mask = pad(texts, self.model.device, filler=filler)
+        return self.model(input_ids=ids, attention_mask=mask).logits.float()
+
+    @torch.no_grad()
+    def _ignores_padding(self) -> bool:
+        short, long = probe_ids(self.model, 2), probe_ids(self.model, 9)
+        alone, padded = self._padded_logits([short])[0], self._padded_logits([short, long])[0]
+        tolerance = relative_tolerance(alone.device) * (1 + alone.abs().max())
+        return bool((alone - padded).abs().max() <= tolerance)
+
+
+class Classifying:
+    def __init__(self, texts: Sequence[Ids], batch_tokens: int) -> None:
+        self._texts = texts
+        self._batch_tokens = batch_tokens
+
+    def run(self, network: Classifier) -> Tensor:
+        return network.logits(self._texts, self._batch_tokens)
+
+
+def probe_ids(model: Any, count: int) -> Ids:
+    special = [getattr(model.config, f"{name}_token_id", None) for name in ("pad", "eos")]
+    ids = [token for token in range(5, 7 + count) if token not in special][:count]
+    return [*ids, model.config.eos_token_id] if model.config.is_encoder_decoder else ids
+
+
+def readable_length(config: Any, tokenizer: Any) -> int:
+    """The most tokens that a classifier takes, found without its weights."""
+    positions = hub.context_length(config, "encoder") or 2**31
+    with torch.device("meta"), suppress(ValueError):  # remote code has no class yet
+        for name, table in AutoModel.from_config(
+            deepcopy(config), trust_remote_code=False
+        ).named_modules():
+            if (
+                name.endswith("position_embeddings")
+                and getattr(table, "padding_idx", None) is not None
+            ):
+                positions -= table.padding_idx + 1  # RoBERTa counts from after its pad id
+    return min(positions, tokenizer.model_max_length)

@@ -1,0 +1,120 @@
+"""A backbone of any kind with a one-output head, ready to train, and back to a folder."""
+
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import (
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    AutoModelForSequenceClassification,
+)
+
+from onetrunk import hub
+from onetrunk.errors import UsageError
+from onetrunk.model.anatomy import calls_inside, stack_of
+from onetrunk.model.classifier import FORMAT_KEY, FORMAT_VERSION, Classifier, probe_ids
+from onetrunk.model.config import ModelConfig
+from onetrunk.model.generator import generator_class
+from onetrunk.model.kernels import use_fast_kernels
+from onetrunk.model.saving import merged_weights, staging
+from onetrunk.model.source import ModelSource
+from onetrunk.model.trainable import add_adapter, has_adapter, top_blocks
+from onetrunk.model.tuning import disable_dropout
+
+
+class BackboneSource(ModelSource):
+    def __init__(self, settings: ModelConfig) -> None:
+        super().__init__(settings)
+        is_known = type(self.config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+        if not is_known and not hasattr(self.config, "auto_map"):
+            raise UsageError(
+                f"model.name: transformers has no sequence classifier for {self.config.model_type} "
+                "models, so it could not load the result. Choose another backbone."
+            )
+        # Plain transformers needs a pad token to score a batch, and padding on the left would
+        # move the positions of some families.
+        self.tokenizer.padding_side = "right"
+        if self.tokenizer.pad_token is None:
+            self.tokenizer.pad_token = self.tokenizer.eos_token
+
+
+class RewardModel:
+    def __init__(
+        self, source: BackboneSource, text_format: dict[str, object], device: torch.device
+    ) -> None:
+        self.tokenizer = source.tokenizer
+        model, new = _with_one_output(source)
+        self.model = model.to(device)
+        model.config.get_text_config().pad_token_id = self.tokenizer.pad_token_id
+        model.config.id2label, model.config.label2id = {0: "reward"}, {"reward": 0}
+        model.config.problem_type = "regression"  # so that a pipeline applies no sigmoid
+        setattr(model.config, FORMAT_KEY, {"format_version": FORMAT_VERSION, **text_format})
+
+        in_head = hub.head_weights(model)
+        *_, (path, self.output) = (
+            (path, module)
+            for path, module in model.named_modules()
+            if isinstance(module, nn.Linear) and f"{path}.weight" in in_head
+        )
+        if f"{path}.weight" in new:
+            nn.init.normal_(self.output.weight, std=(self.output.in_features + 1) ** -0.5)
+        disable_dropout(model)
+        _choose_trainable(model, source.settings)
+        use_fast_kernels(model)
+        self.network = Classifier("model.name", model)
+
+    def save(self, folder: Path) -> None:
+        """Adapters are merged, so that transformers alone loads it."""
+        with staging(folder) as stage:
+            self.model.save_pretrained(stage, state_dict=merged_weights(self.model))
+            self.tokenizer.save_pretrained(stage)
+
+
+def _with_one_output(source: ModelSource) -> tuple[Any, set[str]]:
+    """The classifier, and the names of its new weights."""
+    if isinstance(source.settings.name, str) and (
+        source.is_stored_classifier or not source.adapter
+    ):
+        source.config.num_labels = 1
+        model, new = source.load_as(AutoModelForSequenceClassification, any_head=True)
+    else:
+        model, new = source.load_as(generator_class(source.config))
+    model = model.merge_and_unload() if has_adapter(model) else model
+    if type(model).__name__.endswith("ForSequenceClassification") and model.config.num_labels == 1:
+        return model, new
+    config = deepcopy(model.config)
+    config.num_labels = 1
+    kind = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)]
+    weights = model.state_dict()
+    return hub.load_weights(
+        source.key, kind, None, any_head=True, config=config, state_dict=weights
+    )
+
+
+def _choose_trainable(model: Any, settings: ModelConfig) -> None:
+    head = list(hub.head_weights(model).values())
+    backbone = model.base_model
+    parts, after_blocks = [backbone], []
+    if settings.top_layers:
+        blocks = stack_of(model.get_decoder() if model.config.is_encoder_decoder else backbone)
+        if blocks is None:
+            raise UsageError(f"model.top_layers: {type(model).__name__} has no stack of blocks.")
+        parts = top_blocks(blocks, settings.top_layers)
+        with calls_inside(backbone) as calls, torch.no_grad():
+            ids = torch.tensor([probe_ids(model, 2)], device=model.device)
+            model(input_ids=ids, attention_mask=torch.ones_like(ids))
+        called = [module for module, _ in calls]
+        later = called[called.index(blocks[-1]) + 1 :]
+        after_blocks = [module for module in later if not any(module.children())]
+    if settings.lora is None:
+        chosen = [weight for part in parts + after_blocks for weight in part.parameters()]
+    else:
+        pooler = getattr(backbone, "pooler", None)  # trained whole, with the head
+        inside = [child for part in parts for child in part.children() if child is not pooler]
+        add_adapter(model, inside, settings.lora)
+        chosen = [weight for name, weight in model.named_parameters() if "lora_" in name]
+    model.requires_grad_(False)
+    for weight in chosen + head:
+        weight.requires_grad_(True)

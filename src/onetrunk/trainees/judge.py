@@ -1,0 +1,62 @@
+"""A reward model that is being trained."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onetrunk.data.config import TextFormat
+from onetrunk.data.judged import PairEncoder
+from onetrunk.model.centring import centred_weights, using
+from onetrunk.model.classifier import Classifying, readable_length
+from onetrunk.model.reward_model import BackboneSource, RewardModel
+from onetrunk.runtime.config import OptimizerConfig
+from onetrunk.runtime.engine import Engine
+from onetrunk.runtime.memory import Plan, keep_freed_memory
+from onetrunk.types import PerSequence, Text
+
+
+def pair_encoder(source: BackboneSource, form: TextFormat) -> PairEncoder:
+    context = readable_length(source.config, source.tokenizer)
+    return PairEncoder(form, source.tokenizer, context, source.check_ids)
+
+
+class Judge:
+    def __init__(
+        self,
+        source: BackboneSource,
+        form: TextFormat,
+        optimizer: OptimizerConfig,
+        plan: Plan,
+        device: torch.device,
+    ) -> None:
+        self._reward_model = RewardModel(source, form.format_keys(), device)
+        keep_freed_memory(device)
+        self.network = self._reward_model.network
+        self.engine = Engine(self.network, optimizer)
+        self.plan = plan
+        self.model: Any = self._reward_model.model
+        self.tokenizer = source.tokenizer
+        self.fast_paths: dict[str, bool] = {}
+
+    def scores(self, texts: Sequence[Text]) -> PerSequence:
+        return self._outputs(texts)[:, 0]
+
+    def centring(self, texts: Sequence[Text]) -> dict[str, Tensor]:
+        """The output weights under which these texts average 0."""
+        return centred_weights(self._reward_model.output, lambda: self._outputs(texts))
+
+    @contextmanager
+    def centred(self, centring: dict[str, Tensor]) -> Iterator[None]:
+        with using(self._reward_model.output, centring):
+            yield
+
+    def save(self, folder: Path) -> None:
+        self._reward_model.save(folder)
+
+    def _outputs(self, texts: Sequence[Text]) -> Tensor:
+        ids = [text.prompt for text in texts]
+        return self.engine.forward(Classifying(ids, self.plan.micro_batch_tokens))

@@ -1,0 +1,1 @@
+"""Each kind of training, from a config to its steps."""

@@ -1,0 +1,69 @@
+"""What every kind of training has."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import NamedTuple
+
+from onetrunk.config.schema import Config
+from onetrunk.errors import UsageError
+from onetrunk.evaluation.best import Best
+from onetrunk.evaluation.config import EvaluationConfig
+from onetrunk.evaluation.held_out import spread_over
+from onetrunk.evaluation.result import Evaluation, Sample
+from onetrunk.rows.reading import Purpose, read_splits
+from onetrunk.rows.table import Rows
+from onetrunk.runtime.engine import default_device
+from onetrunk.runtime.schedule import lr_factor
+from onetrunk.trainees.judge import Judge
+from onetrunk.trainees.policy import Policy
+from onetrunk.types import Metrics
+
+
+class Step(NamedTuple):
+    metrics: Metrics
+    tokens: int  # those that were sampled, or else those that were read
+    samples: list[Sample]
+
+
+class Training(ABC):
+    """A constructor works in order of cost, so that a mistake shows before any weights load."""
+
+    trainee: Policy | Judge
+    steps: int
+    best: Best | None = None  # there is one if there are held-out rows
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.device = default_device()
+        self.step = 0  # updates that are done
+
+    @abstractmethod
+    def advance(self) -> Step: ...
+
+    @abstractmethod
+    def evaluate(self) -> Evaluation: ...
+
+    def save(self, folder: Path) -> None:
+        self.trainee.save(folder)
+
+    def _next_lr(self) -> float:
+        optimizer = self.config.resolved_optimizer
+        assert optimizer.lr is not None
+        return optimizer.lr * lr_factor(optimizer, self.step + 1, self.steps)
+
+    def _read(self, purpose: Purpose) -> tuple[Rows, Rows | None]:
+        config = self.config
+        templated = config.data.template is not None
+        train, held_out = read_splits(config.data, purpose, templated=templated)
+        if held_out is not None:
+            return train, spread_over(held_out, config.evaluation.max_rows)
+        for key in self._keys_for_evaluation():
+            if config.is_set(key):
+                raise UsageError(f"{key} needs held-out rows. {NO_HELD_OUT_REMEDY}")
+        return train, None
+
+    def _keys_for_evaluation(self) -> list[str]:
+        return ["run.eval_every", *(f"evaluation.{key}" for key in EvaluationConfig.model_fields)]
+
+
+NO_HELD_OUT_REMEDY = "Name them in data.eval, or split a share off with data.held_out."

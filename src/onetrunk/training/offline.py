@@ -1,0 +1,44 @@
+"""Learning from given examples, one optimizer step at a time."""
+
+import logging
+import math
+
+import torch
+
+from onetrunk.data.order import rows_for_step
+from onetrunk.data.store import TokenTable
+from onetrunk.methods.base import OfflineMethod
+from onetrunk.ops.batching import token_batches
+from onetrunk.training.base import Step, Training
+from onetrunk.training.gradient import Gradient
+
+logger = logging.getLogger(__name__)
+
+
+class OfflineTraining(Training):
+    def _learn_from(self, examples: TokenTable, method: OfflineMethod) -> None:
+        self._examples = examples
+        self._method = method
+        self._steps_an_epoch = math.ceil(len(examples) / self.config.method.batch_size)
+        run = self.config.run
+        by_epochs = math.ceil((run.epochs or 1) * self._steps_an_epoch)
+        self.steps = (
+            min(run.steps, by_epochs) if run.steps and run.epochs else run.steps or by_epochs
+        )
+
+    @torch.enable_grad()
+    def advance(self) -> Step:
+        config, step, lr = self.config, self.step + 1, self._next_lr()
+        rows = rows_for_step(len(self._examples), config.method.batch_size, config.run.seed, step)
+        batch = [self._examples[row] for row in rows]
+        pieces = self._method.pieces(batch)
+        gradient = Gradient(self.trainee.engine, self._method.divisor(batch))
+        sizes = [len(piece) * max(text.length for text in piece) for piece in pieces]
+        for part in token_batches(sizes, self.trainee.plan.micro_batch_tokens):
+            gradient.add(self._method.terms(self.trainee, [pieces[at] for at in part]))
+        metrics = {"step": step, **gradient.means(), "grad_norm": self.trainee.engine.step(lr)}
+        if not math.isfinite(metrics["grad_norm"]):
+            logger.warning(f"Skipped the update of step {step}, whose gradient was not finite.")
+        self.step = step
+        metrics |= {"lr": lr, "epoch": step / self._steps_an_epoch}
+        return Step(metrics, sum(text.length for example in batch for text in example), [])

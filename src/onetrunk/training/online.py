@@ -1,0 +1,117 @@
+"""Learning from the policy's own samples."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from transformers import set_seed
+
+from onetrunk.config.runs import warn_of_another_template
+from onetrunk.config.schema import Config
+from onetrunk.data.examples import tokenised
+from onetrunk.data.order import optimizer_batches, prompts_for_step
+from onetrunk.data.prompts import PromptEncoder
+from onetrunk.evaluation.best import Best
+from onetrunk.evaluation.panel import Panel
+from onetrunk.evaluation.policies import PolicyEvaluator
+from onetrunk.evaluation.result import Evaluation
+from onetrunk.methods.ppo import PPOConfig
+from onetrunk.model.critic import RewardCritic
+from onetrunk.model.generator import GeneratorSource
+from onetrunk.model.trunk import Needs
+from onetrunk.ops.randomness import Stream, sequence_keys
+from onetrunk.rewards.samples import Samples
+from onetrunk.rewards.scorer import Scorer
+from onetrunk.rows.reading import read_rows
+from onetrunk.runtime.memory import make_plan
+from onetrunk.trainees.policy import Policy, check_stop_ids
+from onetrunk.training.base import Step, Training
+from onetrunk.training.learner import Learner
+from onetrunk.training.summary import readable, summarised
+from onetrunk.types import Metrics, Prompt, Rollouts, Scores, Text
+
+_DEFAULT_STEPS = 100
+_SAMPLES_A_STEP = 4
+
+
+class OnlineTraining(Training):
+    trainee: Policy
+
+    def __init__(self, config: Config, method: PPOConfig) -> None:
+        super().__init__(config)
+        self._method = method
+        self.steps = config.run.steps or _DEFAULT_STEPS
+        data, generation, device = config.data, config.generation, self.device
+
+        self._rows, held_out = self._read("prompts")
+        source = GeneratorSource(config.model)
+        warn_of_another_template(config)
+        check_stop_ids("generation", generation, source)
+        critic = method.critic_from and RewardCritic(method.critic_from, source)
+        self._encoder = PromptEncoder(data, source, generation.max_new_tokens)
+        self._prompts = tokenised(self._rows, self._encoder, data.cache)
+        longest = self._prompts.longest_part
+        if critic:
+            critic.check(Text([0] * longest, [], []), generation.max_new_tokens)
+        frozen_bytes = method.rollouts * source.state_bytes(longest + generation.max_new_tokens)
+        plan = make_plan(config.memory, device, frozen_bytes)
+
+        datasets = [self._rows] if held_out is None else [self._rows, held_out]
+        self._scorer = Scorer(config.rewards, datasets, device, plan.micro_batch_tokens)
+        if held_out is not None:
+            panel = Panel(config.evaluation.metrics, self._scorer, held_out, device)
+            self._evaluator = PolicyEvaluator(
+                held_out, panel, source, data, config.evaluation_generation, config.run.seed
+            )
+            self.best = Best(config.evaluation, panel.figures)
+
+        set_seed(config.run.seed)
+        needs = Needs(reference=True, critic=critic or method.critic)
+        self.trainee = Policy(source, needs, config.optimizer, plan, device)
+        self._learner = Learner(self.trainee, method.build(), generation.temperature)
+
+    def advance(self) -> Step:
+        rollouts = self.generate(None)
+        scores = self.score(rollouts)
+        metrics = self.update(rollouts, scores)
+        tokens = sum(map(len, rollouts.completion_ids))
+        return Step(metrics, tokens, readable(rollouts, scores)[:_SAMPLES_A_STEP])
+
+    def generate(self, given: Iterable[Any] | None) -> Rollouts:
+        method, seed, step = self._method, self.config.run.seed, self.step + 1
+        if given is None:
+            count = method.rollouts // method.samples_per_prompt
+            indices = prompts_for_step(len(self._rows), count, seed, step)
+            chosen = [Prompt(self._rows[i], self._prompts[i][0].prompt) for i in indices]
+        else:
+            data = self.config.data
+            listed = [given] if isinstance(given, str | Mapping) else list(given)
+            rows = read_rows(
+                "prompts", listed, data, "prompts", templated=data.template is not None
+            )
+            chosen = self._encoder.prompts(rows, cache=False)
+        repeated = [prompt for prompt in chosen for _ in range(method.samples_per_prompt)]
+        keys = sequence_keys(len(repeated), seed, Stream.ROLLOUTS, step)
+        return self.trainee.sample(repeated, keys, self.config.generation)
+
+    def score(self, rollouts: Rollouts) -> Scores:
+        limit = self.config.generation.max_new_tokens
+        samples = Samples(rollouts.rows, rollouts.completions, rollouts.completion_ids, limit)
+        return self._scorer(samples)
+
+    def update(self, rollouts: Rollouts, scores: Scores) -> Metrics:
+        method, step, lr = self._method, self.step + 1, self._next_lr()
+        experience = self._learner.experience(rollouts, scores)
+        batches = optimizer_batches(
+            len(rollouts.rows),
+            method.samples_per_prompt,
+            method.batch_size,
+            method.update_epochs,
+            self.config.run.seed,
+            step,
+        )
+        learned = self._learner.learn(experience, batches, lr)
+        self.step = step
+        return {"step": step, **summarised(experience), **learned, "lr": lr}
+
+    def evaluate(self) -> Evaluation:
+        return self._evaluator(self.trainee)

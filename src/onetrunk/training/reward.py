@@ -1,0 +1,59 @@
+"""Training a reward model on pairs."""
+
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from torch import Tensor
+from transformers import set_seed
+
+from onetrunk.config.schema import Config
+from onetrunk.data.examples import tokenised
+from onetrunk.evaluation.best import Best
+from onetrunk.evaluation.judges import FIGURES, JudgeEvaluator
+from onetrunk.evaluation.result import Evaluation
+from onetrunk.methods.reward import RewardModelling, RewardModellingConfig
+from onetrunk.model.reward_model import BackboneSource
+from onetrunk.ops.randomness import Stream, permutation
+from onetrunk.runtime.memory import make_plan
+from onetrunk.trainees.judge import Judge, pair_encoder
+from onetrunk.training.offline import OfflineTraining
+
+_SIDES = {"chosen": 1, "both": 2, "none": 0}
+
+
+class RewardTraining(OfflineTraining):
+    trainee: Judge
+
+    def __init__(self, config: Config, method: RewardModellingConfig) -> None:
+        super().__init__(config)
+        data = config.data
+        rows, held_out = self._read("pairs")
+        source = BackboneSource(config.model)
+        encoder = pair_encoder(source, data)
+        pairs = tokenised(rows, encoder, data.cache)
+        self._learn_from(pairs, RewardModelling())
+        drawn = permutation(len(pairs), config.run.seed, Stream.CENTRING)[: method.zero_point_pairs]
+        self._zero_point = [t for index in drawn for t in pairs[index][: _SIDES[method.zero_point]]]
+        self._centrings: dict[int, dict[str, Tensor]] = {}
+        if held_out is not None:
+            self._evaluator = JudgeEvaluator(held_out, encoder, data.cache)
+            self.best = Best(config.evaluation, list(FIGURES))
+
+        set_seed(config.run.seed)
+        plan = make_plan(config.memory, self.device)
+        self.trainee = Judge(source, data, config.optimizer, plan, self.device)
+
+    def evaluate(self) -> Evaluation:
+        with self._centred():
+            return self._evaluator(self.trainee)
+
+    def save(self, folder: Path) -> None:
+        with self._centred():
+            super().save(folder)
+
+    def _centred(self) -> AbstractContextManager[None]:
+        """Training itself stays uncentred, so that evaluating and saving do not change it."""
+        if self.step not in self._centrings:
+            centring = self.trainee.centring(self._zero_point) if self._zero_point else {}
+            self._centrings = {self.step: centring}
+        return self.trainee.centred(self._centrings[self.step])

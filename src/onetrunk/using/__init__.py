@@ -1,0 +1,1 @@
+"""Trying and comparing models that are already trained."""

@@ -1,0 +1,126 @@
+"""`onetrunk eval`: several models on the same rows, with the same measures."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from onetrunk.data.config import TextFormat
+from onetrunk.errors import UsageError
+from onetrunk.evaluation.comparison import Comparison, win_rate
+from onetrunk.evaluation.config import is_perplexity
+from onetrunk.evaluation.held_out import spread_over
+from onetrunk.evaluation.judges import JudgeEvaluator
+from onetrunk.evaluation.panel import Panel
+from onetrunk.evaluation.policies import PolicyEvaluator
+from onetrunk.evaluation.result import Evaluation
+from onetrunk.metrics.config import MetricConfig
+from onetrunk.model.generator import GeneratorSource
+from onetrunk.model.reward_model import BackboneSource
+from onetrunk.model.source import ModelSource
+from onetrunk.rewards.classifier import stored_format
+from onetrunk.rewards.samples import Samples
+from onetrunk.rewards.scorer import Scorer
+from onetrunk.rows.reading import Purpose, read_rows
+from onetrunk.rows.table import Rows, references_of
+from onetrunk.runtime.config import OptimizerConfig
+from onetrunk.runtime.engine import default_device
+from onetrunk.runtime.memory import make_plan
+from onetrunk.trainees.judge import Judge, pair_encoder
+from onetrunk.using import settings
+from onetrunk.using.generate import loaded_policy
+from onetrunk.using.settings import Use
+
+_PAIR_KEYS = (
+    *(key for key in settings.EVALUATING_KEYS if key.startswith(("data.", "model."))),
+    *("memory.micro_batch_tokens", "evaluation.max_rows"),
+)
+
+
+def compare(
+    models: Sequence[str], data: Any, checkpoint: str | None, changes: Sequence[str]
+) -> Comparison:
+    """Everything is checked before any weights load. The models then load one at a time."""
+    candidates = settings.candidates(models, checkpoint)
+    runs = [candidate.run for candidate in candidates if candidate.run]
+    shared = settings.shared_sections(runs, data)
+    shared["rewards"], shared["evaluation"]["metrics"] = settings.measures_of(runs)
+    flags = settings.flags_for(changes, settings.EVALUATING_KEYS)
+    uses = [settings.settings_for(candidate, shared, flags) for candidate in candidates]
+
+    judges = [ModelSource(use.model, "MODEL").is_stored_classifier for use in uses]
+    if all(judges):
+        settings.flags_for(changes, _PAIR_KEYS)
+        return Comparison(list(models), list(_of_judges(uses, changes)), None)
+    if any(judges):
+        raise UsageError(
+            f"{models[judges.index(True)]} is a reward model and the others generate. To score "
+            "their text with it, pass it as --rewards.0.model."
+        )
+    return Comparison(list(models), _of_policies(uses), uses[0].evaluation_generation)
+
+
+def _rows(use: Use, purpose: Purpose) -> Rows:
+    data, templated = use.data, use.data.template is not None
+    rows = read_rows("--data", data.train, data, purpose, templated=templated, held_out=True)
+    return spread_over(rows, use.evaluation.max_rows)
+
+
+def _of_policies(uses: list[Use]) -> list[Evaluation]:
+    first, device = uses[0], default_device()
+    metrics, generation = first.evaluation.metrics, first.evaluation_generation
+    only_reads = not first.rewards and metrics and all(map(is_perplexity, metrics))
+    rows = _rows(first, "demonstrations" if only_reads else "prompts")
+    references = [references_of(row)[:1] for row in rows]
+    if not metrics and not first.rewards:
+        names = ("rouge1", "rouge2", "rougeL") if all(references) else ("repetition", "distinct2")
+        metrics = [MetricConfig(metric=name) for name in names]
+    sources = [GeneratorSource(use.model, "MODEL") for use in uses]
+    batch_tokens = make_plan(first.memory, device).micro_batch_tokens
+    scorer = Scorer(first.rewards, [rows], device, batch_tokens) if first.rewards else None
+    panel = Panel(metrics, scorer, rows, device)
+    evaluators = [
+        PolicyEvaluator(rows, panel, source, use.data, generation, use.run.seed)
+        for source, use in zip(sources, uses, strict=True)
+    ]
+    evaluations = [
+        evaluate(loaded_policy(source, use))
+        for evaluate, source, use in zip(evaluators, sources, uses, strict=True)
+    ]
+    if scorer is None or not scorer.judges or not all(references):
+        return evaluations
+
+    texts, tokenizer = [text for (text,) in references], sources[0].tokenizer
+    ids = [[*tokenizer.encode(t, add_special_tokens=False), tokenizer.eos_token_id] for t in texts]
+    rivals = scorer(Samples(list(rows), texts, ids, generation.max_new_tokens)).by_name
+    return [_with_win_rate(evaluation, rivals, scorer.judges) for evaluation in evaluations]
+
+
+def _with_win_rate(
+    evaluation: Evaluation, rivals: dict[str, list[float]], weights: dict[str, float]
+) -> Evaluation:
+    found = evaluation.measurements
+    own = {name: found[f"reward/{name}"].per_sample or [] for name in weights}
+    ours, theirs = (
+        sum(weight * np.array(scores[name]) for name, weight in weights.items())
+        for scores in (own, rivals)
+    )
+    return replace(evaluation, measurements=found | {"win_rate": win_rate(ours, theirs)})
+
+
+def _of_judges(uses: list[Use], changes: Sequence[str]) -> Iterator[Evaluation]:
+    rows, device = _rows(uses[0], "pairs"), default_device()
+    changed = {change.partition("=")[0].replace("-", "_") for change in changes}
+    prepared = []
+    for use in uses:
+        source = BackboneSource(use.model)
+        if source.config.num_labels != 1 and not source.adapter:
+            raise UsageError(f"{source.name} has several outputs, so it gives no score to compare.")
+        stored = stored_format("MODEL", source.config) or use.data
+        given = {key: v for key, v in use.data.format_keys().items() if f"data.{key}" in changed}
+        form = TextFormat.model_validate(stored.format_keys() | given)
+        evaluate = JudgeEvaluator(rows, pair_encoder(source, form), use.data.cache)
+        prepared.append((evaluate, source, form, make_plan(use.memory, device)))
+    for evaluate, source, form, plan in prepared:
+        yield evaluate(Judge(source, form, OptimizerConfig(), plan, device))

@@ -1,0 +1,50 @@
+"""`onetrunk generate`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from onetrunk.data.prompts import PromptEncoder
+from onetrunk.errors import UsageError
+from onetrunk.evaluation.responses import respond
+from onetrunk.model.generator import GeneratorSource
+from onetrunk.model.trunk import Needs
+from onetrunk.rows.config import RowsConfig
+from onetrunk.rows.reading import read_rows
+from onetrunk.runtime.config import OptimizerConfig
+from onetrunk.runtime.engine import default_device
+from onetrunk.runtime.memory import make_plan
+from onetrunk.trainees.policy import Policy, check_stop_ids
+from onetrunk.using import settings
+from onetrunk.using.settings import Use
+
+
+def generate(
+    model: str,
+    prompts: Sequence[str],
+    checkpoint: str | None,
+    chat: bool | None,
+    changes: Sequence[str],
+) -> list[str]:
+    """Prompts are written out as in the run's training, and answered as in its evaluation."""
+    (candidate,) = settings.candidates([model], checkpoint)
+    shared = settings.shared_sections([candidate.run] if candidate.run else [], prompts)
+    flags = settings.flags_for(changes, settings.GENERATING_KEYS)
+    use = settings.settings_for(candidate, shared, flags)
+    source, generation = GeneratorSource(use.model), use.evaluation_generation
+    if source.is_stored_classifier:
+        raise UsageError(f"{model} is a reward model or a classifier, which generates no text.")
+    check_stop_ids("generation", generation, source)
+
+    if chat is None:
+        chat = bool(source.tokenizer.chat_template) and use.data.template is None
+    items = [[{"role": "user", "content": text}] if chat else text for text in prompts]
+    rows = read_rows("PROMPT", items, RowsConfig(train=items, strip=use.data.strip), "prompts")
+    encoded = PromptEncoder(use.data, source, generation.max_new_tokens).prompts(rows, cache=False)
+    responses = respond(loaded_policy(source, use), encoded, generation, use.run.seed)
+    return responses.samples.completions
+
+
+def loaded_policy(source: GeneratorSource, use: Use) -> Policy:
+    device = default_device()
+    plan = replace(make_plan(use.memory, device), cache_frozen=False)
+    return Policy(source, Needs(), OptimizerConfig(), plan, device)

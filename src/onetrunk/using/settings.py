@@ -1,0 +1,115 @@
+"""The settings for using a model: those of the run that made it, changed by flags."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from onetrunk.config.paths import anchor_paths
+from onetrunk.config.reading import load_sections
+from onetrunk.config.runs import run_config_of, run_folder_of
+from onetrunk.config.schema import RunConfig, Settings
+from onetrunk.config.writing import holds_placeholder
+from onetrunk.data.config import TextFormat
+from onetrunk.errors import UsageError, suggest
+from onetrunk.model.config import ModelConfig
+
+logger = logging.getLogger(__name__)
+
+GENERATING_KEYS = (
+    *(f"data.{key}" for key in ("template", "max_prompt_tokens", "truncate")),
+    *(f"model.{key}" for key in ("tokenizer", "revision", "load_kwargs")),
+    *("generation", "evaluation.generation", "memory", "run.seed"),
+)
+EVALUATING_KEYS = (
+    *GENERATING_KEYS,
+    *(f"data.{key}" for key in ("columns", "strip", "max_completion_tokens", "cache")),
+    *("rewards", "evaluation.metrics", "evaluation.max_rows"),
+)
+
+
+class Use(Settings):
+    model: ModelConfig
+    run: RunConfig = RunConfig()
+
+
+class Candidate(NamedTuple):
+    label: str  # as the user named it
+    name: str
+    run: dict[str, Any] | None  # the config of the run that made it
+
+    @classmethod
+    def named(cls, label: str, checkpoint: str | None) -> "Candidate":
+        run, folder = run_config_of(label), run_folder_of(label)
+        if run is None or folder is None:
+            return cls(label, label, None)
+        anchor_paths(run, folder)
+        if checkpoint is None or folder != Path(label).absolute():
+            return cls(label, label, run)
+        saved = [name for name in ("model", "best") if (folder / name).is_dir()]
+        if checkpoint not in saved:
+            raise UsageError(
+                f"--checkpoint: {label} has no {checkpoint!r}. {suggest(checkpoint, saved)}"
+            )
+        return cls(label, str(folder / checkpoint), run)
+
+
+def candidates(labels: Sequence[str], checkpoint: str | None) -> list[Candidate]:
+    found = [Candidate.named(label, checkpoint) for label in labels]
+    if checkpoint is not None and all(one.name == one.label for one in found):
+        raise UsageError("--checkpoint chooses among a run folder's models, and none is named.")
+    return found
+
+
+def flags_for(changes: Sequence[str], allowed: Sequence[str]) -> list[str]:
+    """`key=value` as flags. Either name for the generation settings changes the ones in use."""
+    flags = []
+    for change in changes:
+        key, _, value = change.partition("=")
+        if not any(f"{key.replace('-', '_')}.".startswith(f"{known}.") for known in allowed):
+            raise UsageError(f"--{key} is not a setting of this command. {suggest(key, allowed)}")
+        flags.append(f"--{'evaluation.' * key.startswith('generation')}{key}={value}")
+    return flags
+
+
+def shared_sections(runs: Sequence[dict[str, Any]], data: Any) -> dict[str, Any]:
+    """What every model gets alike. One without a run is prompted like the first that has one."""
+    first = runs[0] if runs else {}
+    theirs = first.get("data", {})
+    # The run's own columns, or else the standard ones.
+    columns = {
+        name: list(dict.fromkeys([*([given] if isinstance(given, str) else given), name]))
+        for name, given in theirs.get("columns", {}).items()
+    }
+    sections = {
+        "data": {"train": data, "columns": columns, "strip": theirs.get("strip", [])},
+        "generation": first.get("generation", {}),
+        "evaluation": {"generation": first.get("evaluation", {}).get("generation", {})},
+        "run": {"seed": first.get("run", {}).get("seed", 0)},
+    }
+    sections["generation"] = load_sections(Use, sections | {"model": "-"}, ()).evaluation_generation
+    sections["data"] |= _text_format(first)
+    return sections | {"evaluation": {}}
+
+
+def measures_of(runs: Sequence[dict[str, Any]]) -> tuple[list[Any], list[Any]]:
+    """The rewards of the first run that has any, and the metrics of them all."""
+    rewards: list[Any] = next((run["rewards"] for run in runs if run.get("rewards")), [])
+    metrics: list[Any] = []
+    for run in runs:
+        metrics += [m for m in run.get("evaluation", {}).get("metrics", []) if m not in metrics]
+    if any(map(holds_placeholder, rewards + metrics)):
+        logger.warning("A reward or metric that a run got as a Python object is left out.")
+    return (
+        [entry for entry in rewards if not holds_placeholder(entry)],
+        [entry for entry in metrics if not holds_placeholder(entry)],
+    )
+
+
+def settings_for(candidate: Candidate, shared: dict[str, Any], flags: Sequence[str]) -> Use:
+    own = {"data": shared["data"] | _text_format(candidate.run)} if candidate.run else {}
+    return load_sections(Use, shared | own | {"model": {"name": candidate.name}}, flags)
+
+
+def _text_format(run: dict[str, Any]) -> dict[str, Any]:
+    return {key: v for key, v in run.get("data", {}).items() if key in TextFormat.model_fields}

@@ -1,0 +1,24 @@
+"""Rows and encoders without a training run."""
+
+import tiny
+from onetrunk.data.config import DataConfig
+from onetrunk.model.config import ModelConfig
+from onetrunk.model.generator import GeneratorSource
+from onetrunk.rows.reading import read_rows
+
+
+def rows_of(items, purpose="prompts"):
+    return read_rows("data.train", items, DataConfig(train=[]), purpose)
+
+
+def source_of(tokenizer, model):
+    return GeneratorSource(ModelConfig(name=model, tokenizer=tokenizer))
+
+
+def written(ids):
+    return "".join(tiny.TOKENS[token] for token in ids)
+
+
+def chat(*texts):
+    roles = ["user", "assistant"]
+    return [{"role": roles[at % 2], "content": text} for at, text in enumerate(texts)]
