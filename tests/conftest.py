@@ -74,11 +74,11 @@ def make_config(saved_model):
 def make_offline(saved_model):
     """A small `sft` or `reward` job."""
 
-    def make(method, family="gpt2", way="full", rewards=(), **sections):
+    def make(name, family="gpt2", way="full", rewards=(), **sections):
         defaults = {
             "model": {"name": saved_model(family), **tiny.WAYS[way]},
-            "data": {"train": tiny.DEMONSTRATIONS if method == "sft" else tiny.PAIRS},
-            "method": {"name": method},
+            "data": {"train": tiny.DEMONSTRATIONS if name == "sft" else tiny.PAIRS},
+            "method": {"name": name},
             "optimizer": {"lr": 1e-3},
         }
         return {**merged(defaults, sections), "rewards": list(rewards)}

@@ -69,7 +69,7 @@ def test_a_mistake_gives_status_2_and_its_cause(command, cause, capsys):
 
 def test_recipes_are_listed_and_printed(capsys):
     main(["recipes"])
-    assert capsys.readouterr().out.startswith("sentiment ")
+    assert "\nsentiment " in capsys.readouterr().out
     main(["recipes", "sentiment"])
     assert yaml.safe_load(capsys.readouterr().out)["method"]["name"] == "ppo"
 

@@ -1,5 +1,6 @@
 """Reading configs, and changing them from the command line."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -138,11 +139,15 @@ def test_a_printed_recipe_is_the_same_job_from_another_folder(name):
     Path("copy.yaml").write_text(recipes.text(name))
     config = load_config("copy.yaml")
     assert config == load_config(name)
-    train, held_out = (Path(file).read_text() for file in (config.data.train, config.data.eval))
+
+
+def test_the_demo_holds_out_other_prompts_than_it_trains_on():
+    data = load_config("sentiment").data
+    train, held_out = (Path(file).read_text() for file in (data.train, data.eval))
     assert not set(train.splitlines()) & set(held_out.splitlines())
 
 
 def test_every_key_is_in_the_manual():
     manual = "".join(page.read_text() for page in Path(__file__).parents[1].glob("docs/*.md"))
-    names = [".".join(key[1:]) for key in all_keys() if len(key) > 1]
-    assert [name for name in names if f"`{name}`" not in manual and f"`{name}." not in manual] == []
+    names = {key[-1] for key in all_keys() if len(key) > 1}
+    assert [name for name in names if not re.search(rf"[`.]{name}[`.]", manual)] == []

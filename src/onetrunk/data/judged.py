@@ -66,7 +66,7 @@ class JudgedEncoder:
 
 
 class PairEncoder(JudgedEncoder):
-    """The chosen text, then the rejected one."""
+    """The chosen text, then the rejected one. Equal sides teach nothing, but count in a test."""
 
     def __init__(
         self,
@@ -74,20 +74,22 @@ class PairEncoder(JudgedEncoder):
         tokenizer: PreTrainedTokenizerBase,
         context: int,
         check_ids: Callable[[Ids], None],
+        keep_ties: bool,
     ) -> None:
         super().__init__(form, tokenizer, context)
         self._check_ids = check_ids
+        self._keeps_ties = keep_ties
 
     @property
     def settings(self) -> object:
-        return "pairs", self._form.format_keys(), self._context
+        return "pairs", self._form.format_keys(), self._context, self._keeps_ties
 
     def content(self, row: Row) -> object:
         return [row.get(name) for name in ("prompt", "chosen", "rejected", *self.template.fields)]
 
     def example(self, row: Row, notes: Notes) -> Example:
         chosen, rejected = (self.ids(row, row[side], notes) for side in ("chosen", "rejected"))
-        if chosen == rejected:
+        if chosen == rejected and not self._keeps_ties:
             notes.add("dropped {} pairs whose sides read the same")
             return []
         return [Text(chosen, [], []), Text(rejected, [], [])]

@@ -2,26 +2,31 @@
 
 import torch
 
+from onetrunk.data.config import TextFormat
 from onetrunk.data.examples import tokenised
-from onetrunk.data.judged import PairEncoder
 from onetrunk.evaluation.result import Evaluation
 from onetrunk.methods.reward import RewardModelling, won
 from onetrunk.metrics.measurement import Measurement
+from onetrunk.model.reward_model import BackboneSource
 from onetrunk.rows.table import Rows
-from onetrunk.trainees.judge import Judge
+from onetrunk.trainees.judge import Judge, pair_encoder
 
 FIGURES = ("accuracy", "loss", "margin")  # those by which one model is better than another
 
 
 class JudgeEvaluator:
-    def __init__(self, rows: Rows, encoder: PairEncoder, cache: bool) -> None:
-        self._table = tokenised(rows, encoder, cache)
-        self._rows = rows.select(self._table.row_indices)
+    def __init__(self, rows: Rows, source: BackboneSource, form: TextFormat, cache: bool) -> None:
+        self._table = tokenised(rows, pair_encoder(source, form, keep_ties=True), cache)
+        self._rows = rows
 
     @torch.no_grad()
     def __call__(self, judge: Judge) -> Evaluation:
         scores = judge.scores([text for pair in self._table for text in pair]).view(-1, 2)
-        terms = RewardModelling().terms_of(scores[:, 0] - scores[:, 1])
+        # Two places in a batch can round one text differently.
+        differ = [chosen != rejected for chosen, rejected in self._table]
+        terms = RewardModelling().terms_of(
+            (scores[:, 0] - scores[:, 1]) * scores.new_tensor(differ)
+        )
         figures = {
             "accuracy": terms.logged["accuracy"],
             "length_accuracy": self._wins_by_length(),

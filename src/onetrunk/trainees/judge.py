@@ -19,9 +19,9 @@ from onetrunk.runtime.memory import Plan, keep_freed_memory
 from onetrunk.types import PerSequence, Text
 
 
-def pair_encoder(source: BackboneSource, form: TextFormat) -> PairEncoder:
+def pair_encoder(source: BackboneSource, form: TextFormat, *, keep_ties: bool) -> PairEncoder:
     context = readable_length(source.config, source.tokenizer)
-    return PairEncoder(form, source.tokenizer, context, source.check_ids)
+    return PairEncoder(form, source.tokenizer, context, source.check_ids, keep_ties)
 
 
 class Judge:

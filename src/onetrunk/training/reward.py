@@ -29,14 +29,13 @@ class RewardTraining(OfflineTraining):
         data = config.data
         rows, held_out = self._read("pairs")
         source = BackboneSource(config.model)
-        encoder = pair_encoder(source, data)
-        pairs = tokenised(rows, encoder, data.cache)
+        pairs = tokenised(rows, pair_encoder(source, data, keep_ties=False), data.cache)
         self._learn_from(pairs, RewardModelling())
         drawn = permutation(len(pairs), config.run.seed, Stream.CENTRING)[: method.zero_point_pairs]
         self._zero_point = [t for index in drawn for t in pairs[index][: _SIDES[method.zero_point]]]
         self._centrings: dict[int, dict[str, Tensor]] = {}
         if held_out is not None:
-            self._evaluator = JudgeEvaluator(held_out, encoder, data.cache)
+            self._evaluator = JudgeEvaluator(held_out, source, data, data.cache)
             self.best = Best(config.evaluation, list(FIGURES))
 
         set_seed(config.run.seed)

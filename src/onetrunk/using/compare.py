@@ -27,7 +27,7 @@ from onetrunk.rows.table import Rows, references_of
 from onetrunk.runtime.config import OptimizerConfig
 from onetrunk.runtime.engine import default_device
 from onetrunk.runtime.memory import make_plan
-from onetrunk.trainees.judge import Judge, pair_encoder
+from onetrunk.trainees.judge import Judge
 from onetrunk.using import settings
 from onetrunk.using.generate import loaded_policy
 from onetrunk.using.settings import Use
@@ -120,7 +120,7 @@ def _of_judges(uses: list[Use], changes: Sequence[str]) -> Iterator[Evaluation]:
         stored = stored_format("MODEL", source.config) or use.data
         given = {key: v for key, v in use.data.format_keys().items() if f"data.{key}" in changed}
         form = TextFormat.model_validate(stored.format_keys() | given)
-        evaluate = JudgeEvaluator(rows, pair_encoder(source, form), use.data.cache)
+        evaluate = JudgeEvaluator(rows, source, form, use.data.cache)
         prepared.append((evaluate, source, form, make_plan(use.memory, device)))
     for evaluate, source, form, plan in prepared:
         yield evaluate(Judge(source, form, OptimizerConfig(), plan, device))

@@ -1,0 +1,161 @@
+"""`onetrunk eval` and `onetrunk generate`."""
+
+import io
+import json
+from pathlib import Path
+
+import pytest
+
+import onetrunk
+import tiny
+from onetrunk.cli import main
+
+ROWS = [{"article": row["prompt"], "summary": row["completion"]} for row in tiny.DEMONSTRATIONS]
+DATA = {
+    "train": "rows.jsonl",
+    "eval": "rows.jsonl",
+    "columns": {"prompt": "article", "completion": "summary"},
+    "template": "{prompt}\nTL;DR:",
+    "max_prompt_tokens": 20,
+}
+
+
+@pytest.fixture(autouse=True)
+def _files(_in_a_scratch_folder):
+    for name, rows in (("rows", ROWS), ("pairs", tiny.PAIRS)):
+        Path(f"{name}.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    Path("mine.py").write_text("def size(completions): return [len(c) for c in completions]")
+
+
+@pytest.fixture
+def sft(make_offline):
+    config = make_offline(
+        "sft",
+        data=DATA,
+        generation={"max_new_tokens": 8, "top_k": 9},
+        evaluation={"metrics": ["chrf", "perplexity"], "generation": {"temperature": 0}},
+        run={"dir": "sft", "steps": 3},
+    )
+    return onetrunk.train(config)
+
+
+@pytest.fixture
+def command(capsys):
+    def run(*arguments):
+        capsys.readouterr()
+        main([str(argument) for argument in arguments])
+        printed = capsys.readouterr().out
+        return json.loads(printed) if "--json" in arguments else printed
+
+    return run
+
+
+def values(model):
+    return {name: figure["value"] for name, figure in model["metrics"].items()}
+
+
+def logged(line, prefix):
+    names = [name for name in line if name.rpartition("/")[0] + "/" == prefix]
+    return {name.removeprefix(prefix): line[name] for name in names}
+
+
+def test_eval_repeats_the_runs_own_figures_beside_the_untuned_model(sft, saved_model, command):
+    report = command("eval", saved_model("gpt2"), "sft", "--data", "rows.jsonl", "--json")
+    before, after = report["models"]
+    assert values(before) == pytest.approx(logged(sft.metrics[0], "eval/initial/"))
+    assert values(after) == pytest.approx(logged(sft.metrics[-1], "eval/"))
+    low, high = after["metrics"]["loss"]["interval"]
+    assert low < values(after)["loss"] < high
+    change = after["against_first"]["loss"]
+    assert change["value"] == pytest.approx(values(after)["loss"] - values(before)["loss"])
+    assert change["interval"][1] < 0
+
+
+def test_win_rates_against_the_references_and_the_first_model(sft, saved_model, command):
+    models = saved_model("gpt2"), "sft"
+    flags = "--rewards.0.function mine.py:size --rewards.1.metric chrf --rewards.1.weight 9"
+    flags += " --generation.temperature 1 --generation.stop [e,a] --samples out.jsonl"
+    report = command("eval", *models, "--data=rows.jsonl", *flags.split(), "--json")
+    samples = [json.loads(line) for line in Path("out.jsonl").read_text().splitlines()]
+    first, second = ([s for s in samples if s["model"] == model] for model in models)
+
+    def wins(ours, theirs):
+        return sum((a > b) + (a == b) / 2 for a, b in zip(ours, theirs, strict=True)) / len(ROWS)
+
+    expected = wins([len(s["completion"]) for s in second], [len(row["summary"]) for row in ROWS])
+    assert 0 < values(report["models"][1])["win_rate"] == expected < 1
+    over_first = wins(*([s["reward"] for s in side] for side in (second, first)))
+    assert report["models"][1]["against_first"]["win_rate"]["value"] == over_first
+
+
+def test_the_table_has_every_figure_whole(sft, saved_model, command):
+    arguments = "eval", saved_model("gpt2"), "sft", "--data", "rows.jsonl", "--metrics", "ter,bleu"
+    ter = command(*arguments, "--json")["models"][1]["metrics"]["ter"]
+    table = command(*arguments)
+    assert "6 rows, with 95% intervals. Greedy, up to 8 new tokens" in table
+    assert "{:.3f} [{:.3f}, {:.3f}]".format(ter["value"], *ter["interval"]) in table
+    assert "bleu" in table and "chrf" not in table
+
+
+def test_reward_models_are_compared_on_pairs(make_offline, command):
+    runs = [
+        onetrunk.train(make_offline("reward", family, data={"eval": "pairs.jsonl", **form}))
+        for family, form in (("gpt2", {}), ("bert", {"template": "{completion}."}))
+    ]
+    report = command("eval", *(run.dir for run in runs), "--data", "pairs.jsonl", "--json")
+    for run, model in zip(runs, report["models"], strict=True):
+        assert values(model) == pytest.approx(logged(run.metrics[-1], "eval/"), abs=1e-5)
+
+
+def test_generate_answers_as_the_run_was_evaluated(sft, command, monkeypatch):
+    samples = [json.loads(line) for line in (sft.dir / "samples.jsonl").read_text().splitlines()]
+    expected = [sample["completion"].strip() for sample in samples[-len(ROWS) :]]
+    assert command("generate", "sft", *tiny.PROMPTS) == "\n\n".join(expected) + "\n"
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"{tiny.PROMPTS[1]}\n"))
+    assert command("generate", "sft/best") == f"{expected[1]}\n"
+    sampled = [
+        command("generate", "sft", *tiny.PROMPTS, "--generation.temperature", 2, "--run.seed", seed)
+        for seed in (1, 1, 2)
+    ]
+    assert sampled[0] == sampled[1] != sampled[2]
+
+
+def test_a_model_with_a_chat_template_is_chatted_with(saved_model, command):
+    greedy = "generate", saved_model("gpt2"), "--generation.temperature=0"
+    by_hand = command(*greedy, "<user>hi</s><assistant>", "--no-chat")
+    assert command(*greedy, "hi") == by_hand != command(*greedy, "hi", "--no-chat")
+
+
+def test_checkpoint_chooses_the_best_model(make_offline, command):
+    evaluation = {"best": "loss", "best_is": "highest"}
+    config = make_offline(
+        "sft", data=DATA, evaluation=evaluation, run={"steps": 2, "eval_every": 1}
+    )
+    run = onetrunk.train(config)
+    arguments = "eval", run.dir, "--data", "rows.jsonl", "--metrics", "perplexity", "--json"
+    for flags, line in zip((["--checkpoint", "best"], []), run.metrics, strict=True):
+        (model,) = command(*arguments, *flags)["models"]
+        assert values(model)["loss"] == pytest.approx(line["eval/loss"])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("eval --data rows.jsonl", "Name a run or a model"),
+        ("eval sft", "--data"),
+        ("eval sft --data absent.jsonl", "absent.jsonl"),
+        ("eval sft ./absent --data rows.jsonl", "cannot load"),
+        ("eval sft --data rows.jsonl --metrics rogueL", "Did you mean 'rougeL'"),
+        ("eval sft --data rows.jsonl --optimizer.lr 1", "--optimizer.lr is not a setting"),
+        ("eval sft --data rows.jsonl --samples mine.py", "should be a new file"),
+        ("eval sft --data rows.jsonl --checkpoint bset", "Did you mean 'best'"),
+        ("eval sft/model --data rows.jsonl --checkpoint best", "none is named"),
+        ("generate sft a --rewards []", "--rewards is not a setting"),
+        ("generate sft a --generation.top_k", "needs a value"),
+        ("generate sft a --generation.top_k 3", "temperature 0 does not sample"),
+    ],
+)
+def test_a_mistake_gives_status_2_and_its_cause(sft, arguments, cause, capsys):
+    with pytest.raises(SystemExit) as stop:
+        main(arguments.split())
+    assert stop.value.code == 2 and cause in capsys.readouterr().err
