@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TRL_VENV ?= .venv-trl
 
-.PHONY: setup demo check test test-full bench
+.PHONY: setup demo check test test-full bench quality
 
 setup: .venv/.installed
 
@@ -33,3 +33,6 @@ test-full: setup
 
 bench: setup $(TRL_VENV)/.installed
 	$(BIN)/python -m benchmarks --trl-python $(TRL_VENV)/bin/python $(ARGS)
+
+quality: setup
+	$(BIN)/python -m benchmarks.quality $(ARGS)
