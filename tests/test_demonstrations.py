@@ -66,6 +66,13 @@ def test_only_the_assistants_turns_carry_the_loss():
     ]
 
 
+def test_a_turn_ends_once_where_unk_is_eos():
+    found = shown(
+        {"messages": chat("a", "b", "c", "d")}, tokenizer=tiny.tokenizer(unk_token="</s>")
+    )
+    assert found == ["<s><user>a</s><assistant>[b</s>]<user>c</s><assistant>[d</s>]"]
+
+
 def test_an_encoder_decoder_learns_each_turn_from_the_turns_before():
     assert shown({"messages": chat("hi", "oh", "why", "so")}, "t5") == [
         "<s><user>hi</s><assistant>[oh</s>]",

@@ -123,8 +123,7 @@ def test_without_an_evaluation_file_a_share_is_held_out_and_never_trained_on(mak
 @pytest.mark.parametrize(
     ("sections", "cause"),
     [
-        ({"run": {"eval_every": 2}}, r"run\.eval_every needs held-out rows"),
-        ({"evaluation": {"metrics": ["length"]}}, r"evaluation\.metrics needs held-out rows"),
+        ({"data": {"train": ["a"]}, "run": {"eval_every": 2}}, r"name other rows in data\.eval"),
         ({"rewards": ["rougeL"]}, r"rewards\.0 cannot use data\.train, row 1: it has no reference"),
         ({"data": {"eval": ["a"]}, "evaluation": {"metrics": ["bleu"]}}, "has no reference"),
         ({"data": DATA, "evaluation": {"best": "rewrd"}}, "Did you mean 'reward'"),
@@ -135,6 +134,22 @@ def test_a_mistake_shows_before_the_weights_load(make_config, sections, cause, m
     monkeypatch.delattr("onetrunk.model.source.ModelSource.load_as")
     with pytest.raises(UsageError, match=cause):
         Trainer(make_config(**sections))
+
+
+def test_a_few_rows_are_split_only_if_evaluation_is_asked_for(make_trainer, caplog):
+    asking = {"evaluation": {"metrics": ["length"]}}
+    assert len(make_trainer(**asking).evaluate().samples) == 1
+    for trainer in (make_trainer(), make_trainer(data={"held_out": 0}, **asking)):
+        with pytest.raises(UsageError, match="no held-out rows"):
+            trainer.evaluate()
+    assert "have no effect: evaluation.metrics" in caplog.text
+
+
+def test_sft_with_generation_settings_alone_gives_samples_to_read(make_offline):
+    evaluation = {"generation": {"max_new_tokens": 3}}
+    assert (
+        len(Trainer(make_offline("sft", data=DATA, evaluation=evaluation)).evaluate().samples) == 7
+    )
 
 
 def test_an_interval_is_the_normal_one_for_a_mean():

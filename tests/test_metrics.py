@@ -101,7 +101,7 @@ def test_what_each_metric_needs_and_gives():
         ({"metric": "length", "column": "answer"}, "not an option of length"),
         ({"metric": "perplexity", "column": "answer"}, "not an option of perplexity"),
         ({"metric": "distinct2", "n": 3}, "not an option of distinct2"),
-        ({"metric": "repetition", "n": 0}, "greater than or equal to 1"),
+        ({"metric": "repetition", "n": 0}, "greater than 0"),
         ({"metric": "repetition", "n": True}, "not a switch"),
     ],
 )

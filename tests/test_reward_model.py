@@ -13,7 +13,10 @@ import tiny
 from driving import first_gradient, network, perturb, step, weights
 from onetrunk import Trainer, UsageError
 from onetrunk.methods.reward import RewardModelling
-from reading import chat
+from onetrunk.rewards.config import ClassifierRewardConfig
+from onetrunk.rewards.samples import Samples
+from onetrunk.rewards.scorer import Scorer
+from reading import chat, rows_of
 
 BACKBONES = ["gpt2", "llama", "t5", "bart", "bert", "roberta", "distilbert"]
 WITH_EVAL = {"eval": tiny.PAIRS}
@@ -211,12 +214,37 @@ def test_chat_pairs_go_through_the_chat_template_in_both_stages(make_offline, ma
     assert_close(trainer.score(rollouts).total, expected, atol=1e-5, rtol=0)
 
 
+@pytest.mark.parametrize("opening", ["", " "])
+@pytest.mark.parametrize("is_chat", [False, True])
+@pytest.mark.parametrize("family", ["gpt2", "t5"])
+def test_a_policys_habits_do_not_change_what_it_reads(make_offline, family, opening, is_chat):
+    prompts = {False: "hi", True: chat("hi")}
+    pair = {"prompt": prompts[is_chat], "chosen": f"{opening}yes", "rejected": f"{opening}no"}
+    tokenizer = tiny.tokenizer("$A </s>", chat_template="{{ messages | join('.', 'content') }}")
+    sections = {"model": {"tokenizer": tokenizer}, "method": UNCENTRED}
+    judge = Trainer(
+        make_offline("reward", family, data={"train": [pair], "eval": [pair]}, **sections)
+    )
+    rewards = [ClassifierRewardConfig(model=judge.save("judge"))]
+    rows = [{"prompt": prompt} for prompt in prompts.values() for _ in range(2)]
+    scorer = Scorer(rewards, [rows_of(rows)], torch.device("cpu"), 100)
+    found = scorer(Samples(rows, ["yes", " yes"] * 2, [[7]] * 4, 1)).total
+    assert_close(found, scores(judge, "chosen").expand(4))
+
+
+def test_it_warns_of_completions_that_it_reads_only_in_part(make_offline, make_trainer, caplog):
+    Trainer(make_offline("reward", data={"max_completion_tokens": 3})).save("judge")
+    step(make_trainer(rewards=[{"model": "judge"}]))
+    assert "rewards.0: shortened a completion in some rows" in caplog.text
+
+
 def test_the_references_score_can_be_subtracted(make_offline, make_trainer):
     exported = Exported(Trainer(make_offline("reward", "bert")).save("judge"))
     reward = {"model": "judge", "subtract_reference": True}
     trainer = make_trainer(data={"train": tiny.DEMONSTRATIONS}, rewards=[reward])
     rollouts = trainer.generate()
-    own = [row["prompt"] + c for row, c in zip(rollouts.rows, rollouts.completions, strict=True)]
+    samples = zip(rollouts.rows, rollouts.completions, strict=True)
+    own = [row["prompt"] + (text if text[:1].isspace() else f" {text}") for row, text in samples]
     expected = exported(own) - exported(texts("completion", rollouts.rows))
     assert_close(trainer.score(rollouts).total, expected, atol=1e-5, rtol=0)
     with pytest.raises(UsageError, match=r"subtract_reference cannot use data\.train, row 1"):
@@ -231,9 +259,9 @@ def test_what_would_change_its_text_is_refused(make_offline, make_trainer):
         make_trainer(rewards=[{"model": "judge"}])
     with pytest.raises(UsageError, match="reads text as in its training"):
         make_trainer(rewards=[{"model": "judge", "template": "{completion}"}])
-    config = json.loads((folder / "config.json").read_text())
+    config = json.loads((folder / "tokenizer_config.json").read_text())
     config["onetrunk_text_format"]["format_version"] = 2
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
     with pytest.raises(UsageError, match="a later version"):
         make_trainer(rewards=[{"model": "judge"}])
 
@@ -294,11 +322,15 @@ def test_such_a_critic_learns_and_is_saved(make_offline, make_trainer, family):
     )
     assert all(torch.equal(again[name], weights(trainer)[name]) for name in moved)
 
+    Trainer(make_offline("reward", family)).save("another")
+    anew = make_trainer(family, "top_layers", model=model, method={"critic_from": "another"})
+    assert all(torch.equal(weights(anew)[n], start[n]) for n in moved if not n.startswith("policy"))
+
 
 @pytest.mark.parametrize(
     ("family", "tokens", "cause"),
     [
-        ("bert", tiny.TOKENS, "does not generate"),
+        ("bert", tiny.TOKENS, "kind of model"),
         ("t5", tiny.TOKENS, "kind of model"),
         ("gpt2", [*tiny.SPECIAL, *tiny.TOKENS[:5:-1]], "needs the policy's tokenizer"),
     ],

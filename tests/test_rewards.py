@@ -173,7 +173,7 @@ def test_a_text_beyond_the_classifiers_context_keeps_its_end(kind, caplog):
     logits = save_classifier(kind, ["score"])
     scores = scorer({"model": "judge"})(Samples([{"prompt": "a" * 50}], ["end"], [[7]], 1))
     assert_close(scores.total, logits("a" * 27 + "end"))
-    assert "shortens texts to its 32 tokens" in caplog.text
+    assert "shortened the prompt in some rows" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onetrunk import UsageError
+from onetrunk.data.config import DataConfig
 from onetrunk.rows.config import RowsConfig
 from onetrunk.rows.reading import read_rows
 from onetrunk.rows.shapes import demonstration_kind
@@ -19,8 +20,8 @@ SHOWN = "demonstrations"
 
 def normal(item, purpose="prompts", templated=False, **options):
     before = deepcopy(item)
-    config = RowsConfig(train=[item], **options)
-    (row,) = read_rows("data.train", config.train, config, purpose, templated=templated)
+    config = DataConfig(train=[item], **{"template": "{prompt}" if templated else None, **options})
+    (row,) = read_rows("data.train", config.train, config, purpose)
     assert item == before
     return row
 
@@ -264,3 +265,12 @@ def test_any_row_is_refused_or_has_what_its_purpose_needs(item, purpose):
     }
     assert needed[purpose] <= row.keys()
     assert all(isinstance(row.get(name, ""), str) for name in ("completion", "chosen", "rejected"))
+
+
+def test_a_template_of_other_columns_needs_no_prompt():
+    assert normal({"title": "a", "body": 7}, template="{title}: {body}")["prompt"] == "a\n7"
+
+
+def test_with_the_standard_name_as_the_last_candidate_its_stand_ins_apply():
+    columns = {"completion": ["label", "completion"]}
+    assert normal({"prompt": "a", "references": ["b"]}, SHOWN, columns=columns)["completion"] == "b"

@@ -400,3 +400,30 @@ reading.read_splits(config.RowsConfig(train={write("a.txt", "a")!r}), "prompts")
 assert not {{"torch", "datasets", "pyarrow"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def post_of(row):
+    prompt = row["prompt"]
+    return (prompt if isinstance(prompt, str) else prompt[0]["content"]).partition(".")[0]
+
+
+def implicit_pairs(post):
+    replies = [("The cat", "The dog"), ("A cat", "A dog"), ("So. It is", "So. No"), ("Yes", "No")]
+    return [{"chosen": f"{post} TL;DR: {a}", "rejected": f"{post} TL;DR: {b}"} for a, b in replies]
+
+
+def branching_chats(post):
+    def turns(*texts):
+        roles = ("user", "assistant") * 2
+        return [{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)]
+
+    return [{"messages": turns(post, "a", question, "b")} for question in "xyzw"]
+
+
+@pytest.mark.parametrize(
+    ("rows_about", "purpose"), [(implicit_pairs, "pairs"), (branching_chats, "demonstrations")]
+)
+def test_rows_that_open_alike_are_held_out_together(rows_about, purpose):
+    rows = [row for number in range(20) for row in rows_about(f"Post {number}.")]
+    train, held_out = read_splits(RowsConfig(train=rows, held_out=0.25), purpose)
+    assert len(held_out) == 20 and not set(map(post_of, train)) & set(map(post_of, held_out))

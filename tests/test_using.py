@@ -126,6 +126,26 @@ def test_a_model_with_a_chat_template_is_chatted_with(saved_model, command):
     assert command(*greedy, "hi") == by_hand != command(*greedy, "hi", "--no-chat")
 
 
+def test_a_model_folder_alone_is_prompted_as_in_its_training(make_offline, command):
+    greedy = "--generation.temperature=0"
+    onetrunk.Trainer(make_offline("sft")).save("text")
+    assert command("generate", "text", "hi", greedy) == command(
+        "generate", "text", "hi", greedy, "--no-chat"
+    )
+    onetrunk.Trainer(make_offline("sft", data={"template": "{prompt} so:"})).save("cued")
+    assert command("generate", "cued", "hi", greedy) == command(
+        "generate", "text", "hi so:", greedy
+    )
+
+
+def test_naming_a_reward_replaces_those_of_the_run(make_config, command):
+    data = {"train": tiny.DEMONSTRATIONS}
+    run = onetrunk.train(make_config(data=data, rewards=["chrf", "length"], run={"steps": 1}))
+    flags = "--data", "pairs.jsonl", "--rewards.0.function", "mine.py:size", "--json"
+    (model,) = command("eval", run.dir, *flags)["models"]
+    assert [name for name in model["metrics"] if name.startswith("reward/")] == ["reward/size"]
+
+
 def test_checkpoint_chooses_the_best_model(make_offline, command):
     evaluation = {"best": "loss", "best_is": "highest"}
     config = make_offline(

@@ -102,8 +102,8 @@ def defacto(bench: Bench) -> Iterator[Result]:
     yield Result("PPO's change in it", shown(rouge, 100, 1), "-2 or more", rouge["value"] >= -0.02)
     for name, model in (("SFT", sft), ("PPO", ppo)):
         yield Result(f"{name}'s win rate over the references", shown(model["metrics"]["win_rate"]))
-    kl = fmean(line["kl"] for line in bench.lines(f"{ppo_run}/metrics.jsonl")[-5:])
-    yield Result("KL in PPO's last 5 steps, nats a summary", f"{kl:.1f}")
+    kl = bench.lines(f"{ppo_run}/metrics.jsonl")[-1]["eval/kl"]
+    yield Result("PPO's held-out KL from SFT, nats a summary", f"{kl:.1f}")
 
 
 CHECKS: dict[str, Callable[[Bench], Iterator[Result]]] = {

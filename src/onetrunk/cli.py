@@ -114,7 +114,7 @@ def generate(
     checkpoint
         Which of a run's models: `model` (the last) or `best`.
     chat
-        Send each prompt as a user's message. The default, if the model has a chat template.
+        Send each prompt as a user's message. The default for a chat model.
     """
     if not prompts and sys.stdin.isatty():
         raise UsageError("Give a prompt: onetrunk generate MODEL PROMPT...")

@@ -10,7 +10,6 @@ from onetrunk.config.reading import ConfigLike, load_config
 from onetrunk.errors import UsageError
 from onetrunk.evaluation.result import Evaluation
 from onetrunk.run_folder import RunFolder, require_unused
-from onetrunk.training.base import NO_HELD_OUT_REMEDY
 from onetrunk.training.online import OnlineTraining
 from onetrunk.training.start import start_training
 from onetrunk.types import Metrics, Rollouts, Scores
@@ -72,7 +71,10 @@ class Trainer:
 
     def evaluate(self) -> Evaluation:
         if self._training.best is None:
-            raise UsageError(f"There are no held-out rows to evaluate on. {NO_HELD_OUT_REMEDY}")
+            raise UsageError(
+                "There are no held-out rows to evaluate on. Name them in data.eval, or split a "
+                "share off with data.held_out."
+            )
         return self._training.evaluate()
 
     def save(self, folder: str | os.PathLike[str] | None = None) -> Path:

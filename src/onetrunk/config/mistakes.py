@@ -51,4 +51,6 @@ def _message(error: ErrorDetails) -> str:
         return f"{error['ctx']['error']}."
     if error["type"] == "model_type":
         return f"should be a section with keys, but is {error['input']!r:.60}."
-    return f"{error['msg'].removeprefix('Input ')}, but is {error['input']!r:.60}."
+    found = error["input"]
+    shown = f"a {type(found).__name__}" if "\n" in repr(found) else f"{found!r:.60}"
+    return f"{error['msg'].removeprefix('Input ')}, but is {shown}."

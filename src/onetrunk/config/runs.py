@@ -1,13 +1,9 @@
 """What a run's folder says about the model in it."""
 
-import logging
 from pathlib import Path
 from typing import Any
 
-from onetrunk.config.schema import Config
 from onetrunk.config.yaml_text import read_sections
-
-logger = logging.getLogger(__name__)
 
 _SAVED = ("model", "best")
 
@@ -24,13 +20,3 @@ def run_folder_of(model: str) -> Path | None:
 def run_config_of(model: str) -> dict[str, Any] | None:
     run = run_folder_of(model)
     return None if run is None else read_sections(run / "config.yaml")
-
-
-def warn_of_another_template(config: Config) -> None:
-    earlier = run_config_of(config.model.name) if isinstance(config.model.name, str) else None
-    template = (earlier or {}).get("data", {}).get("template")
-    if template is not None and template != config.data.template:
-        logger.warning(
-            f"data.template is {config.data.template!r}, but the model was trained with "
-            f"{template!r}."
-        )

@@ -39,3 +39,7 @@ class TextFormat(Section):
 
 class DataConfig(TextFormat, RowsConfig):
     cache: bool = True
+
+    @property
+    def template_fields(self) -> list[str] | None:
+        return None if self.template is None else Template(self.template).fields

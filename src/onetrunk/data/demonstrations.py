@@ -24,7 +24,8 @@ class DemonstrationEncoder:
         self._model = model
         self._continues = model.response_continues_prompt
         self._end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-        self._markers = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
+        special = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self._turn_ends = {*(special - {tokenizer.unk_token_id}), *self._end}  # GPT-2's unk is EOS
         self._anchor = rendering.bare_ids(tokenizer, "\n")
 
     @property
@@ -77,7 +78,7 @@ class DemonstrationEncoder:
         else:
             response = self._turn_ids(rendering.with_contents(row["prompt"], fields), completion)
         is_chat_turn = self._continues and not isinstance(row["prompt"], str)
-        endings = self._markers - {self.tokenizer.unk_token_id} if is_chat_turn else self._end
+        endings = self._turn_ends if is_chat_turn else self._end
         if not response or response[-1] not in endings:
             response = response + self._end
         return Text(prompt, self._limited(response, notes), [])

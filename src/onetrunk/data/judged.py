@@ -12,6 +12,8 @@ from onetrunk.data.truncation import first_tokens, fit
 from onetrunk.template import Template
 from onetrunk.types import Example, Ids, Messages, Row, Text
 
+PROMPT_CUT = "shortened the prompt in {} rows"
+
 _PROMPT_SHARE = 4  # a long completion leaves the prompt a quarter of the context
 
 
@@ -21,6 +23,7 @@ class JudgedEncoder:
         self.template = Template(form.template or "{prompt}")
         self._form = form
         self._context = context
+        self._closing_eos = [t for t in tokenizer.encode("a")[-1:] if t == tokenizer.eos_token_id]
 
     def ids(self, row: Row, completion: str, notes: Notes) -> Ids:
         form, tokenizer, context = self._form, self.tokenizer, self._context
@@ -41,7 +44,7 @@ class JudgedEncoder:
                 cut = fit([completion], lambda c: encode(c[0], least), context, "end", tokenizer)
                 fields, completion, ids = least, cut.fields[0], cut.ids
         if fields != whole_fields:
-            notes.add("shortened the prompt in {} rows")
+            notes.add(PROMPT_CUT)
         if completion != whole_completion:
             notes.add("shortened a completion in {} rows")
         return ids or [tokenizer.eos_token_id or 0]  # a model needs one position to read
@@ -62,7 +65,9 @@ class JudgedEncoder:
 
     def _chat_ids(self, prompt: Messages, completion: str, contents: list[str]) -> Ids:
         chat = rendering.answered(rendering.with_contents(prompt, contents), completion)
-        return rendering.bare_ids(self.tokenizer, rendering.chat_text(self.tokenizer, chat))
+        ids = rendering.bare_ids(self.tokenizer, rendering.chat_text(self.tokenizer, chat))
+        # An encoder-decoder's score is read at an EOS, which its chat template may not write.
+        return ids + [token for token in self._closing_eos if token not in ids]
 
 
 class PairEncoder(JudgedEncoder):

@@ -41,6 +41,7 @@ class PolicyEvaluator:
         seed: int,
         *,
         loss: bool = False,
+        samples: bool = False,
     ) -> None:
         self._rows = rows
         self._panel = panel
@@ -51,10 +52,10 @@ class PolicyEvaluator:
         if loss or panel.perplexities:
             encoder = DemonstrationEncoder(data, source)
             self._demonstrations = tokenised(rows, encoder, data.cache)
-        if panel.reads_completions:
+        if panel.reads_completions or samples:
             if without := [index for index, row in enumerate(rows) if "prompt" not in row]:
                 raise UsageError(
-                    f"{rows.place(without[0])}: rewards and metrics need a prompt to respond to, "
+                    f"{rows.place(without[0])}: evaluation needs a prompt to respond to, "
                     "and this row is plain text. Only perplexity applies to it."
                 )
             check_stop_ids("evaluation.generation", generation, source)

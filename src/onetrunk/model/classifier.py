@@ -18,10 +18,6 @@ from onetrunk.types import Ids
 
 logger = logging.getLogger(__name__)
 
-# The entry of a reward model's config.json that says how its texts are written.
-FORMAT_KEY = "onetrunk_text_format"
-FORMAT_VERSION = 1
-
 
 class Classifier(Root):
     def __init__(self, key: str, model: Any) -> None:

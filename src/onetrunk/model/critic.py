@@ -10,8 +10,9 @@ from onetrunk import hub
 from onetrunk.errors import UsageError
 from onetrunk.model.anatomy import examine
 from onetrunk.model.config import ModelConfig
-from onetrunk.model.generator import GeneratorSource, generator_class
+from onetrunk.model.generator import GeneratorSource, generates, generator_class
 from onetrunk.model.network import Critic, ValueHead
+from onetrunk.model.source import ModelSource
 from onetrunk.model.trainable import choose_trainable, without_wrapper
 from onetrunk.model.tuning import disable_dropout, tune
 from onetrunk.types import Text
@@ -25,16 +26,20 @@ class RewardCritic:
     def __init__(self, name: str, policy: GeneratorSource) -> None:
         way = policy.settings
         settings = ModelConfig(name=name, top_layers=way.top_layers, lora=way.lora)
-        self._source = source = GeneratorSource(settings, _KEY)
+        self.name = name
+        source = ModelSource(settings, _KEY)
         if not source.is_stored_classifier or source.config.num_labels != 1 or source.adapter:
             raise UsageError(f"{_KEY}: {name!r} is not a whole reward model with one output.")
-        is_alike = source.response_continues_prompt == policy.response_continues_prompt
+        is_alike = source.config.is_encoder_decoder == policy.config.is_encoder_decoder
         same_ids = policy.tokenizer.get_vocab().items() <= source.tokenizer.get_vocab().items()
-        if not (is_alike and same_ids and source.vocabulary >= policy.vocabulary):
+        if not (is_alike and same_ids and generates(source.config)):
             raise UsageError(
                 f"{_KEY}: a critic reads the policy's tokens, so {name!r} needs the policy's "
                 "tokenizer and kind of model. Train the reward model from the SFT run."
             )
+        self._source = GeneratorSource(settings, _KEY)
+        if self._source.vocabulary < policy.vocabulary:
+            raise UsageError(f"{_KEY}: {name!r} has fewer tokens than the policy can sample.")
 
     def check(self, text: Text, new_tokens: int) -> None:
         try:

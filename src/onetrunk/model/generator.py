@@ -19,6 +19,16 @@ from onetrunk.model.source import ModelSource
 from onetrunk.types import Ids, Text
 
 
+def generates(config: Any) -> bool:
+    kind = type(config)
+    if hasattr(config, "auto_map"):  # remote code is taken at its word
+        return True
+    if config.is_encoder_decoder:
+        return kind in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+    is_encoder = kind in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    return kind in MODEL_FOR_CAUSAL_LM_MAPPING and not is_encoder
+
+
 def generator_class(config: Any) -> Any:
     return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
 
@@ -65,20 +75,14 @@ class GeneratorSource(ModelSource):
                 )
 
     def _require_language_model(self) -> None:
-        model, kind = self.settings.name, type(self.config)
+        model = self.settings.name
         if not isinstance(model, str):
             if not model.can_generate():
                 raise UsageError(
                     f"{self.key}: a {type(model).__name__} cannot generate. Pass a language model."
                 )
             return
-        if self.config.is_encoder_decoder:
-            generates = kind in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
-        else:
-            is_encoder = kind in MODEL_FOR_MASKED_LM_MAPPING
-            is_encoder &= not getattr(self.config, "is_decoder", False)
-            generates = kind in MODEL_FOR_CAUSAL_LM_MAPPING and not is_encoder
-        if not generates and not hasattr(self.config, "auto_map"):
+        if not generates(self.config):
             raise UsageError(
                 f"{self.key}: {self.name!r} is a {self.config.model_type} model, which does not "
                 "generate text. It has to be a causal or an encoder-decoder model."

@@ -14,7 +14,7 @@ from transformers import (
 from onetrunk import hub
 from onetrunk.errors import UsageError
 from onetrunk.model.anatomy import calls_inside, stack_of
-from onetrunk.model.classifier import FORMAT_KEY, FORMAT_VERSION, Classifier, probe_ids
+from onetrunk.model.classifier import Classifier, probe_ids
 from onetrunk.model.config import ModelConfig
 from onetrunk.model.generator import generator_class
 from onetrunk.model.kernels import use_fast_kernels
@@ -41,16 +41,13 @@ class BackboneSource(ModelSource):
 
 
 class RewardModel:
-    def __init__(
-        self, source: BackboneSource, text_format: dict[str, object], device: torch.device
-    ) -> None:
+    def __init__(self, source: BackboneSource, device: torch.device) -> None:
         self.tokenizer = source.tokenizer
         model, new = _with_one_output(source)
         self.model = model.to(device)
         model.config.get_text_config().pad_token_id = self.tokenizer.pad_token_id
         model.config.id2label, model.config.label2id = {0: "reward"}, {"reward": 0}
         model.config.problem_type = "regression"  # so that a pipeline applies no sigmoid
-        setattr(model.config, FORMAT_KEY, {"format_version": FORMAT_VERSION, **text_format})
 
         in_head = hub.head_weights(model)
         *_, (path, self.output) = (

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -123,7 +124,7 @@ class ModelSource:
             options = _without(self._hub_options, "subfolder")
             return hub.load_tokenizer("model.tokenizer", hub.model_folder(given), **options)
         if given is not None:
-            return given
+            return deepcopy(given)  # training may give it a pad token or a chat template
         if not self.name:
             raise UsageError("model.tokenizer: this model was not loaded by name, so pass one.")
         try:

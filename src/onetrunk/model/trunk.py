@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
 
@@ -44,6 +45,7 @@ class Trunk:
         disable_dropout(self.model)
         policy, self.fast_paths = tune(without_wrapper(self.model), anatomy)
         self.network = Network(policy, needs.reference, _critic(policy, needs))
+        self._critic_origin = needs.critic.name if isinstance(needs.critic, RewardCritic) else ""
         if needs.critic and source.folder is not None and (source.folder / _CRITIC_FILE).exists():
             self._load_critic(source.folder / _CRITIC_FILE)
 
@@ -62,7 +64,8 @@ class Trunk:
             self.tokenizer.save_pretrained(stage)
             if critic:
                 (stage / _CRITIC_FILE).parent.mkdir()
-                save_file(critic, stage / _CRITIC_FILE, metadata={"format_version": "1"})
+                metadata = {"format_version": "1", "started_from": self._critic_origin}
+                save_file(critic, stage / _CRITIC_FILE, metadata)
 
     def _critic_weights(self) -> dict[str, nn.Parameter]:
         # A shared weight is listed once, under the policy.
@@ -75,7 +78,10 @@ class Trunk:
     @torch.no_grad()
     def _load_critic(self, path: Path) -> None:
         stored, weights = load_file(path), self._critic_weights()
-        if {k: v.shape for k, v in stored.items()} != {k: v.shape for k, v in weights.items()}:
+        with safe_open(path, "pt") as file:
+            origin = file.metadata().get("started_from", "")
+        fits = {k: v.shape for k, v in stored.items()} == {k: v.shape for k, v in weights.items()}
+        if not fits or origin != self._critic_origin:
             logger.warning(f"The critic in {path.parent} is of another kind. Starting a new one.")
             return
         for name, parameter in weights.items():

@@ -9,11 +9,11 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from onetrunk import hub
-from onetrunk.data.config import TextFormat
 from onetrunk.data.examples import Notes
-from onetrunk.data.judged import JudgedEncoder
+from onetrunk.data.judged import PROMPT_CUT, JudgedEncoder
+from onetrunk.data.stored_format import StoredFormat
 from onetrunk.errors import UsageError, suggest
-from onetrunk.model.classifier import FORMAT_KEY, FORMAT_VERSION, Classifier, readable_length
+from onetrunk.model.classifier import Classifier, readable_length
 from onetrunk.model.kernels import use_fast_kernels
 from onetrunk.rewards.config import ClassifierRewardConfig
 from onetrunk.rewards.references import require_references
@@ -41,10 +41,10 @@ class ClassifierReward:
         self._label = _label_index(f"{key}.label", config.label, model_config.id2label)
         self._is_multi_label = model_config.problem_type == "multi_label_classification"
         tokenizer = hub.load_tokenizer(f"{key}.model", name)
-        form = _text_format(key, config, model_config)
-        self._context = readable_length(model_config, tokenizer)
-        self._encoder = JudgedEncoder(form, tokenizer, self._context)
-        self._warns_of_cuts = not hasattr(model_config, FORMAT_KEY)  # else it was trained so
+        self._form = form = _text_format(key, config, tokenizer)
+        self._encoder = JudgedEncoder(form, tokenizer, readable_length(model_config, tokenizer))
+        # A prompt that is cut as in training is no news.
+        self._noted: Notes = {PROMPT_CUT} if form.max_prompt_tokens else set()
         for rows in datasets:
             if absent := set(self._encoder.template.fields) - rows.columns:
                 raise UsageError(
@@ -63,12 +63,12 @@ class ClassifierReward:
             rows, completions = rows * 2, completions + [references_of(row)[0] for row in rows]
         notes: Notes = set()
         texts = [
-            tuple(self._encoder.ids(row, completion, notes))
+            tuple(self._encoder.ids(*self._form.as_in_training(row, completion), notes))
             for row, completion in zip(rows, completions, strict=True)
         ]
-        if notes and self._warns_of_cuts:
-            self._warns_of_cuts = False
-            logger.warning(f"{self._key}: shortens texts to its {self._context} tokens.")
+        for note in sorted(notes - self._noted):
+            logger.warning(f"{self._key}: {note.format('some')}, so the rest is not scored.")
+        self._noted |= notes
         places = {text: at for at, text in enumerate(dict.fromkeys(texts))}  # each is read once
         logits = self._classifier.logits([list(text) for text in places], self._batch_tokens)
         scores = self._score(logits)[[places[text] for text in texts]]
@@ -81,19 +81,11 @@ class ClassifierReward:
         return probabilities[:, self._label]
 
 
-def stored_format(key: str, model_config: Any) -> TextFormat | None:
-    """How the texts were written on which onetrunk trained this reward model."""
-    stored = dict(getattr(model_config, FORMAT_KEY, {}))
-    if stored and stored.pop("format_version", None) != FORMAT_VERSION:
-        raise UsageError(f"{key}: a later version of onetrunk wrote this reward model. Upgrade.")
-    return TextFormat(**stored) if stored else None
-
-
-def _text_format(key: str, config: ClassifierRewardConfig, model_config: Any) -> TextFormat:
-    stored = stored_format(key, model_config)
+def _text_format(key: str, config: ClassifierRewardConfig, tokenizer: Any) -> StoredFormat:
+    stored = StoredFormat.kept_by(tokenizer)
     if stored is None:
         # The completion is what is being judged, so the prompt loses what is furthest from it.
-        return TextFormat(template=config.template, truncate="start")
+        return StoredFormat(template=config.template, truncate="start")
     if config.template not in (None, stored.template):
         raise UsageError(
             f"{key}.template: this reward model reads text as in its training, with the template "

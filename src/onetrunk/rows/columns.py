@@ -32,6 +32,8 @@ def first_present(item: Row, standard: str, candidates: str | list[str]) -> Any:
     """Arrow fills a row's missing columns with null, so a null gives way to a later candidate."""
     paths = [candidates] if isinstance(candidates, str) else candidates
     present = [value for path in paths if (value := look_up(item, path)) is not ABSENT]
+    if not present and standard in paths[1:]:
+        return ABSENT  # "or else as usual", so whatever stands in for the column still can
     if not present:
         raise missing_column(item, standard, paths)
     value = next((value for value in present if value is not None), None)

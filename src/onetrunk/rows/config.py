@@ -64,6 +64,11 @@ class RowsConfig(Section):
     strip: list[str] = []
     held_out: Annotated[float, Field(ge=0, lt=1)] | Literal["auto"] = "auto"
 
+    @property
+    def template_fields(self) -> list[str] | None:
+        """The columns of which a template makes the prompt. None without a template."""
+        return None
+
     @field_validator("strip")
     @classmethod
     def _markers_are_visible(cls, markers: list[str]) -> list[str]:

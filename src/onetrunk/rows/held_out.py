@@ -1,8 +1,11 @@
 """Splitting rows off for evaluation."""
 
 import logging
+import re
+from collections.abc import Iterator
 from fractions import Fraction
 from hashlib import sha256
+from itertools import takewhile
 from typing import Literal
 
 from onetrunk.errors import UsageError
@@ -35,7 +38,7 @@ def split_off(rows: Rows, share: float | Literal["auto"]) -> tuple[Rows, Rows | 
     if len(held) == len(rows):
         raise UsageError(
             f"data.held_out: {share} leaves nothing to train on, since {rows.key} has only one "
-            "prompt. Set it to 0, or add rows."
+            "prompt. Set it to 0, or name other rows in data.eval."
         )
     logger.warning(
         f"{rows.key}: split off {len(held)} of {len(rows)} rows for evaluation. "
@@ -54,9 +57,13 @@ def _size(total: int, share: float | Literal["auto"]) -> int:
 
 def _groups(rows: Rows) -> list[list[int]]:
     """The rows of each prompt, in an order that depends on nothing but the prompts."""
+    if rows.prompts_are_inferred:
+        identities = _stems([_identity(row) for row in rows])
+    else:
+        identities = map(_identity, rows)
     groups: dict[bytes, list[int]] = {}
-    for index, row in enumerate(rows):
-        digest = sha256(_identity(row).encode(errors="surrogatepass")).digest()
+    for index, identity in enumerate(identities):
+        digest = sha256(identity.encode(errors="surrogatepass")).digest()
         groups.setdefault(digest, []).append(index)
     return [groups[digest] for digest in sorted(groups)]
 
@@ -65,6 +72,21 @@ def _identity(row: Row) -> str:
     """Roles are left out, so that a prompt is the same as text and as a chat of one turn."""
     prompt = row.get("prompt")
     if isinstance(prompt, list):
+        if "messages" in row:  # every reply is learned, so chats that open alike share one
+            prompt = takewhile(lambda message: message["role"] != "assistant", prompt)
         return "\n\n".join(message["content"] for message in prompt)
     # Pairs that share no opening have nothing in common that could leak.
     return str(prompt or row.get("text") or row.get("chosen") or "")
+
+
+def _stems(prompts: list[str]) -> Iterator[str]:
+    """An inferred prompt runs on into any words with which both responses begin.
+
+    So it is cut back to its last stop, and then to the shortest other prompt that it extends.
+    """
+    cut = [re.sub(r"(?<=[\n.:?!])[^\n.:?!]*\Z", "", prompt) for prompt in prompts]
+    stems: dict[str, str] = {}
+    stem = ""
+    for prompt in sorted(set(cut)):
+        stem = stems[prompt] = stem if stem and prompt.startswith(stem) else prompt
+    return map(stems.__getitem__, cut)

@@ -23,29 +23,24 @@ def read_rows(
     config: RowsConfig,
     purpose: Purpose,
     *,
-    templated: bool = False,
     held_out: bool = False,
 ) -> Rows:
     """`held_out` prefers the validation split, where a source has several and names none."""
     splits = open_source(key, source)
     store = open_terms(splits, choose_terms(key, splits, _named_split(source), held_out))
-    normalise = Normaliser(config.columns, config.strip, purpose, templated)
+    normalise = Normaliser(config.columns, config.strip, purpose, config.template_fields)
     return _checked(key, describe(source), store, normalise)
 
 
-def read_splits(
-    config: RowsConfig, purpose: Purpose, *, templated: bool = False
-) -> tuple[Rows, Rows | None]:
+def read_splits(config: RowsConfig, purpose: Purpose) -> tuple[Rows, Rows | None]:
     """The rows to train on, and those to evaluate on."""
     key, origin = "data.train", describe(config.train)
-    normalise = Normaliser(config.columns, config.strip, purpose, templated)
+    normalise = Normaliser(config.columns, config.strip, purpose, config.template_fields)
     splits = open_source(key, config.train)
     terms = choose_terms(key, splits, _named_split(config.train), held_out=False)
     train = _checked(key, origin, open_terms(splits, terms), normalise)
     if config.eval is not None:
-        return train, read_rows(
-            "data.eval", config.eval, config, purpose, templated=templated, held_out=True
-        )
+        return train, read_rows("data.eval", config.eval, config, purpose, held_out=True)
     if config.held_out == "auto" and (name := spare_validation(splits, terms)):
         origin = f"the split {name!r} beside {key}"
         return train, _checked("data.eval", origin, splits[name](), normalise)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from onetrunk.errors import UsageError
 from onetrunk.rows import chats
-from onetrunk.rows.columns import as_texts, first_present, without_markers
+from onetrunk.rows.columns import ABSENT, as_texts, first_present, without_markers
 from onetrunk.rows.needs import complete_for
 from onetrunk.rows.pairs import split_chats, split_texts
 from onetrunk.rows.record import REPLIES, STANDARD_COLUMNS, Purpose, Row, Standard
@@ -17,13 +17,18 @@ class Normaliser:
     columns: Mapping[Standard, str | list[str]]
     markers: list[str]
     purpose: Purpose
-    templated: bool
+    template_fields: list[str] | None
+
+    @property
+    def templated(self) -> bool:
+        return self.template_fields is not None
 
     def __call__(self, item: Any) -> Row:
         original = self._with_named_columns(item)
         # Arrow pads rows with null, so recognition takes null for absent.
         row = {name: value for name, value in original.items() if value is not None}
         _check_types(row)
+        self._from_template_fields(row)
         self._from_chat_pair(row)
         _from_several_replies(row)
         if not ("text" in self.columns and "text" in row and self.purpose != "pairs"):
@@ -36,17 +41,28 @@ class Normaliser:
             row |= {name: self._stripped(row[name]) for name in STANDARD_COLUMNS if name in row}
         return {name: original[name] for name in original if name not in STANDARD_COLUMNS} | row
 
+    def infers_prompt(self, item: Any) -> bool:
+        """Whether the prompt is only what the two texts of a pair happen to share."""
+        row = self._with_named_columns(item)
+        self._from_template_fields(row)
+        return not row.keys() & {"prompt", "instruction"} and isinstance(row.get("chosen"), str)
+
     def _with_named_columns(self, item: Any) -> Row:
         if isinstance(item, Mapping):
             row = dict(item)
-            return row | {
-                name: first_present(row, name, paths) for name, paths in self.columns.items()
-            }
+            found = {name: first_present(row, name, paths) for name, paths in self.columns.items()}
+            return row | {name: value for name, value in found.items() if value is not ABSENT}
         if self.purpose == "pairs":
             raise UsageError(f"a pair needs the columns chosen and rejected; found {item!r:.80}.")
         if self.purpose == "prompts":
             return {"prompt": item}
         return {"messages" if isinstance(item, list) else "text": item}
+
+    def _from_template_fields(self, row: Row) -> None:
+        """A template that reads other columns needs no `prompt`. Rewards and logs get those."""
+        fields = self.template_fields or []
+        if fields and "prompt" not in row and "instruction" not in row and set(fields) <= set(row):
+            row["prompt"] = "\n".join(str(row[name]) for name in fields)
 
     def _from_chat_pair(self, row: Row) -> None:
         sides = [name for name in ("chosen", "rejected") if name in row]

@@ -1,12 +1,13 @@
 """Checked rows, and what their standard columns mean."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, overload
+from collections.abc import Iterable, Iterator, Sequence
+from typing import overload
 
 from onetrunk.errors import UsageError, suggest
 from onetrunk.rows.columns import ABSENT, as_texts, column_paths, look_up
 from onetrunk.rows.record import Row
+from onetrunk.rows.shapes import Normaliser
 from onetrunk.rows.stores import Store
 
 
@@ -17,7 +18,7 @@ class Rows(Sequence[Row]):
         self,
         key: str,
         store: Store,
-        normalise: Callable[[Any], Row],
+        normalise: Normaliser,
         indices: Sequence[int] | None = None,
     ) -> None:
         self.key = key
@@ -60,6 +61,10 @@ class Rows(Sequence[Row]):
         if self._layouts is None:
             self.check()
         return {name for layout in self._layouts or () for name in layout}
+
+    @property
+    def prompts_are_inferred(self) -> bool:
+        return self._normalise.infers_prompt(next(iter(self._store.read(self._indices[:1]))))
 
     def check(self) -> None:
         """Reads every row, so that a broken one is found before any work is done."""

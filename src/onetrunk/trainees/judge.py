@@ -28,12 +28,11 @@ class Judge:
     def __init__(
         self,
         source: BackboneSource,
-        form: TextFormat,
         optimizer: OptimizerConfig,
         plan: Plan,
         device: torch.device,
     ) -> None:
-        self._reward_model = RewardModel(source, form.format_keys(), device)
+        self._reward_model = RewardModel(source, device)
         keep_freed_memory(device)
         self.network = self._reward_model.network
         self.engine = Engine(self.network, optimizer)

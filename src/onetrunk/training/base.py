@@ -1,15 +1,18 @@
 """What every kind of training has."""
 
+import logging
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import NamedTuple
 
 from onetrunk.config.schema import Config
-from onetrunk.errors import UsageError
+from onetrunk.data.stored_format import StoredFormat
 from onetrunk.evaluation.best import Best
 from onetrunk.evaluation.config import EvaluationConfig
 from onetrunk.evaluation.held_out import spread_over
 from onetrunk.evaluation.result import Evaluation, Sample
+from onetrunk.model.source import ModelSource
+from onetrunk.rows.held_out import split_off
 from onetrunk.rows.reading import Purpose, read_splits
 from onetrunk.rows.table import Rows
 from onetrunk.runtime.engine import default_device
@@ -17,6 +20,10 @@ from onetrunk.runtime.schedule import lr_factor
 from onetrunk.trainees.judge import Judge
 from onetrunk.trainees.policy import Policy
 from onetrunk.types import Metrics
+
+logger = logging.getLogger(__name__)
+
+_LEAST_SHARE = 0.05
 
 
 class Step(NamedTuple):
@@ -53,17 +60,18 @@ class Training(ABC):
 
     def _read(self, purpose: Purpose) -> tuple[Rows, Rows | None]:
         config = self.config
-        templated = config.data.template is not None
-        train, held_out = read_splits(config.data, purpose, templated=templated)
-        if held_out is not None:
-            return train, spread_over(held_out, config.evaluation.max_rows)
-        for key in self._keys_for_evaluation():
-            if config.is_set(key):
-                raise UsageError(f"{key} needs held-out rows. {NO_HELD_OUT_REMEDY}")
-        return train, None
+        train, held_out = read_splits(config.data, purpose)
+        asking = [key for key in self._keys_for_evaluation() if config.is_set(key)]
+        if held_out is None and asking and config.data.held_out == "auto":
+            train, held_out = split_off(train, _LEAST_SHARE)  # however few the rows are
+        if held_out is None and asking:
+            logger.warning(f"With data.held_out 0, these have no effect: {', '.join(asking)}.")
+        return train, held_out and spread_over(held_out, config.evaluation.max_rows)
+
+    def _record_format(self, rows: Rows, source: ModelSource) -> None:
+        form = StoredFormat.of_data(self.config.data, rows)
+        form.warn_if_changed(source.tokenizer)
+        form.hand_to(source.tokenizer)
 
     def _keys_for_evaluation(self) -> list[str]:
         return ["run.eval_every", *(f"evaluation.{key}" for key in EvaluationConfig.model_fields)]
-
-
-NO_HELD_OUT_REMEDY = "Name them in data.eval, or split a share off with data.held_out."

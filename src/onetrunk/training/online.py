@@ -5,7 +5,6 @@ from typing import Any
 
 from transformers import set_seed
 
-from onetrunk.config.runs import warn_of_another_template
 from onetrunk.config.schema import Config
 from onetrunk.data.examples import tokenised
 from onetrunk.data.order import optimizer_batches, prompts_for_step
@@ -44,7 +43,7 @@ class OnlineTraining(Training):
 
         self._rows, held_out = self._read("prompts")
         source = GeneratorSource(config.model)
-        warn_of_another_template(config)
+        self._record_format(self._rows, source)
         check_stop_ids("generation", generation, source)
         critic = method.critic_from and RewardCritic(method.critic_from, source)
         self._encoder = PromptEncoder(data, source, generation.max_new_tokens)
@@ -83,11 +82,8 @@ class OnlineTraining(Training):
             indices = prompts_for_step(len(self._rows), count, seed, step)
             chosen = [Prompt(self._rows[i], self._prompts[i][0].prompt) for i in indices]
         else:
-            data = self.config.data
             listed = [given] if isinstance(given, str | Mapping) else list(given)
-            rows = read_rows(
-                "prompts", listed, data, "prompts", templated=data.template is not None
-            )
+            rows = read_rows("prompts", listed, self.config.data, "prompts")
             chosen = self._encoder.prompts(rows, cache=False)
         repeated = [prompt for prompt in chosen for _ in range(method.samples_per_prompt)]
         keys = sequence_keys(len(repeated), seed, Stream.ROLLOUTS, step)

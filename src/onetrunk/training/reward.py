@@ -29,6 +29,7 @@ class RewardTraining(OfflineTraining):
         data = config.data
         rows, held_out = self._read("pairs")
         source = BackboneSource(config.model)
+        self._record_format(rows, source)
         pairs = tokenised(rows, pair_encoder(source, data, keep_ties=False), data.cache)
         self._learn_from(pairs, RewardModelling())
         drawn = permutation(len(pairs), config.run.seed, Stream.CENTRING)[: method.zero_point_pairs]
@@ -40,7 +41,7 @@ class RewardTraining(OfflineTraining):
 
         set_seed(config.run.seed)
         plan = make_plan(config.memory, self.device)
-        self.trainee = Judge(source, data, config.optimizer, plan, self.device)
+        self.trainee = Judge(source, config.optimizer, plan, self.device)
 
     def evaluate(self) -> Evaluation:
         with self._centred():

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from transformers import set_seed
 
-from onetrunk.config.runs import warn_of_another_template
 from onetrunk.config.schema import Config
 from onetrunk.data.demonstrations import DemonstrationEncoder
 from onetrunk.data.examples import tokenised
@@ -29,7 +28,7 @@ class SupervisedTraining(OfflineTraining):
         data, device = config.data, self.device
         rows, held_out = self._read("demonstrations")
         source = GeneratorSource(config.model)
-        warn_of_another_template(config)
+        self._record_format(rows, source)
         self._learn_from(tokenised(rows, DemonstrationEncoder(data, source), data.cache), SFT())
         plan = replace(make_plan(config.memory, device), cache_frozen=False)  # none is read twice
 
@@ -40,7 +39,14 @@ class SupervisedTraining(OfflineTraining):
             panel = Panel(config.evaluation.metrics, scorer, held_out, device)
             generation = config.evaluation_generation
             self._evaluator = PolicyEvaluator(
-                held_out, panel, source, data, generation, config.run.seed, loss=True
+                held_out,
+                panel,
+                source,
+                data,
+                generation,
+                config.run.seed,
+                loss=True,
+                samples=config.is_set("evaluation.generation"),
             )
             self.best = Best(config.evaluation, [*panel.figures, "loss"])
 

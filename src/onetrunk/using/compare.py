@@ -1,12 +1,12 @@
 """`onetrunk eval`: several models on the same rows, with the same measures."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from onetrunk.data.config import TextFormat
 from onetrunk.errors import UsageError
 from onetrunk.evaluation.comparison import Comparison, win_rate
 from onetrunk.evaluation.config import is_perplexity
@@ -19,7 +19,6 @@ from onetrunk.metrics.config import MetricConfig
 from onetrunk.model.generator import GeneratorSource
 from onetrunk.model.reward_model import BackboneSource
 from onetrunk.model.source import ModelSource
-from onetrunk.rewards.classifier import stored_format
 from onetrunk.rewards.samples import Samples
 from onetrunk.rewards.scorer import Scorer
 from onetrunk.rows.reading import Purpose, read_rows
@@ -46,24 +45,27 @@ def compare(
     runs = [candidate.run for candidate in candidates if candidate.run]
     shared = settings.shared_sections(runs, data)
     shared["rewards"], shared["evaluation"]["metrics"] = settings.measures_of(runs)
+    if any(re.match(r"rewards\.0\.(model|function|metric)=", change) for change in changes):
+        shared["rewards"] = []  # rather than mix the keys of two kinds of reward
     flags = settings.flags_for(changes, settings.EVALUATING_KEYS)
     uses = [settings.settings_for(candidate, shared, flags) for candidate in candidates]
 
     judges = [ModelSource(use.model, "MODEL").is_stored_classifier for use in uses]
     if all(judges):
-        settings.flags_for(changes, _PAIR_KEYS)
-        return Comparison(list(models), list(_of_judges(uses, changes)), None)
+        settings.flags_for(changes, _PAIR_KEYS, "reward models")
+        return Comparison(list(models), list(_of_judges(uses)), None)
     if any(judges):
         raise UsageError(
             f"{models[judges.index(True)]} is a reward model and the others generate. To score "
             "their text with it, pass it as --rewards.0.model."
         )
-    return Comparison(list(models), _of_policies(uses), uses[0].evaluation_generation)
+    evaluations = _of_policies(uses)
+    generation = uses[0].evaluation_generation if evaluations[0].samples else None
+    return Comparison(list(models), evaluations, generation)
 
 
 def _rows(use: Use, purpose: Purpose) -> Rows:
-    data, templated = use.data, use.data.template is not None
-    rows = read_rows("--data", data.train, data, purpose, templated=templated, held_out=True)
+    rows = read_rows("--data", use.data.train, use.data, purpose, held_out=True)
     return spread_over(rows, use.evaluation.max_rows)
 
 
@@ -109,18 +111,14 @@ def _with_win_rate(
     return replace(evaluation, measurements=found | {"win_rate": win_rate(ours, theirs)})
 
 
-def _of_judges(uses: list[Use], changes: Sequence[str]) -> Iterator[Evaluation]:
+def _of_judges(uses: list[Use]) -> Iterator[Evaluation]:
     rows, device = _rows(uses[0], "pairs"), default_device()
-    changed = {change.partition("=")[0].replace("-", "_") for change in changes}
     prepared = []
     for use in uses:
         source = BackboneSource(use.model)
         if source.config.num_labels != 1 and not source.adapter:
             raise UsageError(f"{source.name} has several outputs, so it gives no score to compare.")
-        stored = stored_format("MODEL", source.config) or use.data
-        given = {key: v for key, v in use.data.format_keys().items() if f"data.{key}" in changed}
-        form = TextFormat.model_validate(stored.format_keys() | given)
-        evaluate = JudgeEvaluator(rows, source, form, use.data.cache)
-        prepared.append((evaluate, source, form, make_plan(use.memory, device)))
-    for evaluate, source, form, plan in prepared:
-        yield evaluate(Judge(source, form, OptimizerConfig(), plan, device))
+        evaluate = JudgeEvaluator(rows, source, use.data, use.data.cache)
+        prepared.append((evaluate, source, make_plan(use.memory, device)))
+    for evaluate, source, plan in prepared:
+        yield evaluate(Judge(source, OptimizerConfig(), plan, device))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from onetrunk.data.prompts import PromptEncoder
+from onetrunk.data.stored_format import StoredFormat
 from onetrunk.errors import UsageError
 from onetrunk.evaluation.responses import respond
 from onetrunk.model.generator import GeneratorSource
@@ -36,7 +37,9 @@ def generate(
     check_stop_ids("generation", generation, source)
 
     if chat is None:
-        chat = bool(source.tokenizer.chat_template) and use.data.template is None
+        stored = StoredFormat.kept_by(source.tokenizer) or StoredFormat()
+        could_chat = bool(source.tokenizer.chat_template) and use.data.template is None
+        chat = could_chat and stored.prompts != "text"
     items = [[{"role": "user", "content": text}] if chat else text for text in prompts]
     rows = read_rows("PROMPT", items, RowsConfig(train=items, strip=use.data.strip), "prompts")
     encoded = PromptEncoder(use.data, source, generation.max_new_tokens).prompts(rows, cache=False)

@@ -11,8 +11,10 @@ from onetrunk.config.runs import run_config_of, run_folder_of
 from onetrunk.config.schema import RunConfig, Settings
 from onetrunk.config.writing import holds_placeholder
 from onetrunk.data.config import TextFormat
+from onetrunk.data.stored_format import StoredFormat
 from onetrunk.errors import UsageError, suggest
 from onetrunk.model.config import ModelConfig
+from onetrunk.model.source import ModelSource
 
 logger = logging.getLogger(__name__)
 
@@ -61,13 +63,15 @@ def candidates(labels: Sequence[str], checkpoint: str | None) -> list[Candidate]
     return found
 
 
-def flags_for(changes: Sequence[str], allowed: Sequence[str]) -> list[str]:
+def flags_for(
+    changes: Sequence[str], allowed: Sequence[str], use: str = "this command"
+) -> list[str]:
     """`key=value` as flags. Either name for the generation settings changes the ones in use."""
     flags = []
     for change in changes:
         key, _, value = change.partition("=")
         if not any(f"{key.replace('-', '_')}.".startswith(f"{known}.") for known in allowed):
-            raise UsageError(f"--{key} is not a setting of this command. {suggest(key, allowed)}")
+            raise UsageError(f"--{key} is not a setting for {use}. {suggest(key, allowed)}")
         flags.append(f"--{'evaluation.' * key.startswith('generation')}{key}={value}")
     return flags
 
@@ -88,7 +92,7 @@ def shared_sections(runs: Sequence[dict[str, Any]], data: Any) -> dict[str, Any]
         "run": {"seed": first.get("run", {}).get("seed", 0)},
     }
     sections["generation"] = load_sections(Use, sections | {"model": "-"}, ()).evaluation_generation
-    sections["data"] |= _text_format(first)
+    sections["data"] |= {key: v for key, v in theirs.items() if key in TextFormat.model_fields}
     return sections | {"evaluation": {}}
 
 
@@ -107,9 +111,10 @@ def measures_of(runs: Sequence[dict[str, Any]]) -> tuple[list[Any], list[Any]]:
 
 
 def settings_for(candidate: Candidate, shared: dict[str, Any], flags: Sequence[str]) -> Use:
-    own = {"data": shared["data"] | _text_format(candidate.run)} if candidate.run else {}
-    return load_sections(Use, shared | own | {"model": {"name": candidate.name}}, flags)
-
-
-def _text_format(run: dict[str, Any]) -> dict[str, Any]:
-    return {key: v for key, v in run.get("data", {}).items() if key in TextFormat.model_fields}
+    """A model that onetrunk saved has its texts written as in its own training."""
+    shared = shared | {"model": {"name": candidate.name}}
+    use = load_sections(Use, shared, flags)
+    stored = StoredFormat.kept_by(ModelSource(use.model, "MODEL").tokenizer)
+    if stored is None:
+        return use
+    return load_sections(Use, shared | {"data": shared["data"] | stored.format_keys()}, flags)
