@@ -7,11 +7,10 @@ method:
   update_epochs: 1
   gae_lambda: 1.0
   value_coef: 0.05
-  kl: {coef: 0.4}
+  kl: {coef: 0.5}  # high, because this reward model favours short text
 generation: {temperature: 0.7}
 rewards:
   - {model: runs/defacto-reward, name: preference}
-  - {metric: length, weight: 12}  # offsets the reward model's taste for short text
 evaluation: {metrics: [rougeL], max_rows: 128}
 optimizer: {lr: 2.0e-4, schedule: linear}
-run: {dir: runs/defacto-ppo, steps: 30}
+run: {dir: runs/defacto-ppo, steps: 45}
