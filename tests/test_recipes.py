@@ -1,6 +1,7 @@
 """The bundled recipes, with tiny models, on local data in the shapes of their hub sets."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -47,6 +48,21 @@ def test_the_three_stages_feed_each_other(saved_model, capsys):
     capsys.readouterr()
     main(["eval", "runs/tldr-sft", "runs/tldr-ppo", "--data", "posts"])
     assert "win rate over the references" in capsys.readouterr().out
+
+
+def test_a_stage_that_is_run_too_early_names_the_missing_run(capsys):
+    save_set("comparisons", tiny.PAIRS, ["train"])
+    with pytest.raises(SystemExit):
+        train("tldr-reward", "--data.train comparisons")
+    assert "'runs/tldr-sft': there is no such folder. If an earlier" in capsys.readouterr().err
+
+
+def test_the_tutorial_shows_the_configs_that_were_measured():
+    root = Path(__file__).parents[1]
+    page = (root / "docs/tutorial.md").read_text()
+    shown = dict(re.findall(r"```yaml\n# (\S+)\n(.*?)```", page, re.DOTALL))
+    measured = root.glob("benchmarks/quality/defacto-*.yaml")
+    assert len(shown) == 3 and shown == {file.name: file.read_text() for file in measured}
 
 
 @pytest.mark.parametrize(

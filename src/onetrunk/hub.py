@@ -13,6 +13,7 @@ from transformers.utils import logging
 from onetrunk.errors import UsageError
 
 Part = Literal["encoder", "decoder"]
+RUNS = "runs"  # where run folders go by default
 
 
 def model_folder(name: str) -> str:
@@ -22,9 +23,21 @@ def model_folder(name: str) -> str:
     return str(folder / "model") if is_run else name
 
 
+def _is_missing_folder(name: str) -> bool:
+    """`runs/sft` is a valid hub id, but a stranger's model must not stand in for a missing run."""
+    path = Path(name)
+    is_local = path.is_absolute() or name.startswith(".") or path.parent == Path(RUNS)
+    return is_local and not path.exists()
+
+
 @contextmanager
 def loading(key: str, name: str) -> Iterator[None]:
     """Turns a failure to load `name` into an error that names the config key it came from."""
+    if _is_missing_folder(name):
+        raise UsageError(
+            f"{key}: cannot load {name!r}: there is no such folder. "
+            "If an earlier stage makes it, train that first."
+        )
     try:
         yield
     except (UsageError, MemoryError, torch.OutOfMemoryError):

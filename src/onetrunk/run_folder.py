@@ -11,6 +11,7 @@ from typing import Any, Self
 from onetrunk.config.schema import Config
 from onetrunk.config.writing import write_config
 from onetrunk.errors import UsageError
+from onetrunk.hub import RUNS
 
 _CONTENTS = ("config.yaml", "metrics.jsonl", "samples.jsonl", "model", "best", "data")
 
@@ -33,7 +34,7 @@ class RunFolder:
     def create(cls, config: Config) -> Self:
         require_unused(config.run.dir)
         try:
-            path = config.run.dir or _next_free(Path("runs"), config.method.name)
+            path = config.run.dir or _next_free(Path(RUNS), config.method.name)
             path.mkdir(parents=True, exist_ok=True)
             write_config(config, path)
         except OSError as error:
