@@ -1,12 +1,14 @@
 """Greedy decoding and beam search."""
 
 from itertools import product
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import plain
 import tiny
+from onetrunk.decode.beams import _Search
 from onetrunk.decode.config import GenerationChanges, GenerationConfig
 from onetrunk.evaluation.responses import respond
 from onetrunk.types import Prompt
@@ -56,6 +58,14 @@ def test_as_many_beams_as_tokens_find_the_likeliest_response(make_trainer, saved
     for a, b in product(set(range(size)) - set(STOPS), range(size)):
         means[a, b] = (logprobs[0, 0, a] + logprobs[a, 1, b]) / 2
     assert tuple(found) == max(means, key=means.get)
+
+
+def test_a_stop_counts_only_among_as_many_candidates_as_there_are_beams():
+    reader = SimpleNamespace(has_ended=lambda response: response[-1] in (0, 1))
+    search = _Search(GenerationConfig(temperature=0, beams=2), reader)
+    search.extend([(-1.0, 0, 0), (-2.0, 0, 7), (-3.0, 0, 1), (-4.0, 0, 8)])
+    assert search.finished == [(-1.0, [0])]
+    assert (search.beams, search.logprobs) == ([[7], [8]], [-2.0, -4.0])
 
 
 @pytest.mark.parametrize("family", ["gpt2", "t5"])
