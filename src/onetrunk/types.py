@@ -10,6 +10,7 @@ t. Masks come from lengths, never from token values, so the pad id may equal any
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Annotated, Any, NamedTuple, Protocol, Self
 
 from torch import Tensor
@@ -85,7 +86,7 @@ class Sequences:
     def lengths(self) -> list[int]:
         return [len(p) + len(r) for p, r in zip(self.prompts, self.responses, strict=True)]
 
-    @property
+    @cached_property
     def slots(self) -> list[Ids]:
         """Those that are scored, for each response."""
         given = self.given or [[] for _ in self.responses]

@@ -1,5 +1,6 @@
 """The module that an engine wraps, through which every pass runs."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any, Protocol, TypeVar
 
@@ -18,7 +19,7 @@ class Forward(Protocol):
     def __call__(self, work: Pass[Result]) -> Result: ...
 
 
-class Root(nn.Module):
+class Root(nn.Module, ABC):
     model: Any  # the transformers model that is trained
 
     def forward(self, work: Pass[Result]) -> Result:
@@ -27,6 +28,6 @@ class Root(nn.Module):
             self.eval()
         return work.run(self)
 
+    @abstractmethod
     def head_parameters(self) -> Iterable[nn.Parameter]:
         """Those that turn states into a value or a score, at a learning rate of their own."""
-        raise NotImplementedError
