@@ -19,6 +19,6 @@ def written(ids):
     return "".join(tiny.TOKENS[token] for token in ids)
 
 
-def chat(*texts):
+def chat(*texts, first=0):
     roles = ["user", "assistant"]
-    return [{"role": roles[at % 2], "content": text} for at, text in enumerate(texts)]
+    return [{"role": roles[at % 2], "content": text} for at, text in enumerate(texts, first)]

@@ -13,6 +13,7 @@ from onetrunk.rows.config import RowsConfig
 from onetrunk.rows.reading import read_rows
 from onetrunk.rows.shapes import demonstration_kind
 from onetrunk.rows.table import references_of
+from reading import chat
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 SHOWN = "demonstrations"
@@ -30,11 +31,6 @@ def pair(chosen, rejected, prompt=None, **options):
     item = {"chosen": chosen, "rejected": rejected} | ({"prompt": prompt} if prompt else {})
     row = normal(item, "pairs", **options)
     return row["prompt"], row["chosen"], row["rejected"]
-
-
-def chat(*texts, first=0):
-    roles = ["user", "assistant"]
-    return [{"role": roles[at % 2], "content": text} for at, text in enumerate(texts, first)]
 
 
 def replies(*texts):

@@ -20,6 +20,7 @@ from onetrunk import UsageError
 from onetrunk.rows.config import RowsConfig, SetConfig, looks_like_hub_id
 from onetrunk.rows.delimited import read_csv, read_tsv
 from onetrunk.rows.reading import read_rows, read_splits
+from reading import chat
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 
@@ -356,10 +357,9 @@ def test_the_split_goes_by_prompt_and_not_by_order(texts, data):
 
 def test_stages_that_share_prompts_hold_out_the_same_ones():
     texts = numbered("a", 100)
-    chats = [[{"role": "user", "content": text}] for text in texts]
-    pairs = [{"prompt": chat, "chosen": "a", "rejected": "b"} for chat in chats * 2]
+    pairs = [{"prompt": chat(text), "chosen": "a", "rejected": "b"} for text in texts * 2]
     _, held = read_splits(RowsConfig(train=pairs), "pairs")
-    assert {chat[0]["content"] for chat in prompts(held)} == set(split(texts)[1])
+    assert {turns[0]["content"] for turns in prompts(held)} == set(split(texts)[1])
 
 
 def test_one_prompt_cannot_be_split(caplog):
@@ -413,11 +413,7 @@ def implicit_pairs(post):
 
 
 def branching_chats(post):
-    def turns(*texts):
-        roles = ("user", "assistant") * 2
-        return [{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)]
-
-    return [{"messages": turns(post, "a", question, "b")} for question in "xyzw"]
+    return [{"messages": chat(post, "a", question, "b")} for question in "xyzw"]
 
 
 @pytest.mark.parametrize(

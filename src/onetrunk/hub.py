@@ -11,9 +11,9 @@ from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBas
 from transformers.utils import logging
 
 from onetrunk.errors import UsageError
+from onetrunk.layout import RUNS
 
 Part = Literal["encoder", "decoder"]
-RUNS = "runs"  # where run folders go by default
 
 
 def model_folder(name: str) -> str:
@@ -64,7 +64,8 @@ def load_weights(
 
     Only with `any_head` may there be such weights, and only in the head.
     """
-    with loading(key, name or "the model"), _quiet() if any_head else nullcontext():
+    quiet = without_load_report() if any_head else nullcontext()
+    with loading(key, name or "the model"), quiet:
         model, report = auto_class.from_pretrained(
             name,
             dtype=torch.float32,
@@ -89,8 +90,8 @@ def head_weights(model: Any) -> dict[str, nn.Parameter]:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
-    """transformers prints a table of alarms for a head that is new on purpose."""
+def without_load_report() -> Iterator[None]:
+    """transformers prints a table of alarms for weights that are new or left out on purpose."""
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
     try:

@@ -11,9 +11,9 @@ from typing import Any, Self
 from onetrunk.config.schema import Config
 from onetrunk.config.writing import write_config
 from onetrunk.errors import UsageError
-from onetrunk.hub import RUNS
+from onetrunk.layout import RUNS, SAVED_MODELS
 
-_CONTENTS = ("config.yaml", "metrics.jsonl", "samples.jsonl", "model", "best", "data")
+_CONTENTS = ("config.yaml", "metrics.jsonl", "samples.jsonl", *SAVED_MODELS, "data")
 
 
 def require_unused(folder: Path | None) -> None:

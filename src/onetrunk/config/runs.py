@@ -1,22 +1,18 @@
-"""What a run's folder says about the model in it."""
+"""Finding the run that made a model."""
 
 from pathlib import Path
-from typing import Any
 
-from onetrunk.config.yaml_text import read_sections
+from onetrunk.layout import SAVED_MODELS
 
-_SAVED = ("model", "best")
+
+def saved_models(run: Path) -> list[str]:
+    return [name for name in SAVED_MODELS if (run / name).is_dir()]
 
 
 def run_folder_of(model: str) -> Path | None:
     """The run that this folder is, or is the `model/` or `best/` of."""
     folder = Path(model).absolute()
-    for run in (folder, folder.parent) if folder.name in _SAVED else (folder,):
-        if (run / "config.yaml").is_file() and any((run / name).is_dir() for name in _SAVED):
+    for run in (folder, folder.parent) if folder.name in SAVED_MODELS else (folder,):
+        if (run / "config.yaml").is_file() and saved_models(run):
             return run
     return None
-
-
-def run_config_of(model: str) -> dict[str, Any] | None:
-    run = run_folder_of(model)
-    return None if run is None else read_sections(run / "config.yaml")

@@ -1,12 +1,10 @@
 """The lower layers of a text encoder, as BERTScore reads them."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 import torch
-import transformers
 from transformers import AutoConfig, AutoModel, GPT2Tokenizer, RobertaTokenizer
 from transformers.utils.hub import cached_file
 
@@ -51,7 +49,7 @@ def _tokenizer(key: str, name: str, config: Any) -> Any:
 
 
 def _model(key: str, name: str, config: Any) -> Any:
-    with hub.loading(key, name), _without_load_report():
+    with hub.loading(key, name), hub.without_load_report():
         model, report = AutoModel.from_pretrained(
             name, config=config, dtype=torch.float32, output_loading_info=True
         )
@@ -59,14 +57,3 @@ def _model(key: str, name: str, config: Any) -> Any:
     if missing := sorted(part for part in report["missing_keys"] if "pooler" not in part):
         raise UsageError(f"{key}: {name!r} has no weights for {missing[0]}. Choose another model.")
     return model.get_encoder() if config.is_encoder_decoder else model
-
-
-@contextmanager
-def _without_load_report() -> Iterator[None]:
-    """It would list the head and the upper layers, which are left out on purpose."""
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        transformers.logging.set_verbosity(verbosity)

@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from onetrunk.errors import UsageError
+from onetrunk.layout import SAVED_MODELS
 from onetrunk.metrics.config import MetricConfig
 from onetrunk.section import PathText, Section
 from onetrunk.template import Template
@@ -67,7 +68,7 @@ class ClassifierRewardConfig(_Reward):
     @property
     def default_name(self) -> str:
         path = Path(self.model)
-        return path.parent.name if path.name in ("model", "best") else path.name
+        return path.parent.name if path.name in SAVED_MODELS else path.name
 
 
 class MetricRewardConfig(MetricConfig, _Reward):

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from onetrunk.config.paths import anchor_paths
 from onetrunk.config.reading import load_sections
-from onetrunk.config.runs import run_config_of, run_folder_of
+from onetrunk.config.runs import run_folder_of, saved_models
 from onetrunk.config.schema import RunConfig, Settings
 from onetrunk.config.writing import holds_placeholder
+from onetrunk.config.yaml_text import read_sections
 from onetrunk.data.config import TextFormat
 from onetrunk.data.stored_format import StoredFormat
 from onetrunk.errors import UsageError, suggest
@@ -42,13 +43,14 @@ class Candidate(NamedTuple):
 
     @classmethod
     def named(cls, label: str, checkpoint: str | None) -> "Candidate":
-        run, folder = run_config_of(label), run_folder_of(label)
-        if run is None or folder is None:
+        folder = run_folder_of(label)
+        if folder is None:
             return cls(label, label, None)
+        run = read_sections(folder / "config.yaml")
         anchor_paths(run, folder)
         if checkpoint is None or folder != Path(label).absolute():
             return cls(label, label, run)
-        saved = [name for name in ("model", "best") if (folder / name).is_dir()]
+        saved = saved_models(folder)
         if checkpoint not in saved:
             raise UsageError(
                 f"--checkpoint: {label} has no {checkpoint!r}. {suggest(checkpoint, saved)}"
