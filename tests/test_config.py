@@ -1,6 +1,5 @@
 """Reading configs, and changing them from the command line."""
 
-import re
 from pathlib import Path
 
 import pytest
@@ -149,5 +148,8 @@ def test_the_demo_holds_out_other_prompts_than_it_trains_on():
 
 def test_every_key_is_in_the_manual():
     manual = "".join(page.read_text() for page in Path(__file__).parents[1].glob("docs/*.md"))
-    names = {key[-1] for key in all_keys() if len(key) > 1}
-    assert [name for name in names if not re.search(rf"[`.]{name}[`.]", manual)] == []
+    # These sections have the keys of a source or of `generation`, which are listed once.
+    reused = {("data", "train"), ("data", "eval"), ("evaluation", "generation")}
+    keys = [key for key in all_keys() if len(key) > 1]
+    names = [".".join(key[2:] if key[:-1] in reused else key[1:]) for key in keys]
+    assert [name for name in names if f"`{name}`" not in manual and f"`{name}." not in manual] == []
