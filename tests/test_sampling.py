@@ -11,7 +11,7 @@ import plain
 import tiny
 from driving import rescored, step
 from onetrunk.decode.config import GenerationConfig
-from onetrunk.decode.restrictions import restrictions_for
+from onetrunk.decode.restrictions import Restrictions
 from onetrunk.decode.text import ResponseReader
 
 DRAWS = 6000
@@ -93,10 +93,10 @@ def test_the_update_renormalises_over_the_stored_set(make_trainer, saved_model, 
 
 
 def test_top_p_keeps_the_token_that_crosses_the_threshold_however_far_down():
-    (top_p,) = restrictions_for(GenerationConfig(top_p=0.7), [], 4).steps
-    kept = top_p(torch.tensor([[0.1, 0.5, 0.25, 0.15]]).log(), 0).isfinite()
+    top_p = Restrictions(GenerationConfig(top_p=0.7), [], 4096)
+    kept = top_p(torch.tensor([[0.1, 0.5, 0.25, 0.15]]).log(), None, 0).isfinite()
     assert kept.tolist() == [[False, True, True, False]]
-    assert top_p(torch.zeros(1, 4096), 0).isfinite().sum() == 2868  # 0.7 * 4096 = 2867.2
+    assert top_p(torch.zeros(1, 4096), None, 0).isfinite().sum() == 2868  # 0.7 * 4096 = 2867.2
 
 
 def test_any_declared_stop_id_ends_a_response(make_trainer):

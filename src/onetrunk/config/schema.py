@@ -20,6 +20,7 @@ from onetrunk.data.config import DataConfig
 from onetrunk.decode.config import GenerationConfig
 from onetrunk.evaluation.config import EvaluationConfig, is_perplexity
 from onetrunk.methods.base import MethodConfig, OnlineConfig
+from onetrunk.methods.nlpo import NLPOConfig
 from onetrunk.methods.ppo import PPOConfig
 from onetrunk.methods.reward import RewardModellingConfig
 from onetrunk.methods.sft import SFTConfig
@@ -32,6 +33,7 @@ METHODS: dict[str, type[MethodConfig]] = {
     "sft": SFTConfig,
     "reward": RewardModellingConfig,
     "ppo": PPOConfig,
+    "nlpo": NLPOConfig,
 }
 
 
@@ -42,7 +44,8 @@ def _method_tag(method: Any) -> str:
 Method = Annotated[
     Annotated[SFTConfig, Tag("<sft>")]
     | Annotated[RewardModellingConfig, Tag("<reward>")]
-    | Annotated[PPOConfig, Tag("<ppo>")],
+    | Annotated[PPOConfig, Tag("<ppo>")]
+    | Annotated[NLPOConfig, Tag("<nlpo>")],
     Discriminator(
         _method_tag,
         custom_error_type="method_name",

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from onetrunk.decode.config import GenerationConfig
+from onetrunk.decode.restrictions import Restrictions
 from onetrunk.decode.text import ResponseReader
 from onetrunk.model.decoding import Decoding
 from onetrunk.model.passes import NextToken
@@ -55,12 +56,14 @@ class BeamSearch:
         forward: Forward,
         config: GenerationConfig,
         reader: ResponseReader,
+        restrictions: Restrictions,
         batch_tokens: int,
         pass_tokens: int,
     ) -> None:
         self._forward = forward
         self._config = config
         self._reader = reader
+        self._restrictions = restrictions
         self._batch_tokens = batch_tokens
         self._pass_tokens = pass_tokens
 
@@ -78,7 +81,9 @@ class BeamSearch:
         return [search.finished[0][1] for search in searches]
 
     def _step(self, decoding: Decoding, active: list[_Search]) -> list[_Search]:
-        logprobs = self._forward(NextToken(decoding)).logits.float().log_softmax(-1)
+        prediction = self._forward(NextToken(decoding, self._restrictions.mask is not None))
+        logprobs = prediction.logits.float().log_softmax(-1)
+        logprobs = self._restrictions(logprobs, prediction.mask_logits, len(active[0].beams[0]))
         keep, going_on = [], []
         for at, candidates in enumerate(self._candidates(logprobs, active)):
             if parents := active[at].extend(candidates):
@@ -93,8 +98,6 @@ class BeamSearch:
         self, logprobs: Tensor, active: list[_Search]
     ) -> list[list[tuple[float, int, int]]]:
         stop_ids, vocabulary = self._reader.stop_ids, logprobs.shape[1]
-        if len(active[0].beams[0]) < self._config.min_new_tokens:
-            logprobs[:, stop_ids] = -inf
         so_far = logprobs.new_tensor([value for search in active for value in search.logprobs])
         totals = (logprobs + so_far[:, None]).view(len(active), -1)
         # Enough to fill the beams even if every one of them can stop in every way.

@@ -1,4 +1,4 @@
-"""The `generation` section."""
+"""The `generation` section, and NLPO's mask."""
 
 from collections.abc import Generator
 from typing import Annotated, Any, Self
@@ -40,6 +40,25 @@ class GenerationConfig(Section):
         if self.beams == 1 and self.length_penalty != 1:
             raise ValueError("length_penalty ranks beams, so it needs beams above 1")
         return self
+
+
+class MaskConfig(Section):
+    top_k: PositiveInt | None = None
+    top_p: Mass | None = Field(default_factory=lambda values: None if values["top_k"] else 0.9)
+    min_tokens: PositiveInt = Field(default_factory=lambda values: min(values["top_k"] or 100, 100))
+    refresh_every: PositiveInt = 5  # steps
+    in_evaluation: bool = False
+
+    @model_validator(mode="after")
+    def _is_of_one_kind(self) -> Self:
+        if (self.top_k is None) == (self.top_p is None):
+            raise ValueError("set one of top_p and top_k, and leave the other null")
+        if self.top_k is not None and self.min_tokens > self.top_k:
+            raise ValueError(f"min_tokens ({self.min_tokens}) is above top_k ({self.top_k})")
+        return self
+
+    def excludes_any(self, vocabulary: int) -> bool:
+        return self.top_p != 1 and (self.top_k or self.min_tokens) < vocabulary
 
 
 class GenerationChanges(Section):

@@ -1,63 +1,88 @@
 """Everything that limits which tokens can be drawn, as one allowed set."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Sequence
 from math import inf
-from typing import NamedTuple
 
 import torch
 
-from onetrunk.decode.config import GenerationConfig
+from onetrunk.decode.config import GenerationConfig, MaskConfig
 from onetrunk.ops.allowed import AllBut, AtMost, Bits
-from onetrunk.types import Logits, SetCodec
-
-# Given logits and the response position, sets those of the excluded tokens to minus infinity.
-Restriction = Callable[[Logits, int], Logits]
+from onetrunk.types import Ids, Logits, SetCodec
 
 _BITS_PER_ID = 32
 _FIRST_NUCLEUS_GUESS = 1024
 
 
-class Restrictions(NamedTuple):
-    steps: list[Restriction]
-    codec: SetCodec  # the smallest form that holds every set these steps can leave
+class Restrictions:
+    """In order: the ban on early stops, the mask policy's choice, top-k, and top-p."""
+
+    def __init__(
+        self,
+        config: GenerationConfig,
+        stop_ids: Ids,
+        vocabulary: int,
+        mask: MaskConfig | None = None,
+        special_ids: Sequence[int] = (),
+    ) -> None:
+        self.mask = mask
+        self._vocabulary = vocabulary
+        self._stop_ids = stop_ids
+        self._banned_until = config.min_new_tokens if stop_ids else 0
+        self._never_masked = sorted({*stop_ids, *(i for i in special_ids if i < vocabulary)})
+        self._top_k = config.top_k if config.top_k and config.top_k < vocabulary else None
+        self._top_p = config.top_p if config.top_p != 1 else None
+
+    @property
+    def codec(self) -> SetCodec | None:
+        """The smallest form that holds every set that can be left. None: all tokens always are."""
+        most = self._top_k or self._vocabulary
+        if self.mask and self.mask.top_k:
+            most = min(most, self.mask.top_k + len(self._never_masked))
+        if self.mask or self._top_k or self._top_p:
+            return AtMost(most) if most * _BITS_PER_ID <= self._vocabulary else Bits()
+        return AllBut(self._stop_ids) if self._banned_until else None
+
+    def __call__(self, logits: Logits, mask_logits: Logits | None, position: int) -> Logits:
+        """With minus infinity for each excluded token."""
+        logits = self._without_early_stops(logits, position)
+        if self.mask is not None:
+            assert mask_logits is not None
+            # A banned stop takes no place in the mask, which could otherwise leave nothing to draw.
+            liked = self._without_early_stops(mask_logits.float(), position)
+            is_masked = _likeliest(liked, self.mask).isneginf()
+            is_masked[:, self._never_masked] = False
+            logits = logits.masked_fill(is_masked, -inf)
+        if self._top_k:
+            logits = _top_k(logits, self._top_k)
+        return _top_p(logits, self._top_p) if self._top_p else logits
+
+    def _without_early_stops(self, logits: Logits, position: int) -> Logits:
+        if position >= self._banned_until:
+            return logits
+        return logits.index_fill(1, torch.tensor(self._stop_ids, device=logits.device), -inf)
 
 
-def restrictions_for(
-    config: GenerationConfig, stop_ids: list[int], vocabulary: int
-) -> Restrictions | None:
-    steps: list[Restriction] = []
-    codec: SetCodec = AllBut(stop_ids)
-    if config.min_new_tokens and stop_ids:
-        steps.append(partial(_ban_early, ids=stop_ids, until=config.min_new_tokens))
-    top_k = min(config.top_k or vocabulary, vocabulary)
-    if top_k < vocabulary:
-        steps.append(partial(_top_k, k=top_k))
-        codec = Bits()
-    if config.top_p is not None and config.top_p < 1:
-        steps.append(partial(_top_p, p=config.top_p))
-        codec = Bits()
-    if top_k * _BITS_PER_ID <= vocabulary:
-        codec = AtMost(top_k)
-    return Restrictions(steps, codec) if steps else None
+def _likeliest(logits: Logits, mask: MaskConfig) -> Logits:
+    if mask.top_k is not None:
+        return _top_k(logits, mask.top_k)
+    assert mask.top_p is not None
+    return _top_p(logits, mask.top_p, mask.min_tokens)
 
 
-def _ban_early(logits: Logits, position: int, ids: list[int], until: int) -> Logits:
-    if position >= until:
-        return logits
-    return logits.index_fill(1, torch.tensor(ids, device=logits.device), -inf)
-
-
-def _top_k(logits: Logits, _position: int, k: int) -> Logits:
+def _top_k(logits: Logits, k: int) -> Logits:
     best, ids = logits.topk(k, sorted=False)
     return torch.full_like(logits, -inf).scatter_(1, ids, best)
 
 
-def _top_p(logits: Logits, _position: int, p: float) -> Logits:
+def _top_p(logits: Logits, p: float, at_least: int = 1) -> Logits:
     """Keeps the shortest run of the likeliest tokens whose mass reaches `p`."""
-    probabilities = logits.softmax(-1)
-    best, ids = probabilities.topk(min(_FIRST_NUCLEUS_GUESS, logits.shape[1]))
-    if (best.sum(-1) < p).any():
-        best, ids = probabilities.sort(descending=True)
-    kept = logits.gather(1, ids).masked_fill_(best.cumsum(-1) - best >= p, -inf)
+    probabilities, vocabulary = logits.softmax(-1), logits.shape[1]
+    count = min(max(_FIRST_NUCLEUS_GUESS, at_least), vocabulary)
+    best, ids = probabilities.topk(count)
+    while count < vocabulary and (best.sum(-1) < p).any():
+        count = min(8 * count, vocabulary)
+        best, ids = probabilities.topk(count)
+    is_beyond = best.cumsum(-1) - best >= p
+    is_beyond[:, :at_least] = False
+    kept = logits.gather(1, ids).masked_fill_(is_beyond, -inf)
     return torch.full_like(logits, -inf).scatter_(1, ids, kept)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from onetrunk.decode.config import GenerationConfig
-from onetrunk.decode.restrictions import restrictions_for
+from onetrunk.decode.restrictions import Restrictions
 from onetrunk.decode.text import ResponseReader
 from onetrunk.model.decoding import Decoding
 from onetrunk.model.passes import NextToken, Prediction
@@ -40,7 +40,7 @@ class Sampler:
         forward: Forward,
         config: GenerationConfig,
         reader: ResponseReader,
-        vocabulary: int,
+        restrictions: Restrictions,
         batch_tokens: int,
         pass_tokens: int,
         device: torch.device,
@@ -48,7 +48,8 @@ class Sampler:
         self._forward = forward
         self._config = config
         self._reader = reader
-        self._restrictions = restrictions_for(config, reader.stop_ids, vocabulary)
+        self._restrictions = restrictions
+        self._codec = restrictions.codec
         self._batch_tokens = batch_tokens
         self._pass_tokens = pass_tokens
         self._device = device
@@ -70,7 +71,7 @@ class Sampler:
 
         mask = length_mask([len(response) for response in tape.responses], self._device)
         columns = {name: column[:, : mask.shape[1]] for name, column in tape.columns.items()}
-        allowed = self._restrictions and AllowedSets(columns["allowed"], self._restrictions.codec)
+        allowed = self._codec and AllowedSets(columns["allowed"], self._codec)
         frozen = [tape.frozen[row] for row in range(len(prompts))]
         finished = [self._reader.has_ended(response) for response in tape.responses]
         return Rollouts(
@@ -90,11 +91,12 @@ class Sampler:
     def _sample_batch(
         self, decoding: Decoding, rows: list[int], keys: list[int], tape: _Tape
     ) -> None:
+        step = NextToken(decoding, masked=self._restrictions.mask is not None)
         for position in range(self._config.max_new_tokens):
             active, active_keys = torch.tensor(
                 [rows, [keys[row] for row in rows]], device=self._device
             )
-            tokens, facts = self._draw(self._forward(NextToken(decoding)), active_keys, position)
+            tokens, facts = self._draw(self._forward(step), active_keys, position)
             tape.write(active, position, facts)
             for row, token in zip(rows, tokens.tolist(), strict=True):
                 tape.responses[row].append(token)
@@ -111,10 +113,9 @@ class Sampler:
         temperature = self._config.temperature
         logits = tempered(prediction.logits, temperature or 1.0)
         logprobs = unrestricted = logits.log_softmax(-1)
-        if self._restrictions is not None:
-            for restrict in self._restrictions.steps:
-                logprobs = restrict(logprobs, position)
-            facts["allowed"] = self._restrictions.codec.pack(logprobs > -inf)
+        if self._codec is not None:
+            logprobs = self._restrictions(logprobs, prediction.mask_logits, position)
+            facts["allowed"] = self._codec.pack(logprobs > -inf)
             logprobs = logprobs.log_softmax(-1)
         probabilities = logprobs.exp()
         tokens = draw(probabilities, keys, position) if temperature else logprobs.argmax(-1)

@@ -9,7 +9,7 @@ from onetrunk.data.demonstrations import DemonstrationEncoder
 from onetrunk.data.examples import tokenised
 from onetrunk.data.prompts import PromptEncoder
 from onetrunk.data.store import TokenTable
-from onetrunk.decode.config import GenerationConfig
+from onetrunk.decode.config import GenerationConfig, MaskConfig
 from onetrunk.errors import UsageError
 from onetrunk.evaluation.panel import Panel
 from onetrunk.evaluation.responses import respond
@@ -42,11 +42,13 @@ class PolicyEvaluator:
         *,
         loss: bool = False,
         samples: bool = False,
+        mask: MaskConfig | None = None,
     ) -> None:
         self._rows = rows
         self._panel = panel
         self._generation = generation
         self._seed = seed
+        self._mask = mask
         self._demonstrations: TokenTable | None = None
         self.prompts: list[Prompt] = []
         if loss or panel.perplexities:
@@ -66,7 +68,7 @@ class PolicyEvaluator:
         found: dict[str, Measurement] = {}
         samples: list[Sample] = []
         if self.prompts:
-            responses = respond(policy, self.prompts, self._generation, self._seed)
+            responses = respond(policy, self.prompts, self._generation, self._seed, self._mask)
             found = self._panel.measure(responses.samples) | responses.measurements
             columns = {
                 "prompt": [prompt.row["prompt"] for prompt in self.prompts],

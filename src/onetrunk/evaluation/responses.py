@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from onetrunk.decode.config import GenerationConfig
+from onetrunk.decode.config import GenerationConfig, MaskConfig
 from onetrunk.metrics.measurement import Measurement
 from onetrunk.ops.estimates import masked, sequence_kl
 from onetrunk.ops.randomness import Stream, sequence_keys
@@ -22,14 +22,18 @@ class Responses(NamedTuple):
 
 
 def respond(
-    policy: Policy, prompts: Sequence[Prompt], generation: GenerationConfig, seed: int
+    policy: Policy,
+    prompts: Sequence[Prompt],
+    generation: GenerationConfig,
+    seed: int,
+    mask: MaskConfig | None = None,
 ) -> Responses:
     """With the same random draws every time, so that two evaluations differ by the model alone."""
     measurements: dict[str, Measurement] = {}
     if generation.beams > 1:
-        responses = policy.search([prompt.ids for prompt in prompts], generation)
+        responses = policy.search([prompt.ids for prompt in prompts], generation, mask)
     else:
-        responses, measurements = _sampled(policy, prompts, generation, seed)
+        responses, measurements = _sampled(policy, prompts, generation, seed, mask)
     reader, rows = policy.reader(generation), [prompt.row for prompt in prompts]
     texts = [
         reader.completion(ids, row["prompt"]) for ids, row in zip(responses, rows, strict=True)
@@ -42,7 +46,11 @@ def respond(
 
 
 def _sampled(
-    policy: Policy, prompts: Sequence[Prompt], generation: GenerationConfig, seed: int
+    policy: Policy,
+    prompts: Sequence[Prompt],
+    generation: GenerationConfig,
+    seed: int,
+    mask: MaskConfig | None,
 ) -> tuple[list[Ids], dict[str, Measurement]]:
     keys = sequence_keys(len(prompts), seed, Stream.EVALUATION, 0)
     responses: list[Ids] = [[] for _ in prompts]
@@ -50,7 +58,9 @@ def _sampled(
     by_length = sorted(range(len(prompts)), key=lambda index: -len(prompts[index].ids))
     for start in range(0, len(prompts), _CHUNK):
         chunk = by_length[start : start + _CHUNK]
-        rollouts = policy.sample([prompts[i] for i in chunk], [keys[i] for i in chunk], generation)
+        rollouts = policy.sample(
+            [prompts[i] for i in chunk], [keys[i] for i in chunk], generation, mask
+        )
         facts = {}
         if generation.temperature > 0:  # both are means over the policy's own draws
             facts["entropy"] = masked(rollouts.entropy, rollouts.mask).sum(-1).tolist()

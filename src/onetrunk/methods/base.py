@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, Self
 from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor
 
+from onetrunk.decode.config import MaskConfig
 from onetrunk.section import Section
 from onetrunk.types import Example, Mask, Metrics, Outputs, PerToken, Rollouts, Scores
 
@@ -41,6 +42,11 @@ class OnlineConfig(MethodConfig):
     samples_per_prompt: PositiveInt = 1
     batch_size: PositiveInt = Field(default_factory=_default_batch_size)
     update_epochs: PositiveInt = 2
+
+    @property
+    def token_mask(self) -> MaskConfig | None:
+        """How a lagging copy of the policy restricts sampling, if one does."""
+        return None
 
     @model_validator(mode="after")
     def _sizes_agree(self) -> Self:

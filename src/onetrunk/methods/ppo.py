@@ -20,8 +20,9 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 _EARLY_STOP_MARGIN = 1.5
 
 
-class PPOConfig(OnlineConfig):
-    name: Literal["ppo"]
+class ProximalConfig(OnlineConfig):
+    """The keys of PPO, which NLPO has too."""
+
     critic_from: PathText | None = None  # a reward model
     critic: CriticKind = Field(
         default_factory=lambda values: "separate" if values["critic_from"] else "shared"
@@ -49,8 +50,12 @@ class PPOConfig(OnlineConfig):
         return PPO(self)
 
 
+class PPOConfig(ProximalConfig):
+    name: Literal["ppo"]
+
+
 class PPO:
-    def __init__(self, config: PPOConfig) -> None:
+    def __init__(self, config: ProximalConfig) -> None:
         self.config = config
         self.needs_entropy = config.entropy_coef > 0
         self._kl_coef = config.kl.coef

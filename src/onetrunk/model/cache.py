@@ -72,6 +72,14 @@ def sized_cache(config: Any, blocks: int, capacity: int) -> Cache:
     return EncoderDecoderCache(cache, cross)
 
 
+def pass_over(cache: Cache, layers: range, hidden: Tensor) -> None:
+    """Counts positions in layers that did not run, since models ask those for the length so far."""
+    own = cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
+    blank = hidden.new_zeros(len(hidden), 1, hidden.shape[1], 1)
+    for index in layers:
+        own.layers[index].update(blank, blank)
+
+
 def change_rows(cache: Cache, change: RowChange, encoder_change: RowChange) -> None:
     if isinstance(cache, EncoderDecoderCache):
         _change_layers(cache.cross_attention_cache, encoder_change)

@@ -1,5 +1,7 @@
 """The state of a batch that is being continued one token at a time."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -7,11 +9,20 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import Cache
 
-from onetrunk.model.cache import RowChange, change_rows, sized_cache
+from onetrunk.model.cache import RowChange, change_rows, pass_over, sized_cache
 from onetrunk.model.language_model import Encoded, LanguageModel, States
-from onetrunk.model.surgery import hidden_in, recording
+from onetrunk.model.surgery import hidden_in, recording, replaying
 from onetrunk.ops.batching import pad, token_batches
 from onetrunk.types import FrozenStates, Ids
+
+
+@dataclass
+class _Reader:
+    """A model, and what it remembers of the batch."""
+
+    model: LanguageModel
+    encoded: Encoded | None
+    cache: Cache | None
 
 
 class Decoding:
@@ -24,8 +35,6 @@ class Decoding:
     # Set by the first `next_states`, since the encoder must run inside the network's forward pass.
     _ids: Tensor
     _mask: Tensor
-    _encoded: Encoded | None
-    _cache: Cache | None
 
     def __init__(
         self, prompts: list[Ids], max_new_tokens: int, pass_tokens: int, record: bool
@@ -35,21 +44,21 @@ class Decoding:
         self._pass_tokens = pass_tokens
         self._record = record
         self._active = list(range(len(prompts)))
+        self._readers: list[_Reader] = []
         self._encoder_states: dict[int, Tensor] = {}
         self._block_states: Tensor | None = None
-        self._started = False
 
-    def next_states(self, model: LanguageModel) -> States:
-        """For each active row, the state that predicts its next token."""
-        if not self._started:
-            self._start(model)
-        if self._cache is None:
-            return self._without_cache(model)
+    def next_states(self, model: LanguageModel, *twins: LanguageModel) -> list[States]:
+        """For the model and each twin, the states that predict the active rows' next tokens."""
+        if not self._readers:
+            self._start(model, twins)
+        if not model.shortcuts.kv_cache:
+            return [self._without_cache(reader) for reader in self._readers]
         rows, width = self._ids.shape
         piece = max(self._pass_tokens // rows, 1) if model.shortcuts.chunked_prefill else width
         while self._seen < width:
-            states = self._read(model, min(self._seen + piece, width))
-        return states[:, -1]
+            states = self._read(min(self._seen + piece, width))
+        return [own[:, -1] for own in states]
 
     def advance(self, tokens: Tensor, keep: list[int]) -> None:
         """Goes on with the rows `keep`, in that order, and appends a token to each of them.
@@ -77,24 +86,28 @@ class Decoding:
         encoder_change = RowChange.keeping(sources, self._ids.device)
         self._active = [self._active[row] for row in keep]
         self._ids, self._mask = self._ids[change.kept], self._mask[change.kept]
-        if self._encoded is not None and sources != list(range(len(prompts))):
-            self._encoded = Encoded(*(part[encoder_change.kept] for part in self._encoded))
-        if self._cache is not None:
-            change_rows(self._cache, change, encoder_change)
+        for reader in self._readers:
+            if reader.encoded is not None and sources != list(range(len(prompts))):
+                reader.encoded = Encoded(*(part[encoder_change.kept] for part in reader.encoded))
+            if reader.cache is not None:
+                change_rows(reader.cache, change, encoder_change)
 
-    def _start(self, model: LanguageModel) -> None:
+    def _start(self, model: LanguageModel, twins: Sequence[LanguageModel]) -> None:
         contexts = [model.context(prompt) for prompt in self._prompts]
         self._ids, self._mask = pad(contexts, model.device, "left")
         self._context_width = self._ids.shape[1]
         self._padding = [self._context_width - len(context) for context in contexts]
         self._capacity = self._context_width + self._max_new_tokens - 1  # the last is never read
         self._seen = 0
-        self._encoded = self._encode(model) if model.anatomy.encoder else None
-        self._cache = None
-        if model.shortcuts.kv_cache:
-            blocks = len(model.model.get_submodule(model.anatomy.blocks))
-            self._cache = sized_cache(model.model.config, blocks, self._capacity)
-        self._started = True
+        encoded = None
+        for reading in (model, *twins):
+            if model.anatomy.encoder and not (encoded and model.shortcuts.frozen_encoder):
+                encoded = self._encode(reading)
+            cache = None
+            if model.shortcuts.kv_cache:
+                blocks = len(model.model.get_submodule(model.anatomy.blocks))
+                cache = sized_cache(model.model.config, blocks, self._capacity)
+            self._readers.append(_Reader(reading, encoded, cache))
 
     def _encode(self, model: LanguageModel) -> Encoded:
         distinct = list(dict.fromkeys(map(tuple, self._prompts)))
@@ -108,31 +121,50 @@ class Decoding:
             self._encoder_states = dict(enumerate(by_row))
         return Encoded.of(by_row)
 
-    def _read(self, model: LanguageModel, end: int) -> States:
-        """Takes the columns up to `end` into the cache."""
+    def _read(self, end: int) -> list[States]:
+        """Takes the columns up to `end` into every cache."""
         columns, self._seen = slice(self._seen, end), end
-        ids, mask = self._ids[:, columns], self._mask[:, :end]
-        options: dict[str, Any] = {model.anatomy.cache_keyword: self._cache, "use_cache": True}
-        if model.anatomy.takes_positions:
-            options["position_ids"] = (mask.cumsum(-1) - 1).clamp(min=0)[:, columns]
-        frozen = model.shortcuts.frozen_blocks
-        if not (self._record and frozen):
-            return model.decode(ids, mask, self._encoded, **options)
+        first, *twins = self._readers
+        model, frozen = first.model, first.model.shortcuts.frozen_blocks
+        if not frozen:
+            return [self._decode(reader, columns) for reader in self._readers]
 
         last_frozen = model.model.get_submodule(f"{model.anatomy.blocks}.{frozen[-1]}")
         with recording(last_frozen) as outputs:
-            states = model.decode(ids, mask, self._encoded, **options)
+            states = [self._decode(first, columns)]
         hidden = hidden_in(outputs[0])
+        if self._record:
+            self._keep(hidden, columns)
+        return states + [self._decode_above(hidden, twin, columns) for twin in twins]
+
+    def _keep(self, hidden: Tensor, columns: slice) -> None:
         if self._block_states is None:
-            self._block_states = hidden.new_empty(len(ids), self._capacity, *hidden.shape[2:])
-        self._block_states[torch.tensor(self._active, device=ids.device), columns] = hidden
+            self._block_states = hidden.new_empty(len(hidden), self._capacity, *hidden.shape[2:])
+        self._block_states[torch.tensor(self._active, device=hidden.device), columns] = hidden
+
+    def _decode(self, reader: _Reader, columns: slice) -> States:
+        anatomy, mask = reader.model.anatomy, self._mask[:, : columns.stop]
+        options: dict[str, Any] = {anatomy.cache_keyword: reader.cache, "use_cache": True}
+        if anatomy.takes_positions:
+            options["position_ids"] = (mask.cumsum(-1) - 1).clamp(min=0)[:, columns]
+        return reader.model.decode(self._ids[:, columns], mask, reader.encoded, **options)
+
+    def _decode_above(self, hidden: Tensor, twin: _Reader, columns: slice) -> States:
+        """A twin goes on from what the frozen blocks made for the policy."""
+        model, frozen = twin.model, twin.model.shortcuts.frozen_blocks
+        if not model.shortcuts.twin_decoding:
+            return self._decode(twin, columns)
+        with replaying(model.model, model.anatomy, frozen, hidden):
+            states = self._decode(twin, columns)
+        assert twin.cache is not None
+        pass_over(twin.cache, frozen, hidden)
         return states
 
-    def _without_cache(self, model: LanguageModel) -> States:
+    def _without_cache(self, reader: _Reader) -> States:
         """The plain path reads each whole row again, moved left so that padding comes last."""
-        width = self._ids.shape[1]
+        width, device = self._ids.shape[1], self._ids.device
         lengths = self._mask.sum(-1)
-        columns = torch.arange(width, device=model.device) - lengths[:, None]
+        columns = torch.arange(width, device=device) - lengths[:, None]
         ids = self._ids.gather(1, columns % width)
-        states = model.decode(ids, torch.ones_like(ids), self._encoded, use_cache=False)
-        return states[torch.arange(len(ids), device=model.device), lengths - 1]
+        states = reader.model.decode(ids, torch.ones_like(ids), reader.encoded, use_cache=False)
+        return states[torch.arange(len(ids), device=device), lengths - 1]

@@ -27,6 +27,7 @@ class Shortcuts:
     chunked_prefill: bool = False
     frozen_encoder: bool = False
     frozen_blocks: range = range(0)  # those whose output is recorded once and replayed
+    twin_decoding: bool = False  # a twin that decodes beside the policy skips those blocks
 
 
 class Encoded(NamedTuple):

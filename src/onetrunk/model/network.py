@@ -1,4 +1,4 @@
-"""A policy, with the reference and the critic that its method needs."""
+"""A policy, with the snapshots and the critic that its method needs."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from onetrunk.model.language_model import LanguageModel, States
 from onetrunk.model.root import Root
-from onetrunk.model.twin import snapshot
+from onetrunk.model.twin import refreshable_snapshot, snapshot
 
 
 class Critic(NamedTuple):
@@ -17,12 +17,15 @@ class Critic(NamedTuple):
 
 
 class Network(Root):
-    """Policy, reference and critic, sharing every frozen weight."""
+    """Policy, reference, mask policy and critic, sharing every frozen weight."""
 
-    def __init__(self, policy: LanguageModel, reference: bool, critic: Critic | None) -> None:
+    def __init__(
+        self, policy: LanguageModel, reference: bool, mask_policy: bool, critic: Critic | None
+    ) -> None:
         super().__init__()
         self.policy = policy
         self.reference = snapshot(policy) if reference else None
+        self.mask_policy = refreshable_snapshot(policy) if mask_policy else None
         self.critic = None if critic is None else critic.trunk
         self.value_head = None if critic is None else critic.head
 

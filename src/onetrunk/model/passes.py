@@ -17,18 +17,22 @@ from onetrunk.types import Logits, Outputs, PerToken, Sequences, SetCodec
 class Prediction(NamedTuple):
     logits: Logits
     values: Tensor | None  # a shared critic's
+    mask_logits: Logits | None = None
 
 
 class NextToken:
-    """One step of decoding with the policy."""
+    """One step of decoding with the policy and, if `masked`, with the mask policy."""
 
-    def __init__(self, decoding: Decoding) -> None:
+    def __init__(self, decoding: Decoding, masked: bool) -> None:
         self._decoding = decoding
+        self._masked = masked
 
     def run(self, network: Network) -> Prediction:
         policy = network.policy
-        states = self._decoding.next_states(policy)
-        return Prediction(policy.logits(states), network.shared_values(states))
+        twins = [network.mask_policy] if self._masked and network.mask_policy else []
+        states = self._decoding.next_states(policy, *twins)
+        logits = [model.logits(own) for model, own in zip([policy, *twins], states, strict=True)]
+        return Prediction(logits[0], network.shared_values(states[0]), *logits[1:])
 
 
 class Values:

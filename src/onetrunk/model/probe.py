@@ -64,12 +64,15 @@ def scored(model: LanguageModel, frozen: list[FrozenStates] | None = None) -> Te
     return model.logits(model.response_states(Sequences(_PROMPTS, _RESPONSES, mask, None, frozen)))
 
 
-def _decode(model: LanguageModel) -> tuple[Tensor, list[FrozenStates]]:
+def _decode(*models: LanguageModel) -> tuple[Tensor, list[FrozenStates]]:
+    """The logits are those of the last model."""
+    model = models[-1]
     decoding = Decoding(_PROMPTS, max(map(len, _RESPONSES)), _PASS_TOKENS, record=True)
     logits: list[list[Tensor]] = [[] for _ in _PROMPTS]
     active, position = list(range(len(_PROMPTS))), 0
     while active:
-        for row, predicted in zip(active, model.logits(decoding.next_states(model)), strict=True):
+        states = decoding.next_states(*models)[-1]
+        for row, predicted in zip(active, model.logits(states), strict=True):
             logits[row].append(predicted)
         tokens = torch.tensor([_RESPONSES[row][position] for row in active], device=model.device)
         position += 1
@@ -82,6 +85,10 @@ def _decode(model: LanguageModel) -> tuple[Tensor, list[FrozenStates]]:
 
 def decoded(model: LanguageModel) -> Tensor:
     return _decode(model)[0]
+
+
+def decoded_as_twin(model: LanguageModel) -> Tensor:
+    return _decode(model, model)[0]
 
 
 def replayed(model: LanguageModel) -> Tensor:

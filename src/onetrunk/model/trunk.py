@@ -32,6 +32,7 @@ class Needs:
     """What a method wants beside the policy."""
 
     reference: bool = False
+    mask_policy: bool = False
     critic: CriticKind | RewardCritic | None = None
 
 
@@ -43,8 +44,8 @@ class Trunk:
         anatomy = examine(without_wrapper(loaded))
         self.model: Any = choose_trainable(loaded, anatomy, source.settings)
         disable_dropout(self.model)
-        policy, self.fast_paths = tune(without_wrapper(self.model), anatomy)
-        self.network = Network(policy, needs.reference, _critic(policy, needs))
+        policy, self.fast_paths = tune(without_wrapper(self.model), anatomy, needs.mask_policy)
+        self.network = Network(policy, needs.reference, needs.mask_policy, _critic(policy, needs))
         self._critic_origin = needs.critic.name if isinstance(needs.critic, RewardCritic) else ""
         if needs.critic and source.folder is not None and (source.folder / _CRITIC_FILE).exists():
             self._load_critic(source.folder / _CRITIC_FILE)

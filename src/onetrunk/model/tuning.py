@@ -11,7 +11,7 @@ from onetrunk.errors import UsageError
 from onetrunk.model.anatomy import Anatomy
 from onetrunk.model.kernels import use_fast_kernels
 from onetrunk.model.language_model import LanguageModel, Shortcuts
-from onetrunk.model.probe import Probe, Route, decoded, replayed, scored
+from onetrunk.model.probe import Probe, Route, decoded, decoded_as_twin, replayed, scored
 
 logger = logging.getLogger(__name__)
 
@@ -21,6 +21,7 @@ _PLAIN_PATHS = {
     "chunked_prefill": "a batch's prompts are read in one pass, which takes more memory",
     "frozen_encoder": "the frozen encoder runs in every pass",
     "frozen_blocks": "the frozen blocks run in every pass",
+    "twin_decoding": "the mask policy runs the frozen blocks again",
 }
 
 
@@ -36,7 +37,9 @@ def disable_dropout(model: nn.Module) -> None:
 
 
 @torch.no_grad()
-def tune(model: Any, anatomy: Anatomy) -> tuple[LanguageModel, dict[str, bool]]:
+def tune(
+    model: Any, anatomy: Anatomy, twin_decodes: bool = False
+) -> tuple[LanguageModel, dict[str, bool]]:
     """The model with every exact shortcut on, and whether each that applies to it is on."""
     probe = Probe(model, anatomy)
     use_fast_kernels(model)
@@ -60,6 +63,8 @@ def tune(model: Any, anatomy: Anatomy) -> tuple[LanguageModel, dict[str, bool]]:
     if frozen and not _trains_below(model, anatomy):
         # T5's first block computes the position bias of the others, so it may have to run.
         options["frozen_blocks"] = (replayed, [range(frozen), range(1, frozen)])
+        if twin_decodes:
+            options["twin_decoding"] = (decoded_as_twin, [True])
 
     active = {}
     for name, (route, values) in options.items():

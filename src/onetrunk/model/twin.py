@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from copy import deepcopy
 from typing import Any
 
+import torch
 from torch import nn
 
 from onetrunk.model.language_model import LanguageModel
@@ -17,6 +18,18 @@ def snapshot(policy: LanguageModel) -> LanguageModel:
         if _is_untrained_adapter(module)
     }
     return _twin(policy, untrained).requires_grad_(False)
+
+
+def refreshable_snapshot(policy: LanguageModel) -> LanguageModel:
+    """With a place for every weight that trains."""
+    return _twin(policy, {}).requires_grad_(False)
+
+
+@torch.no_grad()
+def refresh(twin: LanguageModel, policy: LanguageModel) -> None:
+    for name, weight in policy.named_parameters():
+        if weight.requires_grad:
+            twin.get_parameter(name).copy_(weight)
 
 
 def trainable_branch(policy: LanguageModel) -> LanguageModel:

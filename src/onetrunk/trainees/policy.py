@@ -7,13 +7,15 @@ from typing import Any
 import torch
 
 from onetrunk.decode.beams import BeamSearch
-from onetrunk.decode.config import GenerationConfig
+from onetrunk.decode.config import GenerationConfig, MaskConfig
+from onetrunk.decode.restrictions import Restrictions
 from onetrunk.decode.sampler import Sampler
 from onetrunk.decode.text import ResponseReader
 from onetrunk.errors import UsageError
 from onetrunk.model.generator import GeneratorSource
 from onetrunk.model.passes import Scoring
 from onetrunk.model.trunk import Needs, Trunk
+from onetrunk.model.twin import refresh
 from onetrunk.ops.batching import coordinates, token_batches
 from onetrunk.runtime.config import OptimizerConfig
 from onetrunk.runtime.engine import Engine
@@ -59,25 +61,51 @@ class Policy:
         return ResponseReader(source.tokenizer, generation, stop_ids, continues)
 
     def sample(
-        self, prompts: Sequence[Prompt], keys: list[int], generation: GenerationConfig
+        self,
+        prompts: Sequence[Prompt],
+        keys: list[int],
+        generation: GenerationConfig,
+        mask: MaskConfig | None = None,
     ) -> Rollouts:
-        plan = self.plan
+        plan, reader = self.plan, self.reader(generation)
         sampler = Sampler(
             self.engine.forward,
             generation,
-            self.reader(generation),
-            self._source.vocabulary,
+            reader,
+            self._restrictions(generation, reader, mask),
             plan.sampling_tokens,
             plan.micro_batch_tokens,
             self.device,
         )
         return sampler(prompts, keys, plan.cache_frozen)
 
-    def search(self, prompts: Sequence[Ids], generation: GenerationConfig) -> list[Ids]:
-        budgets = self.plan.sampling_tokens, self.plan.micro_batch_tokens
-        return BeamSearch(self.engine.forward, generation, self.reader(generation), *budgets)(
-            prompts
+    def refresh_mask_policy(self) -> None:
+        assert self.network.mask_policy is not None
+        refresh(self.network.mask_policy, self.network.policy)
+
+    def _restrictions(
+        self, generation: GenerationConfig, reader: ResponseReader, mask: MaskConfig | None
+    ) -> Restrictions:
+        return Restrictions(
+            generation,
+            reader.stop_ids,
+            self._source.vocabulary,
+            mask,
+            self.tokenizer.all_special_ids,
         )
+
+    def search(
+        self, prompts: Sequence[Ids], generation: GenerationConfig, mask: MaskConfig | None = None
+    ) -> list[Ids]:
+        reader = self.reader(generation)
+        budgets = self.plan.sampling_tokens, self.plan.micro_batch_tokens
+        return BeamSearch(
+            self.engine.forward,
+            generation,
+            reader,
+            self._restrictions(generation, reader, mask),
+            *budgets,
+        )(prompts)
 
     def logprobs(self, texts: Sequence[Text]) -> tuple[PerToken, Mask]:
         """Of one micro-batch of given responses."""

@@ -13,7 +13,7 @@ from onetrunk.evaluation.best import Best
 from onetrunk.evaluation.panel import Panel
 from onetrunk.evaluation.policies import PolicyEvaluator
 from onetrunk.evaluation.result import Evaluation
-from onetrunk.methods.ppo import PPOConfig
+from onetrunk.methods.ppo import ProximalConfig
 from onetrunk.model.critic import RewardCritic
 from onetrunk.model.generator import GeneratorSource
 from onetrunk.model.trunk import Needs
@@ -35,7 +35,7 @@ _SAMPLES_A_STEP = 4
 class OnlineTraining(Training):
     trainee: Policy
 
-    def __init__(self, config: Config, method: PPOConfig) -> None:
+    def __init__(self, config: Config, method: ProximalConfig) -> None:
         super().__init__(config)
         self._method = method
         self.steps = config.run.steps or _DEFAULT_STEPS
@@ -45,6 +45,8 @@ class OnlineTraining(Training):
         source = GeneratorSource(config.model)
         self._record_format(self._rows, source)
         check_stop_ids("generation", generation, source)
+        mask = method.token_mask
+        self._mask = mask = mask if mask and mask.excludes_any(source.vocabulary) else None
         critic = method.critic_from and RewardCritic(method.critic_from, source)
         self._encoder = PromptEncoder(data, source, generation.max_new_tokens)
         self._prompts = tokenised(self._rows, self._encoder, data.cache)
@@ -59,12 +61,18 @@ class OnlineTraining(Training):
         if held_out is not None:
             panel = Panel(config.evaluation.metrics, self._scorer, held_out, device)
             self._evaluator = PolicyEvaluator(
-                held_out, panel, source, data, config.evaluation_generation, config.run.seed
+                held_out,
+                panel,
+                source,
+                data,
+                config.evaluation_generation,
+                config.run.seed,
+                mask=mask if mask and mask.in_evaluation else None,
             )
             self.best = Best(config.evaluation, panel.figures)
 
         set_seed(config.run.seed)
-        needs = Needs(reference=True, critic=critic or method.critic)
+        needs = Needs(reference=True, mask_policy=mask is not None, critic=critic or method.critic)
         self.trainee = Policy(source, needs, config.optimizer, plan, device)
         self._learner = Learner(self.trainee, method.build(), generation.temperature)
 
@@ -87,7 +95,7 @@ class OnlineTraining(Training):
             chosen = self._encoder.prompts(rows, cache=False)
         repeated = [prompt for prompt in chosen for _ in range(method.samples_per_prompt)]
         keys = sequence_keys(len(repeated), seed, Stream.ROLLOUTS, step)
-        return self.trainee.sample(repeated, keys, self.config.generation)
+        return self.trainee.sample(repeated, keys, self.config.generation, self._mask)
 
     def score(self, rollouts: Rollouts) -> Scores:
         limit = self.config.generation.max_new_tokens
@@ -106,6 +114,8 @@ class OnlineTraining(Training):
             step,
         )
         learned = self._learner.learn(experience, batches, lr)
+        if self._mask is not None and step % self._mask.refresh_every == 0:
+            self.trainee.refresh_mask_policy()
         self.step = step
         return {"step": step, **summarised(experience), **learned, "lr": lr}
 

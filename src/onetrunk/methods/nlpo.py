@@ -1,0 +1,19 @@
+"""Natural language policy optimisation: PPO over the tokens that a lagging policy finds likely.
+
+The mask is one more restriction on sampling. The allowed sets travel with the rollouts and the
+update renormalises over them, so the targets and the loss are PPO's own.
+"""
+
+from typing import Literal
+
+from onetrunk.decode.config import MaskConfig
+from onetrunk.methods.ppo import ProximalConfig
+
+
+class NLPOConfig(ProximalConfig):
+    name: Literal["nlpo"]
+    mask: MaskConfig = MaskConfig()
+
+    @property
+    def token_mask(self) -> MaskConfig:
+        return self.mask
