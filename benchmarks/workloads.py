@@ -18,7 +18,12 @@ class Workload:
     update_epochs: int = 2
     model: str = "distilbert/distilgpt2"
     top_layers: int | None = None
+    lora_rank: int | None = None
+    precision: str = "fp32"
+    quantization: str | None = None
     critic: str = "shared"
+    method: str = "ppo"
+    limit: str = "auto"
     articles: str | None = None  # real prompts and free response lengths; otherwise both are forced
     peer: str | None = None  # the workload whose TRL run it is compared with
 
@@ -35,6 +40,8 @@ class Workload:
 _SHORT = Workload(rollouts=32, prompt_tokens=16, new_tokens=32, batch_size=8, peer="short")
 _LONG = Workload(rollouts=8, prompt_tokens=512, new_tokens=48, batch_size=4, peer="long")
 
+_SEQ2SEQ = replace(_LONG, model="google-t5/t5-small", peer=None)
+
 WORKLOADS = {
     "short": _SHORT,
     "short-critic": replace(_SHORT, critic="separate"),
@@ -44,5 +51,6 @@ WORKLOADS = {
     "ragged": replace(
         _LONG, rollouts=16, batch_size=8, articles="defacto_summaries/train.jsonl", peer="ragged"
     ),
-    "seq2seq": replace(_LONG, model="google-t5/t5-small", peer=None),
+    "seq2seq": _SEQ2SEQ,
+    "seq2seq-nlpo": replace(_SEQ2SEQ, method="nlpo"),
 }

@@ -14,6 +14,10 @@ def network(trainer):
     return trainer._training.trainee.network
 
 
+def budget(trainer):
+    return trainer._training.trainee.budget
+
+
 def weights(trainer):
     return {name: p.detach().clone() for name, p in network(trainer).named_parameters()}
 

@@ -1,14 +1,27 @@
 """Rows and encoders without a training run."""
 
+from types import SimpleNamespace
+
+import torch
+
 import tiny
 from onetrunk.data.config import DataConfig
 from onetrunk.model.config import ModelConfig
 from onetrunk.model.generator import GeneratorSource
+from onetrunk.rewards.scorer import Scorer
 from onetrunk.rows.reading import read_rows
 
 
 def rows_of(items, purpose="prompts"):
     return read_rows("data.train", items, DataConfig(train=[]), purpose)
+
+
+def loaded_scorer(configs, items, batch_tokens):
+    plan = SimpleNamespace(micro_batch_tokens=batch_tokens, offload=())
+    scorer = Scorer(configs, [rows_of(items)], torch.device("cpu"))
+    for user in scorer.model_users:
+        user.load(SimpleNamespace(plan=plan, attempt=lambda _kind, work: work()), "fp32")
+    return scorer
 
 
 def source_of(tokenizer, model):

@@ -25,7 +25,7 @@ from onetrunk.errors import UsageError
 from onetrunk.metrics import encoder, meteor, translation
 from onetrunk.metrics.catalogue import build_metric
 from onetrunk.metrics.config import METRICS, MetricConfig
-from onetrunk.metrics.measurement import Texts
+from onetrunk.metrics.measurement import EncoderMetric, Texts
 
 COMPLETIONS = [
     " The cats were sitting on the mat, purring.",
@@ -51,7 +51,10 @@ SOME_ROWS = st.lists(
 
 
 def build(metric, **options):
-    return build_metric("rewards.0", MetricConfig(metric=metric, **options), torch.device("cpu"))
+    built = build_metric("rewards.0", MetricConfig(metric=metric, **options), torch.device("cpu"))
+    if isinstance(built, EncoderMetric):
+        built.load()
+    return built
 
 
 def texts_of(rows):

@@ -9,6 +9,7 @@ import torch
 import plain
 import tiny
 from driving import network, perturb, rescored, step, weights
+from learning import gap_closed, share_of_vowels, task
 from onetrunk import UsageError
 from onetrunk.decode.config import GenerationConfig, MaskConfig
 from onetrunk.decode.restrictions import Restrictions
@@ -145,6 +146,13 @@ def test_the_mask_policy_repeats_no_frozen_work(make_trainer, family, frozen):
         )
         trainer.generate()
     assert calls["nlpo"] == calls["ppo"] > 0
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(s, marks=pytest.mark.full) for s in (1, 2))])
+@pytest.mark.parametrize("family", ["gpt2", "bart"])
+def test_it_learns(make_trainer, family, seed):
+    sections = task(3e-3, seed, **nlpo(top_p=0.9, min_tokens=5, refresh_every=3))
+    assert gap_closed(make_trainer(family, "full", [share_of_vowels], **sections), 25) >= 0.5
 
 
 def test_the_mask_policy_runs_in_sampling_only(make_trainer):

@@ -15,8 +15,7 @@ from onetrunk import Trainer, UsageError
 from onetrunk.methods.reward import RewardModelling
 from onetrunk.rewards.config import ClassifierRewardConfig
 from onetrunk.rewards.samples import Samples
-from onetrunk.rewards.scorer import Scorer
-from reading import chat, rows_of
+from reading import chat, loaded_scorer
 
 BACKBONES = ["gpt2", "llama", "t5", "bart", "bert", "roberta", "distilbert"]
 WITH_EVAL = {"eval": tiny.PAIRS}
@@ -227,7 +226,7 @@ def test_a_policys_habits_do_not_change_what_it_reads(make_offline, family, open
     )
     rewards = [ClassifierRewardConfig(model=judge.save("judge"))]
     rows = [{"prompt": prompt} for prompt in prompts.values() for _ in range(2)]
-    scorer = Scorer(rewards, [rows_of(rows)], torch.device("cpu"), 100)
+    scorer = loaded_scorer(rewards, rows, 100)
     found = scorer(Samples(rows, ["yes", " yes"] * 2, [[7]] * 4, 1)).total
     assert_close(found, scores(judge, "chosen").expand(4))
 

@@ -15,8 +15,7 @@ import tiny
 from onetrunk import UsageError
 from onetrunk.rewards.config import RewardConfig
 from onetrunk.rewards.samples import Samples
-from onetrunk.rewards.scorer import Scorer
-from reading import rows_of
+from reading import loaded_scorer
 
 ROWS = [{"prompt": "a long prompt", "answer": 1}, {"prompt": "so", "answer": 2}]
 SAMPLES = Samples(ROWS, [" x", " y and"], [[7, 8, 9], [7]], 3)
@@ -24,7 +23,7 @@ SAMPLES = Samples(ROWS, [" x", " y and"], [[7, 8, 9], [7]], 3)
 
 def scorer(*entries, batch_tokens=1000):
     configs = TypeAdapter(list[RewardConfig]).validate_python(entries)
-    return Scorer(configs, [rows_of(ROWS)], torch.device("cpu"), batch_tokens)
+    return loaded_scorer(configs, ROWS, batch_tokens)
 
 
 def test_a_function_gets_each_samples_own_columns_and_raw_prompt(make_trainer):

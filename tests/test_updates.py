@@ -8,17 +8,9 @@ import torch
 from torch.testing import assert_close
 
 import plain
-import tiny
 from driving import first_gradient, network, perturb, step, weights
+from learning import VOWELS, gap_closed, share_of_vowels, task
 from onetrunk.model.passes import Scoring
-
-HELD_OUT = [f"{word} {other}" for word in ("we", "go on", "not") for other in tiny.PROMPTS]
-SHORT = {"max_new_tokens": 6, "min_new_tokens": 6, "stop_ids": []}
-VOWELS = set(tiny.ids_of("aeiou"))
-
-
-def share_of_vowels(completion_ids):
-    return [fmean(token in VOWELS for token in ids) for ids in completion_ids]
 
 
 def each_vowel(completion_ids):
@@ -39,24 +31,11 @@ def constant(completions):
     ],
 )
 def test_it_learns_and_a_control_does_not(make_trainer, family, way, critic, reward, seed):
-    def gap_closed(lr, steps):
-        trainer = make_trainer(
-            family,
-            way,
-            [reward],
-            data={"eval": HELD_OUT},
-            method={"rollouts": 32, "batch_size": 16, "critic": critic, "kl": {"coef": 0.005}},
-            generation=SHORT,
-            optimizer={"lr": lr},
-            run={"seed": seed},
-        )
-        before = trainer.evaluate().metrics["eval/reward"]
-        for _ in range(steps):
-            step(trainer)
-        return (trainer.evaluate().metrics["eval/reward"] - before) / (1 - before)
+    def trainer(lr):
+        return make_trainer(family, way, [reward], **task(lr, seed, critic=critic))
 
-    assert gap_closed(lr=3e-3 if way == "full" else 1e-2, steps=25) >= 0.5
-    assert gap_closed(lr=0, steps=2) == 0
+    assert gap_closed(trainer(lr=3e-3 if way == "full" else 1e-2), steps=25) >= 0.5
+    assert gap_closed(trainer(lr=0), steps=2) == 0
 
 
 @pytest.mark.parametrize("restriction", [{}, {"top_p": 0.95}], ids=str)

@@ -6,9 +6,9 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
-from cyclopts import App, CycloptsError, Parameter
+from cyclopts import App, CycloptsError, Parameter, validators
 
 from onetrunk import recipes
 from onetrunk.errors import UsageError
@@ -35,6 +35,44 @@ def train(config: str, /, *overrides: Annotated[str, Parameter(allow_leading_hyp
     from onetrunk import loop
 
     loop.train(checked)
+
+
+@app.command
+def plan(
+    config: str,
+    /,
+    *,
+    device: Literal["cpu", "cuda"] | None = None,
+    processes: Annotated[int, Parameter(validator=validators.Number(gte=1))] = 1,
+    as_json: Annotated[bool, Parameter(name="--json", negative="")] = False,
+    changes: Changes = (),
+) -> None:
+    """Predict a job's memory and show its settings, without loading weights.
+
+    Flags change keys as in `train`, such as `--memory.limit 80GiB`.
+
+    Parameters
+    ----------
+    config
+        A YAML file, or the name of a bundled recipe.
+    device
+        The kind of device to plan for, also one that this machine lacks.
+    processes
+        Plan for each of so many devices, with the weights sharded over them.
+    as_json
+        Print the plan as JSON.
+    """
+    from onetrunk.config.reading import load_config
+
+    checked = load_config(config, [f"--{change}" for change in changes])
+    from onetrunk.display.plan import show_plan
+    from onetrunk.training.start import plan_training
+
+    verdict = plan_training(checked, device, processes)
+    if as_json:
+        print(json.dumps(verdict.report(), indent=2))
+    else:
+        show_plan(verdict)
 
 
 @app.command(name="eval")
@@ -148,7 +186,7 @@ def _with_keys_as_changes(arguments: Sequence[str]) -> Iterator[str]:
     for argument in remaining:
         if argument == "--":
             yield from (argument, *remaining)
-        elif not re.match(r"--(\w+\.|(rewards|generation)(=|$))", argument):
+        elif not re.match(r"--(\w+\.|(rewards|generation|model)(=|$))", argument):
             yield argument
         elif "=" in argument:
             yield f"--set={argument[2:]}"
@@ -163,7 +201,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
-        if arguments[:1] in (["eval"], ["generate"]):
+        if arguments[:1] in (["plan"], ["eval"], ["generate"]):
             arguments = list(_with_keys_as_changes(arguments))
         app(arguments, exit_on_error=False, print_error=False)
     except (UsageError, CycloptsError) as error:

@@ -2,10 +2,24 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib.util import find_spec
 
 
 class UsageError(ValueError):
     """A fault in the config, the data or a reward. The message names the cause and the remedy."""
+
+
+def require_package(key: str, package: str) -> None:
+    if find_spec(package.replace("-", "_")) is None:
+        raise UsageError(f"{key} needs a package. Run: pip install {package}")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Torch has a class for it on a GPU, but on a CPU, and in cuBLAS, only a message."""
+    signs = ("out of memory", "can't allocate memory", "not enough memory", "_alloc_failed")
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    return isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -1,16 +1,18 @@
 """Loading from the Hugging Face hub or from a folder, with failures a user can act on."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Literal
+from unittest.mock import patch
 
 import torch
+from safetensors import safe_open
 from torch import nn
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.utils import logging
 
-from onetrunk.errors import UsageError
+from onetrunk.errors import UsageError, is_out_of_memory
 from onetrunk.layout import RUNS
 
 Part = Literal["encoder", "decoder"]
@@ -40,9 +42,9 @@ def loading(key: str, name: str) -> Iterator[None]:
         )
     try:
         yield
-    except (UsageError, MemoryError, torch.OutOfMemoryError):
-        raise
     except Exception as error:  # the loaders raise a dozen unrelated types for a bad file or option
+        if isinstance(error, UsageError) or is_out_of_memory(error):
+            raise
         reason = " ".join(str(error).strip().splitlines()[:2])
         where = "the folder" if Path(name).is_dir() else "a hub id (there is no such folder)"
         raise UsageError(f"{key}: cannot load {name!r} as {where}. {reason}") from error
@@ -60,17 +62,16 @@ def load_tokenizer(key: str, name: str, **options: Any) -> PreTrainedTokenizerBa
 def load_weights(
     key: str, auto_class: Any, name: str | None, *, any_head: bool = False, **options: Any
 ) -> tuple[Any, set[str]]:
-    """The model in fp32, and the names of the weights that are new.
+    """The model, by default in fp32, and the names of the weights that are new.
 
     Only with `any_head` may there be such weights, and only in the head.
     """
     quiet = without_load_report() if any_head else nullcontext()
-    with loading(key, name or "the model"), quiet:
+    with loading(key, name or "the model"), quiet, _without_mapping():
         model, report = auto_class.from_pretrained(
             name,
-            dtype=torch.float32,
             output_loading_info=True,
-            **{"ignore_mismatched_sizes": any_head, **options},
+            **{"dtype": torch.float32, "ignore_mismatched_sizes": any_head, **options},
         )
     new = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
     head = head_weights(model) if any_head else {}
@@ -80,6 +81,18 @@ def load_weights(
             f"{', '.join(missing[:3])}{' and others' if len(missing) > 3 else ''}."
         )
     return model, new
+
+
+def _without_mapping() -> AbstractContextManager[Any]:
+    """Has transformers read one tensor at a time, as it does on Windows. It has no option for it.
+
+    A mapped file would stay resident beside the weights that were converted from it.
+    """
+
+    def reading(*args: Any, **options: Any) -> Any:
+        return safe_open(*args, **options | {"backend": "pread"})
+
+    return patch("transformers.modeling_utils.safe_open", reading)
 
 
 def head_weights(model: Any) -> dict[str, nn.Parameter]:

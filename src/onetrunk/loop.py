@@ -9,7 +9,7 @@ from onetrunk.config.reading import ConfigLike, load_config
 from onetrunk.display.progress import Display
 from onetrunk.evaluation.result import Evaluation
 from onetrunk.run_folder import RunFolder, require_unused
-from onetrunk.runtime.memory import peak_bytes
+from onetrunk.runtime.hardware import peak_bytes
 from onetrunk.training.base import Training
 from onetrunk.training.start import start_training
 from onetrunk.types import Metrics
@@ -45,7 +45,8 @@ def _run(training: Training, folder: RunFolder) -> Run:
     config, best, steps, history = training.config, training.best, training.steps, []
     before = after = None
     with Display(steps) as display:
-        display.started(training.trainee.model, str(training.device), training.trainee.fast_paths)
+        trainee = training.trainee
+        display.started(trainee.model, trainee.budget.forecast, trainee.fast_paths)
         if best is not None and config.evaluation.before_training:
             before = _evaluate(training, folder)
             best.figure(before)  # a wrong name should not wait for the end of training

@@ -51,6 +51,19 @@ class Text(NamedTuple):
 Example = list[Text]  # what one row becomes, such as the two sides of a pair
 
 
+class Extent(NamedTuple):
+    """The lengths of a set of sequences, in tokens."""
+
+    prompt: int  # the longest
+    response: int  # the longest
+    longest: int
+    shortest: int
+
+    def continued(self, least: int, most: int) -> "Extent":
+        """Of these prompts with responses of so many tokens."""
+        return Extent(self.prompt, most, self.longest + most, self.shortest + max(least, 1))
+
+
 class SetCodec(Protocol):
     """A compact form for the sets of tokens that could be drawn."""
 

@@ -115,6 +115,12 @@ class Config(Settings):
         return self
 
     @model_validator(mode="after")
+    def _quantized_weights_stay_frozen(self) -> Self:
+        if self.model.quantization and not self.model.lora:
+            raise ValueError("model.quantization: quantised weights cannot train. Set model.lora")
+        return self
+
+    @model_validator(mode="after")
     def _online_method_can_sample(self) -> Self:
         if not isinstance(self.method, OnlineConfig):
             return self

@@ -18,7 +18,7 @@ import numpy as np
 import transformers
 from transformers import PreTrainedTokenizerBase
 
-from onetrunk.types import Example, Text
+from onetrunk.types import Example, Extent, Text
 
 logger = logging.getLogger(__name__)
 
@@ -86,8 +86,15 @@ class TokenTable:
         return (self[index] for index in range(len(self)))
 
     @property
-    def longest_part(self) -> int:
-        return int(np.diff(self.part_edges).max())
+    def most_texts(self) -> int:
+        """In one example."""
+        return int(np.diff(self.example_edges).max()) // len(Text._fields)
+
+    @property
+    def extent(self) -> Extent:
+        prompts, responses, _ = np.diff(self.part_edges).reshape(-1, len(Text._fields)).T
+        totals = prompts + responses
+        return Extent(*map(int, (prompts.max(), responses.max(), totals.max(), totals.min())))
 
 
 def fingerprint(

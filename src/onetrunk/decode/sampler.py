@@ -71,7 +71,7 @@ class Sampler:
 
         mask = length_mask([len(response) for response in tape.responses], self._device)
         columns = {name: column[:, : mask.shape[1]] for name, column in tape.columns.items()}
-        allowed = self._codec and AllowedSets(columns["allowed"], self._codec)
+        allowed = AllowedSets(columns["allowed"], self._codec) if self._codec else None
         frozen = [tape.frozen[row] for row in range(len(prompts))]
         finished = [self._reader.has_ended(response) for response in tape.responses]
         return Rollouts(

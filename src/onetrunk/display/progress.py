@@ -12,7 +12,10 @@ from rich.table import Table
 from rich.text import Text
 
 from onetrunk.display.console import one_line, plain_console, print_line
+from onetrunk.display.plan import settings_line
 from onetrunk.evaluation.result import Evaluation, Sample
+from onetrunk.runtime.planner import Forecast
+from onetrunk.runtime.verdict import gib
 from onetrunk.types import Metrics
 
 _SAMPLES_SHOWN = 5
@@ -42,11 +45,14 @@ class Display:
         if self._is_live:
             self._bar.stop()
 
-    def started(self, model: Any, device: str, fast_paths: dict[str, bool]) -> None:
-        total = sum(parameter.numel() for parameter in model.parameters())
+    def started(self, model: Any, forecast: Forecast, fast_paths: dict[str, bool]) -> None:
+        total = model.num_parameters()  # it knows how quantised weights are packed
         trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
         active = ", ".join(name for name, is_on in fast_paths.items() if is_on) or "none"
-        self._line(f"Training {trained:,} of {total:,} weights on {device}. Fast paths: {active}.")
+        where = f"on {forecast.hardware.device}, in {forecast.job.model.numerics}"
+        self._line(f"Training {trained:,} of {total:,} weights {where}. Fast paths: {active}.")
+        sizes = f"{gib(forecast.peak_bytes)} of {gib(forecast.hardware.limit)}"
+        self._line(f"Planned for {sizes}: {settings_line(forecast)}.")
 
     def stepped(self, metrics: Metrics) -> None:
         step = int(metrics["step"])
@@ -57,7 +63,7 @@ class Display:
         line = (
             f"step {step}/{self._steps}  {figures}  "
             f"{metrics['tokens_per_second']:,.0f} tokens/s  "
-            f"{metrics['peak_memory_bytes'] / 2**30:.2f} GiB  {left} left"
+            f"{gib(metrics['peak_memory_bytes'])}  {left} left"
         )
         if self._is_live:
             self._bar.update(self._task, completed=step, description=line)

@@ -1,5 +1,7 @@
 """Evaluating a reward model on pairs, beside what length alone achieves."""
 
+from dataclasses import replace
+
 import torch
 
 from onetrunk.data.config import TextFormat
@@ -9,6 +11,7 @@ from onetrunk.methods.reward import RewardModelling, won
 from onetrunk.metrics.measurement import Measurement
 from onetrunk.model.reward_model import BackboneSource
 from onetrunk.rows.table import Rows
+from onetrunk.runtime.job import Job, Texts
 from onetrunk.trainees.judge import Judge, pair_encoder
 
 FIGURES = ("accuracy", "loss", "margin")  # those by which one model is better than another
@@ -19,9 +22,13 @@ class JudgeEvaluator:
         self._table = tokenised(rows, pair_encoder(source, form, keep_ties=True), cache)
         self._rows = rows
 
+    def added_to(self, job: Job) -> Job:
+        return replace(job, held_out_texts=Texts(2 * len(self._table), self._table.extent))
+
     @torch.no_grad()
     def __call__(self, judge: Judge) -> Evaluation:
-        scores = judge.scores([text for pair in self._table for text in pair]).view(-1, 2)
+        texts = [text for pair in self._table for text in pair]
+        scores = judge.budget.attempt("scoring", lambda: judge.scores(texts)).view(-1, 2)
         # Two places in a batch can round one text differently.
         differ = [chosen != rejected for chosen, rejected in self._table]
         terms = RewardModelling().terms_of(

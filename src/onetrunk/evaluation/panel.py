@@ -10,6 +10,7 @@ from onetrunk.errors import UsageError
 from onetrunk.evaluation.config import MetricEntry, is_perplexity
 from onetrunk.metrics.config import MetricConfig
 from onetrunk.metrics.measurement import Measurement
+from onetrunk.rewards.classifier import ClassifierReward
 from onetrunk.rewards.config import entry_names
 from onetrunk.rewards.function import FunctionReward
 from onetrunk.rewards.metric import MetricReward
@@ -46,6 +47,11 @@ class Panel:
                 self._metrics[name] = MetricReward(key, entry, [rows], device)
             else:
                 self._metrics[name] = FunctionReward(f"{key}.function", entry.function, [rows])
+
+    @property
+    def model_users(self) -> list[ClassifierReward | MetricReward]:
+        metrics = [metric for metric in self._metrics.values() if isinstance(metric, MetricReward)]
+        return [*(self.scorer.model_users if self.scorer else ()), *metrics]
 
     @property
     def reads_completions(self) -> bool:

@@ -1,6 +1,8 @@
 """Evaluating a policy: its loss on given responses, and the panel's view of its own."""
 
 import math
+from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -12,13 +14,14 @@ from onetrunk.data.store import TokenTable
 from onetrunk.decode.config import GenerationConfig, MaskConfig
 from onetrunk.errors import UsageError
 from onetrunk.evaluation.panel import Panel
-from onetrunk.evaluation.responses import respond
+from onetrunk.evaluation.responses import respond, sampling_for
 from onetrunk.evaluation.result import Evaluation, Sample
 from onetrunk.metrics.measurement import Measurement
 from onetrunk.model.generator import GeneratorSource
 from onetrunk.ops.batching import token_batches
 from onetrunk.ops.estimates import masked
 from onetrunk.rows.table import Rows
+from onetrunk.runtime.job import Job, Texts
 from onetrunk.trainees.policy import Policy, check_stop_ids
 from onetrunk.types import Prompt
 
@@ -49,6 +52,7 @@ class PolicyEvaluator:
         self._generation = generation
         self._seed = seed
         self._mask = mask
+        self._vocabulary = source.vocabulary
         self._demonstrations: TokenTable | None = None
         self.prompts: list[Prompt] = []
         if loss or panel.perplexities:
@@ -63,6 +67,13 @@ class PolicyEvaluator:
             check_stop_ids("evaluation.generation", generation, source)
             prompt_encoder = PromptEncoder(data, source, generation.max_new_tokens)
             self.prompts = prompt_encoder.prompts(rows, data.cache)
+
+    def added_to(self, job: Job) -> Job:
+        table, responses = self._demonstrations, None
+        if self.prompts:
+            responses = sampling_for(self.prompts, self._generation, self._mask, self._vocabulary)
+        texts = None if table is None else Texts(len(table), table.extent)
+        return replace(job, held_out_responses=responses, held_out_texts=texts)
 
     def __call__(self, policy: Policy) -> Evaluation:
         found: dict[str, Measurement] = {}
@@ -83,7 +94,9 @@ class PolicyEvaluator:
                 dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
             ]
         if self._demonstrations is not None:
-            found["loss"] = loss = _loss(policy, self._demonstrations)
+            found["loss"] = loss = policy.budget.attempt(
+                "scoring", partial(_loss, policy, self._demonstrations)
+            )
             found |= dict.fromkeys(self._panel.perplexities, _exponential(loss))
         return Evaluation(found, samples, len(self._rows))
 
@@ -93,7 +106,9 @@ def _loss(policy: Policy, table: TokenTable) -> Measurement:
     """Nats a token, over all the tokens that carry a loss."""
     owned = [(row, text) for row, example in enumerate(table) for text in example]
     nats, tokens = [0.0] * len(table), [0] * len(table)
-    for batch in token_batches([text.length for _, text in owned], policy.plan.micro_batch_tokens):
+    for batch in token_batches(
+        [text.length for _, text in owned], policy.budget.plan.micro_batch_tokens
+    ):
         logprobs, mask = policy.logprobs([owned[at][1] for at in batch])
         for at, total in zip(batch, masked(logprobs, mask).sum(-1).tolist(), strict=True):
             row, text = owned[at]

@@ -9,8 +9,9 @@ from onetrunk.metrics.measurement import Measurement
 from onetrunk.ops.estimates import masked, sequence_kl
 from onetrunk.ops.randomness import Stream, sequence_keys
 from onetrunk.rewards.samples import Samples
-from onetrunk.trainees.policy import Policy
-from onetrunk.types import Ids, Prompt
+from onetrunk.runtime.job import Sampling
+from onetrunk.trainees.policy import Policy, sampling_of
+from onetrunk.types import Extent, Ids, Prompt
 
 _CHUNK = 128  # prompts whose allowed sets and frozen states are held at once
 
@@ -19,6 +20,17 @@ class Responses(NamedTuple):
     samples: Samples
     finished: list[bool]
     measurements: dict[str, Measurement]
+
+
+def sampling_for(
+    prompts: Sequence[Prompt],
+    generation: GenerationConfig,
+    mask: MaskConfig | None,
+    vocabulary: int,
+) -> Sampling:
+    lengths = [len(prompt.ids) for prompt in prompts]
+    extent = Extent(max(lengths), 0, max(lengths), min(lengths))
+    return sampling_of(min(len(prompts), _CHUNK), extent, generation, mask, vocabulary)
 
 
 def respond(

@@ -8,14 +8,15 @@ import csv
 import logging
 from collections import defaultdict
 from importlib.resources import files
+from typing import Any
 
 import torch
 from bert_score.utils import bert_cos_score_idf, model2layers
 
 from onetrunk.errors import UsageError
 from onetrunk.metrics.config import MetricConfig
-from onetrunk.metrics.encoder import load_encoder
-from onetrunk.metrics.measurement import Measurement, Texts
+from onetrunk.metrics.encoder import encoder_source, hollow_encoder, load_encoder
+from onetrunk.metrics.measurement import EncoderMetric, Measurement, Texts
 
 logger = logging.getLogger(__name__)
 
@@ -23,15 +24,23 @@ _DEFAULT_MODEL = "FacebookAI/roberta-large"
 _BATCH_SIZE = 16  # it shares the device with the policy
 
 
-class BertScore:
+class BertScore(EncoderMetric):
     def __init__(self, key: str, config: MetricConfig, device: torch.device) -> None:
         name = _DEFAULT_MODEL if config.model is None else config.model
         layer = _tuned_layer(key, name) if config.layer is None else config.layer
         self._key = key
         self._baseline = _english_baseline(key, name, layer) if config.rescale else 0.0
-        self._tokenizer, self._model = load_encoder(key, name, layer)
-        self._model.to(device)
+        self._name = name
+        self._device = device
+        self._tokenizer, self._config = encoder_source(key, name, layer)
+        self.context = self._tokenizer.model_max_length
         self._warned = False
+
+    def hollow(self) -> Any:
+        return hollow_encoder(self._config)
+
+    def load(self) -> None:
+        self._model = load_encoder(self._key, self._name, self._config).to(self._device)
 
     def __call__(self, texts: Texts) -> Measurement:
         pairs = [

@@ -1,11 +1,10 @@
 """From a config to a metric that is ready to use. A run imports only the packages that it needs."""
 
 from functools import partial
-from importlib.util import find_spec
 
 import torch
 
-from onetrunk.errors import UsageError
+from onetrunk.errors import require_package
 from onetrunk.metrics import answers, surface
 from onetrunk.metrics.config import MetricConfig
 from onetrunk.metrics.measurement import Metric
@@ -35,8 +34,7 @@ def build_metric(key: str, config: MetricConfig, device: torch.device) -> Metric
 
             return Meteor(key)
         case "bertscore":
-            if find_spec("bert_score") is None:
-                raise UsageError(f"{key}: bertscore needs a package. Run: pip install bert-score")
+            require_package(f"{key}: bertscore", "bert-score")
             from onetrunk.metrics.bertscore import BertScore
 
             return BertScore(key, config, device)

@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import suppress
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -16,16 +17,30 @@ logger = logging.getLogger(__name__)
 _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
 
 
-def load_encoder(key: str, name: str, layer: int) -> tuple[Any, Any]:
-    """A tokenizer, and a model whose output is that of `layer`."""
+def encoder_source(key: str, name: str, layer: int) -> tuple[Any, Any]:
+    """A tokenizer, and the config of a model whose output is that of `layer`."""
     with hub.loading(f"{key}.model", name):
         config = AutoConfig.from_pretrained(name)
         if layer > (layers := config.num_hidden_layers):
             raise UsageError(f"{key}.layer: {name!r} has only {layers} layers. Choose a lower one.")
         config.num_hidden_layers = layer
+    return _tokenizer(f"{key}.model", name, config), config
+
+
+def hollow_encoder(config: Any) -> Any:
+    config = deepcopy(config)
+    with torch.device("meta"):
+        model = AutoModel.from_config(config, dtype=torch.float32)
+    if config.is_encoder_decoder:
+        model = model.get_encoder()
+        model.config.is_encoder_decoder = False
+    return model
+
+
+def load_encoder(key: str, name: str, config: Any) -> Any:
     if not _is_on_disk(name):
         logger.warning(f"{key}: downloading {name} for BERTScore.")
-    return _tokenizer(f"{key}.model", name, config), _model(f"{key}.model", name, config)
+    return _model(f"{key}.model", name, config)
 
 
 def _is_on_disk(name: str) -> bool:

@@ -1,8 +1,9 @@
 """What a metric reads and what it returns."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, NamedTuple, Protocol, Self
+from typing import Annotated, Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -53,3 +54,16 @@ def _quotient(sums: np.ndarray) -> float:
 
 class Metric(Protocol):
     def __call__(self, texts: Texts) -> Measurement: ...
+
+
+class EncoderMetric(ABC):
+    """A metric with a model of its own, which is planned for before it is loaded."""
+
+    context: int  # tokens
+
+    @abstractmethod
+    def hollow(self) -> Any:
+        """The model on the meta device."""
+
+    @abstractmethod
+    def load(self) -> None: ...

@@ -37,7 +37,8 @@ class _SizedLayer(DynamicLayer):
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
             self._buffers = [
-                new.new_empty(*new.shape[:2], self._capacity or end, new.shape[3])
+                # Rotated keys can be fp32 where the values are not, and attention rounds them too.
+                value_states.new_empty(*new.shape[:2], self._capacity or end, new.shape[3])
                 for new in (key_states, value_states)
             ]
         for buffer, new in zip(self._buffers, (key_states, value_states), strict=True):
@@ -77,7 +78,7 @@ def pass_over(cache: Cache, layers: range, hidden: Tensor) -> None:
     own = cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
     blank = hidden.new_zeros(len(hidden), 1, hidden.shape[1], 1)
     for index in layers:
-        own.layers[index].update(blank, blank)
+        own.update(blank, blank, index)
 
 
 def change_rows(cache: Cache, change: RowChange, encoder_change: RowChange) -> None:

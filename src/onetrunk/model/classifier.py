@@ -13,20 +13,19 @@ from transformers import AutoModel
 from onetrunk import hub
 from onetrunk.model.root import Root
 from onetrunk.ops.batching import pad, token_batches
-from onetrunk.ops.precision import relative_tolerance
 from onetrunk.types import Ids
 
 logger = logging.getLogger(__name__)
 
 
 class Classifier(Root):
-    def __init__(self, key: str, model: Any) -> None:
+    def __init__(self, key: str, model: Any, tolerance: float) -> None:
         super().__init__()
         self.model = model.eval()
         self._config = model.config.get_text_config()
         self._config.use_cache = False
         self._pad_id = getattr(self._config, "pad_token_id", None)
-        self._pads = self._ignores_padding()
+        self._pads = self._ignores_padding(tolerance)
         if not self._pads:
             logger.warning(f"{key}: padding changes its scores, so it reads one text at a time.")
 
@@ -59,11 +58,10 @@ class Classifier(Root):
         return self.model(input_ids=ids, attention_mask=mask).logits.float()
 
     @torch.no_grad()
-    def _ignores_padding(self) -> bool:
+    def _ignores_padding(self, tolerance: float) -> bool:
         short, long = probe_ids(self.model, 2), probe_ids(self.model, 9)
         alone, padded = self._padded_logits([short])[0], self._padded_logits([short, long])[0]
-        tolerance = relative_tolerance(alone.device) * (1 + alone.abs().max())
-        return bool((alone - padded).abs().max() <= tolerance)
+        return bool((alone - padded).abs().max() <= tolerance * (1 + alone.abs().max()))
 
 
 class Classifying:
@@ -73,6 +71,17 @@ class Classifying:
 
     def run(self, network: Classifier) -> Tensor:
         return network.logits(self._texts, self._batch_tokens)
+
+
+def output_layer(model: Any) -> tuple[str, nn.Linear | None]:
+    """The last linear layer of the head, and its path."""
+    in_head = hub.head_weights(model)
+    layers = [
+        (path, module)
+        for path, module in model.named_modules()
+        if isinstance(module, nn.Linear) and f"{path}.weight" in in_head
+    ]
+    return layers[-1] if layers else ("", None)
 
 
 def probe_ids(model: Any, count: int) -> Ids:

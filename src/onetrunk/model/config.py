@@ -3,17 +3,19 @@
 import os
 from typing import Annotated, Any, Literal, Self
 
+import torch
 from pydantic import Field, PlainValidator, PositiveFloat, PositiveInt, model_validator
 from torch import nn
 
+from onetrunk.ops.precision import Numerics, Precision, Quantization
 from onetrunk.section import Section
 
 CriticKind = Literal["shared", "separate"]
 
 _SET_ELSEWHERE = {
-    "dtype": "weights are trained in fp32",
-    "torch_dtype": "weights are trained in fp32",
-    "quantization_config": "weights are trained in fp32",
+    "dtype": "use model.precision",
+    "torch_dtype": "use model.precision",
+    "quantization_config": "use model.quantization",
     "device_map": "the model is placed on one device",
     "revision": "use model.revision",
 }
@@ -44,10 +46,15 @@ class ModelConfig(Section):
     random_init: bool = False
     top_layers: PositiveInt | None = None
     lora: LoraConfig | None = None
+    precision: Precision = "auto"
+    quantization: Quantization | None = None
 
     @property
     def way_of_training(self) -> str:
         return "lora" if self.lora else "top_layers" if self.top_layers else "full"
+
+    def numerics(self, device: torch.device) -> Numerics:
+        return Numerics.of(device, self.precision, self.quantization)
 
     @model_validator(mode="before")
     @classmethod
@@ -62,4 +69,6 @@ class ModelConfig(Section):
             self.revision or self.load_kwargs or self.random_init
         ):
             raise ValueError("revision, load_kwargs and random_init do not apply to a loaded model")
+        if self.quantization and (self.random_init or not isinstance(self.name, str)):
+            raise ValueError("quantization applies to stored weights, so give a folder or a hub id")
         return self

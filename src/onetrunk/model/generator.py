@@ -55,10 +55,6 @@ class GeneratorSource(ModelSource):
             return []
         return start_ids(self.config, self.generation_defaults())
 
-    def state_bytes(self, tokens: int) -> int:
-        """The size of one hidden state for each of so many tokens."""
-        return 4 * tokens * getattr(self.config.get_text_config(decoder=True), "hidden_size", 0)
-
     def check(self, text: Text, new_tokens: int = 0) -> None:
         self.check_ids(text.prompt)
         self.check_ids(text.response, self.vocabulary)

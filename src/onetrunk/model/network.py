@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from onetrunk.model.language_model import LanguageModel, States
 from onetrunk.model.root import Root
-from onetrunk.model.twin import refreshable_snapshot, snapshot
 
 
 class Critic(NamedTuple):
@@ -20,12 +19,16 @@ class Network(Root):
     """Policy, reference, mask policy and critic, sharing every frozen weight."""
 
     def __init__(
-        self, policy: LanguageModel, reference: bool, mask_policy: bool, critic: Critic | None
+        self,
+        policy: LanguageModel,
+        reference: LanguageModel | None,
+        mask_policy: LanguageModel | None,
+        critic: Critic | None,
     ) -> None:
         super().__init__()
         self.policy = policy
-        self.reference = snapshot(policy) if reference else None
-        self.mask_policy = refreshable_snapshot(policy) if mask_policy else None
+        self.reference = reference
+        self.mask_policy = mask_policy
         self.critic = None if critic is None else critic.trunk
         self.value_head = None if critic is None else critic.head
 
@@ -59,4 +62,4 @@ class ValueHead(nn.Module):
         return cls(nn.LayerNorm(width, elementwise_affine=False), linear)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return self.linear(self.norm(hidden))[..., 0].float()
+        return self.linear(self.norm(hidden.float()))[..., 0]

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from onetrunk.errors import is_out_of_memory
 from onetrunk.model.anatomy import Anatomy
 from onetrunk.model.decoding import Decoding
 from onetrunk.model.language_model import LanguageModel, Shortcuts
 from onetrunk.ops.batching import length_mask
-from onetrunk.ops.precision import relative_tolerance
 from onetrunk.types import FrozenStates, Sequences
 
 logger = logging.getLogger(__name__)
@@ -27,21 +27,26 @@ Route = Callable[[LanguageModel], Tensor]
 
 
 class Probe:
-    def __init__(self, model: Any, anatomy: Anatomy) -> None:
+    def __init__(self, model: Any, anatomy: Anatomy, tolerance: float) -> None:
+        self._tolerance = tolerance
         self._model = model
         self._anatomy = anatomy
         self._expected = torch.cat(list(map(self._own_logits, _PROMPTS, _RESPONSES)))
 
+    @property
+    def overflows(self) -> bool:
+        return bool((self._expected.isnan() | self._expected.isposinf()).any())
+
     def passes(self, route: Route, shortcuts: Shortcuts) -> bool:
         try:
             logits = route(LanguageModel(self._model, self._anatomy, shortcuts))
-        except torch.OutOfMemoryError:
-            raise
-        except Exception:  # a model that cannot take a shortcut may fail in any way
+        except Exception as error:  # a model that cannot take a shortcut may fail in any way
+            if is_out_of_memory(error):
+                raise
             logger.debug(f"{shortcuts} failed", exc_info=True)
             return False
         largest = self._expected.nan_to_num(neginf=0).abs().max().item()
-        tolerance = relative_tolerance(logits.device) * largest
+        tolerance = self._tolerance * largest
         return logits.shape == self._expected.shape and torch.allclose(
             logits, self._expected, rtol=0, atol=tolerance
         )

@@ -14,14 +14,17 @@ from transformers import (
 from onetrunk import hub
 from onetrunk.errors import UsageError
 from onetrunk.model.anatomy import calls_inside, stack_of
-from onetrunk.model.classifier import Classifier, probe_ids
+from onetrunk.model.classifier import Classifier, output_layer, probe_ids
 from onetrunk.model.config import ModelConfig
 from onetrunk.model.generator import generator_class
 from onetrunk.model.kernels import use_fast_kernels
-from onetrunk.model.saving import merged_weights, staging
+from onetrunk.model.mixed import mix_precision
+from onetrunk.model.preparing import trains_all
+from onetrunk.model.saving import staging, write_merged
 from onetrunk.model.source import ModelSource
 from onetrunk.model.trainable import add_adapter, has_adapter, top_blocks
 from onetrunk.model.tuning import disable_dropout
+from onetrunk.ops.precision import Numerics
 
 
 class BackboneSource(ModelSource):
@@ -33,61 +36,77 @@ class BackboneSource(ModelSource):
                 f"model.name: transformers has no sequence classifier for {self.config.model_type} "
                 "models, so it could not load the result. Choose another backbone."
             )
+        if settings.quantization and self.adapter:
+            raise UsageError(
+                "model.quantization: an adapter cannot be merged into quantised weights to start a "
+                "reward model. Start from a whole model."
+            )
         # Plain transformers needs a pad token to score a batch, and padding on the left would
         # move the positions of some families.
         self.tokenizer.padding_side = "right"
         if self.tokenizer.pad_token is None:
             self.tokenizer.pad_token = self.tokenizer.eos_token
 
+    @property
+    def loads_as_classifier(self) -> bool:
+        """Otherwise it is a language model with an adapter to merge, or is already loaded."""
+        is_named = isinstance(self.settings.name, str)
+        return is_named and (self.is_stored_classifier or not self.adapter)
+
+
+def prepare_classifier(model: Any, training: ModelConfig | None, numerics: Numerics) -> None:
+    """Without `training`, nothing trains."""
+    disable_dropout(model)
+    if training is None:
+        model.requires_grad_(False)
+    else:
+        _choose_trainable(model, training)
+    mix_precision(model, output_layer(model)[1], numerics)
+    use_fast_kernels(model)
+
 
 class RewardModel:
-    def __init__(self, source: BackboneSource, device: torch.device) -> None:
+    def __init__(self, source: BackboneSource, numerics: Numerics, trains: bool) -> None:
         self.tokenizer = source.tokenizer
-        model, new = _with_one_output(source)
-        self.model = model.to(device)
+        training = source.settings if trains else None
+        model, new = _with_one_output(source, numerics.for_loading(trains_all(training)))
+        self.model = model
         model.config.get_text_config().pad_token_id = self.tokenizer.pad_token_id
         model.config.id2label, model.config.label2id = {0: "reward"}, {"reward": 0}
         model.config.problem_type = "regression"  # so that a pipeline applies no sigmoid
 
-        in_head = hub.head_weights(model)
-        *_, (path, self.output) = (
-            (path, module)
-            for path, module in model.named_modules()
-            if isinstance(module, nn.Linear) and f"{path}.weight" in in_head
-        )
+        path, output = output_layer(model)
+        if output is None:
+            raise UsageError(f"model.name: {type(model).__name__} has no linear output layer.")
+        self.output = output
         if f"{path}.weight" in new:
             nn.init.normal_(self.output.weight, std=(self.output.in_features + 1) ** -0.5)
-        disable_dropout(model)
-        _choose_trainable(model, source.settings)
-        use_fast_kernels(model)
-        self.network = Classifier("model.name", model)
+        prepare_classifier(model, training, numerics)
+        self.network = Classifier("model.name", model, numerics.tolerance)
 
     def save(self, folder: Path) -> None:
         """Adapters are merged, so that transformers alone loads it."""
         with staging(folder) as stage:
-            self.model.save_pretrained(stage, state_dict=merged_weights(self.model))
+            write_merged(self.model, stage)
             self.tokenizer.save_pretrained(stage)
 
 
-def _with_one_output(source: ModelSource) -> tuple[Any, set[str]]:
+def _with_one_output(source: BackboneSource, numerics: Numerics) -> tuple[Any, set[str]]:
     """The classifier, and the names of its new weights."""
-    if isinstance(source.settings.name, str) and (
-        source.is_stored_classifier or not source.adapter
-    ):
+    if source.loads_as_classifier:
         source.config.num_labels = 1
-        model, new = source.load_as(AutoModelForSequenceClassification, any_head=True)
+        model, new = source.load_as(AutoModelForSequenceClassification, numerics, any_head=True)
     else:
-        model, new = source.load_as(generator_class(source.config))
+        model, new = source.load_as(generator_class(source.config), numerics)
     model = model.merge_and_unload() if has_adapter(model) else model
     if type(model).__name__.endswith("ForSequenceClassification") and model.config.num_labels == 1:
         return model, new
     config = deepcopy(model.config)
     config.num_labels = 1
     kind = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)]
-    weights = model.state_dict()
-    return hub.load_weights(
-        source.key, kind, None, any_head=True, config=config, state_dict=weights
-    )
+    options = {"config": config, "state_dict": model.state_dict(), "dtype": numerics.dtype}
+    model, new = hub.load_weights(source.key, kind, None, any_head=True, **options)
+    return model.to(numerics.device), new
 
 
 def _choose_trainable(model: Any, settings: ModelConfig) -> None:

@@ -7,8 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from transformers import GenerationConfig
+from transformers.pytorch_utils import Conv1D
 
+from onetrunk.model.quantized import dense_weight, unquantized_shell
 from onetrunk.model.trainable import has_adapter
 
 BASE_FOLDER = "adapter_base"
@@ -41,7 +44,10 @@ def write_model(model: Any, stage: Path, base_is_stored: bool) -> None:
         return
     if not base_is_stored:
         base = model.get_base_model()
-        _write_weights(base, stage / BASE_FOLDER, state_dict=_without_adapter(base.state_dict()))
+        shell = unquantized_shell(base)
+        shell.generation_config = base.generation_config
+        weights = plain_weights(base, shell, merge=False)
+        _write_weights(shell, stage / BASE_FOLDER, state_dict=weights)
         settings = model.active_peft_config
         settings.base_model_name_or_path = str(stage.parent.absolute() / BASE_FOLDER)
         settings.revision = None
@@ -50,13 +56,26 @@ def write_model(model: Any, stage: Path, base_is_stored: bool) -> None:
 
 
 @torch.no_grad()
-def merged_weights(model: Any) -> dict[str, Any]:
-    """With each adapter added in. The model's own weights stay as they are, bit for bit."""
-    weights = _without_adapter(model.state_dict())
-    for path, module in model.named_modules():
-        for adapter in getattr(module, "lora_A", ()):
-            weights[f"{path}.weight"] = module.weight + module.get_delta_weight(adapter)
+def plain_weights(model: Any, shell: Any, merge: bool) -> dict[str, Tensor]:
+    """Unquantised, with each adapter added in or left out. The model's own stay as they are."""
+    own = _without_adapter(model.state_dict())
+    weights = {name: own[name] for name in shell.state_dict()}
+    for path, plain in shell.named_modules():
+        if isinstance(plain, nn.Linear | Conv1D):
+            layer, weight = model.get_submodule(path), weights[f"{path}.weight"]
+            if not weight.is_floating_point():
+                weight = dense_weight(getattr(layer, "base_layer", layer), plain).cpu()
+            for adapter in getattr(layer, "lora_A", ()) if merge else ():
+                delta = layer.get_delta_weight(adapter).cpu()
+                is_turned = layer.fan_in_fan_out != isinstance(plain, Conv1D)
+                weight = weight.cpu() + (delta.T if is_turned else delta)
+            weights[f"{path}.weight"] = weight
     return weights
+
+
+def write_merged(model: Any, stage: Path) -> None:
+    shell = unquantized_shell(model)
+    shell.save_pretrained(stage, state_dict=plain_weights(model, shell, merge=True))
 
 
 def _write_weights(model: Any, folder: Path, **options: Any) -> None:
@@ -66,6 +85,9 @@ def _write_weights(model: Any, folder: Path, **options: Any) -> None:
         model.save_pretrained(folder, **options)
     finally:
         model.generation_config = defaults
+    # Loading in the frozen weights' precision would round away much of the training.
+    model.config.dtype = torch.float32
+    model.config.save_pretrained(folder)
     defaults.to_json_file(folder / "generation_config.json")
 
 

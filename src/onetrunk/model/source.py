@@ -1,7 +1,7 @@
 """What is known of a model before its weights are loaded, and loading them."""
 
 import json
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -11,9 +11,12 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedTokenizerBase
 from transformers.utils.peft_utils import find_adapter_config_file
 
 from onetrunk import hub
-from onetrunk.errors import UsageError
+from onetrunk.errors import UsageError, require_package
 from onetrunk.model.config import ModelConfig
+from onetrunk.model.quantized import quantization_config
 from onetrunk.model.saving import BASE_FOLDER
+from onetrunk.model.trainable import without_wrapper
+from onetrunk.ops.precision import Numerics
 from onetrunk.types import Ids
 
 _HUB_OPTIONS = ("token", "cache_dir", "local_files_only", "subfolder", "trust_remote_code")
@@ -42,8 +45,13 @@ class ModelSource:
                     **settings.load_kwargs,
                 )
         else:
-            self.config = settings.name.config
+            self.config, self._load_kwargs = settings.name.config, {}
             self.name = self._base_name = settings.name.name_or_path
+        self._require_usable_weights()
+        if isinstance(settings.name, str) and getattr(self.config, "attn_logit_softcapping", None):
+            # SDPA cannot cap attention scores.
+            chosen = settings.load_kwargs.get("attn_implementation", "eager")
+            self.config._attn_implementation = chosen
         self.tokenizer = self._load_tokenizer()
         self._input_vocabulary: int = hub.part_config(self.config, "encoder").vocab_size
 
@@ -70,20 +78,39 @@ class ModelSource:
             return False
         return Path(self._base_name).name != BASE_FOLDER  # that one belongs to another run
 
-    def load_as(self, auto_class: Any, any_head: bool = False) -> tuple[Any, set[str]]:
-        """A model in fp32, inside a peft model if the source is an adapter, and its new weights."""
+    def hollow_as(self, auto_class: Any) -> Any:
+        """The model on the meta device, without any adapter."""
+        config, given = deepcopy(self.config), self.settings.name
+        if self._load_options.get("attn_implementation", config._attn_implementation) == "eager":
+            config._attn_implementation = "eager"
+        else:
+            config._attn_implementation = None  # a GPU's kernels keep about as much as SDPA
+        trust = {"trust_remote_code": self._hub_options.get("trust_remote_code", False)}
+        with torch.device("meta"):
+            if not isinstance(given, str) and hasattr(config, "auto_map"):
+                return type(without_wrapper(given))(config)
+            with hub.loading(self.key, self.name) if isinstance(given, str) else nullcontext():
+                return auto_class.from_config(config, dtype=torch.float32, **trust)
+
+    def load_as(
+        self, auto_class: Any, numerics: Numerics, any_head: bool = False
+    ) -> tuple[Any, set[str]]:
+        """A model on its device, inside a peft model if it is an adapter, and its new weights."""
         if not isinstance(self.settings.name, str):
-            return self.settings.name.to(dtype=torch.float32), set()
-        options = {k: v for k, v in self._load_kwargs.items() if k in self.settings.load_kwargs}
-        if getattr(self.config, "attn_logit_softcapping", None):
-            self.config._attn_implementation = self.settings.load_kwargs.get(
-                "attn_implementation", "eager"
-            )  # SDPA cannot cap attention scores
+            # `to` would round buffers too, such as rotary frequencies. See `mix_precision`.
+            dtype = None if numerics.is_mixed else torch.float32
+            return self.settings.name.to(numerics.device, dtype), set()
+        options: dict[str, Any] = self._load_options | {"dtype": numerics.dtype}
         if self.settings.random_init:
             with hub.loading(self.key, self.name):
-                model = auto_class.from_config(self.config, dtype=torch.float32, **options)
-            return model, set(model.state_dict())
+                model = auto_class.from_config(self.config, **options)
+            return model.to(numerics.device), set(model.state_dict())
         options |= {"config": self.config, "revision": self._revision, **self._hub_options}
+        if numerics.quantization or numerics.device.type != "cpu":
+            options["device_map"] = {"": numerics.device}
+        if numerics.quantization:
+            hollow = self.hollow_as(auto_class)
+            options["quantization_config"] = quantization_config(hollow, numerics)
         model, new = hub.load_weights(
             self.key, auto_class, self._base_name, any_head=any_head, **options
         )
@@ -103,6 +130,20 @@ class ModelSource:
                 options = {"revision": self._revision, **self._file_options}
                 return GenerationConfig.from_pretrained(self._base_name, **options)
         return GenerationConfig.from_model_config(self.config)
+
+    @property
+    def _load_options(self) -> dict[str, Any]:
+        """Those of `load_kwargs` that the config did not take."""
+        return {k: v for k, v in self._load_kwargs.items() if k in self.settings.load_kwargs}
+
+    def _require_usable_weights(self) -> None:
+        if getattr(self.config, "quantization_config", None):
+            raise UsageError(
+                f"{self.key}: {self.name!r} is already quantised. Name the unquantised model, "
+                "and set quantization to nf4 or int8."
+            )
+        if self.settings.quantization:
+            require_package("quantization", "bitsandbytes")
 
     def _follow_adapter(self) -> None:
         found = find_adapter_config_file(self.name, revision=self._revision, **self._file_options)

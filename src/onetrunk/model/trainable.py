@@ -8,6 +8,7 @@ from transformers.pytorch_utils import Conv1D
 from onetrunk.errors import UsageError, suggest
 from onetrunk.model.anatomy import Anatomy
 from onetrunk.model.config import LoraConfig, ModelConfig
+from onetrunk.model.tracing import is_hollow
 
 
 def has_adapter(model: Any) -> bool:
@@ -22,7 +23,6 @@ def without_wrapper(model: Any) -> Any:
 def choose_trainable(model: Any, anatomy: Anatomy, settings: ModelConfig) -> Any:
     """Sets `requires_grad` throughout, and returns the model in the form in which it is saved."""
     inner = without_wrapper(model)
-    _require_usable_adapter(model)
     blocks = inner.get_submodule(anatomy.blocks)
     parts = top_blocks(blocks, settings.top_layers) if settings.top_layers else [inner]
     if settings.lora is None:
@@ -52,7 +52,7 @@ def top_blocks(blocks: nn.ModuleList, count: int) -> list[nn.Module]:
     return list(blocks[-count:])
 
 
-def _require_usable_adapter(model: Any) -> None:
+def require_usable_adapter(model: Any) -> None:
     if has_adapter(model) and model.active_peft_config.is_prompt_learning:
         raise UsageError("model.name: a prompt-learning adapter can be neither merged nor trained.")
     if not has_adapter(model) and any(hasattr(part, "base_layer") for part in model.modules()):
@@ -93,7 +93,7 @@ def add_adapter(
         target_modules=sorted(targets),
         fan_in_fan_out=any(isinstance(layers[path], Conv1D) for path in targets),
     )
-    return peft.get_peft_model(model, config, revision=revision)
+    return peft.get_peft_model(model, config, revision=revision, low_cpu_mem_usage=is_hollow(model))
 
 
 def _require_same_adapter(stored: Any, lora: LoraConfig) -> None:

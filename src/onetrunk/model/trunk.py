@@ -3,23 +3,23 @@
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from onetrunk.model.anatomy import examine
 from onetrunk.model.config import CriticKind
 from onetrunk.model.critic import RewardCritic
 from onetrunk.model.generator import GeneratorSource, generator_class
 from onetrunk.model.language_model import LanguageModel
 from onetrunk.model.network import Critic, Network, ValueHead
+from onetrunk.model.preparing import prepared, trains_all
 from onetrunk.model.saving import staging, write_model
-from onetrunk.model.trainable import choose_trainable, without_wrapper
-from onetrunk.model.tuning import disable_dropout, tune
-from onetrunk.model.twin import trainable_branch
+from onetrunk.model.trainable import without_wrapper
+from onetrunk.model.tuning import tune
+from onetrunk.model.twin import refreshable_snapshot, snapshot, trainable_branch
+from onetrunk.ops.precision import Numerics
 
 logger = logging.getLogger(__name__)
 
@@ -31,21 +31,28 @@ _CRITIC_FILE = Path("critic", "critic.safetensors")
 class Needs:
     """What a method wants beside the policy."""
 
+    trains: bool = True
     reference: bool = False
     mask_policy: bool = False
     critic: CriticKind | RewardCritic | None = None
 
 
 class Trunk:
-    def __init__(self, source: GeneratorSource, needs: Needs, device: torch.device) -> None:
+    def __init__(self, source: GeneratorSource, needs: Needs, numerics: Numerics) -> None:
         self.tokenizer = source.tokenizer
         self._base_is_stored = source.base_is_stored
-        loaded = source.load_as(generator_class(source.config))[0].to(device).eval()
-        anatomy = examine(without_wrapper(loaded))
-        self.model: Any = choose_trainable(loaded, anatomy, source.settings)
-        disable_dropout(self.model)
-        policy, self.fast_paths = tune(without_wrapper(self.model), anatomy, needs.mask_policy)
-        self.network = Network(policy, needs.reference, needs.mask_policy, _critic(policy, needs))
+        training = source.settings if needs.trains else None
+        stored = numerics.for_loading(trains_all(training))
+        loaded, _ = source.load_as(generator_class(source.config), stored)
+        self.model, anatomy = prepared(loaded, training, numerics)
+        inner = without_wrapper(self.model)
+        policy, self.fast_paths = tune(inner, anatomy, numerics, needs.mask_policy)
+        self.network = Network(
+            policy,
+            snapshot(policy, numerics.dtype) if needs.reference else None,
+            refreshable_snapshot(policy, numerics.dtype) if needs.mask_policy else None,
+            _critic(policy, needs, numerics),
+        )
         self._critic_origin = needs.critic.name if isinstance(needs.critic, RewardCritic) else ""
         if needs.critic and source.folder is not None and (source.folder / _CRITIC_FILE).exists():
             self._load_critic(source.folder / _CRITIC_FILE)
@@ -89,9 +96,9 @@ class Trunk:
             parameter.copy_(stored[name])
 
 
-def _critic(policy: LanguageModel, needs: Needs) -> Critic | None:
+def _critic(policy: LanguageModel, needs: Needs, numerics: Numerics) -> Critic | None:
     if isinstance(needs.critic, RewardCritic):
-        return needs.critic.load(policy.device)
+        return needs.critic.load(numerics)
     if needs.critic is None:
         return None
     trunk = trainable_branch(policy) if needs.critic == "separate" else None

@@ -11,7 +11,9 @@ from onetrunk.errors import UsageError
 from onetrunk.model.anatomy import Anatomy
 from onetrunk.model.kernels import use_fast_kernels
 from onetrunk.model.language_model import LanguageModel, Shortcuts
+from onetrunk.model.mixed import overflow
 from onetrunk.model.probe import Probe, Route, decoded, decoded_as_twin, replayed, scored
+from onetrunk.ops.precision import Numerics
 
 logger = logging.getLogger(__name__)
 
@@ -38,10 +40,12 @@ def disable_dropout(model: nn.Module) -> None:
 
 @torch.no_grad()
 def tune(
-    model: Any, anatomy: Anatomy, twin_decodes: bool = False
+    model: Any, anatomy: Anatomy, numerics: Numerics, twin_decodes: bool = False
 ) -> tuple[LanguageModel, dict[str, bool]]:
     """The model with every exact shortcut on, and whether each that applies to it is on."""
-    probe = Probe(model, anatomy)
+    probe = Probe(model, anatomy, numerics.tolerance)
+    if probe.overflows and numerics.precision == "fp16":
+        raise overflow("model.precision", f"{type(model).__name__} overflows")
     use_fast_kernels(model)
     shortcuts = Shortcuts()
     if not probe.passes(scored, shortcuts):
@@ -56,11 +60,10 @@ def tune(
     }
     if not anatomy.encoder:
         options["chunked_prefill"] = (decoded, [True])
-    blocks = model.get_submodule(anatomy.blocks)
-    frozen = next(index for index, block in enumerate([*blocks, model]) if _trains(block))
-    if anatomy.encoder and not _trains(model.get_submodule(anatomy.encoder)):
+    has_frozen_encoder, frozen = frozen_parts(model, anatomy)
+    if has_frozen_encoder:
         options["frozen_encoder"] = (replayed, [True])
-    if frozen and not _trains_below(model, anatomy):
+    if frozen:
         # T5's first block computes the position bias of the others, so it may have to run.
         options["frozen_blocks"] = (replayed, [range(frozen), range(1, frozen)])
         if twin_decodes:
@@ -75,6 +78,16 @@ def tune(
         if exact is None:
             logger.warning(f"{name} is not exact for {type(model).__name__}: {_PLAIN_PATHS[name]}.")
     return LanguageModel(model, anatomy, shortcuts), active
+
+
+def frozen_parts(model: Any, anatomy: Anatomy) -> tuple[bool, int]:
+    """What training would read more than once unchanged: an encoder, and so many lower blocks."""
+    if not _trains(model):
+        return False, 0
+    blocks = model.get_submodule(anatomy.blocks)
+    frozen = next(index for index, block in enumerate([*blocks, model]) if _trains(block))
+    has_frozen_encoder = bool(anatomy.encoder and not _trains(model.get_submodule(anatomy.encoder)))
+    return has_frozen_encoder, 0 if _trains_below(model, anatomy) else frozen
 
 
 def _trains(module: nn.Module) -> bool:

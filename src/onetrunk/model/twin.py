@@ -8,21 +8,19 @@ import torch
 from torch import nn
 
 from onetrunk.model.language_model import LanguageModel
+from onetrunk.model.mixed import product_weights
 
 
-def snapshot(policy: LanguageModel) -> LanguageModel:
+def snapshot(policy: LanguageModel, dtype: torch.dtype) -> LanguageModel:
     """The policy as it is now, frozen. An adapter that still changes nothing is left out."""
-    untrained = {
-        id(module): module.base_layer
-        for module in policy.modules()
-        if _is_untrained_adapter(module)
-    }
-    return _twin(policy, untrained).requires_grad_(False)
+    untrained = [module for module in policy.modules() if _is_untrained_adapter(module)]
+    substitutes = {id(module): module.base_layer for module in untrained}
+    return _twin(policy, _rounded(policy, dtype) | substitutes).requires_grad_(False)
 
 
-def refreshable_snapshot(policy: LanguageModel) -> LanguageModel:
+def refreshable_snapshot(policy: LanguageModel, dtype: torch.dtype) -> LanguageModel:
     """With a place for every weight that trains."""
-    return _twin(policy, {}).requires_grad_(False)
+    return _twin(policy, _rounded(policy, dtype)).requires_grad_(False)
 
 
 @torch.no_grad()
@@ -36,6 +34,15 @@ def trainable_branch(policy: LanguageModel) -> LanguageModel:
     """A copy that trains on its own. It gives states only, so the output layer is not copied."""
     head = policy.model.get_output_embeddings()
     return _twin(policy, {id(head): head})
+
+
+def _rounded(policy: LanguageModel, dtype: torch.dtype) -> dict[int, Any]:
+    """Copies in the precision in which the policy's own products read these weights."""
+    return {
+        id(weight): nn.Parameter(weight.detach().to(dtype))
+        for weight in product_weights(policy)
+        if weight.requires_grad and weight.dtype != dtype
+    }
 
 
 def _twin(policy: LanguageModel, substitutes: dict[int, Any]) -> LanguageModel:

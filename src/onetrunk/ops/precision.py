@@ -1,11 +1,58 @@
-"""How far two routes to the same numbers may differ through rounding alone."""
+"""The numbers in which a model computes, and how far rounding alone can move its results."""
+
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
 import torch
 
-_FP32, _REDUCED = 2e-4, 2e-2
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+Quantization = Literal["nf4", "int8"]
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_TOLERANCES = {"fp32": 2e-4, "tf32": 2e-2, "fp16": 2e-2, "bf16": 6e-2, "int8": 1e-1}
 
 
-def relative_tolerance(device: torch.device) -> float:
-    """A share of the largest value. It allows for TF32 where the user has switched that on."""
-    backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
-    return _REDUCED if backend.matmul.fp32_precision in ("tf32", "bf16") else _FP32
+def has_native_bf16(device: torch.device) -> bool:
+    """A GPU that is only being planned for is taken to be a recent one."""
+    if device.type != "cuda":
+        return False
+    return not torch.cuda.is_available() or torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+@dataclass(frozen=True)
+class Numerics:
+    device: torch.device
+    precision: str = "fp32"  # of matrix products, and of frozen weights unless they are quantised
+    quantization: Quantization | None = None
+
+    @classmethod
+    def of(
+        cls, device: torch.device, precision: Precision, quantization: Quantization | None
+    ) -> Self:
+        if precision == "auto":
+            precision = "bf16" if has_native_bf16(device) else "fp32"
+        return cls(device, precision, quantization)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return _DTYPES[self.precision]
+
+    @property
+    def is_mixed(self) -> bool:
+        return self.precision != "fp32"
+
+    @property
+    def tolerance(self) -> float:
+        """A share of the largest value. It allows for TF32 where the user has switched that on."""
+        if self.quantization == "int8":  # it rounds activations too
+            return _TOLERANCES["int8"]
+        backend = torch.backends.cuda if self.device.type == "cuda" else torch.backends.mkldnn
+        is_reduced = backend.matmul.fp32_precision in ("tf32", "bf16")
+        return max(_TOLERANCES[self.precision], _TOLERANCES["tf32"] * is_reduced)
+
+    def for_loading(self, trains_all: bool) -> Self:
+        """Where nothing is frozen, no weight passes through the low precision."""
+        return replace(self, precision="fp32") if trains_all else self
+
+    def __str__(self) -> str:
+        return f"{self.precision} on {self.quantization}" if self.quantization else self.precision

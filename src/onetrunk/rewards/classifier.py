@@ -2,47 +2,58 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification
 
-from onetrunk import hub
 from onetrunk.data.examples import Notes
 from onetrunk.data.judged import PROMPT_CUT, JudgedEncoder
 from onetrunk.data.stored_format import StoredFormat
 from onetrunk.errors import UsageError, suggest
 from onetrunk.model.classifier import Classifier, readable_length
-from onetrunk.model.kernels import use_fast_kernels
+from onetrunk.model.config import ModelConfig
+from onetrunk.model.footprint import ReaderFootprint
+from onetrunk.model.reward_model import prepare_classifier
+from onetrunk.model.source import ModelSource
+from onetrunk.model.trainable import without_wrapper
+from onetrunk.ops.precision import Numerics, Precision
 from onetrunk.rewards.config import ClassifierRewardConfig
 from onetrunk.rewards.references import require_references
 from onetrunk.rewards.samples import Samples
 from onetrunk.rows.table import Rows, references_of
+from onetrunk.runtime.budget import Budget
+from onetrunk.runtime.hardware import device_named, is_present
+from onetrunk.runtime.job import Rater
+from onetrunk.runtime.offload import Parked
+from onetrunk.types import Ids
 
 logger = logging.getLogger(__name__)
 
 
 class ClassifierReward:
+    """Checked when it is built, and ready after `load`."""
+
     def __init__(
         self,
         key: str,
         config: ClassifierRewardConfig,
         datasets: Sequence[Rows],
         device: torch.device,
-        batch_tokens: int,
     ) -> None:
-        name = hub.model_folder(config.model)
-        with hub.loading(f"{key}.model", name):
-            model_config = AutoConfig.from_pretrained(name)
+        settings = ModelConfig(name=config.model, quantization=config.quantization)
+        self._source = ModelSource(settings, f"{key}.model")
+        model_config, tokenizer = self._source.config, self._source.tokenizer
         self._key = key
-        self._batch_tokens = batch_tokens
-        self._subtracts_reference = config.subtract_reference
+        self._config = config
+        self._policy_device = device
         self._label = _label_index(f"{key}.label", config.label, model_config.id2label)
         self._is_multi_label = model_config.problem_type == "multi_label_classification"
-        tokenizer = hub.load_tokenizer(f"{key}.model", name)
         self._form = form = _text_format(key, config, tokenizer)
-        self._encoder = JudgedEncoder(form, tokenizer, readable_length(model_config, tokenizer))
+        self._context = readable_length(model_config, tokenizer)
+        self._encoder = JudgedEncoder(form, tokenizer, self._context)
         # A prompt that is cut as in training is no news.
         self._noted: Notes = {PROMPT_CUT} if form.max_prompt_tokens else set()
         for rows in datasets:
@@ -52,14 +63,38 @@ class ClassifierReward:
                 )
             if config.subtract_reference:
                 require_references(f"{key}.subtract_reference", rows)
-        model, _ = hub.load_weights(f"{key}.model", AutoModelForSequenceClassification, name)
-        use_fast_kernels(model)
-        self._classifier = Classifier(key, model.to(device).requires_grad_(False))
+
+    def raters(self, precision: Precision) -> list[Rater]:
+        numerics = self._numerics(precision)
+        hollow = self._source.hollow_as(AutoModelForSequenceClassification)
+        footprint = ReaderFootprint(f"{self._key}.precision", hollow, None, numerics)
+        return [Rater(footprint, self._context, numerics.device, not numerics.quantization)]
+
+    def load(self, budget: Budget, precision: Precision) -> None:
+        numerics, device = self._numerics(precision), self._policy_device
+        if not is_present(numerics.device):
+            raise UsageError(f"{self._key}.device: this machine has no {numerics.device}.")
+        model = without_wrapper(
+            self._source.load_as(AutoModelForSequenceClassification, numerics)[0]
+        )
+        prepare_classifier(model, None, numerics)
+        self._classifier = Classifier(self._key, model, numerics.tolerance)
+        self._budget = budget
+        # Quantised weights come with scales of their own, which would stay behind.
+        waits = "rewards" in budget.plan.offload and not numerics.quantization
+        self._weights = Parked(
+            model.parameters() if waits and numerics.device == device else (), device
+        )
+
+    def _numerics(self, precision: Precision) -> Numerics:
+        config = self._config
+        own = device_named(config.device, self._policy_device)
+        return Numerics.of(own, config.precision or precision, config.quantization)
 
     @torch.no_grad()
     def __call__(self, samples: Samples) -> Tensor:
         rows, completions = list(samples.rows), samples.completions
-        if self._subtracts_reference:
+        if self._config.subtract_reference:
             rows, completions = rows * 2, completions + [references_of(row)[0] for row in rows]
         notes: Notes = set()
         texts = [
@@ -70,9 +105,13 @@ class ClassifierReward:
             logger.warning(f"{self._key}: {note.format('some')}, so the rest is not scored.")
         self._noted |= notes
         places = {text: at for at, text in enumerate(dict.fromkeys(texts))}  # each is read once
-        logits = self._classifier.logits([list(text) for text in places], self._batch_tokens)
+        logits = self._budget.attempt("scoring", partial(self._logits, list(map(list, places))))
         scores = self._score(logits)[[places[text] for text in texts]]
-        return torch.sub(*scores.chunk(2)) if self._subtracts_reference else scores
+        return torch.sub(*scores.chunk(2)) if self._config.subtract_reference else scores
+
+    def _logits(self, texts: list[Ids]) -> Tensor:
+        with self._weights.visiting():
+            return self._classifier.logits(texts, self._budget.plan.micro_batch_tokens)
 
     def _score(self, logits: Tensor) -> Tensor:
         if self._label is None:

@@ -1,10 +1,12 @@
 """The entries of the `rewards` section."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Discriminator,
     PlainValidator,
@@ -16,6 +18,7 @@ from pydantic import (
 from onetrunk.errors import UsageError
 from onetrunk.layout import SAVED_MODELS
 from onetrunk.metrics.config import MetricConfig
+from onetrunk.ops.precision import Precision, Quantization
 from onetrunk.section import PathText, Section
 from onetrunk.template import Template
 
@@ -24,6 +27,12 @@ def _function(value: Any) -> str | Callable[..., Any]:
     if callable(value) or (isinstance(value, str) and all(value.rpartition(":"))):
         return value
     raise ValueError("should be written as file.py:function or package.module:function")
+
+
+def _device(name: str) -> str:
+    if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", name):
+        raise ValueError(f"should be cpu, cuda or a GPU such as cuda:1, but is {name!r}")
+    return name
 
 
 def function_entry(entry: Any) -> Any:
@@ -57,6 +66,9 @@ class ClassifierRewardConfig(_Reward):
     label: str | int | None = None
     template: str | None = None
     subtract_reference: bool = False
+    device: Annotated[str, AfterValidator(_device)] | None = None  # the policy's
+    precision: Precision | None = None  # model.precision
+    quantization: Quantization | None = None
 
     @field_validator("template")
     @classmethod

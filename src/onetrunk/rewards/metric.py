@@ -6,10 +6,14 @@ import torch
 
 from onetrunk.metrics.catalogue import build_metric
 from onetrunk.metrics.config import MetricConfig
-from onetrunk.metrics.measurement import Measurement, Texts
+from onetrunk.metrics.measurement import EncoderMetric, Measurement, Texts
+from onetrunk.model.footprint import ReaderFootprint
+from onetrunk.ops.precision import Numerics, Precision
 from onetrunk.rewards.references import require_references
 from onetrunk.rewards.samples import Samples
 from onetrunk.rows.table import Rows, references_of
+from onetrunk.runtime.budget import Budget
+from onetrunk.runtime.job import Rater
 
 
 class MetricReward:
@@ -17,9 +21,20 @@ class MetricReward:
         self, key: str, config: MetricConfig, datasets: Sequence[Rows], device: torch.device
     ) -> None:
         self._config = config
+        self._device = device
         for rows in datasets if config.needs_references else ():
             require_references(key, rows, config.column)
         self._metric = build_metric(key, config, device)
+
+    def raters(self, _precision: Precision) -> list[Rater]:
+        if not isinstance(self._metric, EncoderMetric):
+            return []
+        footprint = ReaderFootprint("", self._metric.hollow(), None, Numerics(self._device))
+        return [Rater(footprint, self._metric.context, self._device, can_move=False)]
+
+    def load(self, _budget: Budget, _precision: Precision) -> None:
+        if isinstance(self._metric, EncoderMetric):
+            self._metric.load()
 
     def measure(self, samples: Samples) -> Measurement:
         config = self._config

@@ -29,7 +29,6 @@ class Scorer:
         configs: Sequence[RewardConfig],
         datasets: Sequence[Rows],
         device: torch.device,
-        batch_tokens: int,
     ) -> None:
         self._device = device
         self._configs = dict(zip(entry_names("rewards", configs), configs, strict=True))
@@ -41,7 +40,12 @@ class Scorer:
             elif isinstance(config, MetricRewardConfig):
                 self._rewards[name] = MetricReward(key, config, datasets, device)
             else:
-                self._rewards[name] = ClassifierReward(key, config, datasets, device, batch_tokens)
+                self._rewards[name] = ClassifierReward(key, config, datasets, device)
+
+    @property
+    def model_users(self) -> list[ClassifierReward | MetricReward]:
+        """Each has to be loaded before it is called."""
+        return [r for r in self._rewards.values() if isinstance(r, ClassifierReward | MetricReward)]
 
     @property
     def names(self) -> list[str]:
@@ -96,4 +100,6 @@ def as_plain(value: Any) -> Any:
     """Tensors, arrays and tuples of any dtype, at any depth, as Python lists and numbers."""
     if hasattr(value, "tolist"):
         value = value.tolist()
+    if isinstance(value, np.floating):  # Python has no long double, so `tolist` leaves those
+        return float(value)
     return [as_plain(item) for item in value] if isinstance(value, list | tuple | range) else value

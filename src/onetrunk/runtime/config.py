@@ -1,16 +1,45 @@
 """The `optimizer` and `memory` sections."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    ByteSize,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PlainValidator,
+    PositiveFloat,
+    PositiveInt,
+    TypeAdapter,
+    ValidationError,
+)
 
 from onetrunk.section import Section
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Schedule = Literal["constant", "linear", "cosine"]
+Idle = Literal["rewards", "reference", "mask_policy", "optimizer"]
+
+_LEAST_SIZE = 2**20
+
+
+def _size(value: Any) -> Any:
+    if value == "auto":
+        return value
+    try:
+        size = int(TypeAdapter(ByteSize).validate_python(value))
+    except (ValidationError, OverflowError):
+        size = 0
+    if size < _LEAST_SIZE:
+        raise ValueError(f"should be auto or a size such as 6GiB or 500MB, but is {value!r:.60}")
+    return size
+
+
+Size = Annotated[int | Literal["auto"], PlainValidator(_size)]
 
 
 class OptimizerConfig(Section):
+    name: Literal["adamw", "adamw_8bit"] = "adamw"
     lr: NonNegativeFloat | None = None  # by the method and the way of training
     value_head_lr_scale: NonNegativeFloat = 10.0
     betas: tuple[Decay, Decay] = (0.9, 0.95)
@@ -24,7 +53,11 @@ class OptimizerConfig(Section):
 class MemoryConfig(Section):
     """How work is split. None of it changes the result beyond rounding."""
 
+    limit: Size = "auto"
+    host_limit: Size = "auto"
     sampling_tokens: PositiveInt | Literal["auto"] = "auto"
     micro_batch_tokens: PositiveInt | Literal["auto"] = "auto"
     head_tokens: PositiveInt | Literal["auto"] = "auto"
     cache_frozen: bool | Literal["auto"] = "auto"
+    checkpointing: bool | Literal["auto"] = "auto"
+    offload: list[Idle] | Literal["auto"] = "auto"

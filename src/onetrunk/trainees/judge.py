@@ -2,20 +2,24 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
+from transformers import AutoModelForSequenceClassification
 
 from onetrunk.data.config import TextFormat
 from onetrunk.data.judged import PairEncoder
 from onetrunk.model.centring import centred_weights, using
 from onetrunk.model.classifier import Classifying, readable_length
+from onetrunk.model.config import ModelConfig
+from onetrunk.model.footprint import ReaderFootprint
 from onetrunk.model.reward_model import BackboneSource, RewardModel
+from onetrunk.ops.precision import Numerics
+from onetrunk.runtime.budget import Budget
 from onetrunk.runtime.config import OptimizerConfig
 from onetrunk.runtime.engine import Engine
-from onetrunk.runtime.memory import Plan, keep_freed_memory
 from onetrunk.types import PerSequence, Text
 
 
@@ -24,19 +28,26 @@ def pair_encoder(source: BackboneSource, form: TextFormat, *, keep_ties: bool) -
     return PairEncoder(form, source.tokenizer, context, source.check_ids, keep_ties)
 
 
+def judge_footprint(
+    source: BackboneSource, training: ModelConfig | None, numerics: Numerics
+) -> ReaderFootprint:
+    hollow = source.hollow_as(AutoModelForSequenceClassification)
+    return ReaderFootprint("model.precision", hollow, training, numerics)
+
+
 class Judge:
     def __init__(
         self,
         source: BackboneSource,
         optimizer: OptimizerConfig,
-        plan: Plan,
-        device: torch.device,
+        budget: Budget,
     ) -> None:
-        self._reward_model = RewardModel(source, device)
-        keep_freed_memory(device)
+        job = budget.forecast.job
+        self.numerics = job.model.numerics
+        self._reward_model = RewardModel(source, self.numerics, trains=job.batch is not None)
         self.network = self._reward_model.network
-        self.engine = Engine(self.network, optimizer)
-        self.plan = plan
+        self.engine = Engine(self.network, optimizer, self.numerics, budget)
+        self.budget = budget
         self.model: Any = self._reward_model.model
         self.tokenizer = source.tokenizer
         self.fast_paths: dict[str, bool] = {}
@@ -46,7 +57,8 @@ class Judge:
 
     def centring(self, texts: Sequence[Text]) -> dict[str, Tensor]:
         """The output weights under which these texts average 0."""
-        return centred_weights(self._reward_model.output, lambda: self._outputs(texts))
+        score = partial(self.budget.attempt, "scoring", partial(self._outputs, texts))
+        return centred_weights(self._reward_model.output, score)
 
     @contextmanager
     def centred(self, centring: dict[str, Tensor]) -> Iterator[None]:
@@ -58,4 +70,4 @@ class Judge:
 
     def _outputs(self, texts: Sequence[Text]) -> Tensor:
         ids = [text.prompt for text in texts]
-        return self.engine.forward(Classifying(ids, self.plan.micro_batch_tokens))
+        return self.engine.forward(Classifying(ids, self.budget.plan.micro_batch_tokens))

@@ -1,8 +1,9 @@
 """A language model that can sample, search and score."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -13,14 +14,20 @@ from onetrunk.decode.sampler import Sampler
 from onetrunk.decode.text import ResponseReader
 from onetrunk.errors import UsageError
 from onetrunk.model.generator import GeneratorSource
-from onetrunk.model.passes import Scoring
+from onetrunk.model.mixed import keeping_casts
+from onetrunk.model.passes import Scoring, Values
+from onetrunk.model.root import Forward
 from onetrunk.model.trunk import Needs, Trunk
 from onetrunk.model.twin import refresh
 from onetrunk.ops.batching import coordinates, token_batches
+from onetrunk.runtime.budget import Budget
 from onetrunk.runtime.config import OptimizerConfig
 from onetrunk.runtime.engine import Engine
-from onetrunk.runtime.memory import Plan, keep_freed_memory
-from onetrunk.types import Ids, Mask, PerToken, Prompt, Rollouts, Sequences, Text
+from onetrunk.runtime.job import Sampling, Texts
+from onetrunk.runtime.offload import Parked, own_weights
+from onetrunk.types import Extent, Ids, Mask, PerToken, Prompt, Rollouts, Sequences, Text
+
+Result = TypeVar("Result")
 
 
 def check_stop_ids(key: str, generation: GenerationConfig, source: GeneratorSource) -> None:
@@ -28,29 +35,53 @@ def check_stop_ids(key: str, generation: GenerationConfig, source: GeneratorSour
         raise UsageError(f"{key}.stop_ids: the model's ids end at {source.vocabulary - 1}.")
 
 
+def sampling_of(
+    rows: int,
+    prompts: Extent,
+    generation: GenerationConfig,
+    mask: MaskConfig | None,
+    vocabulary: int,
+) -> Sampling:
+    """What the planner needs to know of responding to so many prompts at a time."""
+    extent = prompts.continued(generation.min_new_tokens, generation.max_new_tokens)
+    codec = Restrictions(generation, [0], vocabulary, mask).codec
+    one_set = codec.pack(torch.ones(1, vocabulary, dtype=torch.bool)).nbytes if codec else 0
+    return Sampling(
+        Texts(rows * generation.beams, extent, generation.beams),
+        masked=mask is not None,
+        sorts=bool(generation.top_p or (mask and mask.top_p)),
+        set_bytes=one_set if generation.beams == 1 else 0,
+    )
+
+
 class Policy:
     def __init__(
-        self,
-        source: GeneratorSource,
-        needs: Needs,
-        optimizer: OptimizerConfig,
-        plan: Plan,
-        device: torch.device,
+        self, source: GeneratorSource, needs: Needs, optimizer: OptimizerConfig, budget: Budget
     ) -> None:
+        self.numerics = budget.forecast.job.model.numerics
+        self.device = self.numerics.device
         self._source = source
-        self._trunk = Trunk(source, needs, device)
-        keep_freed_memory(device)
-        self.network = self._trunk.network
-        self.engine = Engine(self.network, optimizer)
-        self.plan = plan
-        self.device = device
+        self._trunk = Trunk(source, needs, self.numerics)
+        self.network = network = self._trunk.network
+        self.engine = Engine(network, optimizer, self.numerics, budget)
+        self.budget = budget
         self.model: Any = self._trunk.model
         self.tokenizer = source.tokenizer
+        self._reference, self._mask_policy = (
+            Parked(
+                own_weights(twin if part in budget.plan.offload else None, network.policy),
+                self.device,
+            )
+            for part, twin in (
+                ("reference", network.reference),
+                ("mask_policy", network.mask_policy),
+            )
+        )
 
     @property
     def fast_paths(self) -> dict[str, bool]:
         return {
-            name: exact and (self.plan.cache_frozen or not name.startswith("frozen"))
+            name: exact and (self.budget.plan.cache_frozen or not name.startswith("frozen"))
             for name, exact in self._trunk.fast_paths.items()
         }
 
@@ -67,45 +98,22 @@ class Policy:
         generation: GenerationConfig,
         mask: MaskConfig | None = None,
     ) -> Rollouts:
-        plan, reader = self.plan, self.reader(generation)
-        sampler = Sampler(
-            self.engine.forward,
-            generation,
-            reader,
-            self._restrictions(generation, reader, mask),
-            plan.sampling_tokens,
-            plan.micro_batch_tokens,
-            self.device,
-        )
-        return sampler(prompts, keys, plan.cache_frozen)
+        def work() -> Rollouts:
+            sampler = Sampler(*self._decoder_parts(generation, mask), self.device)
+            return sampler(prompts, keys, self.budget.plan.cache_frozen)
 
-    def refresh_mask_policy(self) -> None:
-        assert self.network.mask_policy is not None
-        refresh(self.network.mask_policy, self.network.policy)
-
-    def _restrictions(
-        self, generation: GenerationConfig, reader: ResponseReader, mask: MaskConfig | None
-    ) -> Restrictions:
-        return Restrictions(
-            generation,
-            reader.stop_ids,
-            self._source.vocabulary,
-            mask,
-            self.tokenizer.all_special_ids,
-        )
+        return self._decode(work, mask)
 
     def search(
         self, prompts: Sequence[Ids], generation: GenerationConfig, mask: MaskConfig | None = None
     ) -> list[Ids]:
-        reader = self.reader(generation)
-        budgets = self.plan.sampling_tokens, self.plan.micro_batch_tokens
-        return BeamSearch(
-            self.engine.forward,
-            generation,
-            reader,
-            self._restrictions(generation, reader, mask),
-            *budgets,
-        )(prompts)
+        return self._decode(
+            lambda: BeamSearch(*self._decoder_parts(generation, mask))(prompts), mask
+        )
+
+    def refresh_mask_policy(self) -> None:
+        assert self.network.mask_policy is not None
+        refresh(self.network.mask_policy, self.network.policy)
 
     def logprobs(self, texts: Sequence[Text]) -> tuple[PerToken, Mask]:
         """Of one micro-batch of given responses."""
@@ -114,17 +122,59 @@ class Policy:
         mask = torch.zeros(shape, dtype=torch.bool, device=self.device)
         sequences = Sequences(prompts, responses, mask, given=given)
         mask[coordinates(sequences.slots, self.device)] = True
-        return self.engine.forward(Scoring(sequences, 1.0, self.plan.head_tokens)).logprobs, mask
+        work = Scoring(sequences, 1.0, self.budget.plan.head_tokens)
+        return self.engine.forward(work).logprobs, mask
 
-    @torch.no_grad()
     def reference_logprobs(self, sequences: Sequences, temperature: float) -> PerToken:
-        logprobs = torch.zeros(sequences.mask.shape, device=self.device)
-        for rows in token_batches(sequences.lengths, self.plan.micro_batch_tokens):
-            work = Scoring(
-                sequences.select(rows), temperature, self.plan.head_tokens, reference=True
-            )
-            logprobs[rows] = self.engine.forward(work).logprobs
-        return logprobs
+        def of(part: Sequences) -> PerToken:
+            work = Scoring(part, temperature, self.budget.plan.head_tokens, reference=True)
+            return self.engine.forward(work).logprobs
+
+        return self._in_micro_batches(of, sequences, self._reference.visiting)
+
+    def values(self, sequences: Sequences) -> PerToken:
+        """A separate critic's."""
+        return self._in_micro_batches(lambda part: self.engine.forward(Values(part)), sequences)
 
     def save(self, folder: Path) -> None:
         self._trunk.save(folder)
+
+    def _decoder_parts(
+        self, generation: GenerationConfig, mask: MaskConfig | None
+    ) -> tuple[Forward, GenerationConfig, ResponseReader, Restrictions, int, int]:
+        plan, reader = self.budget.plan, self.reader(generation)
+        restrictions = Restrictions(
+            generation,
+            reader.stop_ids,
+            self._source.vocabulary,
+            mask,
+            self.tokenizer.all_special_ids,
+        )
+        sizes = plan.sampling_tokens, plan.micro_batch_tokens
+        return self.engine.forward, generation, reader, restrictions, *sizes
+
+    def _decode(self, work: Callable[[], Result], mask: MaskConfig | None) -> Result:
+        def whole() -> Result:
+            with (
+                self._mask_policy.visiting() if mask else nullcontext(),
+                keeping_casts(self.numerics),
+            ):
+                return work()
+
+        return self.budget.attempt("sampling", whole)
+
+    @torch.no_grad()
+    def _in_micro_batches(
+        self,
+        of: Callable[[Sequences], PerToken],
+        sequences: Sequences,
+        within: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> PerToken:
+        def whole() -> PerToken:
+            result = torch.zeros(sequences.mask.shape, device=self.device)
+            with within():
+                for rows in token_batches(sequences.lengths, self.budget.plan.micro_batch_tokens):
+                    result[rows] = of(sequences.select(rows))
+            return result
+
+        return self.budget.attempt("scoring", whole)

@@ -4,15 +4,15 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import partial
 from statistics import fmean
 
 import torch
 
 from onetrunk.methods.base import Experience, OnlineMethod, Targets
-from onetrunk.model.passes import Scoring, Values
+from onetrunk.model.passes import Scoring
 from onetrunk.ops.batching import token_batches
 from onetrunk.ops.estimates import masked, sequence_kl
-from onetrunk.ops.precision import relative_tolerance
 from onetrunk.trainees.policy import Policy
 from onetrunk.training.gradient import Gradient
 from onetrunk.types import Metrics, Rollouts, Scores, Sequences
@@ -26,7 +26,7 @@ class Learner:
     def __init__(self, policy: Policy, method: OnlineMethod, temperature: float) -> None:
         self._policy = policy
         self._engine = policy.engine
-        self._plan = policy.plan
+        self._budget = policy.budget
         self._method = method
         self._temperature = temperature
         self._warned_of_gap = False
@@ -37,9 +37,7 @@ class Learner:
         sequences, values = rollouts.sequences, rollouts.values
         reference = self._policy.reference_logprobs(sequences, self._temperature)
         if values is None:
-            values = torch.zeros_like(reference)
-            for rows in token_batches(sequences.lengths, self._plan.micro_batch_tokens):
-                values[rows] = self._engine.forward(Values(sequences.select(rows)))
+            values = self._policy.values(sequences)
         kl = sequence_kl(rollouts, reference).mean().item()
         return Experience(rollouts, scores, reference, values, kl)
 
@@ -49,7 +47,9 @@ class Learner:
         history: defaultdict[str, list[float]] = defaultdict(list)
         updates = skipped = 0
         for batch in batches:
-            logged = self._accumulate(experience.rollouts, targets, batch)
+            logged = self._engine.gather(
+                partial(self._accumulate, experience.rollouts, targets, batch)
+            )
             metrics.setdefault("sampler_gap", logged.pop("sampler_gap"))  # before any update
             if self._method.should_stop(logged):
                 self._engine.discard_gradient()
@@ -61,7 +61,7 @@ class Learner:
             updates += 1
             for name, value in logged.items():
                 history[name].append(value)
-        self._check_gap(metrics["sampler_gap"], experience.values.device)
+        self._check_gap(metrics["sampler_gap"])
         if skipped:
             logger.warning(f"Skipped {skipped} updates whose gradient was not finite.")
         means = {name: fmean(values) for name, values in history.items()}
@@ -73,7 +73,9 @@ class Learner:
         gradient = Gradient(self._engine, self._method.divisor(rollouts.mask[batch]))
         lengths = rollouts.sequences.lengths
         gaps = []
-        for part in token_batches([lengths[row] for row in batch], self._plan.micro_batch_tokens):
+        for part in token_batches(
+            [lengths[row] for row in batch], self._budget.plan.micro_batch_tokens
+        ):
             rows = [batch[at] for at in part]
             sequences = rollouts.sequences.select(rows)
             outputs = self._engine.forward(self._scoring(sequences))
@@ -83,8 +85,8 @@ class Learner:
             gaps.append(masked(gap, sequences.mask).abs().max())
         return gradient.means() | {"sampler_gap": torch.stack(gaps).max().item()}
 
-    def _check_gap(self, gap: float, device: torch.device) -> None:
-        if gap > _LOGIT_SIZE * relative_tolerance(device) and not self._warned_of_gap:
+    def _check_gap(self, gap: float) -> None:
+        if gap > _LOGIT_SIZE * self._policy.numerics.tolerance and not self._warned_of_gap:
             self._warned_of_gap = True
             logger.warning(
                 f"Sampled and recomputed log-probs differ by {gap:.2g}, so training is off-policy. "
@@ -94,4 +96,4 @@ class Learner:
 
     def _scoring(self, sequences: Sequences) -> Scoring:
         wanted = {"entropy": self._method.needs_entropy, "values": True}
-        return Scoring(sequences, self._temperature, self._plan.head_tokens, **wanted)
+        return Scoring(sequences, self._temperature, self._budget.plan.head_tokens, **wanted)

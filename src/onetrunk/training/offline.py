@@ -9,8 +9,10 @@ from onetrunk.data.order import rows_for_step
 from onetrunk.data.store import TokenTable
 from onetrunk.methods.base import OfflineMethod
 from onetrunk.ops.batching import token_batches
+from onetrunk.runtime.job import Texts
 from onetrunk.training.base import Step, Training
 from onetrunk.training.gradient import Gradient
+from onetrunk.types import Example, Metrics
 
 logger = logging.getLogger(__name__)
 
@@ -26,19 +28,29 @@ class OfflineTraining(Training):
             min(run.steps, by_epochs) if run.steps and run.epochs else run.steps or by_epochs
         )
 
-    @torch.enable_grad()
+    def _batch(self) -> Texts:
+        examples = self._examples
+        size = min(self.config.method.batch_size, len(examples))
+        piece = len(self._method.pieces([examples[0]])[0])
+        return Texts(size * examples.most_texts, examples.extent, piece)
+
     def advance(self) -> Step:
         config, step, lr = self.config, self.step + 1, self._next_lr()
         rows = rows_for_step(len(self._examples), config.method.batch_size, config.run.seed, step)
         batch = [self._examples[row] for row in rows]
-        pieces = self._method.pieces(batch)
-        gradient = Gradient(self.trainee.engine, self._method.divisor(batch))
-        sizes = [len(piece) * max(text.length for text in piece) for piece in pieces]
-        for part in token_batches(sizes, self.trainee.plan.micro_batch_tokens):
-            gradient.add(self._method.terms(self.trainee, [pieces[at] for at in part]))
-        metrics = {"step": step, **gradient.means(), "grad_norm": self.trainee.engine.step(lr)}
+        logged = self.trainee.engine.gather(lambda: self._accumulate(batch))
+        metrics = {"step": step, **logged, "grad_norm": self.trainee.engine.step(lr)}
         if not math.isfinite(metrics["grad_norm"]):
             logger.warning(f"Skipped the update of step {step}, whose gradient was not finite.")
         self.step = step
         metrics |= {"lr": lr, "epoch": step / self._steps_an_epoch}
         return Step(metrics, sum(text.length for example in batch for text in example), [])
+
+    @torch.enable_grad()
+    def _accumulate(self, batch: list[Example]) -> Metrics:
+        pieces = self._method.pieces(batch)
+        gradient = Gradient(self.trainee.engine, self._method.divisor(batch))
+        sizes = [len(piece) * max(text.length for text in piece) for piece in pieces]
+        for part in token_batches(sizes, self.trainee.budget.plan.micro_batch_tokens):
+            gradient.add(self._method.terms(self.trainee, [pieces[at] for at in part]))
+        return gradient.means()

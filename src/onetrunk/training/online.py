@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from transformers import set_seed
+import torch
 
 from onetrunk.config.schema import Config
 from onetrunk.data.examples import tokenised
@@ -14,15 +14,19 @@ from onetrunk.evaluation.panel import Panel
 from onetrunk.evaluation.policies import PolicyEvaluator
 from onetrunk.evaluation.result import Evaluation
 from onetrunk.methods.ppo import ProximalConfig
+from onetrunk.model.config import ModelConfig
 from onetrunk.model.critic import RewardCritic
+from onetrunk.model.footprint import GeneratorFootprint
 from onetrunk.model.generator import GeneratorSource
+from onetrunk.model.trainable import has_adapter
 from onetrunk.model.trunk import Needs
 from onetrunk.ops.randomness import Stream, sequence_keys
 from onetrunk.rewards.samples import Samples
 from onetrunk.rewards.scorer import Scorer
 from onetrunk.rows.reading import read_rows
-from onetrunk.runtime.memory import make_plan
-from onetrunk.trainees.policy import Policy, check_stop_ids
+from onetrunk.runtime.budget import Budget
+from onetrunk.runtime.job import Job, Texts
+from onetrunk.trainees.policy import Policy, check_stop_ids, sampling_of
 from onetrunk.training.base import Step, Training
 from onetrunk.training.learner import Learner
 from onetrunk.training.summary import readable, summarised
@@ -35,29 +39,28 @@ _SAMPLES_A_STEP = 4
 class OnlineTraining(Training):
     trainee: Policy
 
-    def __init__(self, config: Config, method: ProximalConfig) -> None:
-        super().__init__(config)
+    def __init__(self, config: Config, method: ProximalConfig, device: torch.device) -> None:
+        super().__init__(config, device)
         self._method = method
         self.steps = config.run.steps or _DEFAULT_STEPS
-        data, generation, device = config.data, config.generation, self.device
+        data, generation = config.data, config.generation
 
         self._rows, held_out = self._read("prompts")
-        source = GeneratorSource(config.model)
+        self._source = source = GeneratorSource(config.model)
         self._record_format(self._rows, source)
         check_stop_ids("generation", generation, source)
         mask = method.token_mask
         self._mask = mask = mask if mask and mask.excludes_any(source.vocabulary) else None
-        critic = method.critic_from and RewardCritic(method.critic_from, source)
+        self._critic = RewardCritic(method.critic_from, source) if method.critic_from else None
         self._encoder = PromptEncoder(data, source, generation.max_new_tokens)
         self._prompts = tokenised(self._rows, self._encoder, data.cache)
-        longest = self._prompts.longest_part
-        if critic:
-            critic.check(Text([0] * longest, [], []), generation.max_new_tokens)
-        frozen_bytes = method.rollouts * source.state_bytes(longest + generation.max_new_tokens)
-        plan = make_plan(config.memory, device, frozen_bytes)
+        if self._critic:
+            longest = Text([0] * self._prompts.extent.prompt, [], [])
+            self._critic.check(longest, generation.max_new_tokens)
 
         datasets = [self._rows] if held_out is None else [self._rows, held_out]
-        self._scorer = Scorer(config.rewards, datasets, device, plan.micro_batch_tokens)
+        self._scorer = Scorer(config.rewards, datasets, device)
+        self._model_users = self._scorer.model_users
         if held_out is not None:
             panel = Panel(config.evaluation.metrics, self._scorer, held_out, device)
             self._evaluator = PolicyEvaluator(
@@ -70,11 +73,39 @@ class OnlineTraining(Training):
                 mask=mask if mask and mask.in_evaluation else None,
             )
             self.best = Best(config.evaluation, panel.figures)
+            self._model_users = panel.model_users
 
-        set_seed(config.run.seed)
-        needs = Needs(reference=True, mask_policy=mask is not None, critic=critic or method.critic)
-        self.trainee = Policy(source, needs, config.optimizer, plan, device)
-        self._learner = Learner(self.trainee, method.build(), generation.temperature)
+    def _job(self, model: ModelConfig) -> Job:
+        method, source, numerics = self._method, self._source, model.numerics(self.device)
+        policy = GeneratorFootprint(source, model, numerics)
+        critic = policy if method.critic == "separate" else None
+        if self._critic:
+            critic = GeneratorFootprint(self._critic.source, model, numerics)
+        rollouts = sampling_of(
+            method.rollouts,
+            self._prompts.extent,
+            self.config.generation,
+            self._mask,
+            source.vocabulary,
+        )
+        has_trained_adapter = source.adapter or has_adapter(model.name)
+        job = Job(
+            policy,
+            Texts(method.batch_size, rollouts.texts.extent),
+            rollouts,
+            reference=policy.weights.snapshot if has_trained_adapter or not model.lora else 0,
+            mask_policy=policy.weights.snapshot if self._mask else 0,
+            critic=critic,
+            entropy=method.build().needs_entropy,
+        )
+        return job if self.best is None else self._evaluator.added_to(job)
+
+    def _load(self, budget: Budget) -> None:
+        config, method = self.config, self._method
+        critic = self._critic or method.critic
+        needs = Needs(reference=True, mask_policy=self._mask is not None, critic=critic)
+        self.trainee = Policy(self._source, needs, config.optimizer, budget)
+        self._learner = Learner(self.trainee, method.build(), config.generation.temperature)
 
     def advance(self) -> Step:
         rollouts = self.generate(None)

@@ -3,8 +3,8 @@
 from contextlib import AbstractContextManager
 from pathlib import Path
 
+import torch
 from torch import Tensor
-from transformers import set_seed
 
 from onetrunk.config.schema import Config
 from onetrunk.data.examples import tokenised
@@ -12,10 +12,12 @@ from onetrunk.evaluation.best import Best
 from onetrunk.evaluation.judges import FIGURES, JudgeEvaluator
 from onetrunk.evaluation.result import Evaluation
 from onetrunk.methods.reward import RewardModelling, RewardModellingConfig
+from onetrunk.model.config import ModelConfig
 from onetrunk.model.reward_model import BackboneSource
 from onetrunk.ops.randomness import Stream, permutation
-from onetrunk.runtime.memory import make_plan
-from onetrunk.trainees.judge import Judge, pair_encoder
+from onetrunk.runtime.budget import Budget
+from onetrunk.runtime.job import Job
+from onetrunk.trainees.judge import Judge, judge_footprint, pair_encoder
 from onetrunk.training.offline import OfflineTraining
 
 _SIDES = {"chosen": 1, "both": 2, "none": 0}
@@ -24,11 +26,11 @@ _SIDES = {"chosen": 1, "both": 2, "none": 0}
 class RewardTraining(OfflineTraining):
     trainee: Judge
 
-    def __init__(self, config: Config, method: RewardModellingConfig) -> None:
-        super().__init__(config)
+    def __init__(self, config: Config, method: RewardModellingConfig, device: torch.device) -> None:
+        super().__init__(config, device)
         data = config.data
         rows, held_out = self._read("pairs")
-        source = BackboneSource(config.model)
+        self._source = source = BackboneSource(config.model)
         self._record_format(rows, source)
         pairs = tokenised(rows, pair_encoder(source, data, keep_ties=False), data.cache)
         self._learn_from(pairs, RewardModelling())
@@ -39,9 +41,13 @@ class RewardTraining(OfflineTraining):
             self._evaluator = JudgeEvaluator(held_out, source, data, data.cache)
             self.best = Best(config.evaluation, list(FIGURES))
 
-        set_seed(config.run.seed)
-        plan = make_plan(config.memory, self.device)
-        self.trainee = Judge(source, config.optimizer, plan, self.device)
+    def _job(self, model: ModelConfig) -> Job:
+        footprint = judge_footprint(self._source, model, model.numerics(self.device))
+        job = Job(footprint, self._batch(), saves_merged=True)
+        return job if self.best is None else self._evaluator.added_to(job)
+
+    def _load(self, budget: Budget) -> None:
+        self.trainee = Judge(self._source, self.config.optimizer, budget)
 
     def evaluate(self) -> Evaluation:
         with self._centred():

@@ -1,19 +1,35 @@
 """The kind of training that a config asks for."""
 
+import torch
+
 from onetrunk.config.schema import Config
 from onetrunk.methods.reward import RewardModellingConfig
 from onetrunk.methods.sft import SFTConfig
+from onetrunk.runtime.budget import Budget
+from onetrunk.runtime.hardware import default_device, device_named
+from onetrunk.runtime.verdict import Verdict
 from onetrunk.training.base import Training
+from onetrunk.training.fitting import fitted
 from onetrunk.training.online import OnlineTraining
 from onetrunk.training.reward import RewardTraining
 from onetrunk.training.supervised import SupervisedTraining
 
 
-def start_training(config: Config) -> Training:
+def _prepared(config: Config, device: torch.device) -> Training:
     match config.method:
         case SFTConfig():
-            return SupervisedTraining(config)
+            return SupervisedTraining(config, device)
         case RewardModellingConfig() as method:
-            return RewardTraining(config, method)
+            return RewardTraining(config, method, device)
         case method:
-            return OnlineTraining(config, method)
+            return OnlineTraining(config, method, device)
+
+
+def plan_training(config: Config, device: str | None, processes: int) -> Verdict:
+    return fitted(_prepared(config, device_named(device, default_device())), processes)
+
+
+def start_training(config: Config) -> Training:
+    training = _prepared(config, default_device())
+    training.load(Budget(fitted(training).required()))
+    return training

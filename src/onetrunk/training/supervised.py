@@ -1,8 +1,6 @@
 """Supervised fine-tuning of a policy."""
 
-from dataclasses import replace
-
-from transformers import set_seed
+import torch
 
 from onetrunk.config.schema import Config
 from onetrunk.data.demonstrations import DemonstrationEncoder
@@ -12,10 +10,13 @@ from onetrunk.evaluation.panel import Panel
 from onetrunk.evaluation.policies import PolicyEvaluator
 from onetrunk.evaluation.result import Evaluation
 from onetrunk.methods.sft import SFT
+from onetrunk.model.config import ModelConfig
+from onetrunk.model.footprint import GeneratorFootprint
 from onetrunk.model.generator import GeneratorSource
 from onetrunk.model.trunk import Needs
 from onetrunk.rewards.scorer import Scorer
-from onetrunk.runtime.memory import make_plan
+from onetrunk.runtime.budget import Budget
+from onetrunk.runtime.job import Job
 from onetrunk.trainees.policy import Policy
 from onetrunk.training.offline import OfflineTraining
 
@@ -23,19 +24,16 @@ from onetrunk.training.offline import OfflineTraining
 class SupervisedTraining(OfflineTraining):
     trainee: Policy
 
-    def __init__(self, config: Config) -> None:
-        super().__init__(config)
-        data, device = config.data, self.device
+    def __init__(self, config: Config, device: torch.device) -> None:
+        super().__init__(config, device)
+        data = config.data
         rows, held_out = self._read("demonstrations")
-        source = GeneratorSource(config.model)
+        self._source = source = GeneratorSource(config.model)
         self._record_format(rows, source)
         self._learn_from(tokenised(rows, DemonstrationEncoder(data, source), data.cache), SFT())
-        plan = replace(make_plan(config.memory, device), cache_frozen=False)  # none is read twice
 
         if held_out is not None:
-            scorer = None
-            if config.rewards:
-                scorer = Scorer(config.rewards, [held_out], device, plan.micro_batch_tokens)
+            scorer = Scorer(config.rewards, [held_out], device) if config.rewards else None
             panel = Panel(config.evaluation.metrics, scorer, held_out, device)
             generation = config.evaluation_generation
             self._evaluator = PolicyEvaluator(
@@ -49,9 +47,16 @@ class SupervisedTraining(OfflineTraining):
                 samples=config.is_set("evaluation.generation"),
             )
             self.best = Best(config.evaluation, [*panel.figures, "loss"])
+            self._model_users = panel.model_users
 
-        set_seed(config.run.seed)
-        self.trainee = Policy(source, Needs(), config.optimizer, plan, device)
+    def _job(self, model: ModelConfig) -> Job:
+        job = Job(
+            GeneratorFootprint(self._source, model, model.numerics(self.device)), self._batch()
+        )
+        return job if self.best is None else self._evaluator.added_to(job)
+
+    def _load(self, budget: Budget) -> None:
+        self.trainee = Policy(self._source, Needs(), self.config.optimizer, budget)
 
     def evaluate(self) -> Evaluation:
         return self._evaluator(self.trainee)

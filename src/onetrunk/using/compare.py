@@ -24,16 +24,16 @@ from onetrunk.rewards.scorer import Scorer
 from onetrunk.rows.reading import Purpose, read_rows
 from onetrunk.rows.table import Rows, references_of
 from onetrunk.runtime.config import OptimizerConfig
-from onetrunk.runtime.engine import default_device
-from onetrunk.runtime.memory import make_plan
-from onetrunk.trainees.judge import Judge
+from onetrunk.runtime.hardware import default_device, release_unused
+from onetrunk.runtime.job import Job
+from onetrunk.trainees.judge import Judge, judge_footprint
 from onetrunk.using import settings
-from onetrunk.using.generate import loaded_policy
+from onetrunk.using.loading import budget_for, loaded_policy, policy_job
 from onetrunk.using.settings import Use
 
 _PAIR_KEYS = (
     *(key for key in settings.EVALUATING_KEYS if key.startswith(("data.", "model."))),
-    *("memory.micro_batch_tokens", "evaluation.max_rows"),
+    *("memory.limit", "memory.host_limit", "memory.micro_batch_tokens", "evaluation.max_rows"),
 )
 
 
@@ -79,17 +79,24 @@ def _of_policies(uses: list[Use]) -> list[Evaluation]:
         names = ("rouge1", "rouge2", "rougeL") if all(references) else ("repetition", "distinct2")
         metrics = [MetricConfig(metric=name) for name in names]
     sources = [GeneratorSource(use.model, "MODEL") for use in uses]
-    batch_tokens = make_plan(first.memory, device).micro_batch_tokens
-    scorer = Scorer(first.rewards, [rows], device, batch_tokens) if first.rewards else None
+    scorer = Scorer(first.rewards, [rows], device) if first.rewards else None
     panel = Panel(metrics, scorer, rows, device)
     evaluators = [
         PolicyEvaluator(rows, panel, source, use.data, generation, use.run.seed)
         for source, use in zip(sources, uses, strict=True)
     ]
-    evaluations = [
-        evaluate(loaded_policy(source, use))
+    precision = first.model.precision
+    raters = [rater for user in panel.model_users for rater in user.raters(precision)]
+    budgets = [
+        budget_for(evaluate.added_to(replace(policy_job(source), raters=raters)), use)
         for evaluate, source, use in zip(evaluators, sources, uses, strict=True)
     ]
+    for user in panel.model_users:
+        user.load(max(budgets, key=lambda budget: budget.forecast.peak_bytes), precision)
+    evaluations = []
+    for evaluate, source, budget in zip(evaluators, sources, budgets, strict=True):
+        evaluations.append(evaluate(loaded_policy(source, budget)))
+        release_unused(device)
     if scorer is None or not scorer.judges or not all(references):
         return evaluations
 
@@ -119,6 +126,8 @@ def _of_judges(uses: list[Use]) -> Iterator[Evaluation]:
         if source.config.num_labels != 1 and not source.adapter:
             raise UsageError(f"{source.name} has several outputs, so it gives no score to compare.")
         evaluate = JudgeEvaluator(rows, source, use.data, use.data.cache)
-        prepared.append((evaluate, source, make_plan(use.memory, device)))
-    for evaluate, source, plan in prepared:
-        yield evaluate(Judge(source, OptimizerConfig(), plan, device))
+        job = Job(judge_footprint(source, None, use.model.numerics(device)))
+        prepared.append((evaluate, source, budget_for(evaluate.added_to(job), use)))
+    for evaluate, source, budget in prepared:
+        yield evaluate(Judge(source, OptimizerConfig(), budget))
+        release_unused(device)

@@ -6,17 +6,13 @@ from dataclasses import replace
 from onetrunk.data.prompts import PromptEncoder
 from onetrunk.data.stored_format import StoredFormat
 from onetrunk.errors import UsageError
-from onetrunk.evaluation.responses import respond
+from onetrunk.evaluation.responses import respond, sampling_for
 from onetrunk.model.generator import GeneratorSource
-from onetrunk.model.trunk import Needs
 from onetrunk.rows.config import RowsConfig
 from onetrunk.rows.reading import read_rows
-from onetrunk.runtime.config import OptimizerConfig
-from onetrunk.runtime.engine import default_device
-from onetrunk.runtime.memory import make_plan
-from onetrunk.trainees.policy import Policy, check_stop_ids
+from onetrunk.trainees.policy import check_stop_ids
 from onetrunk.using import settings
-from onetrunk.using.settings import Use
+from onetrunk.using.loading import budget_for, loaded_policy, policy_job
 
 
 def generate(
@@ -43,11 +39,7 @@ def generate(
     items = [[{"role": "user", "content": text}] if chat else text for text in prompts]
     rows = read_rows("PROMPT", items, RowsConfig(train=items, strip=use.data.strip), "prompts")
     encoded = PromptEncoder(use.data, source, generation.max_new_tokens).prompts(rows, cache=False)
-    responses = respond(loaded_policy(source, use), encoded, generation, use.run.seed)
+    sampling = sampling_for(encoded, generation, None, source.vocabulary)
+    budget = budget_for(replace(policy_job(source), held_out_responses=sampling), use)
+    responses = respond(loaded_policy(source, budget), encoded, generation, use.run.seed)
     return responses.samples.completions
-
-
-def loaded_policy(source: GeneratorSource, use: Use) -> Policy:
-    device = default_device()
-    plan = replace(make_plan(use.memory, device), cache_frozen=False)
-    return Policy(source, Needs(), OptimizerConfig(), plan, device)

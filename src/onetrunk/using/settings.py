@@ -21,7 +21,10 @@ logger = logging.getLogger(__name__)
 
 GENERATING_KEYS = (
     *(f"data.{key}" for key in ("template", "max_prompt_tokens", "truncate")),
-    *(f"model.{key}" for key in ("tokenizer", "revision", "load_kwargs")),
+    *(
+        f"model.{key}"
+        for key in ("tokenizer", "revision", "load_kwargs", "precision", "quantization")
+    ),
     *("generation", "evaluation.generation", "memory", "run.seed"),
 )
 EVALUATING_KEYS = (

@@ -1,0 +1,114 @@
+"""Predicted against measured peaks: `onetrunk plan`, then two steps of `onetrunk train`."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from benchmarks.onetrunk_side import config_of
+from benchmarks.workloads import Workload
+
+TOLERANCE = 0.15
+GIB = 2**30
+
+_GPT, _SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+_T5_SMALL, _T5_BASE = "google-t5/t5-small", "google-t5/t5-base"
+_WAYS: dict[str, dict[str, Any]] = {
+    "full": {},
+    "top2": {"top_layers": 2},
+    "lora": {"lora_rank": 16},
+}
+
+
+def _case(model: str, way: str, tokens: int, rollouts: int, **more: Any) -> Workload:
+    sizes = {"prompt_tokens": tokens - 16, "new_tokens": 16, "update_epochs": 1}
+    return Workload(rollouts, batch_size=rollouts, model=model, **sizes | _WAYS[way] | more)
+
+
+_NLPO_BASE = _case(
+    _T5_BASE, "full", 612, 64, prompt_tokens=512, new_tokens=100, method="nlpo", limit="7GiB"
+)
+_NLPO_LORA = replace(_NLPO_BASE, lora_rank=16, limit="3GiB")
+CASES = {
+    "gpt-full-64": _case(_GPT, "full", 64, 16),
+    "gpt-top2-512": _case(_GPT, "top2", 512, 4),
+    "gpt-lora-1024": _case(_GPT, "lora", 1024, 2),
+    "gpt-full-1024-tight": _case(_GPT, "full", 1024, 2, limit="2.6GiB"),
+    "smol-full-256": _case(_SMOL, "full", 256, 4),
+    "smol-top2-2048": _case(_SMOL, "top2", 2048, 2),
+    "smol-lora-2048": _case(_SMOL, "lora", 2048, 1),
+    "smol-lora-2048-tight": _case(_SMOL, "lora", 2048, 1, limit="2GiB"),
+    "t5small-full-512": _case(_T5_SMALL, "full", 512, 4),
+    "t5small-top2-64": _case(_T5_SMALL, "top2", 64, 32),
+    "t5small-lora-2048": _case(_T5_SMALL, "lora", 2048, 1),
+    "t5small-full-2048-tight": _case(_T5_SMALL, "full", 2048, 1, limit="3.2GiB"),
+    "t5base-full-128": _case(_T5_BASE, "full", 128, 4),
+    "t5base-top2-512": _case(_T5_BASE, "top2", 512, 4),
+    "t5base-lora-512": _case(_T5_BASE, "lora", 512, 2),
+    "t5base-lora-64-bf16": _case(_T5_BASE, "lora", 64, 2, precision="bf16"),
+    "smol-lora-64-nf4": _case(_SMOL, "lora", 64, 2, quantization="nf4"),
+}
+SLOW_CASES = {
+    "nlpo-base": _NLPO_BASE,
+    "nlpo-base-8": replace(_NLPO_BASE, rollouts=8, batch_size=8),
+    "nlpo-base-lora": _NLPO_LORA,
+    "nlpo-base-lora-8": replace(_NLPO_LORA, rollouts=8, batch_size=8),
+}
+
+
+def measure(workload: Workload, folder: Path) -> tuple[dict[str, Any], int]:
+    """The plan, and the peak resident size of the whole command, loading and saving included."""
+    config = config_of(workload, workload.prompts(None), folder / "run")
+    config["run"]["steps"] = 2
+    (file := folder / "job.yaml").write_text(yaml.safe_dump(config))
+    command = [sys.executable, "-m", "onetrunk"]
+    plan = subprocess.run([*command, "plan", file, "--json"], stdout=subprocess.PIPE, check=True)
+    # A small process starts the run, since a child's peak begins at the size of its parent.
+    starter = (
+        "import resource, subprocess, sys;"
+        "subprocess.run(sys.argv[1:], stdout=sys.stderr, check=True);"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    started = [sys.executable, "-c", starter, *command, "train", file]
+    kibibytes = subprocess.run(started, stdout=subprocess.PIPE, check=True).stdout
+    return json.loads(plan.stdout), 1024 * int(kibibytes)
+
+
+def main() -> None:
+    known = CASES | SLOW_CASES
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.memory", description=__doc__)
+    parser.add_argument("cases", nargs="*", help=f"of {', '.join(known)} (default: no nlpo-base)")
+    names = parser.parse_args().cases or list(CASES)
+    if unknown := set(names) - set(known):
+        parser.error(f"there is no case {min(unknown)!r}")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the figure that is read is the process's
+    print("| Case | Rollouts | Limit | Checkpointing | Planned | Measured | Error |")
+    print("|---|---|---|---|---|---|---|")
+    all_met = True
+    for name in names:
+        workload = known[name]
+        with tempfile.TemporaryDirectory() as folder:
+            plan, peak = measure(workload, Path(folder))
+        error = plan["peak_bytes"] / peak - 1
+        all_met &= abs(error) <= TOLERANCE and peak <= plan["limit_bytes"]
+        cells = [
+            f"`{name}`",
+            str(workload.rollouts),
+            f"{plan['limit_bytes'] / GIB:.2f}" if workload.limit != "auto" else "",
+            "on" * plan["settings"]["checkpointing"],
+            *(f"{size / GIB:.2f}" for size in (plan["peak_bytes"], peak)),
+            f"{error:+.0%}",
+        ]
+        print(f"| {' | '.join(cells)} |", flush=True)
+    sys.exit(0 if all_met else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,45 @@
+"""`onetrunk plan` as tables."""
+
+from rich.table import Column, Table
+
+from onetrunk.display.console import plain_console, print_line
+from onetrunk.runtime.planner import Forecast
+from onetrunk.runtime.verdict import Verdict, gib
+
+
+def settings_line(forecast: Forecast) -> str:
+    def shown(value: object) -> str:
+        return f"[{', '.join(value)}]" if isinstance(value, tuple) else str(value).lower()
+
+    return ", ".join(f"{key} {shown(value)}" for key, value in forecast.settings.items())
+
+
+def show_plan(verdict: Verdict) -> None:
+    forecast, console = verdict.forecast, plain_console()
+    hardware = forecast.hardware
+    sharing = f", each of {hardware.processes} with sharded weights" * (hardware.processes > 1)
+    print_line(
+        console, f"Predicted for {hardware.device}{sharing}, in {forecast.job.model.numerics}.\n"
+    )
+
+    parts = _table("Held throughout", "Size")
+    for name, size in forecast.peaks.parts.items():
+        away = " (offloaded)" * (name in forecast.plan.offload)
+        parts.add_row(f"{name.replace('_', ' ')}{away}", gib(size))
+    console.print(parts, "")
+
+    rows: dict[str, tuple[int, int | None]] = {
+        **forecast.phases,
+        "peak, with the allocator's share": (forecast.peak_bytes, forecast.host_bytes),
+        "limit": (hardware.limit, hardware.host_limit),
+    }
+    phases = _table("Phase", *(["Process"] if hardware.is_cpu else ["Device", "Host"]))
+    for name, sizes in rows.items():
+        phases.add_row(name, *(gib(size) if size else "" for size in sizes[: 2 - hardware.is_cpu]))
+    console.print(phases)
+    print_line(console, f"\nSettings: {settings_line(forecast)}.")
+    print_line(console, "It fits." if forecast.fits else f"It does not fit.\n{verdict.refusal}")
+
+
+def _table(title: str, *figures: str) -> Table:
+    return Table(title, *(Column(name, justify="right") for name in figures), box=None)

@@ -1,0 +1,109 @@
+"""Mixed precision: frozen weights and products in 16 bits, what trains and the logits in fp32."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from functools import wraps
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from onetrunk.errors import UsageError
+from onetrunk.ops.precision import Numerics, has_native_bf16
+
+_T5_FAMILY = ("t5", "mt5", "umt5", "longt5", "switch_transformers")
+_UPCAST_ELEMENTS = 2**23
+
+
+def check_range(key: str, config: Any, numerics: Numerics) -> None:
+    if numerics.precision == "fp16" and config.model_type in _T5_FAMILY:
+        raise overflow(key, f"a {config.model_type} model's activations overflow")
+
+
+def overflow(key: str, cause: str) -> UsageError:
+    return UsageError(f"{key}: {cause} in fp16. Use bf16, or fp32 on a device without it.")
+
+
+def mix_precision(model: Any, output: nn.Module | None, numerics: Numerics) -> None:
+    """Call it once `requires_grad` is set. The model then runs as it is, for its user too."""
+    sensitive = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    for name, weight in model.named_parameters():
+        is_fp32 = weight.requires_grad or any(part in name for part in sensitive)
+        if weight.is_floating_point():
+            weight.data = weight.data.to(torch.float32 if is_fp32 else numerics.dtype)
+    for entrance in (model, model.get_encoder()) if model.config.is_encoder_decoder else (model,):
+        _run_in(entrance, numerics)
+    for module in model.modules():
+        if hasattr(module, "cast_input_dtype_enabled"):  # peft would go to fp32 and back
+            module.cast_input_dtype_enabled = not numerics.is_mixed
+    if numerics.is_mixed and isinstance(output, nn.Linear):
+        output.__class__ = Fp32Output
+
+
+def _run_in(module: Any, numerics: Numerics) -> None:
+    own = type(module).forward
+
+    @wraps(own)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        with torch.autocast(numerics.device.type, numerics.dtype):
+            return own(self, *args, **kwargs)
+
+    if numerics.is_mixed:
+        module.forward = MethodType(forward, module)  # a twin's copy is bound to the twin
+    elif getattr(module.forward, "__wrapped__", None) is own:  # left by an earlier run
+        del module.forward
+
+
+def keeping_casts(numerics: Numerics) -> AbstractContextManager[Any]:
+    """Autocast drops its copies of the weights when the outermost context ends, so this is one."""
+    return torch.autocast(numerics.device.type, enabled=False)
+
+
+def product_weights(model: Any) -> Iterator[nn.Parameter]:
+    """Those that are only ever read in the low precision, so that a snapshot needs no more."""
+    for module in model.modules():
+        if isinstance(module, nn.Linear | Conv1D) and not isinstance(module, Fp32Output):
+            yield from module.parameters(recurse=False)
+
+
+class Fp32Output(nn.Linear):
+    """Rounded to bf16, a logit of 100 would be off by up to a quarter of a nat."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        kind = input.device.type
+        low = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        rows = _UnroundedProduct.apply(input.flatten(0, -2), self.weight, low)
+        output = rows.unflatten(0, input.shape[:-1])
+        return output if self.bias is None else output + self.bias
+
+
+class _UnroundedProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, low: torch.dtype | None) -> Tensor:
+        ctx.save_for_backward(rows, weight)
+        ctx.low = low
+        return _product(rows, weight.T, low)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        rows, weight = ctx.saved_tensors
+        for_rows, for_weight, _ = ctx.needs_input_grad
+        return (
+            _product(grad, weight, ctx.low) if for_rows else None,
+            _product(grad.T, rows, ctx.low) if for_weight else None,
+            None,
+        )
+
+
+def _product(left: Tensor, right: Tensor, low: torch.dtype | None) -> Tensor:
+    if not left.numel():
+        return left.new_zeros(len(left), right.shape[1], dtype=torch.float32)
+    with torch.autocast(left.device.type, enabled=False):
+        if left.is_cuda and low and (low == torch.float16 or has_native_bf16(left.device)):
+            return torch.mm(left.to(low), right.to(low), out_dtype=torch.float32)
+        if right.dtype == torch.float32:
+            return left.float() @ right
+        parts = right.split(max(_UPCAST_ELEMENTS // len(right), 1), 1)
+        return torch.cat([left.float() @ part.float() for part in parts], 1)

@@ -1,0 +1,35 @@
+"""A loaded language model, made ready for its passes."""
+
+from typing import Any
+
+from onetrunk.model.anatomy import Anatomy, examine
+from onetrunk.model.config import ModelConfig
+from onetrunk.model.mixed import mix_precision
+from onetrunk.model.trainable import (
+    choose_trainable,
+    has_adapter,
+    require_usable_adapter,
+    without_wrapper,
+)
+from onetrunk.model.tuning import disable_dropout
+from onetrunk.ops.precision import Numerics
+
+
+def trains_all(training: ModelConfig | None) -> bool:
+    return training is not None and training.way_of_training == "full"
+
+
+def prepared(loaded: Any, training: ModelConfig | None, numerics: Numerics) -> tuple[Any, Anatomy]:
+    """In the form in which it is saved. Without `training`, nothing trains."""
+    require_usable_adapter(loaded)
+    anatomy = examine(without_wrapper(loaded.eval()))
+    if training is not None:
+        model = choose_trainable(loaded, anatomy, training)
+    else:
+        # Merging is faster, but into rounded weights it would lose part of the adapter.
+        merges = has_adapter(loaded) and not (numerics.is_mixed or numerics.quantization)
+        model = (loaded.merge_and_unload() if merges else loaded).requires_grad_(False)
+    inner = without_wrapper(model)
+    disable_dropout(model)
+    mix_precision(inner, inner.get_output_embeddings(), numerics)
+    return model, anatomy

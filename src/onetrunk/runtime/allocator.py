@@ -1,0 +1,64 @@
+"""Making glibc's malloc reuse freed tensors, as CUDA's allocator does, up to a ceiling.
+
+By default each large tensor is mapped afresh, and its page faults cost a fifth of a step or more.
+Told to keep freed memory, the heap fragments to as much as twice the activations.
+"""
+
+import ctypes
+import os
+import platform
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import psutil
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+_SECONDS_BETWEEN_LOOKS = 0.005
+_LEAST_SLACK = 1.05
+
+_glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
+def keep_freed_memory() -> None:
+    is_tuned = any(name.startswith(("MALLOC_MMAP_", "MALLOC_TRIM_")) for name in os.environ)
+    if _glibc is not None and not is_tuned:
+        for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+            _glibc.mallopt(option, 2**31 - 1)
+
+
+def trim() -> None:
+    """Gives the heap's free pages back to the system."""
+    if _glibc is not None:
+        _glibc.malloc_trim(0)
+
+
+class Ceiling:
+    """Trims the heap whenever the process grows beyond `size`."""
+
+    def __init__(self, size: int, limit: int) -> None:
+        self._size = size
+        self._limit = limit
+        self._process = psutil.Process()
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        done = threading.Event()
+        watcher = threading.Thread(target=self._watch, args=[done], daemon=True)
+        watcher.start()
+        try:
+            yield
+        finally:
+            done.set()
+            watcher.join()
+
+    def _watch(self, done: threading.Event) -> None:
+        while not done.wait(_SECONDS_BETWEEN_LOOKS):
+            if self._process.memory_info().rss > self._size:
+                trim()
+                # What is left is really in use. With no room above it, every look would trim.
+                needed = self._process.memory_info().rss
+                roomy = round(needed * _LEAST_SLACK)
+                self._size = max(
+                    self._size, min(roomy, self._limit) if needed < self._limit else roomy
+                )

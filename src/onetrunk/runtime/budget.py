@@ -1,0 +1,106 @@
+"""A plan at work: holding the process to it, and making it smaller if an allocation fails."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import asdict, replace
+from typing import Literal, TypeVar
+
+import torch
+
+from onetrunk.errors import UsageError, is_out_of_memory
+from onetrunk.runtime.allocator import Ceiling, keep_freed_memory
+from onetrunk.runtime.hardware import release_unused
+from onetrunk.runtime.job import Plan
+from onetrunk.runtime.peaks import GPU_RUNTIME, MIB
+from onetrunk.runtime.planner import LEAST_HEAD_TOKENS, Forecast
+
+logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+Work = Literal["sampling", "scoring", "the update"]
+
+_OVERSHOOT = 48 * MIB  # what a process can touch between two looks at it
+
+
+class Budget:
+    def __init__(self, forecast: Forecast) -> None:
+        self.forecast = forecast
+        self.plan = forecast.plan
+        hardware = forecast.hardware
+        self._device = hardware.device
+        self._ceiling = None
+        if hardware.is_cpu and self.plan.offload:
+            logger.warning("memory.offload saves nothing on a CPU, whose memory is the host's.")
+        if hardware.is_cpu:
+            self._ceiling = Ceiling(forecast.peak_bytes - _OVERSHOOT, hardware.limit - _OVERSHOOT)
+        else:
+            # The allocator then frees its cache, or fails, rather than go beyond the limit.
+            total = torch.cuda.get_device_properties(self._device).total_memory
+            share = min((hardware.limit - GPU_RUNTIME) / total, 1.0)
+            torch.cuda.set_per_process_memory_fraction(share, self._device)
+
+    def attempt(self, kind: Work, work: Callable[[], Result]) -> Result:
+        """`work` reads the plan each time, and must leave nothing behind when it fails."""
+        if self._ceiling:
+            keep_freed_memory()  # not before, so that what loading frees goes back to the system
+        while True:
+            try:
+                with self._held():
+                    return work()
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                if (smaller := self._smaller(kind)) == self.plan:
+                    raise _ran_out(f"in {kind}, even in the smallest pieces") from error
+            # Only here has the traceback let go of the failed pass's tensors.
+            release_unused(self._device)
+            changes = asdict(smaller).items() - asdict(self.plan).items()
+            shown = ", ".join(f"memory.{key} {str(v).lower()}" for key, v in sorted(changes))
+            logger.warning(f"Ran out of memory in {kind}. Trying again with {shown}.")
+            self.plan = smaller
+
+    @contextmanager
+    def unsplittable(self, where: str) -> Iterator[None]:
+        try:
+            with self._held():
+                yield
+        except (RuntimeError, MemoryError) as error:
+            if is_out_of_memory(error):
+                raise _ran_out(where) from error
+            raise
+
+    def _held(self) -> AbstractContextManager[None]:
+        return self._ceiling.held() if self._ceiling else nullcontext()
+
+    def _smaller(self, kind: Work) -> Plan:
+        """The next step down, the cheapest first."""
+        plan, job = self.plan, self.forecast.job
+
+        def halved(tokens: int, whole: int, least: int) -> int:
+            return tokens if min(tokens, whole) <= least else max(min(tokens, whole) // 2, least)
+
+        texts = [t for t in (job.batch, job.held_out_texts, *(s.texts for s in job.samplings)) if t]
+        whole = max(own.rows * own.extent.longest for own in texts)
+        pieces = replace(
+            plan, micro_batch_tokens=halved(plan.micro_batch_tokens, whole, job.longest)
+        )
+        if kind == "sampling":
+            steps = [
+                replace(plan, sampling_tokens=halved(plan.sampling_tokens, whole, job.longest)),
+                pieces,
+                replace(plan, cache_frozen=False),
+            ]
+        else:
+            steps = [
+                replace(pieces, head_tokens=halved(plan.head_tokens, whole, LEAST_HEAD_TOKENS)),
+                replace(plan, checkpointing=plan.checkpointing or kind == "the update"),
+            ]
+        return next((step for step in steps if step != plan), plan)
+
+
+def _ran_out(where: str) -> UsageError:
+    return UsageError(
+        f"Ran out of memory {where}. Something else may be using it. Set memory.limit to what "
+        "is really free; `onetrunk plan` then shows what fits."
+    )

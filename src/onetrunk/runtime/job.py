@@ -1,0 +1,95 @@
+"""What the planner is told of a job, and what it decides."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from onetrunk.model.footprint import Footprint, GeneratorFootprint
+from onetrunk.runtime.config import Idle
+from onetrunk.types import Extent
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How work is split. The keys are those of the `memory` section."""
+
+    sampling_tokens: int
+    micro_batch_tokens: int
+    head_tokens: int
+    cache_frozen: bool
+    checkpointing: bool
+    offload: tuple[Idle, ...]
+
+
+class Texts(NamedTuple):
+    rows: int
+    extent: Extent
+    group: int = 1  # rows that cannot be parted: a pair, or a prompt's beams
+
+
+class Sampling(NamedTuple):
+    texts: Texts
+    masked: bool = False
+    sorts: bool = False  # the vocabulary, for a nucleus
+    set_bytes: int = 0  # of one allowed set
+
+
+class Rater(NamedTuple):
+    """A model that reads completions, for a reward or a metric."""
+
+    footprint: Footprint
+    context: int  # tokens
+    device: torch.device
+    can_move: bool = True
+
+
+@dataclass(frozen=True)
+class Job:
+    model: Footprint
+    batch: Texts | None = None  # of an optimizer step
+    rollouts: Sampling | None = None
+    held_out_responses: Sampling | None = None
+    held_out_texts: Texts | None = None
+    raters: Sequence[Rater] = ()
+    reference: int = 0  # bytes
+    mask_policy: int = 0
+    critic: GeneratorFootprint | None = None  # a separate one; a twin has the model's own
+    entropy: bool = False  # in the loss
+    has_8bit_optimizer: bool = False
+    saves_merged: bool = False
+    loaded: int = 0  # bytes of the model that are in use already, since it came as an object
+
+    @property
+    def samplings(self) -> list[Sampling]:
+        return [sampling for sampling in (self.rollouts, self.held_out_responses) if sampling]
+
+    @property
+    def longest(self) -> int:
+        """Tokens of the largest piece that a micro-batch must hold."""
+        texts = (
+            [self.batch]
+            if self.batch
+            else [self.held_out_texts, *(s.texts for s in self.samplings)]
+        )
+        return max(t.extent.longest * t.group for t in texts if t)
+
+    @property
+    def has_frozen_work(self) -> bool:
+        """Whether sampling computes anything that the later passes could reuse."""
+        if self.rollouts is None or not isinstance(self.model, GeneratorFootprint):
+            return False
+        return self.model.frozen_states(self.rollouts.texts.extent) > 0
+
+    @property
+    def idle(self) -> list[Idle]:
+        """What the job has that could wait on the host."""
+        device = self.model.numerics.device
+        present: dict[Idle, object] = {
+            "rewards": any(rater.can_move and rater.device == device for rater in self.raters),
+            "reference": self.reference,
+            "mask_policy": self.mask_policy,
+            "optimizer": self.batch,
+        }
+        return [part for part, is_there in present.items() if is_there]

@@ -1,0 +1,64 @@
+"""AdamW, with its state on the device or waiting on the host."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from onetrunk.model.root import Root
+from onetrunk.runtime import offload
+from onetrunk.runtime.config import OptimizerConfig
+
+
+def build_optimizer(network: Root, config: OptimizerConfig) -> torch.optim.Optimizer:
+    named = [(name, p) for name, p in network.named_parameters() if p.requires_grad]
+    in_head = set(network.head_parameters())
+    head = [(name, p) for name, p in named if p in in_head]
+    trunk = [(name, p) for name, p in named if p not in in_head]
+    groups: list[dict[str, Any]] = [
+        {"params": [(name, p) for name, p in trunk if p.ndim > 1]},
+        {"params": [(name, p) for name, p in trunk if p.ndim <= 1], "weight_decay": 0.0},
+        {"params": head, "weight_decay": 0.0, "lr_scale": config.value_head_lr_scale},
+    ]
+    groups = [group for group in groups if group["params"]]
+    options: Any = {"betas": config.betas, "eps": config.eps, "weight_decay": config.weight_decay}
+    if config.name == "adamw":
+        return torch.optim.AdamW(groups, fused=True, **options)
+    from bitsandbytes.optim.adamw import AdamW8bit
+
+    return AdamW8bit(groups, **options)
+
+
+def step_from_host(optimizer: torch.optim.Optimizer) -> None:
+    """A few weights at a time, so that the device never holds the whole state."""
+    weights = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+    gradients = {weight: weight.grad for weight in weights}
+    optimizer.zero_grad()  # an optimizer leaves the weights without a gradient alone
+    for piece in _pieces(weights):
+        for weight in piece:
+            weight.grad = gradients.pop(weight)
+        offload.fetch(_state(optimizer, piece), piece[0].device)
+        optimizer.step()
+        offload.park(_state(optimizer, piece))
+        optimizer.zero_grad()
+
+
+def _pieces(weights: list[nn.Parameter]) -> Iterator[list[nn.Parameter]]:
+    enough = sum(weight.numel() for weight in weights) / offload.OPTIMIZER_PIECES
+    piece: list[nn.Parameter] = []
+    for weight in weights:
+        piece.append(weight)
+        if sum(map(Tensor.numel, piece)) >= enough or weight is weights[-1]:
+            yield piece
+            piece = []
+
+
+def _state(optimizer: torch.optim.Optimizer, weights: list[nn.Parameter]) -> list[Tensor]:
+    """Without counters and the tables that weights share, which are tiny."""
+    return [
+        value
+        for weight in weights
+        for value in optimizer.state[weight].values()
+        if isinstance(value, Tensor) and value.ndim and value.shape == weight.shape
+    ]

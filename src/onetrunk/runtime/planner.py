@@ -1,0 +1,198 @@
+"""Choosing the fastest plan that fits."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from itertools import combinations, product
+from math import ceil, inf
+from typing import Any, NamedTuple
+
+from onetrunk.model.footprint import GeneratorFootprint
+from onetrunk.runtime.config import Idle, MemoryConfig
+from onetrunk.runtime.hardware import Hardware
+from onetrunk.runtime.job import Job, Plan
+from onetrunk.runtime.peaks import Peak, Peaks
+
+# What each saving adds to a step's time, as a share. Only their order has to be right.
+_CHECKPOINTING, _FROZEN_AGAIN = 0.25, 0.5
+_OFFLOADING: dict[Idle, float] = {
+    "rewards": 0.01,
+    "mask_policy": 0.02,
+    "reference": 0.02,
+    "optimizer": 0.15,  # it travels both ways, in every optimizer step
+}
+# And what pieces of the useful size still add. It doubles as they halve.
+_MICRO_BATCHES, _HEAD_CHUNKS, _SAMPLING_BATCHES = 0.05, 0.02, 0.05
+
+# As a factor on a phase's tensors: the room that an allocator must have, and that it can use.
+_CPU_NEEDS, _CPU_USES, _GPU_NEEDS = 1.05, 1.1, 1.08
+LEAST_HEAD_TOKENS = 16
+
+
+class _Useful(NamedTuple):
+    """Beyond these sizes, memory buys next to no speed."""
+
+    micro_batch_tokens: int
+    head_tokens: int
+    sampling_rows: int
+
+
+@dataclass(frozen=True)
+class Forecast:
+    job: Job
+    plan: Plan
+    hardware: Hardware
+
+    @cached_property
+    def peaks(self) -> Peaks:
+        return Peaks(self.job, self.plan, self.hardware)
+
+    @cached_property
+    def phases(self) -> dict[str, Peak]:
+        return self.peaks.by_phase()
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The plan's keys that matter to this job."""
+        job = self.job
+        matters = {
+            "sampling_tokens": job.samplings,
+            "head_tokens": isinstance(job.model, GeneratorFootprint),
+            "cache_frozen": job.has_frozen_work,
+            "offload": not self.hardware.is_cpu,
+        }
+        return {key: v for key, v in asdict(self.plan).items() if matters.get(key, True)}
+
+    @property
+    def in_use_bytes(self) -> int:
+        return max(peak.device for peak in self.phases.values())
+
+    @property
+    def needed_bytes(self) -> int:
+        return round(self.in_use_bytes * (_CPU_NEEDS if self.hardware.is_cpu else _GPU_NEEDS))
+
+    @property
+    def peak_bytes(self) -> int:
+        """With the freed memory that the allocator keeps, for speed or in fragments."""
+        roomy = round(self.in_use_bytes * _CPU_USES) if self.hardware.is_cpu else 0
+        return max(self.needed_bytes, min(roomy, self.hardware.limit))
+
+    @property
+    def host_bytes(self) -> int:
+        return max(peak.host for peak in self.phases.values())
+
+    @property
+    def fits(self) -> bool:
+        hardware = self.hardware
+        return self.needed_bytes <= hardware.limit and self.host_bytes <= (
+            hardware.host_limit or inf
+        )
+
+
+class Planner:
+    def __init__(self, job: Job, config: MemoryConfig, hardware: Hardware) -> None:
+        self._job = job
+        self._hardware = hardware
+        self._given: dict[str, Any] = {key: value for key, value in config if value != "auto"}
+        self._useful = _useful_sizes(job, hardware)
+
+    def best(self) -> Forecast:
+        """Or else the leanest, which does not fit."""
+        leanest = self.leanest()
+        if leanest.needed_bytes > self._hardware.limit:
+            return leanest
+        best, least_cost = leanest, inf
+        for plan in sorted(self._candidates(), key=self._cost):
+            if self._cost(plan) >= least_cost:
+                break
+            if self._forecast(plan).fits:
+                plan, sampling_cost = self._with_sampling(plan)
+                if (cost := self._cost(plan) + sampling_cost) < least_cost:
+                    best, least_cost = self._forecast(plan), cost
+        return best
+
+    def leanest(self) -> Forecast:
+        last = {key: values[-1] for key, values in self._options().items()}
+        # Checkpointing saves nothing where a single block trains.
+        plans = [Plan(**last | {"checkpointing": on}) for on in self._options()["checkpointing"]]
+        return min(map(self._forecast, plans), key=lambda forecast: forecast.in_use_bytes)
+
+    def _forecast(self, plan: Plan) -> Forecast:
+        return Forecast(self._job, plan, self._hardware)
+
+    def _options(self) -> dict[str, Sequence[Any]]:
+        """For each key, from the fastest to the leanest. Sampling is widened afterwards."""
+        job, useful = self._job, self._useful
+        idle = [] if self._hardware.is_cpu else job.idle
+        longest = min(job.longest, useful.micro_batch_tokens)
+        options: dict[str, Sequence[Any]] = {
+            "sampling_tokens": [self._sampling_tokens(1)],
+            "micro_batch_tokens": [
+                useful.micro_batch_tokens,
+                *(longest * rows for rows in _descending(useful.micro_batch_tokens // longest, 1)),
+            ],
+            "head_tokens": _descending(useful.head_tokens, LEAST_HEAD_TOKENS, 1 / 2),
+            "cache_frozen": [True, False] if job.has_frozen_work else [False],
+            "checkpointing": [False, True] if job.batch else [False],
+            "offload": [some for n in range(len(idle) + 1) for some in combinations(idle, n)],
+        }
+        given = self._given | {"offload": tuple(self._given.get("offload", ()))}
+        return {key: [given[key]] if key in self._given else v for key, v in options.items()}
+
+    def _candidates(self) -> Iterator[Plan]:
+        options = self._options()
+        for values in product(*options.values()):
+            yield Plan(**dict(zip(options, values, strict=True)))
+
+    def _cost(self, plan: Plan) -> float:
+        useful, batch = self._useful, self._job.batch
+        whole = batch.rows * batch.extent.longest if batch else inf
+        return (
+            _MICRO_BATCHES * useful.micro_batch_tokens / min(plan.micro_batch_tokens, whole)
+            + _HEAD_CHUNKS * useful.head_tokens / plan.head_tokens
+            + _CHECKPOINTING * plan.checkpointing
+            + _FROZEN_AGAIN * (self._job.has_frozen_work and not plan.cache_frozen)
+            + sum(_OFFLOADING[part] for part in plan.offload)
+        )
+
+    def _with_sampling(self, plan: Plan) -> tuple[Plan, float]:
+        """The useful number of rows if that fits, and more where another phase needs the room."""
+        if not self._job.samplings or "sampling_tokens" in self._given:
+            return plan, 0
+        counts = [sampling.texts.rows for sampling in self._job.samplings]
+        useful = min(self._useful.sampling_rows, counts[0])
+        paid_for = self._forecast(plan).in_use_bytes
+
+        def widened(rows: int) -> Plan:
+            return replace(plan, sampling_tokens=self._sampling_tokens(rows))
+
+        def is_too_many(rows: int) -> bool:
+            forecast = self._forecast(widened(rows))
+            return not forecast.fits or (rows > useful and forecast.in_use_bytes > paid_for)
+
+        rows = max(bisect_left(range(1, max(counts) + 1), True, key=is_too_many), 1)
+        if rows < counts[0]:  # as many batches, but of equal size
+            rows = ceil(counts[0] / ceil(counts[0] / rows))
+        return widened(rows), _SAMPLING_BATCHES * max(useful / rows - 1, 0)
+
+    def _sampling_tokens(self, rows: int) -> int:
+        samplings = self._job.samplings
+        return rows * samplings[0].texts.extent.longest if samplings else 1
+
+
+def _useful_sizes(job: Job, hardware: Hardware) -> _Useful:
+    if not hardware.is_cpu:  # until the arithmetic outweighs launching the kernels
+        return _Useful(max(2**24 // job.model.width, 2048), 2048, 512)
+    # Each new token reads every weight once for the whole batch. That counts for less, the more of
+    # the step goes to reading prompts.
+    extent = job.rollouts.texts.extent if job.rollouts else None
+    return _Useful(1152, 256, ceil(64 * (extent.response / extent.longest if extent else 1)))
+
+
+def _descending(most: int, least: int, ratio: float = 3 / 4) -> list[int]:
+    return (
+        [most, *_descending(max(int(most * ratio), least), least, ratio)]
+        if most > least
+        else [least]
+    )
