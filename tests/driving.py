@@ -1,8 +1,39 @@
 """Ways to drive a Trainer and look inside it."""
 
+import weakref
+
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from onetrunk.model.passes import Scoring
+
+
+class LiveBytes(TorchDispatchMode):
+    """The size of the tensors that were made in this context and are still there."""
+
+    def __init__(self):
+        super().__init__()
+        self._sizes, self.peak = {}, 0
+
+    @property
+    def now(self):
+        return sum(self._sizes.values())
+
+    def __torch_dispatch__(self, function, _types, args=(), kwargs=None):
+        def storages(values):
+            return {
+                id(s): s
+                for s in (t.untyped_storage() for t in tree_leaves(values) if torch.is_tensor(t))
+            }
+
+        result, given = function(*args, **(kwargs or {})), storages(args)
+        for key, storage in storages(result).items():
+            if key not in given and key not in self._sizes:
+                self._sizes[key] = storage.nbytes()
+                weakref.finalize(storage, self._sizes.pop, key)
+        self.peak = max(self.peak, self.now)
+        return result
 
 
 def step(trainer):

@@ -88,6 +88,17 @@ def test_adapters_train_on_quantised_weights(
     assert any(p.any() for name, p in exported.named_parameters() if "lora_B" in name)
 
 
+def test_4bit_layers_stay_differentiable_on_a_cpu_with_bf16_instructions(
+    make_trainer, saved_model, monkeypatch
+):
+    def gradient(has_them):
+        monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: has_them)
+        model = {"name": saved_model("llama", hidden_size=64), "quantization": "nf4"}
+        return first_gradient(make_trainer(way="lora", model=model))
+
+    assert_close(gradient(True), gradient(False), atol=0, rtol=0)
+
+
 @pytest.mark.parametrize("quantization", ["nf4", "int8"])
 def test_a_quantised_policy_learns(make_trainer, quantization):
     model = {"quantization": quantization}
@@ -104,8 +115,16 @@ def test_a_quantised_reward_model_is_saved_as_it_scores(make_offline, family, qu
     for _ in range(3):
         trainer.update()
     exported = AutoModelForSequenceClassification.from_pretrained(trainer.save("judge"))
-    tolerance = {"nf4": 1e-4, "int8": 0.1}[quantization]  # int8 rounds activations too
-    assert_close(exported(ids).logits, trainer.model(ids).logits, atol=tolerance, rtol=0)
+    # In training, int8 rounds the activations too. For inputs of -1, 0 and 1 that changes nothing.
+    path = {"gpt2": "transformer.h.0.mlp.c_proj", "bert": "bert.encoder.layer.0.output.dense"}[
+        family
+    ]
+    signs = torch.randn(5, trainer.model.get_submodule(path).in_features).sign()
+    assert_close(
+        *(m.get_submodule(path)(signs) for m in (exported, trainer.model)), atol=1e-4, rtol=0
+    )
+    if quantization == "nf4":
+        assert_close(exported(ids).logits, trainer.model(ids).logits, atol=1e-4, rtol=0)
 
 
 def test_a_reward_and_a_model_in_use_can_be_quantised(make_offline, make_trainer, capsys):

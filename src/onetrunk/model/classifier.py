@@ -23,7 +23,6 @@ class Classifier(Root):
         super().__init__()
         self.model = model.eval()
         self._config = model.config.get_text_config()
-        self._config.use_cache = False
         self._pad_id = getattr(self._config, "pad_token_id", None)
         self._pads = self._ignores_padding(tolerance)
         if not self._pads:

@@ -137,6 +137,10 @@ class GeneratorFootprint(Footprint):
         )
         self.vocabulary = source.vocabulary
         model = self._model
+        if source.has_own_head:
+            head = model.get_output_embeddings()
+            head.weight = nn.Parameter(torch.empty_like(head.weight, device="meta"))
+            self._hollow.fill(model)
         if source.start_ids:  # the config alone may lack it
             model.generation_config.decoder_start_token_id = source.start_ids[0]
         with self._hollow:
@@ -210,7 +214,7 @@ class ReaderFootprint(Footprint):
     ) -> None:
         super().__init__(key, hollow, numerics)
         config = hollow.config.get_text_config()
-        config.use_cache, config.pad_token_id = False, getattr(config, "pad_token_id", None) or 0
+        config.pad_token_id = getattr(config, "pad_token_id", None) or 0
         with self._hollow:
             prepare_classifier(hollow, training, self._on_cpu)
         self._hollow.fill(hollow)

@@ -48,6 +48,16 @@ class GeneratorSource(ModelSource):
     def context(self) -> int | None:
         return self._contexts["decoder"]
 
+    @property
+    def has_own_head(self) -> bool:
+        """The config of a later T5 ties the head, and only loading the weights unties it."""
+        if not isinstance(model := self.settings.name, str):
+            return model.get_output_embeddings().weight is not model.get_input_embeddings().weight
+        is_later_t5 = self.config.model_type in ("mt5", "umt5") or not getattr(
+            self.config, "scale_decoder_outputs", True
+        )
+        return is_later_t5 and not self.settings.random_init
+
     @cached_property
     def start_ids(self) -> Ids:
         """What an encoder-decoder's decoder reads before the response."""

@@ -44,6 +44,13 @@ def quantization_config(hollow: Any, numerics: Numerics) -> BitsAndBytesConfig:
     )
 
 
+def keep_differentiable(model: nn.Module) -> None:
+    """On some CPUs, a pass without gradients would repack 4-bit layers for inference alone."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            vars(module)["support_avx512bf16_for_cpu"] = False
+
+
 def unquantized_shell(model: Any) -> Any:
     """A model of the same kind without weights, to save ordinary ones through."""
     config = deepcopy(model.config)
@@ -54,10 +61,15 @@ def unquantized_shell(model: Any) -> Any:
 
 def dense_weight(layer: Any, like: nn.Module) -> Tensor:
     """A layer's weight, laid out as in its unquantised counterpart."""
-    from peft.utils.integrations import dequantize_module_weight
+    from bitsandbytes.functional import dequantize_4bit, int8_vectorwise_dequant
 
-    weight = dequantize_module_weight(layer)
-    return weight.T if isinstance(like, Conv1D) and not isinstance(layer, Conv1D) else weight
+    packed = layer.weight
+    if packed.dtype == torch.int8:  # the scales move to the layer in its first pass
+        scales = layer.state.SCB if packed.SCB is None else packed.SCB
+        weight = int8_vectorwise_dequant(packed.data, scales)
+    else:
+        weight = dequantize_4bit(packed.data, packed.quant_state)
+    return weight.T if isinstance(like, Conv1D) else weight
 
 
 def _linear_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:

@@ -9,6 +9,7 @@ from torch import nn
 from transformers import (
     MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
     AutoModelForSequenceClassification,
+    PreTrainedModel,
 )
 
 from onetrunk import hub
@@ -57,6 +58,9 @@ class BackboneSource(ModelSource):
 def prepare_classifier(model: Any, training: ModelConfig | None, numerics: Numerics) -> None:
     """Without `training`, nothing trains."""
     disable_dropout(model)
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel):  # each half of a T5 has a config of its own
+            part.config.get_text_config().use_cache = False
     if training is None:
         model.requires_grad_(False)
     else:

@@ -13,7 +13,7 @@ from transformers.utils.peft_utils import find_adapter_config_file
 from onetrunk import hub
 from onetrunk.errors import UsageError, require_package
 from onetrunk.model.config import ModelConfig
-from onetrunk.model.quantized import quantization_config
+from onetrunk.model.quantized import keep_differentiable, quantization_config
 from onetrunk.model.saving import BASE_FOLDER
 from onetrunk.model.trainable import without_wrapper
 from onetrunk.ops.precision import Numerics
@@ -114,6 +114,7 @@ class ModelSource:
         model, new = hub.load_weights(
             self.key, auto_class, self._base_name, any_head=any_head, **options
         )
+        keep_differentiable(model)
         if self.adapter is None:
             return model, new
         from peft import PeftModel

@@ -5,14 +5,19 @@ Told to keep freed memory, the heap fragments to as much as twice the activation
 """
 
 import ctypes
+import logging
 import os
 import platform
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import psutil
 
+logger = logging.getLogger(__name__)
+
+_OVERSHOOT = 48 * 2**20  # what a process can touch between two looks at it
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 _SECONDS_BETWEEN_LOOKS = 0.005
 _LEAST_SLACK = 1.05
@@ -34,11 +39,11 @@ def trim() -> None:
 
 
 class Ceiling:
-    """Trims the heap whenever the process grows beyond `size`."""
+    """Trims the heap whenever the process comes near `size`."""
 
     def __init__(self, size: int, limit: int) -> None:
-        self._size = size
-        self._limit = limit
+        self._size = size - _OVERSHOOT
+        self._limit = limit - _OVERSHOOT
         self._process = psutil.Process()
 
     @contextmanager
@@ -56,9 +61,14 @@ class Ceiling:
         while not done.wait(_SECONDS_BETWEEN_LOOKS):
             if self._process.memory_info().rss > self._size:
                 trim()
-                # What is left is really in use. With no room above it, every look would trim.
-                needed = self._process.memory_info().rss
-                roomy = round(needed * _LEAST_SLACK)
-                self._size = max(
-                    self._size, min(roomy, self._limit) if needed < self._limit else roomy
-                )
+                self._make_room_above(self._process.memory_info().rss)
+
+    def _make_room_above(self, in_use: int) -> None:
+        """Otherwise a job that needs more than was predicted would be trimmed at every look."""
+        if in_use > self._limit + _OVERSHOOT:
+            logger.warning(
+                f"The process holds {in_use / 2**30:.2f} GiB, which is above memory.limit. "
+                "The plan does not know what a reward function or your own code allocates."
+            )
+            self._limit = sys.maxsize
+        self._size = max(self._size, min(round(in_use * _LEAST_SLACK), self._limit))

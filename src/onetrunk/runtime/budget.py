@@ -12,15 +12,13 @@ from onetrunk.errors import UsageError, is_out_of_memory
 from onetrunk.runtime.allocator import Ceiling, keep_freed_memory
 from onetrunk.runtime.hardware import release_unused
 from onetrunk.runtime.job import Plan
-from onetrunk.runtime.peaks import GPU_RUNTIME, MIB
+from onetrunk.runtime.peaks import GPU_RUNTIME
 from onetrunk.runtime.planner import LEAST_HEAD_TOKENS, Forecast
 
 logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 Work = Literal["sampling", "scoring", "the update"]
-
-_OVERSHOOT = 48 * MIB  # what a process can touch between two looks at it
 
 
 class Budget:
@@ -33,7 +31,7 @@ class Budget:
         if hardware.is_cpu and self.plan.offload:
             logger.warning("memory.offload saves nothing on a CPU, whose memory is the host's.")
         if hardware.is_cpu:
-            self._ceiling = Ceiling(forecast.peak_bytes - _OVERSHOOT, hardware.limit - _OVERSHOOT)
+            self._ceiling = Ceiling(forecast.peak_bytes, hardware.limit)
         else:
             # The allocator then frees its cache, or fails, rather than go beyond the limit.
             total = torch.cuda.get_device_properties(self._device).total_memory
@@ -77,24 +75,24 @@ class Budget:
         """The next step down, the cheapest first."""
         plan, job = self.plan, self.forecast.job
 
-        def halved(tokens: int, whole: int, least: int) -> int:
+        def halved(tokens: int, least: int) -> int:
             return tokens if min(tokens, whole) <= least else max(min(tokens, whole) // 2, least)
 
-        texts = [t for t in (job.batch, job.held_out_texts, *(s.texts for s in job.samplings)) if t]
-        whole = max(own.rows * own.extent.longest for own in texts)
-        pieces = replace(
-            plan, micro_batch_tokens=halved(plan.micro_batch_tokens, whole, job.longest)
-        )
+        whole = max(texts.rows * texts.extent.longest for texts in job.texts)
+        one_row = 2 * min(texts.extent.shortest for texts in job.texts) - 1
+        pieces = replace(plan, micro_batch_tokens=halved(plan.micro_batch_tokens, job.longest))
         if kind == "sampling":
             steps = [
-                replace(plan, sampling_tokens=halved(plan.sampling_tokens, whole, job.longest)),
+                replace(plan, sampling_tokens=halved(plan.sampling_tokens, job.longest)),
                 pieces,
                 replace(plan, cache_frozen=False),
+                replace(plan, sampling_tokens=min(plan.sampling_tokens, one_row)),
             ]
         else:
             steps = [
-                replace(pieces, head_tokens=halved(plan.head_tokens, whole, LEAST_HEAD_TOKENS)),
+                replace(pieces, head_tokens=halved(plan.head_tokens, LEAST_HEAD_TOKENS)),
                 replace(plan, checkpointing=plan.checkpointing or kind == "the update"),
+                replace(plan, micro_batch_tokens=min(plan.micro_batch_tokens, one_row)),
             ]
         return next((step for step in steps if step != plan), plan)
 

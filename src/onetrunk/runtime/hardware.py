@@ -50,29 +50,36 @@ def is_present(device: torch.device) -> bool:
     return device.type == "cpu" or (device.index or 0) < torch.cuda.device_count()
 
 
-def hardware_for(config: MemoryConfig, device: torch.device, processes: int = 1) -> Hardware:
+def hardware_for(
+    config: MemoryConfig, device: torch.device, processes: int = 1, imagined: bool = False
+) -> Hardware:
+    """Unless the hardware is `imagined`, a limit cannot be more than what is free."""
+
+    def allowed(given: int | str, free: int) -> int:
+        return free if isinstance(given, str) else given if imagined else min(given, free)
+
     trim()
     resident = psutil.Process().memory_info().rss
     host = resident + free_host_bytes() // processes
-    limit, host_limit = (None if v == "auto" else v for v in (config.limit, config.host_limit))
+    host_limit = None if config.host_limit == "auto" else allowed(config.host_limit, host)
     if device.type == "cpu":
-        given = [size for size in (limit, host_limit) if size]
-        return Hardware(device, min(given, default=host), resident, processes=processes)
+        limit = allowed(config.limit, host_limit or host)
+        return Hardware(device, min(limit, host_limit or limit), resident, processes=processes)
     if is_present(device):
         free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-        in_use = torch.cuda.memory_allocated(device)
-        return Hardware(device, limit or free, in_use, host_limit or host, resident, processes)
-    if limit is None:
+        limit, in_use = allowed(config.limit, free), torch.cuda.memory_allocated(device)
+        return Hardware(device, limit, in_use, host_limit or host, resident, processes)
+    if config.limit == "auto":
         raise UsageError(
             f"memory.limit: there is no {device} device here to ask. Say how much memory it has, "
             "as in --memory.limit 80GiB."
         )
-    return Hardware(device, limit, 0, host_limit, resident, processes)
+    return Hardware(device, config.limit, 0, host_limit, resident, processes)
 
 
 def free_host_bytes(root: Path = Path("/")) -> int:
     """The least of what the machine has, and what each container around this process allows."""
-    return max(min(psutil.virtual_memory().available, *_cgroup_room(root), sys.maxsize), 0)
+    return max(min([psutil.virtual_memory().available, *_cgroup_room(root)]), 0)
 
 
 def _cgroup_room(root: Path) -> Iterator[int]:

@@ -66,14 +66,15 @@ class Job:
         return [sampling for sampling in (self.rollouts, self.held_out_responses) if sampling]
 
     @property
+    def texts(self) -> list[Texts]:
+        """All that the model reads, what it learns from first."""
+        every = (self.batch, self.held_out_texts, *(sampling.texts for sampling in self.samplings))
+        return [texts for texts in every if texts]
+
+    @property
     def longest(self) -> int:
         """Tokens of the largest piece that a micro-batch must hold."""
-        texts = (
-            [self.batch]
-            if self.batch
-            else [self.held_out_texts, *(s.texts for s in self.samplings)]
-        )
-        return max(t.extent.longest * t.group for t in texts if t)
+        return self.texts[0].extent.longest * self.texts[0].group
 
     @property
     def has_frozen_work(self) -> bool:

@@ -28,6 +28,7 @@ _MICRO_BATCHES, _HEAD_CHUNKS, _SAMPLING_BATCHES = 0.05, 0.02, 0.05
 # As a factor on a phase's tensors: the room that an allocator must have, and that it can use.
 _CPU_NEEDS, _CPU_USES, _GPU_NEEDS = 1.05, 1.1, 1.08
 LEAST_HEAD_TOKENS = 16
+_PASSES_A_STEP = 5  # over each prompt, where evaluation has one
 
 
 class _Useful(NamedTuple):
@@ -186,8 +187,9 @@ def _useful_sizes(job: Job, hardware: Hardware) -> _Useful:
         return _Useful(max(2**24 // job.model.width, 2048), 2048, 512)
     # Each new token reads every weight once for the whole batch. That counts for less, the more of
     # the step goes to reading prompts.
-    extent = job.rollouts.texts.extent if job.rollouts else None
-    return _Useful(1152, 256, ceil(64 * (extent.response / extent.longest if extent else 1)))
+    extent = (job.samplings[0].texts if job.samplings else job.texts[0]).extent
+    share = extent.response / extent.longest * (1 if job.rollouts else _PASSES_A_STEP)
+    return _Useful(1152, 256, ceil(48 * min(share, 1)))
 
 
 def _descending(most: int, least: int, ratio: float = 3 / 4) -> list[int]:

@@ -32,10 +32,10 @@ _COMBINATIONS = (
 _PROCESS_COUNTS = (2, 4, 8, 16, 32, 64)
 
 
-def fitted(training: Training, processes: int = 1) -> Verdict:
+def fitted(training: Training, processes: int = 1, imagined: bool = False) -> Verdict:
     config = training.config
     job = training.job(config)  # first, so that the libraries that it imports count as in use
-    hardware = hardware_for(config.memory, training.device, processes)
+    hardware = hardware_for(config.memory, training.device, processes, imagined)
     forecast = Planner(job, config.memory, hardware).best()
     if forecast.fits:
         return Verdict(forecast)

@@ -26,7 +26,9 @@ def _prepared(config: Config, device: torch.device) -> Training:
 
 
 def plan_training(config: Config, device: str | None, processes: int) -> Verdict:
-    return fitted(_prepared(config, device_named(device, default_device())), processes)
+    return fitted(
+        _prepared(config, device_named(device, default_device())), processes, imagined=True
+    )
 
 
 def start_training(config: Config) -> Training:
