@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TRL_VENV ?= .venv-trl
 
-.PHONY: setup demo check test test-full bench quality
+.PHONY: setup demo check test test-full bench memory quality
 
 setup: .venv/.installed
 
@@ -33,6 +33,9 @@ test-full: setup
 
 bench: setup $(TRL_VENV)/.installed
 	$(BIN)/python -m benchmarks --trl-python $(TRL_VENV)/bin/python $(ARGS)
+
+memory: setup
+	$(BIN)/python -m benchmarks.memory $(ARGS)
 
 quality: setup
 	$(BIN)/python -m benchmarks.quality $(ARGS)
