@@ -155,6 +155,15 @@ def test_memory_that_buys_no_speed_is_left_alone(medium, device):
     )
 
 
+def test_a_slightly_shorter_prompt_makes_no_room_for_another_row(medium):
+    def update(*lengths):
+        config = medium(memory={"limit": "80GiB", "micro_batch_tokens": 1090})
+        config["data"]["train"] = ["a" * length for length in lengths]
+        return planned(config).forecast.phases["update"].device
+
+    assert update(499) == update(499, 498) < update(499, 400)
+
+
 def test_what_is_set_by_hand_stays(medium):
     memory = {
         "sampling_tokens": 1234,

@@ -18,6 +18,7 @@ _CPU_RUNTIME, GPU_RUNTIME, _GPU_HOST_RUNTIME = 70 * MIB, 768 * MIB, 1024 * MIB
 # Vocabulary-wide fp32 tensors that are alive at once, for each position.
 _HEAD_COPIES, _ENTROPY_COPIES, _DRAW_COPIES, _SORT_COPIES = 3.25, 2, 7, 7
 
+_UNFUSED_COPIES = 5  # of a weight, in the step of the 8-bit optimizer on a CPU
 _TENSORS_IN_FLIGHT = 2  # while loading
 _RETOKENISED = 1.25  # the most tokens that another tokenizer is expected to make of one
 
@@ -153,13 +154,17 @@ class Peaks:
         head = self._head(batch, _ENTROPY_COPIES * self._job.entropy)
         backward = rows * max(cost.backward for cost in costs) + model.weights.unpacked
         passing = max(kept + max(head, backward), self._reading(model, batch))
-        gradients, state = self._trainable / self._hardware.processes, self._visiting("optimizer")
+        gradients = self._trainable / self._hardware.processes
         if rows == self._share(batch.rows) and batch.extent.shortest == batch.extent.longest:
             # In a single micro-batch, the gradients take the place of the activations.
             passing -= min(passing, gradients) / 2
-        return gradients + max(
-            passing + incoming, min(state, state / OPTIMIZER_PIECES + 2 * incoming)
-        )
+        return gradients + max(passing + incoming, self._stepping())
+
+    def _stepping(self) -> float:
+        largest, state = self._job.model.weights.largest_trainable, self._visiting("optimizer")
+        if self._job.has_8bit_optimizer and self._hardware.is_cpu:
+            return _UNFUSED_COPIES * largest
+        return min(state, state / OPTIMIZER_PIECES + 2 * largest)
 
     def _evaluating(self) -> float:
         job, peaks = self._job, [0.0]
@@ -187,9 +192,8 @@ class Peaks:
     def _rows(self, texts: Texts, budget: int) -> float:
         """In one piece, counted in sequences of the greatest length."""
         _, extent, group = texts
-        fitting = budget / (extent.longest * group)
-        whole = int(fitting) if extent.shortest == extent.longest else fitting
-        return min(max(whole, 1) * group, self._share(texts.rows))
+        fitting = min(budget / (extent.longest * group), budget // (extent.shortest * group))
+        return min(max(fitting, 1) * group, self._share(texts.rows))
 
     def _share(self, rows: int) -> int:
         return ceil(rows / self._hardware.processes)

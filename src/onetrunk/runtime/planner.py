@@ -26,7 +26,7 @@ _OFFLOADING: dict[Idle, float] = {
 _MICRO_BATCHES, _HEAD_CHUNKS, _SAMPLING_BATCHES = 0.05, 0.02, 0.05
 
 # As a factor on a phase's tensors: the room that an allocator must have, and that it can use.
-_CPU_NEEDS, _CPU_USES, _GPU_NEEDS = 1.05, 1.1, 1.08
+_CPU_NEEDS, _CPU_USES, _GPU_NEEDS = 1.05, 1.08, 1.08
 LEAST_HEAD_TOKENS = 16
 _PASSES_A_STEP = 5  # over each prompt, where evaluation has one
 
