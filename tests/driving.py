@@ -23,8 +23,7 @@ class LiveBytes(TorchDispatchMode):
     def __torch_dispatch__(self, function, _types, args=(), kwargs=None):
         def storages(values):
             return {
-                id(s): s
-                for s in (t.untyped_storage() for t in tree_leaves(values) if torch.is_tensor(t))
+                id(s): s for s in (t.untyped_storage() for t in tree_leaves(values) if _is_dense(t))
             }
 
         result, given = function(*args, **(kwargs or {})), storages(args)
@@ -34,6 +33,10 @@ class LiveBytes(TorchDispatchMode):
                 weakref.finalize(storage, self._sizes.pop, key)
         self.peak = max(self.peak, self.now)
         return result
+
+
+def _is_dense(value):
+    return torch.is_tensor(value) and value.layout == torch.strided
 
 
 def step(trainer):

@@ -8,6 +8,7 @@ import pytest
 import torch
 import yaml
 from torch.testing import assert_close
+from transformers import LlamaConfig, LlamaForCausalLM
 
 import tiny
 from driving import LiveBytes, budget, network, step, weights
@@ -55,6 +56,11 @@ def medium(make_config):
 
 def planned(config, device="cuda", processes=1):
     return plan_training(load_config(config), device, processes)
+
+
+def work_bytes(trainer, phase):
+    forecast = budget(trainer).forecast
+    return forecast.phases[phase].device - sum(forecast.peaks.parts.values())
 
 
 def own_bytes(*modules, besides=None):
@@ -113,6 +119,73 @@ def test_activations_are_predicted_from_a_few_tokens(make_trainer, family, way, 
     assert footprint.reading(extent, False) == pytest.approx(live.peak, rel=0.1)
 
 
+def test_short_prompts_make_room_for_more_logits(make_trainer, saved_model):
+    trainer = make_trainer(
+        model={"name": saved_model("gpt2", vocab_size=20_000)},
+        data={"train": ["a" * 85] + ["a"] * 31, "held_out": 0},
+        method={"rollouts": 32},
+        memory={"sampling_tokens": 288},
+    )
+    with LiveBytes() as live:
+        trainer.generate()
+    assert live.peak <= work_bytes(trainer, "sampling") < 2 * live.peak
+
+
+@pytest.mark.parametrize("head_tokens", [8, 64])
+def test_the_update_is_predicted_where_the_head_is_most_of_it(
+    make_trainer, saved_model, head_tokens
+):
+    trainer = make_trainer(
+        model={"name": saved_model("gpt2", vocab_size=8000, n_embd=64)},
+        data={"train": ["abc"]},
+        generation={"min_new_tokens": 10},
+        memory={"head_tokens": head_tokens, "micro_batch_tokens": 28},
+    )
+    step(trainer)
+    rollouts = trainer.generate()
+    with LiveBytes() as live:
+        trainer.update(rollouts)
+    assert live.peak <= work_bytes(trainer, "update") < 1.4 * live.peak
+
+
+def test_a_reward_model_is_planned_for_the_uncut_prompt(make_offline, make_trainer):
+    Trainer(make_offline("reward", "bert")).save("judge")
+    data = {"train": ["a" * 80], "max_prompt_tokens": 4}
+    trainer = make_trainer(rewards=[{"model": "judge"}], data=data)
+    rollouts = trainer.generate()
+    with LiveBytes() as live:
+        trainer.score(rollouts)
+    assert live.peak <= work_bytes(trainer, "rewards") < 2 * live.peak
+
+
+def test_a_gpu_in_fp32_has_no_fused_attention_for_grouped_queries(medium):
+    def kept(device):
+        config = medium(model={"precision": "fp32"}, memory={"limit": "80GiB"})
+        footprint = planned(config, device).forecast.job.model
+        return footprint.learning(Extent(999, 1, 1000, 1000), False, False).kept
+
+    assert kept("cuda") - kept("cpu") >= 12 * 4 * 1000**2 * 4  # layers, heads, scores, bytes
+
+
+def test_a_class_of_the_users_own_is_planned(make_trainer):
+    class OwnConfig(LlamaConfig):
+        model_type = "own"
+
+    class Own(LlamaForCausalLM):
+        config_class = OwnConfig
+
+    model = Own(OwnConfig(vocab_size=tiny.VOCABULARY, **tiny.FAMILIES["llama"]))
+    assert step(make_trainer(model={"name": model, "tokenizer": tiny.tokenizer()}))["updates"] == 4
+
+
+def test_a_model_that_cannot_be_traced_still_trains(make_trainer, monkeypatch, caplog):
+    traced = work_bytes(make_trainer(), "update")
+    monkeypatch.setattr("onetrunk.model.tracing.Hollow._note", None)
+    trainer = make_trainer()
+    assert step(trainer)["updates"] == 4 and caplog.text.count("cannot be traced") == 1
+    assert work_bytes(trainer, "update") == pytest.approx(traced, rel=0.5)
+
+
 def test_the_cache_by_hand(make_trainer):
     footprint = budget(make_trainer("llama")).forecast.job.model
     keys_and_values = 2 * 3 * (2 * 8) * 4  # of 3 layers with 2 heads of 8, in fp32
@@ -158,6 +231,7 @@ def test_memory_that_buys_no_speed_is_left_alone(medium, device):
 def test_a_slightly_shorter_prompt_makes_no_room_for_another_row(medium):
     def update(*lengths):
         config = medium(memory={"limit": "80GiB", "micro_batch_tokens": 1090})
+        config["generation"]["min_new_tokens"] = 50
         config["data"]["train"] = ["a" * length for length in lengths]
         return planned(config).forecast.phases["update"].device
 
@@ -206,7 +280,7 @@ def test_a_reward_model_counts_on_its_own_device(medium):
 
     without = forecast(*LENGTH)
     here, host, other = (
-        forecast({"model": "judge", "device": d}) for d in ("cuda", "cpu", "cuda:1")
+        forecast({"model": "judge", "device": d}) for d in ("cuda:0", "cpu", "cuda:1")
     )
     size = here.peaks.parts["rewards"]
     assert size == pytest.approx(2 * 186e6, rel=0.01)
@@ -355,4 +429,4 @@ def test_offline_methods_are_planned(make_offline, medium, name):
 
     roomy, tight = forecast("80GiB"), forecast("6GiB")
     assert set(roomy.phases) == {"loading", "update", "saving"}
-    assert tight.fits and tight.plan.micro_batch_tokens < roomy.plan.micro_batch_tokens
+    assert tight.fits and tight.peak_bytes <= 6 * GIB < roomy.peak_bytes

@@ -7,7 +7,12 @@ import pytest
 import torch
 from safetensors import safe_open
 from torch.testing import assert_close
-from transformers import AutoModelForSequenceClassification, modeling_utils
+from transformers import (
+    AutoModelForSequenceClassification,
+    XGLMConfig,
+    XGLMForCausalLM,
+    modeling_utils,
+)
 
 import plain
 import tiny
@@ -39,8 +44,10 @@ def test_only_what_is_frozen_is_stored_rounded(make_trainer, family, way):
     method = {"name": "nlpo", "mask": {"top_k": 20}, "critic": "separate"}
     trainer = make_trainer(family, way, model=BF16, method=method)
     assert all(trainer.fast_paths.values())
-    for weight in trainer.model.parameters():
-        assert weight.dtype == (torch.float32 if weight.requires_grad else torch.bfloat16)
+    for module in trainer.model.modules():
+        for weight in module.parameters(recurse=False):
+            is_fp32 = weight.requires_grad or isinstance(module, torch.nn.LayerNorm)
+            assert weight.dtype == (torch.float32 if is_fp32 else torch.bfloat16)
 
     rollouts = trainer.generate()
     outputs = rescored(trainer, rollouts.sequences, entropy=True)
@@ -51,6 +58,25 @@ def test_only_what_is_frozen_is_stored_rounded(make_trainer, family, way):
     assert_close(*both, atol=0, rtol=0)
     metrics = trainer.update(rollouts)
     assert metrics["updates"] == 4 and metrics["sampler_gap"] < 0.25
+
+
+def test_a_family_whose_states_are_fp32_above_frozen_embeddings(make_trainer):
+    sizes = {"d_model": 32, "ffn_dim": 64, "num_layers": 2, "attention_heads": 4}
+    model = XGLMForCausalLM(XGLMConfig(vocab_size=tiny.VOCABULARY, **sizes))
+    given = {"name": model, "tokenizer": tiny.tokenizer()}
+    assert step(make_trainer(way="lora", model=given | BF16))["updates"] == 4
+
+
+def test_a_wrong_fast_path_does_not_hide_behind_large_logits(make_trainer):
+    model = tiny.model("bart")
+    model.final_logits_bias -= 100
+
+    def spoil(_module, _args, options, output):
+        output.last_hidden_state += 0.5 * options["use_cache"]
+
+    model.model.decoder.register_forward_hook(spoil, with_kwargs=True)
+    trainer = make_trainer(model={"name": model, "tokenizer": tiny.tokenizer(), **BF16})
+    assert not trainer.fast_paths["kv_cache"]
 
 
 def test_snapshots_take_about_half_the_room(make_trainer):
@@ -189,7 +215,7 @@ def test_a_model_that_was_passed_in_runs_by_itself_and_can_go_back_to_fp32(make_
     assert step(make_trainer(model=given))["sampler_gap"] < 1e-4
 
 
-@pytest.mark.parametrize("family", ["gpt2", "bert"])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "bert"])
 def test_a_reward_model_follows_the_policys_precision_or_its_own(
     make_offline, make_trainer, family
 ):
@@ -241,7 +267,7 @@ def test_any_model_that_overflows_in_fp16_is_refused(make_trainer):
 
 @pytest.mark.parametrize(("capability", "expected"), [((7, 5), "fp32"), ((8, 0), "bf16")])
 def test_auto_is_bf16_where_it_is_native(monkeypatch, capability, expected):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _device: capability)
     assert Numerics.of(torch.device("cuda"), "auto", None).precision == expected
     assert Numerics.of(torch.device("cpu"), "auto", None).precision == "fp32"

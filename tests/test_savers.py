@@ -213,6 +213,11 @@ def test_what_is_offloaded_is_on_the_device_only_while_it_works(
     assert 0 < max(state_shares) < 0.25
 
 
+def test_offloading_what_the_job_lacks_is_pointed_out(make_trainer, caplog):
+    make_trainer(way="lora", memory={"offload": EVERYTHING})
+    assert "nothing to move for rewards, reference, mask_policy" in caplog.text
+
+
 def test_the_8bit_optimizer_can_be_offloaded(make_offline, saved_model):
     def trained(offloaded):
         sections = {"optimizer": {"name": "adamw_8bit"}, "memory": {"offload": offloaded}}

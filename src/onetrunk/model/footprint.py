@@ -1,47 +1,34 @@
 """The memory that a model takes, from its config alone. All sizes are in bytes."""
 
+import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from onetrunk.errors import is_out_of_memory
-from onetrunk.model.anatomy import examine
 from onetrunk.model.checkpointing import blocks_in, checkpointed
 from onetrunk.model.classifier import probe_ids
 from onetrunk.model.config import ModelConfig
-from onetrunk.model.decoding import Decoding
-from onetrunk.model.generator import GeneratorSource, generator_class
-from onetrunk.model.kernels import use_fast_kernels
-from onetrunk.model.language_model import LanguageModel, Shortcuts
-from onetrunk.model.mixed import check_range, mix_precision, product_weights
-from onetrunk.model.quantized import BYTES_A_WEIGHT, quantizable
+from onetrunk.model.mixed import check_range
+from onetrunk.model.quantized import quantizable
 from onetrunk.model.reward_model import prepare_classifier
 from onetrunk.model.tracing import Hollow, Trace, Usage
-from onetrunk.model.trainable import choose_trainable, without_wrapper
-from onetrunk.model.tuning import frozen_parts
-from onetrunk.ops.batching import length_mask, pad
-from onetrunk.ops.precision import Numerics
-from onetrunk.types import Extent, Sequences
+from onetrunk.model.weighing import Weights, weigh
+from onetrunk.ops.batching import pad
+from onetrunk.ops.precision import Numerics, has_native_bf16
+from onetrunk.types import Extent
 
-_CPU = torch.device("cpu")
+logger = logging.getLogger(__name__)
+
+CPU = torch.device("cpu")
+_STATES_A_BLOCK = 24  # that a typical block keeps for its backward pass
 _GRADIENTS_AT_ONCE = 3  # of the size of the largest activation
-
-
-class Weights(NamedTuple):
-    frozen: int
-    trainable: int
-    snapshot: int  # a frozen copy of what trains
-    casts: int  # what trains in the low precision, during a pass
-    largest: int  # one tensor, in fp32
-    largest_trainable: int
-    largest_block: int
-    unpacked: int  # a quantised layer, while it is used
-    merged: int  # the layers that have adapters, with those added in
 
 
 class Activations(NamedTuple):
@@ -53,6 +40,7 @@ class Activations(NamedTuple):
 
 class Footprint(ABC):
     weights: Weights
+    trainable_head = 0  # a vocabulary-wide one
 
     def __init__(self, key: str, model: Any, numerics: Numerics) -> None:
         check_range(key, model.config, numerics)
@@ -60,8 +48,9 @@ class Footprint(ABC):
         self.width: int = model.get_input_embeddings().weight.shape[1]
         self._model = model.eval()
         self._hollow = Hollow(model)
-        self._on_cpu = Numerics(_CPU, numerics.precision)
+        self._on_cpu = Numerics(CPU, numerics.precision)
         self._quantized = list(quantizable(model).values()) if numerics.quantization else []
+        self._is_guessed = False
         self._trace = cache(self._traced)
         self.reading = cache(self._reading)
         self.learning = cache(self._learning)
@@ -90,120 +79,48 @@ class Footprint(ABC):
         return Usage(*(size // (1 + padded) for size in usage))
 
     def _traced(self, padded: bool, learns: bool, checkpointing: bool) -> Trace:
-        with (
-            torch.set_grad_enabled(learns),
-            checkpointed(blocks_in(self._model) if checkpointing else ()),
-        ):
-            return self._watch(lambda: self._pass(padded))
+        blocks = blocks_in(self._model)
+        with torch.set_grad_enabled(learns), checkpointed(blocks if checkpointing else ()):
+            trace = self._watch(lambda: self._pass(padded))
+        a_block = 1 if checkpointing else _STATES_A_BLOCK
+        states = a_block * len(blocks) if learns else _STATES_A_BLOCK
+        return trace or self._guess(states * (1 + padded))
 
-    def _watch(self, work: Callable[[], Any]) -> Trace:
-        with self._hollow.tracing(blocks_in(self._model)) as trace:
-            _held = work()
+    def _watch(self, work: Callable[[], Any]) -> Trace | None:
+        """None if the model fails. If that is more than its want of weights, loading says why."""
+        try:
+            with self._as_on_its_device(), self._hollow.tracing(blocks_in(self._model)) as trace:
+                _held = work()
+        except Exception as error:  # a model may fail in any way
+            if is_out_of_memory(error):
+                raise
+            logger.debug("The trace failed", exc_info=True)
+            return None
         return trace
 
-    def _weigh(self) -> Weights:
-        packed = {layer.get_parameter("weight") for layer in self._quantized}
-        share = BYTES_A_WEIGHT[self.numerics.quantization or "int8"]
-
-        def size(weight: nn.Parameter) -> int:
-            return round(weight.numel() * share) if weight in packed else weight.nbytes
-
-        model, narrow = self._model, self.numerics.dtype.itemsize
-        trained = [weight for weight in model.parameters() if weight.requires_grad]
-        rounded = sum(weight.numel() for weight in product_weights(model) if weight.requires_grad)
-        adapted = [layer.weight for layer in model.modules() if hasattr(layer, "lora_A")]
-        return Weights(
-            frozen=sum(size(weight) for weight in model.parameters() if not weight.requires_grad)
-            + sum(buffer.nbytes for buffer in model.buffers()),
-            trainable=sum(map(size, trained)),
-            snapshot=sum(map(size, trained)) - (4 - narrow) * rounded,
-            casts=narrow * rounded * self.numerics.is_mixed,
-            largest=4 * max(weight.numel() for weight in model.parameters()),
-            largest_trainable=max(map(size, trained), default=0),
-            largest_block=max(
-                (sum(map(size, b.parameters())) for b in blocks_in(model)), default=0
-            ),
-            unpacked=2 * 4 * max((weight.numel() for weight in packed), default=0),
-            merged=4 * sum(weight.numel() for weight in {*adapted, *packed}),
+    def _guess(self, states: int) -> Trace:
+        """As much as so many fp32 hidden states for each token."""
+        if not self._is_guessed:
+            logger.warning(f"{type(self._model).__name__} cannot be traced, so its plan is rough.")
+        self._is_guessed = True
+        return Trace(
+            [4 * self.width * self._hollow.primes[0]] * states, [(at, 1) for at in range(states)]
         )
 
-
-class GeneratorFootprint(Footprint):
-    def __init__(
-        self, source: GeneratorSource, training: ModelConfig | None, numerics: Numerics
-    ) -> None:
-        super().__init__(
-            "model.precision", source.hollow_as(generator_class(source.config)), numerics
-        )
-        self.vocabulary = source.vocabulary
-        model = self._model
-        if source.has_own_head:
-            head = model.get_output_embeddings()
-            head.weight = nn.Parameter(torch.empty_like(head.weight, device="meta"))
-            self._hollow.fill(model)
-        if source.start_ids:  # the config alone may lack it
-            model.generation_config.decoder_start_token_id = source.start_ids[0]
-        with self._hollow:
-            anatomy = examine(model)
-        if anatomy.encoder:
-            anatomy = replace(anatomy, start_ids=source.start_ids[:1])
-        if training is None:
-            model.requires_grad_(False)
-        else:
-            self._hollow.fill(without_wrapper(choose_trainable(model, anatomy, training)))
-        with self._hollow:
-            mix_precision(model, model.get_output_embeddings(), self._on_cpu)
-        use_fast_kernels(model)
-        self.weights = self._weigh()
-        self.trains_head = any(p.requires_grad for p in model.get_output_embeddings().parameters())
-        self._frozen_parts = frozen_parts(model, anatomy)
-        self._policy = LanguageModel(model, anatomy, Shortcuts(chunked_head=True, kv_cache=True))
-        self._decoding = self._decoding_trace()
-        self.cache = cache(self._cache)
-
-    def _cache(self, extent: Extent) -> int:
-        """What decoding holds for one sequence."""
-        return self._decoding.at(self._lengths(extent)).kept
-
-    def frozen_states(self, extent: Extent) -> int:
-        """The frozen work of one sequence."""
-        encoder, blocks = self._frozen_parts
-        decoded = extent.response if self._policy.anatomy.encoder else extent.longest
-        positions = extent.prompt * encoder + decoded * bool(blocks)
-        return positions * self._policy.anatomy.width * self.numerics.dtype.itemsize
-
-    def _lengths(self, extent: Extent) -> dict[int, int]:
-        if self._policy.anatomy.encoder is None:
-            return super()._lengths(extent)
-        return dict(zip(self._hollow.primes, (extent.prompt, extent.response), strict=True))
-
-    def _shape(self) -> tuple[int, int]:
-        prompt, response = self._hollow.primes
-        return prompt, response if self._policy.anatomy.encoder else 1
-
-    def _pass(self, padded: bool) -> Any:
-        (prompt, response), rows = self._shape(), range(1 + padded)
-        prompts, responses = [[1] * (prompt - row) for row in rows], [[1] * response for _ in rows]
-        mask = length_mask([response for _ in rows], _CPU)
-        return self._policy.response_states(Sequences(prompts, responses, mask))
-
-    @torch.no_grad()
-    def _decoding_trace(self) -> Trace:
-        prompt, response = self._shape()
-
-        def begin() -> Decoding:
-            decoding = Decoding([[1] * prompt], response, prompt, record=False)
-            decoding.next_states(self._policy)
-            return decoding
-
-        for plainer in (Shortcuts(chunked_head=True), Shortcuts()):
-            try:
-                return self._watch(begin)
-            except Exception as error:  # the loaded model will not take that shortcut either
-                if is_out_of_memory(error):
-                    raise
-                self._policy.shortcuts = plainer
-        return self._watch(begin)
+    @contextmanager
+    def _as_on_its_device(self) -> Iterator[None]:
+        """Where CUDA keeps more than a CPU does."""
+        numerics, config = self.numerics, self._model.config.get_text_config()
+        with ExitStack() as changes:
+            if numerics.device.type == "cuda":
+                for norm in (m for m in self._model.modules() if isinstance(m, nn.LayerNorm)):
+                    changes.enter_context(norm.register_forward_pre_hook(lambda _, x: x[0].float()))
+                # Of its fused kernels only flash attention takes grouped queries.
+                heads = getattr(config, "num_attention_heads", None)
+                is_grouped = (getattr(config, "num_key_value_heads", None) or heads) != heads
+                if is_grouped and not (numerics.is_mixed and has_native_bf16(numerics.device)):
+                    changes.enter_context(sdpa_kernel(SDPBackend.MATH))
+            yield
 
 
 class ReaderFootprint(Footprint):
@@ -218,10 +135,10 @@ class ReaderFootprint(Footprint):
         with self._hollow:
             prepare_classifier(hollow, training, self._on_cpu)
         self._hollow.fill(hollow)
-        self.weights = self._weigh()
+        self.weights = weigh(hollow, self._quantized, numerics)
 
     def _pass(self, padded: bool) -> Any:
         length = self._hollow.primes[0] - self._model.config.is_encoder_decoder
         rows = [probe_ids(self._model, length - row) for row in range(1 + padded)]
-        ids, mask = pad(rows, _CPU, filler=self._model.config.get_text_config().pad_token_id)
+        ids, mask = pad(rows, CPU, filler=self._model.config.get_text_config().pad_token_id)
         return self._model(input_ids=ids, attention_mask=mask)[0]

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import FastGELUActivation, NewGELUActivation
 
+from onetrunk.model.tracing import is_hollow
+
 _WIDE = 8192  # outputs
 
 
@@ -19,7 +21,12 @@ def use_fast_kernels(model: Any) -> None:
     head = model.get_output_embeddings()
     is_x86 = model.device.type == "cpu" and platform.machine() in ("x86_64", "AMD64")
     is_plain_and_wide = type(head) is nn.Linear and head.bias is None and head.out_features >= _WIDE
-    if is_plain_and_wide and is_x86 and torch.backends.mkldnn.is_available():
+    if (
+        is_plain_and_wide
+        and is_x86
+        and not is_hollow(model)
+        and torch.backends.mkldnn.is_available()
+    ):
         head.__class__ = WideLinear
 
 

@@ -29,10 +29,14 @@ def overflow(key: str, cause: str) -> UsageError:
 def mix_precision(model: Any, output: nn.Module | None, numerics: Numerics) -> None:
     """Call it once `requires_grad` is set. The model then runs as it is, for its user too."""
     sensitive = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    # On a CPU, a norm with 16-bit weights refuses the fp32 states that some families give it.
+    norms = {p for m in model.modules() if isinstance(m, nn.LayerNorm) for p in m.parameters()}
     for name, weight in model.named_parameters():
-        is_fp32 = weight.requires_grad or any(part in name for part in sensitive)
+        is_fp32 = weight.requires_grad or weight in norms or any(s in name for s in sensitive)
         if weight.is_floating_point():
             weight.data = weight.data.to(torch.float32 if is_fp32 else numerics.dtype)
+    if model.device != numerics.device:
+        model.to(numerics.device)
     for entrance in (model, model.get_encoder()) if model.config.is_encoder_decoder else (model,):
         _run_in(entrance, numerics)
     for module in model.modules():

@@ -45,11 +45,12 @@ class Probe:
                 raise
             logger.debug(f"{shortcuts} failed", exc_info=True)
             return False
-        largest = self._expected.nan_to_num(neginf=0).abs().max().item()
-        tolerance = self._tolerance * largest
-        return logits.shape == self._expected.shape and torch.allclose(
-            logits, self._expected, rtol=0, atol=tolerance
-        )
+        if logits.shape != self._expected.shape:
+            return False
+        # An offset that a row's logits share means nothing, and would hide a real difference.
+        found, expected = map(_centred, (logits, self._expected))
+        largest = expected.nan_to_num(neginf=0).abs().max().item()
+        return torch.allclose(found, expected, rtol=0, atol=self._tolerance * largest)
 
     def _own_logits(self, prompt: list[int], response: list[int]) -> Tensor:
         inputs = {"input_ids": prompt + response[:-1]}
@@ -62,6 +63,10 @@ class Probe:
         mask = torch.ones_like(batch["input_ids"])
         logits = self._model(**batch, attention_mask=mask, use_cache=False).logits
         return logits[0, -len(response) :]
+
+
+def _centred(logits: Tensor) -> Tensor:
+    return logits.float() - logits.float().nan_to_num(neginf=0).mean(-1, keepdim=True)
 
 
 def scored(model: LanguageModel, frozen: list[FrozenStates] | None = None) -> Tensor:

@@ -76,6 +76,7 @@ def plain_weights(model: Any, shell: Any, merge: bool) -> dict[str, Tensor]:
 def write_merged(model: Any, stage: Path) -> None:
     shell = unquantized_shell(model)
     shell.save_pretrained(stage, state_dict=plain_weights(model, shell, merge=True))
+    _declare_fp32(shell, stage)
 
 
 def _write_weights(model: Any, folder: Path, **options: Any) -> None:
@@ -85,10 +86,14 @@ def _write_weights(model: Any, folder: Path, **options: Any) -> None:
         model.save_pretrained(folder, **options)
     finally:
         model.generation_config = defaults
-    # Loading in the frozen weights' precision would round away much of the training.
+    _declare_fp32(model, folder)
+    defaults.to_json_file(folder / "generation_config.json")
+
+
+def _declare_fp32(model: Any, folder: Path) -> None:
+    """Loading in the frozen weights' precision would round away much of the training."""
     model.config.dtype = torch.float32
     model.config.save_pretrained(folder)
-    defaults.to_json_file(folder / "generation_config.json")
 
 
 def _without_adapter(weights: dict[str, Any]) -> dict[str, Any]:

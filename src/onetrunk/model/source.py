@@ -1,7 +1,7 @@
 """What is known of a model before its weights are loaded, and loading them."""
 
 import json
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,8 @@ from onetrunk.ops.precision import Numerics
 from onetrunk.types import Ids
 
 _HUB_OPTIONS = ("token", "cache_dir", "local_files_only", "subfolder", "trust_remote_code")
+# A text that is longer than the window needs a mask, and so must the few tokens of a trace.
+_SHORT_WINDOW = 4
 
 
 class ModelSource:
@@ -85,21 +87,26 @@ class ModelSource:
             config._attn_implementation = "eager"
         else:
             config._attn_implementation = None  # a GPU's kernels keep about as much as SDPA
+        text = config.get_text_config()
+        if getattr(text, "sliding_window", None):
+            text.sliding_window = _SHORT_WINDOW
         trust = {"trust_remote_code": self._hub_options.get("trust_remote_code", False)}
         with torch.device("meta"):
-            if not isinstance(given, str) and hasattr(config, "auto_map"):
-                return type(without_wrapper(given))(config)
-            with hub.loading(self.key, self.name) if isinstance(given, str) else nullcontext():
+            if isinstance(given, str):
+                with hub.loading(self.key, self.name):
+                    return auto_class.from_config(config, dtype=torch.float32, **trust)
+            with suppress(ValueError):  # the user's own class is not registered
                 return auto_class.from_config(config, dtype=torch.float32, **trust)
+            return type(without_wrapper(given))(config)
 
     def load_as(
         self, auto_class: Any, numerics: Numerics, any_head: bool = False
     ) -> tuple[Any, set[str]]:
         """A model on its device, inside a peft model if it is an adapter, and its new weights."""
         if not isinstance(self.settings.name, str):
-            # `to` would round buffers too, such as rotary frequencies. See `mix_precision`.
-            dtype = None if numerics.is_mixed else torch.float32
-            return self.settings.name.to(numerics.device, dtype), set()
+            if numerics.is_mixed:  # `mix_precision` moves it, once it is known what to round
+                return self.settings.name, set()
+            return self.settings.name.to(numerics.device, torch.float32), set()
         options: dict[str, Any] = self._load_options | {"dtype": numerics.dtype}
         if self.settings.random_init:
             with hub.loading(self.key, self.name):

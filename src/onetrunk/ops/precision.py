@@ -16,7 +16,9 @@ def has_native_bf16(device: torch.device) -> bool:
     """A GPU that is only being planned for is taken to be a recent one."""
     if device.type != "cuda":
         return False
-    return not torch.cuda.is_available() or torch.cuda.get_device_capability(device) >= (8, 0)
+    return (device.index or 0) >= torch.cuda.device_count() or torch.cuda.get_device_capability(
+        device
+    ) >= (8, 0)
 
 
 @dataclass(frozen=True)

@@ -63,12 +63,21 @@ class ClassifierReward:
                 )
             if config.subtract_reference:
                 require_references(f"{key}.subtract_reference", rows)
+        self._prompt_tokens = max(map(self._longest_prompt, datasets))
 
     def raters(self, precision: Precision) -> list[Rater]:
         numerics = self._numerics(precision)
         hollow = self._source.hollow_as(AutoModelForSequenceClassification)
         footprint = ReaderFootprint(f"{self._key}.precision", hollow, None, numerics)
-        return [Rater(footprint, self._context, numerics.device, not numerics.quantization)]
+        return [
+            Rater(
+                footprint,
+                self._context,
+                numerics.device,
+                not numerics.quantization,
+                self._prompt_tokens,
+            )
+        ]
 
     def load(self, budget: Budget, precision: Precision) -> None:
         numerics, device = self._numerics(precision), self._policy_device
@@ -84,6 +93,16 @@ class ClassifierReward:
         waits = "rewards" in budget.plan.offload and not numerics.quantization
         self._weights = Parked(
             model.parameters() if waits and numerics.device == device else (), device
+        )
+
+    def _longest_prompt(self, rows: Rows) -> int:
+        """It reads prompts as in the data, however the policy's were cut. Judged by characters."""
+        names = {"prompt", *self._encoder.template.fields}
+        row = max(rows, key=lambda row: sum(len(str(row.get(name))) for name in names))
+        return (
+            len(self._encoder.ids(*self._form.as_in_training(row, ""), set()))
+            if "prompt" in row
+            else 0
         )
 
     def _numerics(self, precision: Precision) -> Numerics:

@@ -30,9 +30,11 @@ class Budget:
         self._ceiling = None
         if hardware.is_cpu and self.plan.offload:
             logger.warning("memory.offload saves nothing on a CPU, whose memory is the host's.")
+        if absent := [part for part in self.plan.offload if part not in forecast.job.idle]:
+            logger.warning(f"memory.offload: this job has nothing to move for {', '.join(absent)}.")
         if hardware.is_cpu:
             self._ceiling = Ceiling(forecast.peak_bytes, hardware.limit)
-        else:
+        elif hardware.is_rationed:
             # The allocator then frees its cache, or fails, rather than go beyond the limit.
             total = torch.cuda.get_device_properties(self._device).total_memory
             share = min((hardware.limit - GPU_RUNTIME) / total, 1.0)

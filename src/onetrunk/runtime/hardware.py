@@ -29,6 +29,7 @@ class Hardware:
     host_limit: int | None = None
     host_in_use: int = 0
     processes: int = 1
+    is_rationed: bool = False  # the device has more free than the limit
 
     @property
     def is_cpu(self) -> bool:
@@ -43,7 +44,9 @@ def default_device() -> torch.device:
 
 def device_named(name: str | None, default: torch.device) -> torch.device:
     """`cuda` alone is the job's own GPU."""
-    return default if name in (None, default.type) else torch.device(str(name))
+    if name is None or name == default.type:
+        return default
+    return torch.device("cuda:0" if name == "cuda" else name)
 
 
 def is_present(device: torch.device) -> bool:
@@ -68,7 +71,9 @@ def hardware_for(
     if is_present(device):
         free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
         limit, in_use = allowed(config.limit, free), torch.cuda.memory_allocated(device)
-        return Hardware(device, limit, in_use, host_limit or host, resident, processes)
+        return Hardware(
+            device, limit, in_use, host_limit or host, resident, processes, limit < free
+        )
     if config.limit == "auto":
         raise UsageError(
             f"memory.limit: there is no {device} device here to ask. Say how much memory it has, "

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from onetrunk.model.footprint import Footprint, GeneratorFootprint
+from onetrunk.model.footprint import Footprint
+from onetrunk.model.generator_footprint import GeneratorFootprint
 from onetrunk.runtime.config import Idle
 from onetrunk.types import Extent
 
@@ -31,6 +32,7 @@ class Texts(NamedTuple):
 
 class Sampling(NamedTuple):
     texts: Texts
+    prompts: Extent
     masked: bool = False
     sorts: bool = False  # the vocabulary, for a nucleus
     set_bytes: int = 0  # of one allowed set
@@ -43,6 +45,7 @@ class Rater(NamedTuple):
     context: int  # tokens
     device: torch.device
     can_move: bool = True
+    prompt_tokens: int | None = None  # the most, if it reads prompts in a way of its own
 
 
 @dataclass(frozen=True)

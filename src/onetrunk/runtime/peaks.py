@@ -3,7 +3,8 @@
 from math import ceil
 from typing import NamedTuple
 
-from onetrunk.model.footprint import Footprint, GeneratorFootprint
+from onetrunk.model.footprint import Footprint
+from onetrunk.model.generator_footprint import GeneratorFootprint
 from onetrunk.runtime.config import Idle
 from onetrunk.runtime.hardware import Hardware
 from onetrunk.runtime.job import Job, Plan, Rater, Sampling, Texts
@@ -123,10 +124,14 @@ class Peaks:
         rows = self._rows(sampling.texts, plan.sampling_tokens)
         readers = 1 + sampling.masked
         lasting = readers * model.cache(extent) + model.frozen_states(extent) * plan.cache_frozen
-        drawing = rows * 4 * model.vocabulary * (_DRAW_COPIES + _SORT_COPIES * sampling.sorts)
-        prompts = Extent(extent.prompt, 1, extent.prompt, max(extent.shortest - extent.response, 1))
-        prefill = self._reading(model, Texts(ceil(rows), prompts))
-        extra = model.weights.casts + self._visiting("mask_policy") * sampling.masked
+        # Short prompts leave room for more rows, and each has a whole vocabulary.
+        shortest = sampling.prompts.shortest + extent.response
+        most_rows = max(
+            rows, min(plan.sampling_tokens // shortest, self._share(sampling.texts.rows))
+        )
+        drawing = most_rows * 4 * model.vocabulary * (_DRAW_COPIES + _SORT_COPIES * sampling.sorts)
+        prefill = self._reading(model, Texts(ceil(rows), sampling.prompts._replace(response=1)))
+        extra = self._casts(model) + self._visiting("mask_policy") * sampling.masked
         return rows * lasting + max(drawing, prefill) + extra
 
     def _rating(self, texts: Texts) -> float:
@@ -135,11 +140,13 @@ class Peaks:
         return reading + min(visiting, self._visiting("rewards"))
 
     def _rater_reading(self, rater: Rater, texts: Texts) -> float:
-        tokens = min(round(texts.extent.longest * _RETOKENISED), rater.context)
+        extent = texts.extent
+        prompt = rater.prompt_tokens or extent.prompt * _RETOKENISED
+        tokens = min(round(prompt + extent.response * _RETOKENISED), rater.context)
         return self._reading(rater.footprint, Texts(texts.rows, Extent(tokens, 0, tokens, 1)))
 
     def _referring(self, texts: Texts) -> float:
-        passes = (self._reading(model, texts) + model.weights.casts for model in self._learners)
+        passes = (self._reading(model, texts) + self._casts(model) for model in self._learners)
         return max(*passes, self._head(texts)) + self._visiting("reference")
 
     def _updating(self, batch: Texts) -> float:
@@ -148,10 +155,12 @@ class Peaks:
         padded = _is_padded(batch, rows)
         costs = [own.learning(batch.extent, padded, plan.checkpointing) for own in self._learners]
         kept = rows * sum(cost.kept for cost in costs)
-        kept += sum(own.weights.casts for own in self._learners)
+        kept += sum(self._casts(own) for own in self._learners)
         # A weight's new gradient is whole before it is added to the sum.
         incoming = model.weights.largest_trainable
         head = self._head(batch, _ENTROPY_COPIES * self._job.entropy)
+        if self._positions(batch) > plan.head_tokens:
+            head += model.trainable_head  # the sum over the chunks, beside each one's own
         backward = rows * max(cost.backward for cost in costs) + model.weights.unpacked
         passing = max(kept + max(head, backward), self._reading(model, batch))
         gradients = self._trainable / self._hardware.processes
@@ -174,19 +183,27 @@ class Peaks:
                 work.append(self._referring(sampling.texts))
             peaks.append(self._held(sampling) + max(work))
         if (texts := job.held_out_texts) is not None:
-            peaks += [self._reading(job.model, texts) + job.model.weights.casts, self._head(texts)]
+            peaks += [self._reading(job.model, texts) + self._casts(job.model), self._head(texts)]
         return max(peaks)
 
     def _reading(self, model: Footprint, texts: Texts) -> float:
         rows = self._rows(texts, self._plan.micro_batch_tokens)
         return rows * model.reading(texts.extent, _is_padded(texts, rows)) + model.weights.unpacked
 
+    def _casts(self, model: Footprint) -> int:
+        """A GPU rounds the head's weights too."""
+        is_rounded = model.numerics.is_mixed and not self._hardware.is_cpu
+        return model.weights.casts + model.trainable_head // 2 * is_rounded
+
+    def _positions(self, texts: Texts) -> int:
+        """The most response tokens in a micro-batch."""
+        rows = max(self._plan.micro_batch_tokens // texts.extent.shortest, 1)
+        return min(rows, texts.rows) * texts.extent.response
+
     def _head(self, texts: Texts, more_copies: float = 0) -> float:
         if not isinstance(model := self._job.model, GeneratorFootprint):
             return 0
-        extent, budget = texts.extent, self._plan.micro_batch_tokens
-        most_rows = min(max(budget // extent.shortest, 1), texts.rows)
-        positions = min(self._plan.head_tokens, most_rows * extent.response)
+        positions = min(self._plan.head_tokens, self._positions(texts))
         return positions * 4 * model.vocabulary * (_HEAD_COPIES + more_copies)
 
     def _rows(self, texts: Texts, budget: int) -> float:

@@ -8,7 +8,7 @@ from itertools import combinations, product
 from math import ceil, inf
 from typing import Any, NamedTuple
 
-from onetrunk.model.footprint import GeneratorFootprint
+from onetrunk.model.generator_footprint import GeneratorFootprint
 from onetrunk.runtime.config import Idle, MemoryConfig
 from onetrunk.runtime.hardware import Hardware
 from onetrunk.runtime.job import Job, Plan

@@ -48,6 +48,7 @@ def sampling_of(
     one_set = codec.pack(torch.ones(1, vocabulary, dtype=torch.bool)).nbytes if codec else 0
     return Sampling(
         Texts(rows * generation.beams, extent, generation.beams),
+        prompts,
         masked=mask is not None,
         sorts=bool(generation.top_p or (mask and mask.top_p)),
         set_bytes=one_set if generation.beams == 1 else 0,

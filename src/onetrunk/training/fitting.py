@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 from onetrunk.config.schema import Config
-from onetrunk.errors import UsageError
 from onetrunk.model.config import LoraConfig
 from onetrunk.runtime.config import MemoryConfig
 from onetrunk.runtime.hardware import Hardware, hardware_for
@@ -54,7 +53,7 @@ def _alternatives(
     if by_hand:
         yield " ".join(f"--memory.{key} auto" for key in by_hand), leanest(job)
     for flags, changed in _other_experiments(config, job):
-        with suppress(UsageError):  # the model does not allow it
+        with suppress(ValueError):  # the model, or peft, does not allow it
             yield flags, leanest(training.job(changed))
     if job.critic:
         yield "--method.critic shared", leanest(replace(job, critic=None))

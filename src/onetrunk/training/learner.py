@@ -20,6 +20,7 @@ from onetrunk.types import Metrics, Rollouts, Scores, Sequences
 logger = logging.getLogger(__name__)
 
 _LOGIT_SIZE = 100  # about the largest that models give
+_CLEAR_GAP = 1.0  # nats, in any precision
 
 
 class Learner:
@@ -86,7 +87,10 @@ class Learner:
         return gradient.means() | {"sampler_gap": torch.stack(gaps).max().item()}
 
     def _check_gap(self, gap: float) -> None:
-        if gap > _LOGIT_SIZE * self._policy.numerics.tolerance and not self._warned_of_gap:
+        if (
+            gap > min(_LOGIT_SIZE * self._policy.numerics.tolerance, _CLEAR_GAP)
+            and not self._warned_of_gap
+        ):
             self._warned_of_gap = True
             logger.warning(
                 f"Sampled and recomputed log-probs differ by {gap:.2g}, so training is off-policy. "

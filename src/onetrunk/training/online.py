@@ -16,8 +16,8 @@ from onetrunk.evaluation.result import Evaluation
 from onetrunk.methods.ppo import ProximalConfig
 from onetrunk.model.config import ModelConfig
 from onetrunk.model.critic import RewardCritic
-from onetrunk.model.footprint import GeneratorFootprint
 from onetrunk.model.generator import GeneratorSource
+from onetrunk.model.generator_footprint import GeneratorFootprint
 from onetrunk.model.trainable import has_adapter
 from onetrunk.model.trunk import Needs
 from onetrunk.ops.randomness import Stream, sequence_keys

@@ -11,8 +11,8 @@ from onetrunk.evaluation.policies import PolicyEvaluator
 from onetrunk.evaluation.result import Evaluation
 from onetrunk.methods.sft import SFT
 from onetrunk.model.config import ModelConfig
-from onetrunk.model.footprint import GeneratorFootprint
 from onetrunk.model.generator import GeneratorSource
+from onetrunk.model.generator_footprint import GeneratorFootprint
 from onetrunk.model.trunk import Needs
 from onetrunk.rewards.scorer import Scorer
 from onetrunk.runtime.budget import Budget

@@ -1,7 +1,7 @@
 """Planning for a model that is only used, and loading it."""
 
-from onetrunk.model.footprint import GeneratorFootprint
 from onetrunk.model.generator import GeneratorSource
+from onetrunk.model.generator_footprint import GeneratorFootprint
 from onetrunk.model.trunk import Needs
 from onetrunk.runtime.budget import Budget
 from onetrunk.runtime.config import OptimizerConfig

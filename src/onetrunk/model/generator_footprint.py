@@ -1,0 +1,98 @@
+"""The memory that a language model takes, from its config alone. All sizes are in bytes."""
+
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import torch
+from torch import nn
+
+from onetrunk.model.checkpointing import blocks_in
+from onetrunk.model.config import ModelConfig
+from onetrunk.model.decoding import Decoding
+from onetrunk.model.footprint import CPU, Footprint
+from onetrunk.model.generator import GeneratorSource, generator_class
+from onetrunk.model.kernels import use_fast_kernels
+from onetrunk.model.language_model import LanguageModel, Shortcuts
+from onetrunk.model.preparing import prepared
+from onetrunk.model.tracing import Trace
+from onetrunk.model.tuning import frozen_parts
+from onetrunk.model.weighing import weigh
+from onetrunk.ops.batching import length_mask
+from onetrunk.ops.precision import Numerics
+from onetrunk.types import Extent, Sequences
+
+
+class GeneratorFootprint(Footprint):
+    def __init__(
+        self, source: GeneratorSource, training: ModelConfig | None, numerics: Numerics
+    ) -> None:
+        super().__init__(
+            "model.precision", source.hollow_as(generator_class(source.config)), numerics
+        )
+        self.vocabulary = source.vocabulary
+        model = self._model
+        if source.has_own_head:
+            head = model.get_output_embeddings()
+            head.weight = nn.Parameter(torch.empty_like(head.weight, device="meta"))
+            self._hollow.fill(model)
+        if source.start_ids:  # the config alone may lack it
+            model.generation_config.decoder_start_token_id = source.start_ids[0]
+        with self._hollow:
+            _, anatomy = prepared(model, training, self._on_cpu)
+        self._hollow.fill(model)
+        anatomy = replace(anatomy, start_ids=anatomy.start_ids[:1])
+        use_fast_kernels(model)
+        self.weights = weigh(model, self._quantized, numerics)
+        head = model.get_output_embeddings().weight
+        self.trainable_head = head.nbytes * head.requires_grad
+        self._frozen_parts = frozen_parts(model, anatomy)
+        self._policy = LanguageModel(model, anatomy, Shortcuts())
+        self._decoding = self._decoding_trace()
+        self.cache = cache(self._cache)
+
+    def _cache(self, extent: Extent) -> int:
+        """What decoding holds for one sequence."""
+        return self._decoding.at(self._lengths(extent)).kept
+
+    def frozen_states(self, extent: Extent) -> int:
+        """The frozen work of one sequence."""
+        encoder, blocks = self._frozen_parts
+        decoded = extent.response if self._policy.anatomy.encoder else extent.longest
+        positions = extent.prompt * encoder + decoded * bool(blocks)
+        return positions * self._policy.anatomy.width * self.numerics.dtype.itemsize
+
+    def _lengths(self, extent: Extent) -> dict[int, int]:
+        if self._policy.anatomy.encoder is None:
+            return super()._lengths(extent)
+        return dict(zip(self._hollow.primes, (extent.prompt, extent.response), strict=True))
+
+    def _shape(self) -> tuple[int, int]:
+        prompt, response = self._hollow.primes
+        return prompt, response if self._policy.anatomy.encoder else 1
+
+    def _pass(self, padded: bool) -> Any:
+        (prompt, response), rows = self._shape(), range(1 + padded)
+        prompts, responses = [[1] * (prompt - row) for row in rows], [[1] * response for _ in rows]
+        mask = length_mask([response for _ in rows], CPU)
+        return self._policy.response_states(Sequences(prompts, responses, mask))
+
+    @torch.no_grad()
+    def _decoding_trace(self) -> Trace:
+        prompt, response = self._shape()
+
+        def begin() -> Decoding:
+            decoding = Decoding([[1] * prompt], response, prompt, record=False)
+            decoding.next_states(self._policy)
+            return decoding
+
+        # What fails here, the loaded model will not take either.
+        for shortcuts in (
+            Shortcuts(chunked_head=True, kv_cache=True),
+            Shortcuts(chunked_head=True),
+            Shortcuts(),
+        ):
+            self._policy.shortcuts = shortcuts
+            if trace := self._watch(begin):
+                return trace
+        return self._guess(2 * len(blocks_in(self._model)))
