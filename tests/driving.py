@@ -1,42 +1,20 @@
 """Ways to drive a Trainer and look inside it."""
 
-import weakref
+from itertools import accumulate
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.profiler import ProfilerActivity, profile
 
 from onetrunk.model.passes import Scoring
 
 
-class LiveBytes(TorchDispatchMode):
-    """The size of the tensors that were made in this context and are still there."""
-
-    def __init__(self):
-        super().__init__()
-        self._sizes, self.peak = {}, 0
-
-    @property
-    def now(self):
-        return sum(self._sizes.values())
-
-    def __torch_dispatch__(self, function, _types, args=(), kwargs=None):
-        def storages(values):
-            return {
-                id(s): s for s in (t.untyped_storage() for t in tree_leaves(values) if _is_dense(t))
-            }
-
-        result, given = function(*args, **(kwargs or {})), storages(args)
-        for key, storage in storages(result).items():
-            if key not in given and key not in self._sizes:
-                self._sizes[key] = storage.nbytes()
-                weakref.finalize(storage, self._sizes.pop, key)
-        self.peak = max(self.peak, self.now)
-        return result
-
-
-def _is_dense(value):
-    return torch.is_tensor(value) and value.layout == torch.strided
+def allocated(work):
+    """The most bytes that torch's allocator held during `work`, and those it held at the end."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as record:
+        _result = work()
+    events = [e for e in record.profiler.kineto_results.events() if e.name() == "[memory]"]
+    levels = list(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+    return max(levels), levels[-1]
 
 
 def step(trainer):

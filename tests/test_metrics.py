@@ -297,7 +297,7 @@ def test_bertscore_of_nothing_is_zero(bert, capsys):
 
 
 def test_roberta_reads_a_space_before_the_first_word(tmp_path):
-    tokenizer, _ = encoder.load_encoder("key", save_encoder(tmp_path, "roberta"), 1)
+    tokenizer, _ = encoder.encoder_source("key", save_encoder(tmp_path, "roberta"), 1)
     assert tokenizer.tokenize("a b") == ["Ġ", "a", "Ġ", "b"]
 
 
@@ -347,9 +347,10 @@ def test_a_models_download_is_announced_before_it_starts(bert, monkeypatch, capl
     def offline(name, **options):
         raise OSError("no network")
 
-    config = AutoConfig.from_pretrained(bert)
+    tokenizer, config = encoder.encoder_source("key", bert, 1)
     monkeypatch.setattr(AutoConfig, "from_pretrained", lambda name: config)
-    monkeypatch.setattr("onetrunk.hub.AutoTokenizer.from_pretrained", offline)
+    monkeypatch.setattr("onetrunk.hub.AutoTokenizer.from_pretrained", lambda name: tokenizer)
+    monkeypatch.setattr(encoder.AutoModel, "from_pretrained", offline)
     with refusal("rewards.0.model: cannot load 'someone/encoder'"):
         build("bertscore", model="someone/encoder", layer=1)
     assert caplog.messages == ["rewards.0: downloading someone/encoder for BERTScore."]

@@ -11,11 +11,10 @@ from torch.testing import assert_close
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import tiny
-from driving import LiveBytes, budget, network, step, weights
+from driving import allocated, budget, network, step, weights
 from onetrunk import Trainer, UsageError
 from onetrunk.cli import main
 from onetrunk.config.reading import load_config
-from onetrunk.model.passes import Scoring
 from onetrunk.runtime import hardware
 from onetrunk.runtime.config import MemoryConfig
 from onetrunk.runtime.planner import Planner
@@ -105,18 +104,17 @@ def test_activations_are_predicted_from_a_few_tokens(make_trainer, family, way, 
     policy = trainer._training.trainee
     sequences = Sequences([[7] * 70], [[8] * 20], torch.ones(1, 20, dtype=torch.bool))
 
-    class States(Scoring):
+    class States:
         def run(self, network):
             return network.policy.response_states(sequences)
 
-    with LiveBytes() as live:
-        _held = policy.engine.forward(States(sequences, 1, 1))
+    _, kept = allocated(lambda: policy.engine.forward(States()))
     footprint, extent = budget(trainer).forecast.job.model, Extent(70, 20, 89, 89)
     predicted = footprint.learning(extent, False, checkpointing).kept
-    assert predicted == pytest.approx(live.now, rel=0.02, abs=3000)
-    with LiveBytes() as live, torch.no_grad():
-        policy.engine.forward(States(sequences, 1, 1))
-    assert footprint.reading(extent, False) == pytest.approx(live.peak, rel=0.1)
+    assert predicted == pytest.approx(kept, rel=0.02, abs=4096)
+    with torch.no_grad():
+        peak, _ = allocated(lambda: policy.engine.forward(States()))
+    assert footprint.reading(extent, False) == pytest.approx(peak, rel=0.1)
 
 
 def test_short_prompts_make_room_for_more_logits(make_trainer, saved_model):
@@ -126,26 +124,25 @@ def test_short_prompts_make_room_for_more_logits(make_trainer, saved_model):
         method={"rollouts": 32},
         memory={"sampling_tokens": 288},
     )
-    with LiveBytes() as live:
-        trainer.generate()
-    assert live.peak <= work_bytes(trainer, "sampling") < 2 * live.peak
+    peak, _ = allocated(trainer.generate)
+    assert peak <= work_bytes(trainer, "sampling") < 2 * peak
 
 
+@pytest.mark.parametrize("vocabulary", [8000, 9000])
 @pytest.mark.parametrize("head_tokens", [8, 64])
 def test_the_update_is_predicted_where_the_head_is_most_of_it(
-    make_trainer, saved_model, head_tokens
+    make_trainer, saved_model, head_tokens, vocabulary
 ):
     trainer = make_trainer(
-        model={"name": saved_model("gpt2", vocab_size=8000, n_embd=64)},
+        model={"name": saved_model("gpt2", vocab_size=vocabulary, n_embd=64)},
         data={"train": ["abc"]},
         generation={"min_new_tokens": 10},
         memory={"head_tokens": head_tokens, "micro_batch_tokens": 28},
     )
     step(trainer)
     rollouts = trainer.generate()
-    with LiveBytes() as live:
-        trainer.update(rollouts)
-    assert live.peak <= work_bytes(trainer, "update") < 1.4 * live.peak
+    peak, _ = allocated(lambda: trainer.update(rollouts))
+    assert peak <= work_bytes(trainer, "update") < 1.4 * peak
 
 
 def test_a_reward_model_is_planned_for_the_uncut_prompt(make_offline, make_trainer):
@@ -153,9 +150,8 @@ def test_a_reward_model_is_planned_for_the_uncut_prompt(make_offline, make_train
     data = {"train": ["a" * 80], "max_prompt_tokens": 4}
     trainer = make_trainer(rewards=[{"model": "judge"}], data=data)
     rollouts = trainer.generate()
-    with LiveBytes() as live:
-        trainer.score(rollouts)
-    assert live.peak <= work_bytes(trainer, "rewards") < 2 * live.peak
+    peak, _ = allocated(lambda: trainer.score(rollouts))
+    assert peak <= work_bytes(trainer, "rewards") < 2 * peak
 
 
 def test_a_gpu_in_fp32_has_no_fused_attention_for_grouped_queries(medium):

@@ -41,6 +41,7 @@ class Activations(NamedTuple):
 class Footprint(ABC):
     weights: Weights
     trainable_head = 0  # a vocabulary-wide one
+    head_sum = 0  # adding up its gradient over several chunks
 
     def __init__(self, key: str, model: Any, numerics: Numerics) -> None:
         check_range(key, model.config, numerics)

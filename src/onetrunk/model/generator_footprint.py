@@ -12,7 +12,7 @@ from onetrunk.model.config import ModelConfig
 from onetrunk.model.decoding import Decoding
 from onetrunk.model.footprint import CPU, Footprint
 from onetrunk.model.generator import GeneratorSource, generator_class
-from onetrunk.model.kernels import use_fast_kernels
+from onetrunk.model.kernels import suits_onednn, use_fast_kernels
 from onetrunk.model.language_model import LanguageModel, Shortcuts
 from onetrunk.model.preparing import prepared
 from onetrunk.model.tracing import Trace
@@ -44,8 +44,11 @@ class GeneratorFootprint(Footprint):
         anatomy = replace(anatomy, start_ids=anatomy.start_ids[:1])
         use_fast_kernels(model)
         self.weights = weigh(model, self._quantized, numerics)
-        head = model.get_output_embeddings().weight
-        self.trainable_head = head.nbytes * head.requires_grad
+        head = model.get_output_embeddings()
+        self.trainable_head = head.weight.nbytes * head.weight.requires_grad
+        # The gradient of torch's own layer is a view, which autograd does not add to in place.
+        adds_in_place = numerics.is_mixed or suits_onednn(head, numerics.device)
+        self.head_sum = self.trainable_head * (1 if adds_in_place else 2)
         self._frozen_parts = frozen_parts(model, anatomy)
         self._policy = LanguageModel(model, anatomy, Shortcuts())
         self._decoding = self._decoding_trace()

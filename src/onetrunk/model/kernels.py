@@ -19,15 +19,14 @@ def use_fast_kernels(model: Any) -> None:
         if isinstance(module, NewGELUActivation | FastGELUActivation):
             model.set_submodule(path, nn.GELU(approximate="tanh"))
     head = model.get_output_embeddings()
-    is_x86 = model.device.type == "cpu" and platform.machine() in ("x86_64", "AMD64")
-    is_plain_and_wide = type(head) is nn.Linear and head.bias is None and head.out_features >= _WIDE
-    if (
-        is_plain_and_wide
-        and is_x86
-        and not is_hollow(model)
-        and torch.backends.mkldnn.is_available()
-    ):
+    if suits_onednn(head, model.device) and not is_hollow(model):
         head.__class__ = WideLinear
+
+
+def suits_onednn(head: nn.Module | None, device: torch.device) -> bool:
+    is_x86 = device.type == "cpu" and platform.machine() in ("x86_64", "AMD64")
+    is_plain_and_wide = type(head) is nn.Linear and head.bias is None and head.out_features >= _WIDE
+    return is_plain_and_wide and is_x86 and torch.backends.mkldnn.is_available()
 
 
 class WideLinear(nn.Linear):

@@ -19,6 +19,7 @@ _CPU_RUNTIME, GPU_RUNTIME, _GPU_HOST_RUNTIME = 70 * MIB, 768 * MIB, 1024 * MIB
 # Vocabulary-wide fp32 tensors that are alive at once, for each position.
 _HEAD_COPIES, _ENTROPY_COPIES, _DRAW_COPIES, _SORT_COPIES = 3.25, 2, 7, 7
 
+_8BIT_STATE = 0.51  # two moments and their scales, as a share of the fp32 weights
 _UNFUSED_COPIES = 5  # of a weight, in the step of the 8-bit optimizer on a CPU
 _TENSORS_IN_FLIGHT = 2  # while loading
 _RETOKENISED = 1.25  # the most tokens that another tokenizer is expected to make of one
@@ -67,9 +68,11 @@ class Peaks:
             "critic": critic.trainable + critic.frozen * (not is_twin) if critic else 0,
             "reference": job.reference,
             "mask_policy": job.mask_policy,
-            "optimizer": round(self._trainable * (0.51 if job.has_8bit_optimizer else 2)),
+            "optimizer": round(self._trainable * (_8BIT_STATE if job.has_8bit_optimizer else 2)),
             "rewards": sum(r.footprint.weights.frozen for r in self._raters_here if r.can_move),
-            "metrics": sum(r.footprint.weights.frozen for r in self._raters_here if not r.can_move),
+            "other models": sum(
+                r.footprint.weights.frozen for r in self._raters_here if not r.can_move
+            ),
         }
         runtime = _CPU_RUNTIME if hardware.is_cpu else GPU_RUNTIME
         parts = {"libraries and data": hardware.in_use + runtime - job.loaded}
@@ -126,10 +129,9 @@ class Peaks:
         lasting = readers * model.cache(extent) + model.frozen_states(extent) * plan.cache_frozen
         # Short prompts leave room for more rows, and each has a whole vocabulary.
         shortest = sampling.prompts.shortest + extent.response
-        most_rows = max(
-            rows, min(plan.sampling_tokens // shortest, self._share(sampling.texts.rows))
-        )
-        drawing = most_rows * 4 * model.vocabulary * (_DRAW_COPIES + _SORT_COPIES * sampling.sorts)
+        fitting = min(plan.sampling_tokens // shortest, self._share(sampling.texts.rows))
+        copies = _DRAW_COPIES + _SORT_COPIES * sampling.sorts
+        drawing = max(rows, fitting) * 4 * model.vocabulary * copies
         prefill = self._reading(model, Texts(ceil(rows), sampling.prompts._replace(response=1)))
         extra = self._casts(model) + self._visiting("mask_policy") * sampling.masked
         return rows * lasting + max(drawing, prefill) + extra
@@ -160,7 +162,7 @@ class Peaks:
         incoming = model.weights.largest_trainable
         head = self._head(batch, _ENTROPY_COPIES * self._job.entropy)
         if self._positions(batch) > plan.head_tokens:
-            head += model.trainable_head  # the sum over the chunks, beside each one's own
+            head += model.head_sum
         backward = rows * max(cost.backward for cost in costs) + model.weights.unpacked
         passing = max(kept + max(head, backward), self._reading(model, batch))
         gradients = self._trainable / self._hardware.processes

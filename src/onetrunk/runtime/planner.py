@@ -85,10 +85,8 @@ class Forecast:
 
     @property
     def fits(self) -> bool:
-        hardware = self.hardware
-        return self.needed_bytes <= hardware.limit and self.host_bytes <= (
-            hardware.host_limit or inf
-        )
+        host_limit = self.hardware.host_limit or inf
+        return self.needed_bytes <= self.hardware.limit and self.host_bytes <= host_limit
 
 
 class Planner:
@@ -193,8 +191,7 @@ def _useful_sizes(job: Job, hardware: Hardware) -> _Useful:
 
 
 def _descending(most: int, least: int, ratio: float = 3 / 4) -> list[int]:
-    return (
-        [most, *_descending(max(int(most * ratio), least), least, ratio)]
-        if most > least
-        else [least]
-    )
+    sizes = [most]
+    while sizes[-1] > least:
+        sizes.append(max(int(sizes[-1] * ratio), least))
+    return sizes
