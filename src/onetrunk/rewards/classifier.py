@@ -69,41 +69,29 @@ class ClassifierReward:
         numerics = self._numerics(precision)
         hollow = self._source.hollow_as(AutoModelForSequenceClassification)
         footprint = ReaderFootprint(f"{self._key}.precision", hollow, None, numerics)
-        return [
-            Rater(
-                footprint,
-                self._context,
-                numerics.device,
-                not numerics.quantization,
-                self._prompt_tokens,
-            )
-        ]
+        can_move = not numerics.quantization  # its scales would stay behind
+        return [Rater(footprint, self._context, numerics.device, can_move, self._prompt_tokens)]
 
     def load(self, budget: Budget, precision: Precision) -> None:
         numerics, device = self._numerics(precision), self._policy_device
         if not is_present(numerics.device):
             raise UsageError(f"{self._key}.device: this machine has no {numerics.device}.")
-        model = without_wrapper(
-            self._source.load_as(AutoModelForSequenceClassification, numerics)[0]
-        )
+        loaded, _ = self._source.load_as(AutoModelForSequenceClassification, numerics)
+        model = without_wrapper(loaded)
         prepare_classifier(model, None, numerics)
         self._classifier = Classifier(self._key, model, numerics.tolerance)
         self._budget = budget
-        # Quantised weights come with scales of their own, which would stay behind.
-        waits = "rewards" in budget.plan.offload and not numerics.quantization
-        self._weights = Parked(
-            model.parameters() if waits and numerics.device == device else (), device
-        )
+        can_move = numerics.device == device and not numerics.quantization
+        waits = can_move and "rewards" in budget.plan.offload
+        self._weights = Parked(model.parameters() if waits else (), device)
 
     def _longest_prompt(self, rows: Rows) -> int:
         """It reads prompts as in the data, however the policy's were cut. Judged by characters."""
         names = {"prompt", *self._encoder.template.fields}
         row = max(rows, key=lambda row: sum(len(str(row.get(name))) for name in names))
-        return (
-            len(self._encoder.ids(*self._form.as_in_training(row, ""), set()))
-            if "prompt" in row
-            else 0
-        )
+        if "prompt" not in row:  # evaluation refuses plain text, and says why
+            return 0
+        return len(self._encoder.ids(*self._form.as_in_training(row, ""), set()))
 
     def _numerics(self, precision: Precision) -> Numerics:
         config = self._config

@@ -69,6 +69,7 @@ def hardware_for(
         limit = allowed(config.limit, host_limit or host)
         return Hardware(device, min(limit, host_limit or limit), resident, processes=processes)
     if is_present(device):
+        release_unused(device)  # an earlier run of this process may be waiting for the collector
         free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
         limit, in_use = allowed(config.limit, free), torch.cuda.memory_allocated(device)
         return Hardware(
