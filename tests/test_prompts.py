@@ -3,13 +3,15 @@
 import re
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import tiny
 from onetrunk import UsageError
-from onetrunk.data.config import TextFormat
+from onetrunk.data.config import DataConfig, TextFormat
 from onetrunk.data.prompts import PromptEncoder
+from onetrunk.rows.reading import read_rows
+from onetrunk.template import Template
 from reading import chat, rows_of, source_of, written
 
 TOKENIZER = tiny.tokenizer()
@@ -75,6 +77,40 @@ def test_any_fields_are_cut_to_the_limit_and_no_further(prompt, title, limit):
     assert title.startswith(short_title) and prompt.startswith(short_prompt)
     length = len(short_title) + len(short_prompt) + 8
     assert min(limit - 1, len(title) + len(prompt) + 8) <= length <= limit
+
+
+@given(st.text("abc ", min_size=1).filter(str.strip), st.integers(10, 30), st.data())
+def test_a_cut_keeps_the_template_and_the_side_that_is_asked_for(prompt, limit, data):
+    side = data.draw(st.sampled_from(["start", "middle", "end"]))
+    prompt *= 3
+    found = encoded(prompt, template="x{prompt}TL;DR:", max_prompt_tokens=limit, truncate=side)
+    room = limit - 8
+    head = {"start": 0, "middle": room // 2, "end": room}[side]
+    kept = prompt[:head] + prompt[len(prompt) - room + head :] if len(prompt) > room else prompt
+    assume(kept.strip())
+    assert found == f"<s>x{kept}TL;DR:"
+
+
+_LITERALS = st.text("a {}:!\n", max_size=5)
+
+
+@given(_LITERALS, _LITERALS, _LITERALS, _LITERALS, _LITERALS)
+def test_braces_in_a_template_and_in_its_values_are_text(before, between, after, one, other):
+    escaped = [text.replace("{", "{{").replace("}", "}}") for text in (before, between, after)]
+    template = Template("{}{{a}}{}{{b}}{}".format(*escaped))
+    assert template.prompt({"a": one, "b": other}) == before + one + between + other + after
+
+
+@pytest.mark.parametrize(
+    "template", ["{title}.{prompt} {completion}", "{Title}.{PROMPT} {Completion}"]
+)
+@pytest.mark.parametrize("spelt", [str.lower, str.upper])
+def test_places_and_columns_match_in_any_case(template, spelt):
+    row = {spelt("title"): "a", spelt("prompt"): "b", spelt("completion"): "c"}
+    config = DataConfig(train=[row], template=template)
+    rows = read_rows("data.train", config.train, config, "prompts")
+    (prompt,) = PromptEncoder(config, source_of(TOKENIZER, MODELS[True])).prompts(rows, cache=False)
+    assert written(prompt.ids) == "<s>a.b"
 
 
 @pytest.mark.parametrize(

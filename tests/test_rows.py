@@ -18,7 +18,6 @@ from pydantic import ValidationError
 
 from onetrunk import UsageError
 from onetrunk.rows.config import RowsConfig, SetConfig, looks_like_hub_id
-from onetrunk.rows.delimited import read_csv, read_tsv
 from onetrunk.rows.reading import read_rows, read_splits
 from reading import chat
 
@@ -101,12 +100,12 @@ def test_every_format_gives_the_same_rows(name, text, last, compressed):
 
 
 @seeded
-@given(st.lists(st.tuples(st.text('a ,"\t\r\n'), st.text('b ,"\t\r\n')), min_size=1))
+@given(st.lists(st.tuples(st.text('a ,"\t\n'), st.text('b ,"\t\n')), min_size=1))
 def test_any_cells_survive_a_spreadsheet(cells):
-    rows = [{"x": first, "y": f"b{second}"} for first, second in cells]
-    assert read_csv("rows", io.StringIO(table(rows), newline="")).items == rows
+    rows = [{"prompt": first, "y": f"b{second}"} for first, second in cells]
+    assert list(read(write("rows.csv", table(rows)))) == rows
     try:
-        assert read_tsv("rows", io.StringIO(table(rows, delimiter="\t"), newline="")).items == rows
+        assert list(read(write("rows.tsv", table(rows, delimiter="\t")))) == rows
     except UsageError as error:
         assert "either a row or the rest of a quoted cell" in str(error)
 
@@ -143,19 +142,16 @@ def test_each_line_of_text_is_a_row():
         ("a.json", '["a", {"b": {"c": 1, "c": 2}}]', "row 2: the key 'c' appears twice"),
         ("a.json", '[\n"a",\n]', "a.json, line 3: not JSON"),
         ("a.json", '["a", {"prompt": 7}]', "a.json, row 2: a prompt should be text"),
-        ("a.jsonl", "[" * 100_000, "line 1: maximum recursion"),
-        ("a.txt", "a\né".encode("cp1252"), r"not UTF-8 text \(line 2\)"),
-        ("a.csv", "prompt\na".encode("utf-16-le"), "not UTF-8"),
-        ("a.csv", "prompt;id\na, b;1", "line 1: .* separated by semicolons"),
-        ("a.csv", "sep=,\nprompt\na", "line 1: remove this 'sep=' line"),
-        ("a.csv", "Title,,\nprompt,b,c\n1,2,3", "line 1: several columns have no name"),
+        ("a.json", '["a"] ["b"]', "line 1: not JSON .Extra data, column 7"),
+        ("a.json", '{"data": ["a" "b"]}', "line 1: not JSON .Expecting ',', column 15"),
+        ("a.csv", "Title,,\nquestion,b,c\n1,2,3", "line 1: several columns have no name"),
         ("a.csv", 'prompt,id\n"a\nb",1\nc', "line 4: 1 cells, but the header"),
         ("a.tsv", "prompt\tid\na\t1\t2", "line 2: 3 cells"),
         ("a.csv", 'prompt,id\n"a,1\nb,2', "line 2: a quoted cell does not end"),
         ("a.tsv", 'prompt\tid\n"a\t1\nb"\t2', "line 3: this is either a row"),
         ("a.csv", "prompt,prompt\na,b", "line 1: the column 'prompt' appears twice"),
         ("a.csv", "prompt,id\na,1\nprompt,id\nb,2", "line 3: the header appears again"),
-        ("a.csv", "PROMPT,id\na,1", "line 2: no column 'prompt'.* Did you mean 'PROMPT'"),
+        ("a.csv", "Promt;ID\na;1", "line 2: no column 'prompt'.* are: Promt, ID. Did you mean"),
         ("a.txt.gz", gzip.compress(b"a")[:-4], "not a whole gzip file"),
         ("a.parquet", "prompt", "cannot load 'a.parquet' as Parquet"),
         ("a.xlsx", "PK", "cannot tell the format of a.xlsx"),

@@ -6,12 +6,21 @@ from string import Formatter
 _REMEDY = "write a place as {name}, and a literal brace as {{ or }}"
 
 
+def _spelt_as_usual(name: str) -> str:
+    """Taken for an ordinary column, `{Completion}` would put the answer into the prompt."""
+    usual = name.strip().lower()
+    return usual if usual in ("prompt", "completion") else name
+
+
 class Template:
     """A prompt, and optionally `{completion}` with whatever follows it."""
 
     def __init__(self, text: str) -> None:
         try:
-            parsed = list(Formatter().parse(text))
+            parsed = [
+                (literal, name and _spelt_as_usual(name), spec, conversion)
+                for literal, name, spec, conversion in Formatter().parse(text)
+            ]
         except ValueError as error:
             raise ValueError(f"has an unmatched brace: {_REMEDY}") from error
         if any(name == "" or spec or conversion for _, name, spec, conversion in parsed):

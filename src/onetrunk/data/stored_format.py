@@ -1,7 +1,7 @@
 """How a model's texts were written in training. It is saved with the model's tokenizer."""
 
 import logging
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from transformers import PreTrainedTokenizerBase
 
@@ -23,11 +23,10 @@ class StoredFormat(TextFormat):
 
     @classmethod
     def of_data(cls, form: TextFormat, rows: Rows) -> Self:
-        kinds, spaces = set(), set()
-        for row in rows:
-            kinds.add("text" if isinstance(row.get("prompt", ""), str) else "chat")
-            spaces |= {row[side][0].isspace() for side in ("chosen", "rejected") if row.get(side)}
-        habits = {"prompts": kinds, "responses_open_with_space": spaces}
+        layouts = rows.layouts
+        kinds = {"chat" if layout.is_chat else "text" for layout in layouts}
+        spaces = {space for layout in layouts for space in layout.sides_open_with_space}
+        habits: dict[str, set[Any]] = {"prompts": kinds, "responses_open_with_space": spaces}
         uniform = {key: found.pop() for key, found in habits.items() if len(found) == 1}
         return cls.model_validate(form.format_keys() | uniform)
 

@@ -1,13 +1,14 @@
 """Looking columns up in a row, and reading their values as text."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from decimal import Decimal
 from numbers import Real
 from typing import Any
 
 from onetrunk.errors import UsageError, suggest
 from onetrunk.rows.record import Row
+from onetrunk.rows.spelling import folded, written_names
 
 ABSENT: Any = object()
 
@@ -16,16 +17,22 @@ def look_up(value: Any, path: str) -> Any:
     """The value at a dotted path, or ABSENT. A name that has a dot in it comes first."""
     if value is None:
         return None
-    if isinstance(value, Mapping) and path in value:
-        return value[path]
+    if isinstance(value, Mapping) and (name := _spelt_in(value, path)) is not None:
+        return value[name]
     step, dot, rest = path.partition(".")
-    if isinstance(value, Mapping) and step in value:
-        inner = value[step]
+    if isinstance(value, Mapping) and (name := _spelt_in(value, step)) is not None:
+        inner = value[name]
     elif isinstance(value, list) and step.isdecimal() and int(step) < len(value):
         inner = value[int(step)]
     else:
         return ABSENT
     return look_up(inner, rest) if dot else inner
+
+
+def _spelt_in(names: Container[str], name: str) -> str | None:
+    if name in names:
+        return name
+    return folded(name) if folded(name) in names else None
 
 
 def first_present(item: Row, standard: str, candidates: str | list[str]) -> Any:
@@ -61,7 +68,8 @@ def null_column(quoted_name: str) -> UsageError:
 
 def column_paths(item: Row) -> list[str]:
     paths = []
-    for name, value in item.items():
+    for name in written_names(item):
+        value = item[name]
         is_nested = isinstance(value, Mapping) and value
         paths += [f"{name}.{inner}" for inner in value] if is_nested else [str(name)]
     return paths

@@ -1,128 +1,125 @@
-"""CSV and TSV. The first line names the columns, and every cell is text."""
+"""CSV and TSV. A header names the columns, and every cell is text."""
 
 import csv
 import logging
-from collections.abc import Iterable
-from typing import Any
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator, Sequence
+from itertools import chain, islice
 
 from onetrunk.errors import UsageError
-from onetrunk.rows.stores import Listed
+from onetrunk.rows.cells import Record, is_quoted_tsv, records
+from onetrunk.rows.decimals import CommaColumn, with_point
+from onetrunk.rows.header import HEAD_LINES, SEPARATORS, Header, find_header
+from onetrunk.rows.record import Row
+from onetrunk.rows.spelling import tidied
+from onetrunk.rows.spool import Spool
+from onetrunk.rows.stores import Listed, Store
 
 logger = logging.getLogger(__name__)
 
-_Records = dict[int, list[str]]  # the cells of each record, by the line on which it starts
-_SEPARATORS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars"}
-_LONGEST_CELL = 2**31 - 1  # the csv module's own limit is less than a long article
+_NO_SEPARATOR = "\0"  # decoding refuses it
 
 
-def read_csv(origin: str, lines: Iterable[str]) -> Listed:
-    lines = list(lines)
-    header = _header_line(origin, lines, ",")
-    # Only a header typed as "a, b" says that a space after a comma is not part of the cell.
-    is_spaced = 0 < header.count(", ") == header.count(",") and not header.startswith('"')
-    return _rows(origin, _records(origin, lines, skipinitialspace=is_spaced), ",")
-
-
-def read_tsv(origin: str, lines: Iterable[str]) -> Listed:
-    """Spreadsheets and pandas quote cells as in CSV. In most other files a quote is just text."""
-    lines = list(lines)
-    header = _header_line(origin, lines, "\t")
-    if header.startswith('"'):
-        return _rows(origin, _records(origin, lines, delimiter="\t"), "\t")
-    literal = _records(origin, lines, delimiter="\t", quoting=csv.QUOTE_NONE)
-    try:
-        quoted = _records(origin, lines, delimiter="\t")
-    except UsageError:
-        return _rows(origin, literal, "\t")
-    return _rows(origin, quoted if _is_quoted(origin, literal, quoted) else literal, "\t")
-
-
-def _is_quoted(origin: str, literal: _Records, quoted: _Records) -> bool:
-    if not _is_rectangular(literal):
-        return True
-    if not _is_rectangular(quoted):
-        return False
-    if swallowed := literal.keys() - quoted.keys():
-        raise UsageError(
-            f"{origin}, line {min(swallowed)}: this is either a row or the rest of a quoted cell "
-            "from the line above. Save the file as CSV or JSON Lines, which leave no doubt."
-        )
-    # A writer that quotes does so for exactly the cells that hold a quote.
-    return all(
-        ('"' in cell) == (cell != written)
-        for line, cells in quoted.items()
-        for cell, written in zip(cells, literal[line], strict=True)
+def read_table(origin: str, lines: Iterator[str], usual: str, known: Container[str]) -> Store:
+    """`usual` is the separator that the file's suffix names."""
+    head = list(islice(lines, HEAD_LINES))
+    header = find_header(origin, head, usual, known)
+    if header is None:
+        if any(map(str.strip, lines)):
+            raise UsageError(f"{origin}: the header should be among the first {HEAD_LINES} lines.")
+        return Listed(origin, [])
+    if header.titles:
+        skipped = f"skipped {header.titles} lines of text"
+        logger.warning(f"{origin}: {skipped} above the header on line {header.line}.")
+    return _Table(
+        origin, header.separator, _records(origin, header, head[header.line - 1 :], lines)
     )
 
 
-def _is_rectangular(records: _Records) -> bool:
-    return len({len(cells) for cells in records.values()}) <= 1
+def _records(origin: str, header: Header, head: list[str], rest: Iterator[str]) -> Iterator[Record]:
+    lines: Iterable[str] = chain(head, rest)
+    separator, start, written = header.separator, header.line, head[0]
+    if separator != "\t":
+        if len(header.cells) == 1 and separator == ",":
+            return _lone_cells(origin, records(origin, lines, start, delimiter=_NO_SEPARATOR))
+        # Only a header typed as "a, b" says that a space after a comma is not part of the cell.
+        names = written.rstrip(f"{separator} \n")
+        is_spaced = 0 < names.count(f"{separator} ") == names.count(separator)
+        return records(origin, lines, start, delimiter=separator, skipinitialspace=is_spaced)
+    is_quoted = written.startswith('"')
+    if not is_quoted:
+        kept = Spool(origin, enumerate(lines, start))
+        lines, once, twice = (kept.read(range(len(kept))) for _ in range(3))
+        is_quoted = is_quoted_tsv(origin, once, twice, start)
+    quoting = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
+    return records(origin, lines, start, delimiter="\t", quoting=quoting)
 
 
-def _header_line(origin: str, lines: list[str], separator: str) -> str:
-    number, header = next(((n, line) for n, line in enumerate(lines, 1) if line.strip()), (1, ""))
-    if header.lower().startswith("sep="):
-        raise UsageError(f"{origin}, line {number}: remove this 'sep=' line, which is for Excel.")
-    if separator not in header:
-        for other, name in _SEPARATORS.items():
-            if other in header:
+def _lone_cells(origin: str, found: Iterable[Record]) -> Iterator[Record]:
+    """A spreadsheet that separates by semicolons puts no quotes around a comma."""
+    has_warned = False
+    for line, cells, written in found:
+        if not has_warned and "," in cells[0] and not written[0].startswith('"'):
+            has_warned = True
+            logger.warning(f"{origin}, line {line}: commas are text, as the header has one column.")
+        yield line, cells, written
+
+
+class _Table:
+    def __init__(self, origin: str, separator: str, found: Iterator[Record]) -> None:
+        self._origin, self._separator = origin, separator
+        self._header_line, header, _ = next(found)
+        self._header = names = list(map(tidied, header))
+        self._refuse_repeats(filter(None, names))
+        # Spreadsheets save columns that were once used, with neither a name nor cells.
+        self._unused = {at for at, name in enumerate(names) if not name}
+        self._columns = [CommaColumn(name, has_semicolons=separator == ";") for name in names]
+        self._cells = Spool(origin, self._checked(found))
+        self._used = [(at, name) for at, name in enumerate(names) if at not in self._unused]
+        self._refuse_repeats(name for _, name in self._used)
+        self._decimals = [at for at, column in enumerate(self._columns) if column.settle(origin)]
+
+    def __len__(self) -> int:
+        return len(self._cells)
+
+    def place(self, index: int) -> str:
+        return self._cells.place(index)
+
+    def read(self, indices: Sequence[int]) -> Iterator[Row]:
+        for cells in self._cells.read(indices):
+            for at in self._decimals:
+                cells[at] = with_point(cells[at])
+            yield {name: cells[at] for at, name in self._used}
+
+    def _checked(self, found: Iterable[Record]) -> Iterator[tuple[int, list[str]]]:
+        origin, header, empty, first_empty = self._origin, self._header, 0, 0
+        for line, cells, _ in found:
+            if not any(map(str.strip, cells)):
+                empty, first_empty = empty + 1, first_empty or line
+                continue
+            if len(cells) != len(header):
                 raise UsageError(
-                    f"{origin}, line {number}: the columns are separated by {name}. Save the file "
-                    "with commas as .csv, or with tabs as .tsv."
+                    f"{origin}, line {line}: {len(cells)} cells, but the header on line "
+                    f"{self._header_line} has {len(header)}. It should name every column, and a "
+                    f"cell that holds {SEPARATORS[self._separator]} or line breaks needs double "
+                    "quotes around it."
                 )
-    return header
+            if len(cells) > 1 and cells[1].strip() == header[1] and [*map(tidied, cells)] == header:
+                raise UsageError(f"{origin}, line {line}: the header appears again. Remove it.")
+            if self._unused:
+                self._unused -= {at for at in self._unused if cells[at].strip()}
+            for column, cell in zip(self._columns, cells, strict=True):
+                column.see(line, cell)
+            yield line, cells
+        if empty:
+            logger.warning(f"{origin}: skipped {empty} empty rows, from line {first_empty} on.")
 
-
-def _records(origin: str, lines: list[str], **dialect: Any) -> _Records:
-    records, start = {}, 1
-    reader = csv.reader(lines, strict=True, **dialect)
-    usual_limit = csv.field_size_limit(_LONGEST_CELL)
-    try:
-        for cells in reader:
-            if len(cells) > 1 or lines[start - 1].strip():
-                records[start] = cells
-            start = reader.line_num + 1
-    except csv.Error as error:
-        raise UsageError(
-            f"{origin}, line {start}: a quoted cell does not end where it should ({error}). "
-            'Close it with a quote, and write a quote inside it as "".'
-        ) from error
-    finally:
-        csv.field_size_limit(usual_limit)
-    return records
-
-
-def _rows(origin: str, records: _Records, separator: str) -> Listed:
-    filled = {line: cells for line, cells in records.items() if any(map(str.strip, cells))}
-    if empty := records.keys() - filled.keys():
-        logger.warning(f"{origin}: skipped {len(empty)} empty rows, from line {min(empty)} on.")
-    if not filled:
-        return Listed(origin, [])
-    first = min(filled)
-    header = filled.pop(first)
-    names = [name.strip() for name in header]
-    for line, cells in filled.items():
-        if len(cells) != len(names):
+    def _refuse_repeats(self, names: Iterable[str]) -> None:
+        place = f"{self._origin}, line {self._header_line}"
+        for name in (name for name, count in Counter(names).items() if count > 1):
+            if name:
+                raise UsageError(f"{place}: the column {name!r} appears twice. Rename one of them.")
             raise UsageError(
-                f"{origin}, line {line}: {len(cells)} cells, but the header on line {first} has "
-                f"{len(names)}. The first line should name every column, and a cell that holds "
-                f"{_SEPARATORS[separator]} or line breaks needs double quotes around it."
+                f"{place}: several columns have no name. If this line is a title, the header is "
+                "found once data.columns names one of its columns."
             )
-        if len(names) > 1 and [cells[0].removeprefix("\ufeff"), *cells[1:]] == header:
-            raise UsageError(f"{origin}, line {line}: the header appears again. Remove this line.")
-    # Spreadsheets save columns that were once used, with neither a name nor cells.
-    used = [at for at, name in enumerate(names) if name or any(row[at] for row in filled.values())]
-    _refuse_repeats(f"{origin}, line {first}", [names[at] for at in used])
-    rows = [{names[at]: cells[at] for at in used} for cells in filled.values()]
-    return Listed(origin, rows, list(filled))
-
-
-def _refuse_repeats(place: str, names: list[str]) -> None:
-    for at, name in enumerate(names):
-        if name == "" and name in names[:at]:
-            raise UsageError(
-                f"{place}: several columns have no name. The first line should name every "
-                "column, with no title above it."
-            )
-        if name in names[:at]:
-            raise UsageError(f"{place}: the column {name!r} appears twice. Rename one of them.")

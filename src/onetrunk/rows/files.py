@@ -2,39 +2,33 @@
 
 import gzip
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 
 from onetrunk.errors import UsageError
-from onetrunk.rows.delimited import read_csv, read_tsv
+from onetrunk.rows.decoding import decoded, whole_lines
+from onetrunk.rows.delimited import read_table
 from onetrunk.rows.json_text import read_json, read_json_lines
+from onetrunk.rows.limits import ROW
 from onetrunk.rows.names import FORMATS, format_of
 from onetrunk.rows.sets import load_parquet
-from onetrunk.rows.stores import Listed, Store
+from onetrunk.rows.spool import Spool
+from onetrunk.rows.stores import Store
+
+# Text packs about 4 to 1, and one byte over and over about 1,000 to 1.
+_MOST_PACKED = 500
+_ALWAYS_UNPACKED = 4_000_000  # characters
 
 
-def _read_text(origin: str, lines: Iterable[str]) -> Listed:
-    kept = {number: line.rstrip("\r\n") for number, line in enumerate(lines, 1) if line.strip()}
-    return Listed(origin, list(kept.values()), list(kept))
-
-
-_TEXT_READERS = {
-    ".jsonl": read_json_lines,
-    ".ndjson": read_json_lines,
-    ".json": read_json,
-    ".csv": read_csv,
-    ".tsv": read_tsv,
-    ".txt": _read_text,
-}
-
-
-def read_file(key: str, path: Path) -> Store:
+def read_file(key: str, path: Path, known: Container[str]) -> Store:
+    """`known` holds the folded names of the columns by which a table's header is found."""
+    suffix = format_of(path)
     try:
         path.stat()  # a missing file is the first thing to say
         if path.suffix.lower() == ".parquet":
             return load_parquet(key, path)
-        if reader := _TEXT_READERS.get(format_of(path)):
-            return reader(str(path), _lines(key, path))
+        if suffix in FORMATS and suffix != ".parquet":
+            return _read_text(str(path), suffix, _pieces(path), known)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise UsageError(f"{key}: {path} is not a whole gzip file: {error}.") from error
     except OSError as error:
@@ -45,23 +39,29 @@ def read_file(key: str, path: Path) -> Store:
     )
 
 
-def _lines(key: str, path: Path) -> Iterator[str]:
-    """Lines with their endings as written, which a quoted cell may hold."""
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
-    # Bad bytes are let through, so that the message can name their line.
-    with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape", newline="") as lines:
-        for number, line in enumerate(lines, 1):
-            is_utf16 = number == 1 and "\0" in line
-            if is_utf16 or _has_bad_bytes(line):
+def _read_text(origin: str, suffix: str, pieces: Iterator[str], known: Container[str]) -> Store:
+    if suffix == ".json":
+        return read_json(origin, pieces)
+    lines = whole_lines(origin, pieces)
+    if suffix in (".csv", ".tsv"):
+        return read_table(origin, lines, "," if suffix == ".csv" else "\t", known)
+    if suffix == ".txt":
+        numbered = enumerate(lines, 1)
+        return Spool(origin, ((n, line.removesuffix("\n")) for n, line in numbered if line.strip()))
+    return read_json_lines(origin, lines)
+
+
+def _pieces(path: Path) -> Iterator[str]:
+    with path.open("rb") as file:
+        if path.suffix.lower() != ".gz":
+            yield from decoded(str(path), file, ROW.characters)
+            return
+        size, allowed = 0, _ALWAYS_UNPACKED
+        for piece in decoded(str(path), gzip.GzipFile(fileobj=file), ROW.characters):
+            yield piece
+            size += len(piece)
+            if size > allowed and size > (allowed := _MOST_PACKED * file.tell()):
                 raise UsageError(
-                    f"{key}: {path} is not UTF-8 text (line {number}). Save it as UTF-8."
+                    f"{path} unpacks to more than the limit of {_MOST_PACKED} times its size. "
+                    "If that is right, unpack it first."
                 )
-            yield line
-
-
-def _has_bad_bytes(line: str) -> bool:
-    try:
-        line.encode()
-    except UnicodeEncodeError:
-        return True
-    return False

@@ -1,6 +1,7 @@
 """Finding the splits in a folder of data files."""
 
 import re
+from collections.abc import Container
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from onetrunk.rows.files import read_file
 from onetrunk.rows.names import FORMATS, format_of
 from onetrunk.rows.sets import declared_files, load_set
 from onetrunk.rows.splits import USUAL_SPLITS, Splits
-from onetrunk.rows.stores import Joined, Store
+from onetrunk.rows.stores import Store, joined
 
 _SHARD = re.compile(r"[-_.]\d+(-of-\d+(-[0-9a-f]+)?)?$")
 _NOT_DATA = re.compile(r"[._]|(readme|licen[cs]e|notice|dataset_infos?)(\.|$)", re.IGNORECASE)
@@ -30,23 +31,25 @@ def declares_configs(folder: Path) -> bool:
     return front is not None and re.search("^configs:", front[1], re.MULTILINE) is not None
 
 
-def declared_splits(key: str, source: SetConfig) -> Splits:
+def declared_splits(key: str, source: SetConfig, known: Container[str]) -> Splits:
     files = declared_files(key, source)
     formats = {format_of(path) for paths in files.values() for path in paths}
     if formats <= {".csv", ".tsv"}:  # `datasets` would guess at the types of the cells
-        return {name: partial(_read_all, key, paths) for name, paths in files.items()}
+        return {name: partial(_read_all, key, paths, known) for name, paths in files.items()}
     return load_set(key, source)
 
 
-def plain_splits(key: str, folder: Path) -> Splits:
+def plain_splits(key: str, folder: Path, known: Container[str]) -> Splits:
     """A split is a file, the numbered shards of one, or a subfolder such as `train/`."""
     files: dict[str, list[Path]] = {}
     for path in _data_files(folder) + _data_files(folder / "data"):
         files.setdefault(_SHARD.sub("", _stem(path)), []).append(path)
-    splits: Splits = {name: partial(_read_shards, key, paths) for name, paths in files.items()}
+    splits: Splits = {
+        name: partial(_read_shards, key, paths, known) for name, paths in files.items()
+    }
     for name in USUAL_SPLITS:
         if name not in splits and (paths := _data_files(folder / name)):
-            splits[name] = partial(_read_all, key, paths)
+            splits[name] = partial(_read_all, key, paths, known)
     if not splits:
         raise UsageError(
             f"{key}: the folder {folder} has no data files, such as train.jsonl. "
@@ -67,7 +70,7 @@ def _stem(path: Path) -> str:
     return path.name[: path.name.lower().rindex(format_of(path))]
 
 
-def _read_shards(key: str, paths: list[Path]) -> Store:
+def _read_shards(key: str, paths: list[Path], known: Container[str]) -> Store:
     stems = {_stem(path) for path in paths}
     are_shards = len(stems) == len(paths) and all(map(_SHARD.search, stems))
     if len(paths) > 1 and not are_shards:
@@ -75,9 +78,9 @@ def _read_shards(key: str, paths: list[Path]) -> Store:
             f"{key}: {' and '.join(map(str, paths[:3]))} could each be the split. "
             "Name the file instead of the folder."
         )
-    return _read_all(key, paths)
+    return _read_all(key, paths, known)
 
 
-def _read_all(key: str, paths: list[Path]) -> Store:
-    stores = [read_file(key, path) for path in paths]
-    return Joined([(store, range(len(store))) for store in stores])
+def _read_all(key: str, paths: list[Path], known: Container[str]) -> Store:
+    stores = [read_file(key, path, known) for path in paths]
+    return joined([(store, range(len(store))) for store in stores])

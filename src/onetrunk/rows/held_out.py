@@ -8,6 +8,8 @@ from hashlib import sha256
 from itertools import takewhile
 from typing import Literal
 
+import numpy as np
+
 from onetrunk.errors import UsageError
 from onetrunk.rows.record import Row
 from onetrunk.rows.table import Rows
@@ -22,19 +24,17 @@ def split_off(rows: Rows, share: float | Literal["auto"]) -> tuple[Rows, Rows | 
     size = _size(len(rows), share)
     if size == 0:
         return rows, None
-    groups = _groups(rows)
-    held: set[int] = set()
-    for group in groups:
-        if len(held) + len(group) <= size:
-            held.update(group)
-    if not held and share == "auto":
+    # The prompts, in an order that depends on nothing else.
+    _, prompt_of, counts = np.unique(_hashes(rows), return_inverse=True, return_counts=True)
+    taken = _filling(counts.tolist(), size)
+    if not taken and share == "auto":
         logger.warning(
             f"{rows.key}: no rows are held out, since every prompt has more than {size} rows. "
             "Set data.eval or data.held_out."
         )
         return rows, None
-    smallest = min(groups, key=len)
-    held = held or set(smallest)
+    is_held = np.isin(prompt_of, taken or [counts.argmin()])
+    held, kept = np.flatnonzero(is_held), np.flatnonzero(~is_held)
     if len(held) == len(rows):
         raise UsageError(
             f"data.held_out: {share} leaves nothing to train on, since {rows.key} has only one "
@@ -44,8 +44,7 @@ def split_off(rows: Rows, share: float | Literal["auto"]) -> tuple[Rows, Rows | 
         f"{rows.key}: split off {len(held)} of {len(rows)} rows for evaluation. "
         "Set data.eval to use others, or data.held_out to 0 to train on all."
     )
-    kept = (index for index in range(len(rows)) if index not in held)
-    return rows.select(kept), rows.select(sorted(held), key="data.eval")
+    return rows.select(kept), rows.select(held, key="data.eval")
 
 
 def _size(total: int, share: float | Literal["auto"]) -> int:
@@ -55,17 +54,23 @@ def _size(total: int, share: float | Literal["auto"]) -> int:
     return max(int(total * exact), 1) if exact else 0
 
 
-def _groups(rows: Rows) -> list[list[int]]:
-    """The rows of each prompt, in an order that depends on nothing but the prompts."""
+def _filling(counts: list[int], room: int) -> list[int]:
+    """The first prompts whose rows fit together."""
+    taken = []
+    for prompt, count in enumerate(counts):
+        if count <= room:
+            taken.append(prompt)
+            room -= count
+    return taken
+
+
+def _hashes(rows: Rows) -> np.ndarray:
     if rows.prompts_are_inferred:
         identities = _stems([_identity(row) for row in rows])
     else:
         identities = map(_identity, rows)
-    groups: dict[bytes, list[int]] = {}
-    for index, identity in enumerate(identities):
-        digest = sha256(identity.encode(errors="surrogatepass")).digest()
-        groups.setdefault(digest, []).append(index)
-    return [groups[digest] for digest in sorted(groups)]
+    digests = (sha256(text.encode(errors="surrogatepass")).digest() for text in identities)
+    return np.fromiter((int.from_bytes(digest[:8]) for digest in digests), np.uint64, len(rows))
 
 
 def _identity(row: Row) -> str:

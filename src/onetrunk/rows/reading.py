@@ -26,9 +26,9 @@ def read_rows(
     held_out: bool = False,
 ) -> Rows:
     """`held_out` prefers the validation split, where a source has several and names none."""
-    splits = open_source(key, source)
-    store = open_terms(splits, choose_terms(key, splits, _named_split(source), held_out))
     normalise = Normaliser(config.columns, config.strip, purpose, config.template_fields)
+    splits = open_source(key, source, normalise.known_columns)
+    store = open_terms(splits, choose_terms(key, splits, _named_split(source), held_out))
     return _checked(key, describe(source), store, normalise)
 
 
@@ -36,7 +36,7 @@ def read_splits(config: RowsConfig, purpose: Purpose) -> tuple[Rows, Rows | None
     """The rows to train on, and those to evaluate on."""
     key, origin = "data.train", describe(config.train)
     normalise = Normaliser(config.columns, config.strip, purpose, config.template_fields)
-    splits = open_source(key, config.train)
+    splits = open_source(key, config.train, normalise.known_columns)
     terms = choose_terms(key, splits, _named_split(config.train), held_out=False)
     train = _checked(key, origin, open_terms(splits, terms), normalise)
     if config.eval is not None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Literal
 
 from onetrunk.errors import UsageError
@@ -10,6 +11,14 @@ from onetrunk.rows.columns import ABSENT, as_texts, first_present, without_marke
 from onetrunk.rows.needs import complete_for
 from onetrunk.rows.pairs import split_chats, split_texts
 from onetrunk.rows.record import REPLIES, STANDARD_COLUMNS, Purpose, Row, Standard
+from onetrunk.rows.spelling import add_folded_names, folded
+
+_RECOGNISED = frozenset([*STANDARD_COLUMNS, "instruction", "conversations"])
+_PLAIN_TEXTS: dict[Purpose, tuple[str, ...]] = {
+    "prompts": ("prompt",),
+    "demonstrations": ("prompt", "completion"),
+    "pairs": ("prompt", "chosen", "rejected"),
+}
 
 
 @dataclass(frozen=True)
@@ -23,8 +32,17 @@ class Normaliser:
     def templated(self) -> bool:
         return self.template_fields is not None
 
+    @property
+    def known_columns(self) -> set[str]:
+        """The folded names of the columns that a row's text can come from."""
+        named = [[paths] if isinstance(paths, str) else paths for paths in self.columns.values()]
+        names = chain(STANDARD_COLUMNS, ["instruction"], self.template_fields or [], *named)
+        return set(map(folded, names))
+
     def __call__(self, item: Any) -> Row:
         original = self._with_named_columns(item)
+        if self._is_complete(original):
+            return original
         # Arrow pads rows with null, so recognition takes null for absent.
         row = {name: value for name, value in original.items() if value is not None}
         _check_types(row)
@@ -47,9 +65,23 @@ class Normaliser:
         self._from_template_fields(row)
         return not row.keys() & {"prompt", "instruction"} and isinstance(row.get("chosen"), str)
 
+    def _is_complete(self, row: Row) -> bool:
+        """Most rows are plain texts under the standard names, and need no recognition."""
+        texts = _PLAIN_TEXTS[self.purpose]
+        for name in texts:
+            if not isinstance(row.get(name), str):
+                return False
+        return not self.markers and len(_RECOGNISED.intersection(row)) == len(texts)
+
     def _with_named_columns(self, item: Any) -> Row:
-        if isinstance(item, Mapping):
+        if isinstance(item, (dict, Mapping)):
             row = dict(item)
+            add_folded_names(row)
+            for name in self.template_fields or ():
+                if name not in row and folded(name) in row:
+                    row[name] = row[folded(name)]
+            if not self.columns:
+                return row
             found = {name: first_present(row, name, paths) for name, paths in self.columns.items()}
             return row | {name: value for name, value in found.items() if value is not ABSENT}
         if self.purpose == "pairs":

@@ -1,5 +1,6 @@
 """From what the config names to its splits."""
 
+from collections.abc import Container
 from functools import partial
 from pathlib import Path
 
@@ -13,12 +14,12 @@ from onetrunk.rows.splits import Splits
 from onetrunk.rows.stores import Listed
 
 
-def open_source(key: str, source: Source) -> Splits:
+def open_source(key: str, source: Source, known: Container[str]) -> Splits:
     if isinstance(source, str):
         source = SetConfig(name=source)
     if isinstance(source, SetConfig):
         try:
-            return _open_named(key, source)
+            return _open_named(key, source, known)
         except OSError as error:
             raise UsageError(f"{key}: cannot read {source.name}: {error.strerror}.") from error
     if is_dataset(source):
@@ -34,20 +35,20 @@ def describe(source: Source) -> str:
     return "the dataset" if is_dataset(source) else "the list"
 
 
-def _open_named(key: str, source: SetConfig) -> Splits:
+def _open_named(key: str, source: SetConfig, known: Container[str]) -> Splits:
     path = Path(source.name)
     if not path.exists() and looks_like_hub_id(source.name):
         return load_set(key, source)
     path.stat()  # a missing path is reported before its options
     if not path.is_dir():
         _refuse(key, source, "a single file", "config", "split", "revision")
-        return {"train": partial(read_file, key, path)}
+        return {"train": partial(read_file, key, path, known)}
     _refuse(key, source, "a local folder", "revision")
     is_saved = is_saved_dataset(path)
     if not is_saved and declares_configs(path):
-        return declared_splits(key, source)
+        return declared_splits(key, source, known)
     _refuse(key, source, "a folder without configs in a README.md", "config")
-    return load_saved(key, path) if is_saved else plain_splits(key, path)
+    return load_saved(key, path) if is_saved else plain_splits(key, path, known)
 
 
 def _refuse(key: str, source: SetConfig, what: str, *options: str) -> None:

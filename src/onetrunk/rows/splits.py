@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable
 
 from onetrunk.errors import UsageError, suggest
-from onetrunk.rows.stores import Joined, Store
+from onetrunk.rows.stores import Store, joined
 
 Splits = dict[str, Callable[[], Store]]  # a split is read only if it is used
 
@@ -42,7 +42,7 @@ def open_terms(splits: Splits, terms: list[Term]) -> Store:
         store = splits[name]()
         size = len(store)
         parts.append((store, range(size)[_bound(start, size) : _bound(stop, size)]))
-    return Joined(parts)
+    return joined(parts)
 
 
 def _parse_term(key: str, splits: Splits, term: str) -> Term:

@@ -1,5 +1,6 @@
 """Items as their source has them, each with the place where a message should send the user."""
 
+from array import array
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -23,15 +24,12 @@ class Store(Protocol):
 class Listed:
     origin: str
     items: Sequence[Any]
-    lines: Sequence[int] | None = None  # where each item starts in its file
 
     def __len__(self) -> int:
         return len(self.items)
 
     def place(self, index: int) -> str:
-        if self.lines is None:
-            return f"{self.origin}, row {index + 1}"
-        return f"{self.origin}, line {self.lines[index]}"
+        return f"{self.origin}, row {index + 1}"
 
     def read(self, indices: Sequence[int]) -> Iterator[Any]:
         return (self.items[index] for index in indices)
@@ -71,9 +69,13 @@ class Mapped:
             raise UsageError(f"{self._origin}: cannot decode its rows. {error}") from error
 
 
-class Joined:
+def joined(parts: Sequence[tuple[Store, range]]) -> Store:
     """Stretches of other stores, one after another."""
+    is_one_whole = len(parts) == 1 and len(parts[0][0]) == len(parts[0][1])
+    return parts[0][0] if is_one_whole else _Joined(parts)
 
+
+class _Joined:
     def __init__(self, parts: Sequence[tuple[Store, range]]) -> None:
         self._parts = parts
         self._starts = [0, *accumulate(len(stretch) for _, stretch in parts)]
@@ -89,7 +91,8 @@ class Joined:
     def read(self, indices: Sequence[int]) -> Iterator[Any]:
         for part, run in groupby(indices, self._part_of):
             store, stretch = self._parts[part]
-            yield from store.read([stretch[index - self._starts[part]] for index in run])
+            start = self._starts[part]
+            yield from store.read(array("q", (stretch[index - start] for index in run)))
 
     def _part_of(self, index: int) -> int:
         return bisect_right(self._starts, index) - 1

@@ -1,14 +1,24 @@
 """Checked rows, and what their standard columns mean."""
 
-import operator
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from typing import overload
+from typing import Any, NamedTuple, overload
 
 from onetrunk.errors import UsageError, suggest
 from onetrunk.rows.columns import ABSENT, as_texts, column_paths, look_up
+from onetrunk.rows.limits import ROW
 from onetrunk.rows.record import Row
 from onetrunk.rows.shapes import Normaliser
+from onetrunk.rows.spelling import with_folded_names
 from onetrunk.rows.stores import Store
+
+
+class Layout(NamedTuple):
+    """What is asked of rows as a whole. It is noted as they are checked, which saves passes."""
+
+    columns: tuple[str, ...]
+    is_chat: bool
+    sides_open_with_space: tuple[bool, ...]  # of a pair's, for those that are not empty
 
 
 class Rows(Sequence[Row]):
@@ -25,7 +35,7 @@ class Rows(Sequence[Row]):
         self._store = store
         self._normalise = normalise
         self._indices = range(len(store)) if indices is None else indices
-        self._layouts: set[frozenset[str]] | None = None  # each distinct set of columns
+        self._layouts: list[Layout] = []  # of each row, once checked; equal ones are one object
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -44,23 +54,32 @@ class Rows(Sequence[Row]):
     def __iter__(self) -> Iterator[Row]:
         return self._read(self._indices)
 
+    def as_given(self) -> Iterator[Any]:
+        """The items as their source has them, but for the case and spaces of column names."""
+        return map(with_folded_names, self._store.read(self._indices))
+
     def place(self, index: int) -> str:
         """Where a message about this row should send the user."""
         return self._store.place(self._indices[index])
 
     def select(self, indices: Iterable[int], key: str | None = None) -> "Rows":
-        chosen = [self._indices[operator.index(index)] for index in indices]
+        wanted = array("q", indices)
+        chosen = array("q", map(self._indices.__getitem__, wanted))
         rows = Rows(key or self.key, self._store, self._normalise, chosen)
-        if chosen and self._layouts is not None and len(self._layouts) == 1:
-            rows._layouts = self._layouts  # saves a pass over the data
+        if self._layouts:
+            rows._layouts = list(map(self._layouts.__getitem__, wanted))
         return rows
+
+    @property
+    def layouts(self) -> set[Layout]:
+        if not self._layouts:
+            self.check()
+        return set(self._layouts)
 
     @property
     def columns(self) -> set[str]:
         """Those that any row has."""
-        if self._layouts is None:
-            self.check()
-        return {name for layout in self._layouts or () for name in layout}
+        return {name for layout in self.layouts for name in layout.columns}
 
     @property
     def prompts_are_inferred(self) -> bool:
@@ -68,15 +87,24 @@ class Rows(Sequence[Row]):
 
     def check(self) -> None:
         """Reads every row, so that a broken one is found before any work is done."""
-        self._layouts = {frozenset(row) for row in self}
+        distinct: dict[Layout, Layout] = {}
+        found = map(_layout, self._read(self._indices, measured=True))
+        self._layouts = [distinct.setdefault(layout, layout) for layout in found]
 
-    def _read(self, indices: Sequence[int]) -> Iterator[Row]:
+    def _read(self, indices: Sequence[int], measured: bool = False) -> Iterator[Row]:
         for index, item in zip(indices, self._store.read(indices), strict=True):
             try:
+                if measured:
+                    ROW.check(item)
                 row = self._normalise(item)
             except UsageError as error:
                 raise UsageError(f"{self._store.place(index)}: {error}") from error
             yield row
+
+
+def _layout(row: Row) -> Layout:
+    spaces = [row[side][0].isspace() for side in ("chosen", "rejected") if row.get(side)]
+    return Layout(tuple(row), not isinstance(row.get("prompt", ""), str), tuple(spaces))
 
 
 def references_of(row: Row, column: str | None = None) -> list[str]:

@@ -1,0 +1,85 @@
+"""Finding a table's header and its separator, from the first lines."""
+
+import csv
+import re
+from collections.abc import Container
+from contextlib import suppress
+from typing import NamedTuple
+
+from onetrunk.errors import UsageError
+from onetrunk.rows.spelling import folded
+
+SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
+HEAD_LINES = 50
+
+_LONGEST_HEADER = 100_000  # characters; the csv module's own limit for a cell is above it
+_EXCEL_HINT = re.compile(r'"?sep=([,;\t|])"?[,;\s]*', re.IGNORECASE)
+
+_Rows = dict[int, list[str]]  # cells, by the line on which they start
+
+
+class Header(NamedTuple):
+    line: int
+    separator: str
+    cells: list[str]
+    titles: int  # lines of text above it
+
+
+def find_header(origin: str, head: list[str], usual: str, known: Container[str]) -> Header | None:
+    """The first line that names a known column. Without one, the first that is not empty."""
+    separators = list(dict.fromkeys([usual, *SEPARATORS]))
+    if head and (hint := _EXCEL_HINT.fullmatch(head[0])):
+        head, separators = ["", *head[1:]], [hint[1]]
+    tables = {separator: _rows(head, separator) for separator in separators}
+    found = [_naming(known, separator, rows) for separator, rows in tables.items()]
+    is_known = any(found)
+    if not is_known:
+        found = [_first_filled(separator, rows) for separator, rows in tables.items()]
+    header = min(filter(None, found), key=lambda h: (h.line, len(h.cells) == 1), default=None)
+    if header and is_known and _width(header.cells) == 1:
+        for rows in tables.values():
+            below = next(
+                (row for line, row in rows.items() if line > header.line and _width(row)), []
+            )
+            if _width(below) > 1 and _names_any(below, known):
+                raise UsageError(
+                    f"{origin}, line {header.line}: this is either the header or a title, since "
+                    "the next row also names a column. Remove the title, or quote that row."
+                )
+    return header
+
+
+def _rows(head: list[str], separator: str) -> _Rows:
+    lines = (line[:_LONGEST_HEADER] for line in head)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    rows, start = {}, 1
+    with suppress(csv.Error):  # a long cell, which is no header's
+        for cells in reader:
+            rows[start], start = cells, reader.line_num + 1
+    return rows
+
+
+def _width(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _first_filled(separator: str, rows: _Rows) -> Header | None:
+    filled = (Header(line, separator, row, 0) for line, row in rows.items() if _width(row))
+    return next(filled, None)
+
+
+def _names_any(cells: list[str], known: Container[str]) -> bool:
+    return any(folded(cell) in known for cell in cells)
+
+
+def _naming(known: Container[str], separator: str, rows: _Rows) -> Header | None:
+    widths = list(map(_width, rows.values()))
+    for at, (line, row) in enumerate(rows.items()):
+        if _names_any(row, known) and _stands_apart(widths[:at], widths[at]):
+            return Header(line, separator, row, sum(map(bool, widths[:at])))
+    return None
+
+
+def _stands_apart(above: list[int], width: int) -> bool:
+    """Under lines as wide as itself, a line is a row that happens to hold a column's name."""
+    return above in ([], [1]) or above[-1] == 0 or max(above) < width
