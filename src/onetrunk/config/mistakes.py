@@ -5,6 +5,7 @@ from pydantic_core import ErrorDetails
 from onetrunk.config.keys import all_keys, keys_under, types_at
 from onetrunk.config.schema import METHODS, for_other_methods
 from onetrunk.errors import suggest
+from onetrunk.rows.spelling import folded
 
 
 def explain(errors: list[ErrorDetails]) -> str:
@@ -38,6 +39,8 @@ def _other_methods_key(error: ErrorDetails) -> str | None:
 
 
 def _nearest_key(path: list[str | int]) -> str:
+    if (plain := folded(str(path[-1]))) in keys_under(path[:-1]):
+        return f"Did you mean {plain!r}?"
     others = [key for key in all_keys() if key[-1] == path[-1] and list(key) != path]
     if elsewhere := [".".join(key) for key in others]:
         return f"Did you mean {' or '.join(elsewhere)}?"

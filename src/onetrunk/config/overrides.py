@@ -1,12 +1,13 @@
 """`--key.sub VALUE` on the command line."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from copy import copy
 from typing import Any
 
-from onetrunk.config.keys import types_at
+from onetrunk.config.keys import keys_under, takes_list, takes_text, types_at
 from onetrunk.config.yaml_text import parse_yaml
 from onetrunk.errors import UsageError
+from onetrunk.rows.limits import CONFIG
 
 
 def apply_overrides(raw: dict[str, Any], arguments: Sequence[str]) -> None:
@@ -15,6 +16,8 @@ def apply_overrides(raw: dict[str, Any], arguments: Sequence[str]) -> None:
         path = key.split(".")
         if "load_kwargs" not in path:
             path = [part.replace("-", "_") for part in path]
+        if len(path) > CONFIG.depth:
+            raise UsageError(f"--{key:.40}: {CONFIG.too_deep}")
         holder: Any = raw
         for depth, part in enumerate(path):
             slot = _slot(holder, part, key)
@@ -22,6 +25,8 @@ def apply_overrides(raw: dict[str, Any], arguments: Sequence[str]) -> None:
                 holder[slot] = _value(key, path, text)
             elif isinstance(holder, dict) and holder.get(slot) is None:
                 holder[slot] = [] if path[depth + 1].isdecimal() else {}
+            elif isinstance(holder[slot], dict | list):
+                holder[slot] = copy(holder[slot])  # it may be the caller's own rows
             holder = holder[slot]
 
 
@@ -55,6 +60,9 @@ def _slot(holder: Any, part: str, key: str) -> str | int:
 def _value(key: str, path: list[str], text: str) -> Any:
     """Text stays as typed where the key takes text, so that `007` and `{prompt}` survive."""
     types = types_at(path)
-    if text != "null" and (str in types or Path in types):
+    is_list = takes_list(types) and text.startswith("[")
+    is_section = keys_under(path) and text.startswith("{")
+    is_null = text == "null" and not path[-1].isdecimal()  # an entry of a list cannot be cleared
+    if takes_text(types) and not (is_list or is_section or is_null):
         return text
-    return parse_yaml(f"--{key}", text)
+    return parse_yaml(f"--{key}", text, path)

@@ -16,24 +16,30 @@ from onetrunk.config.writing import refuse_placeholders
 from onetrunk.config.yaml_text import read_sections
 from onetrunk.errors import UsageError
 from onetrunk.rows.config import is_dataset
+from onetrunk.rows.limits import CONFIG
 from onetrunk.section import Section
 
 Schema = TypeVar("Schema", bound=Section)
 ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
+
+_SOURCES = (("data", "train"), ("data", "eval"))  # rows have limits of their own
 
 
 def load_config(source: ConfigLike, overrides: Sequence[str] = ()) -> Config:
     if isinstance(source, Config | Mapping):
         return load_sections(Config, source, overrides)
     path = _find(os.fspath(source))
-    raw = _containers_copied(read_sections(path))
+    raw = read_sections(path)
     anchor_paths(raw, path.parent)
     return load_sections(Config, raw, overrides)
 
 
 def load_sections(schema: type[Schema], sections: Any, overrides: Sequence[str]) -> Schema:
-    raw = _containers_copied(sections)  # YAML aliases would let one override change two keys
-    apply_overrides(raw, overrides)
+    raw = _Copier().copied(sections)
+    if overrides:
+        anchor_paths(raw, Path.cwd())  # which also makes a section of `model: NAME`
+        apply_overrides(raw, overrides)
+        raw = _Copier().copied(raw)  # the limits are on the whole
     anchor_paths(raw, Path.cwd())
     refuse_placeholders(raw)
     try:
@@ -50,12 +56,25 @@ def _find(name: str) -> Path:
     raise UsageError(f"There is no file or recipe {name!r}. Recipes: {', '.join(recipes.names())}.")
 
 
-def _containers_copied(value: Any) -> Any:
-    """Sections as dicts that are safe to edit. Models, functions and datasets are not copied."""
-    if is_dataset(value):
+class _Copier:
+    """Sections as dicts that are safe to edit. Models, functions and rows are not copied."""
+
+    def __init__(self) -> None:
+        self._characters = self._values = 0
+
+    def copied(self, value: Any, path: tuple[Any, ...] = ()) -> Any:
+        self._values += 1
+        self._characters += len(value) if isinstance(value, str) else 0
+        try:
+            CONFIG.check_counts(self._characters, self._values, len(path))
+        except UsageError as error:
+            raise UsageError(f"{'.'.join(map(str, path[:2]))}: {error}") from None
+        if is_dataset(value) or (path in _SOURCES and isinstance(value, list | tuple)):
+            return value
+        if isinstance(value, Section | Mapping):
+            items = value if isinstance(value, Section) else value.items()
+            return {key: self.copied(item, (*path, key)) for key, item in items}
+        if type(value) is tuple or isinstance(value, list):
+            copies = [self.copied(item, (*path, at)) for at, item in enumerate(value)]
+            return copies if isinstance(value, list) else tuple(copies)
         return value
-    if isinstance(value, Section):
-        return {key: _containers_copied(item) for key, item in value}
-    if isinstance(value, Mapping):
-        return {key: _containers_copied(item) for key, item in value.items()}
-    return [_containers_copied(item) for item in value] if isinstance(value, list) else value

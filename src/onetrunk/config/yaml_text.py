@@ -1,42 +1,101 @@
-"""YAML to values."""
+"""Reading YAML, from a file or a flag."""
 
+import re
+from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from onetrunk.config.keys import types_at
+from onetrunk.config.yaml_values import PLAIN, Values
 from onetrunk.errors import UsageError
+from onetrunk.rows.decoding import decoded
+from onetrunk.rows.limits import CONFIG
 
-
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, of which PyYAML would silently keep the last."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    problem = f"the key {key.value!r} appears twice"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-def parse_yaml(place: str, content: str | bytes) -> Any:
-    try:
-        return yaml.load(content, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UsageError(f"{place}{line}: not valid YAML: {error.problem}.") from error
-    except yaml.YAMLError as error:
-        raise UsageError(f"{place} is not UTF-8 text. Save it as UTF-8.") from error
+# Text from a web page has no-break spaces in its indentation and around a key's colon.
+_BEFORE_A_VALUE = re.compile(
+    r"(^|(?<=[{,]))[ \xa0-]*+[a-z_][\w-]*+[ \xa0]*+:([ \xa0]+|$)|^[ \xa0]++(#|$)", re.MULTILINE
+)
 
 
 def read_sections(path: Path) -> dict[str, Any]:
+    text = ""
     try:
-        raw = parse_yaml(str(path), path.read_bytes())
+        with path.open("rb") as file, closing(decoded(str(path), file, CONFIG.characters)) as lines:
+            for line in lines:
+                text += line
+                if len(text) > CONFIG.characters:
+                    break
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
+    raw = parse_yaml(str(path), text)
     if not isinstance(raw, dict):
         raise UsageError(f"{path} should hold the sections model, data and method.")
     return raw
+
+
+def parse_yaml(place: str, text: str, path: Sequence[str] = ()) -> Any:
+    """The value of the config's key at `path`."""
+    try:
+        CONFIG.check_counts(len(text), 0, 0)
+        text = _with_ordinary_spaces(text)
+        root = _Composer(text).get_single_node()
+        return root and Values(text).of(root, types_at(path), len(path))
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        remedy = _remedy(error)
+        raise UsageError(f"{place}{line}: not valid YAML: {error.problem}.{remedy}") from error
+    except yaml.reader.ReaderError as error:
+        number = text.count("\n", 0, error.position) + 1
+        character = text[error.position]
+        raise UsageError(f"{place}, line {number}: remove the character {character!r}.") from error
+    except UsageError as error:
+        raise UsageError(f"{place}: {error}") from error
+
+
+def _remedy(error: yaml.MarkedYAMLError) -> str:
+    is_syntax = isinstance(error, yaml.scanner.ScannerError | yaml.parser.ParserError)
+    return " Indent with spaces, and quote text that has {, # or : in it." if is_syntax else ""
+
+
+def _with_ordinary_spaces(text: str) -> str:
+    if "\xa0" not in text:
+        return text
+    spaced = list(_BEFORE_A_VALUE.sub(lambda found: found[0].replace("\xa0", " "), text))
+    for start, end in _Composer("".join(spaced)).verbatim_spans():
+        spaced[start:end] = text[start:end]
+    return "".join(spaced)
+
+
+class _Composer(yaml.SafeLoader):
+    """Makes nodes within the limits, and leaves plain scalars undecided."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._nodes = self._depth = 0
+        self._verbatim: list[tuple[int, int]] = []
+
+    def verbatim_spans(self) -> list[tuple[int, int]]:
+        """Where text is in quotes or in a block."""
+        self.get_single_node()
+        return self._verbatim
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self._nodes += 1
+        CONFIG.check_counts(0, self._nodes // 2, self._depth)  # keys are nodes too
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        return node
+
+    def compose_scalar_node(self, anchor: Any) -> Any:
+        node = super().compose_scalar_node(anchor)
+        if node.style:
+            self._verbatim.append((node.start_mark.index, node.end_mark.index))
+        return node
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        is_plain = kind is yaml.ScalarNode and implicit[0]
+        return PLAIN if is_plain else super().resolve(kind, value, implicit)
