@@ -2,12 +2,14 @@
 
 import os
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 import tiny
 from onetrunk import UsageError
+from onetrunk.data import cache, store
 from onetrunk.data.config import TextFormat
 from onetrunk.data.examples import tokenised
 from onetrunk.data.prompts import PromptEncoder
@@ -57,6 +59,29 @@ def test_cached_ids_are_still_checked_against_the_context():
     table()
     with pytest.raises(UsageError, match=r"row 1: .*context of 96"):
         table(new_tokens=90)
+
+
+def test_cached_ids_are_still_checked_against_the_vocabulary():
+    rows = ["abcde", "z", "abc"]
+    table(rows)
+    smaller = tiny.model("gpt2", vocab_size=tiny.TOKENS.index("z"))
+    encoder = PromptEncoder(TextFormat(max_prompt_tokens=7), source_of(tiny.tokenizer(), smaller))
+    with pytest.raises(UsageError, match=r"row 2: the tokenizer gives id"):
+        tokenised(rows_of(rows), encoder, cache=True)
+    assert len(entries()) == 1
+
+
+def test_ids_that_are_written_in_pieces_are_the_same(monkeypatch):
+    expected = list(table(cache=False))
+    monkeypatch.setattr(store, "_HELD_IDS", 2)
+    assert list(table()) == list(table(cache=False)) == expected
+
+
+def test_a_disk_that_fills_while_ids_are_written_costs_a_warning(monkeypatch, caplog):
+    monkeypatch.setattr(cache, "copyfileobj", Mock(side_effect=OSError("No space left")))
+    assert list(table()) == list(table(cache=False))
+    assert "not cached" in caplog.text and not entries()
+    assert "shortened 1 of 3 prompts" in caplog.text
 
 
 @pytest.mark.parametrize("kept_bytes", [0, 50, -8])

@@ -9,6 +9,7 @@ from typing import Any
 from onetrunk.data import rendering
 from onetrunk.data.config import TextFormat
 from onetrunk.data.examples import Notes
+from onetrunk.data.lookahead import Request
 from onetrunk.data.prompts import Generator, PromptEncoder
 from onetrunk.errors import UsageError
 from onetrunk.rows.shapes import demonstration_kind
@@ -20,13 +21,14 @@ class DemonstrationEncoder:
     def __init__(self, form: TextFormat, model: Generator) -> None:
         self.tokenizer = tokenizer = model.tokenizer
         self._prompts = PromptEncoder(form, model)
+        self.tokens = self._prompts.tokens
         self._form = form
         self._model = model
         self._continues = model.response_continues_prompt
         self._end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         special = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
         self._turn_ends = {*(special - {tokenizer.unk_token_id}), *self._end}  # GPT-2's unk is EOS
-        self._anchor = rendering.bare_ids(tokenizer, "\n")
+        self._anchor = self.tokens.bare_ids("\n")
 
     @property
     def settings(self) -> object:
@@ -34,6 +36,16 @@ class DemonstrationEncoder:
 
     def content(self, row: Row) -> object:
         return _lesson(row), self._prompts.content(row)
+
+    def foreseen(self, row: Row) -> list[Request]:
+        kind, lesson = _lesson(row)
+        if kind == "text":
+            return [("wrapped", lesson)]
+        if kind == "messages" or not isinstance(row["prompt"], str):
+            return []  # writing each turn out twice would cost more than a batch saves
+        following = f"\n{self._prompts.template.continuation(lesson)}"
+        response: Request = ("bare", following) if self._continues else ("target", lesson)
+        return [*self._prompts.foreseen(row), response]
 
     def example(self, row: Row, notes: Notes) -> Example:
         kind, lesson = _lesson(row)
@@ -92,14 +104,14 @@ class DemonstrationEncoder:
 
     def _following_ids(self, text: str) -> Ids:
         """SentencePiece opens a text with a space. After a line break, it does not."""
-        ids = rendering.bare_ids(self.tokenizer, f"\n{text}")
+        ids = self.tokens.bare_ids(f"\n{text}")
         if ids[: len(self._anchor)] == self._anchor:
             return ids[len(self._anchor) :]
-        return rendering.bare_ids(self.tokenizer, text)
+        return self.tokens.bare_ids(text)
 
     def _target_ids(self, text: str) -> Ids:
         """The tokenizer's own labels, less an opening token that the decoder is given anyway."""
-        labels = self.tokenizer(text_target=rendering.encodable(text), verbose=False)["input_ids"]
+        labels = self.tokens.target_ids(text)
         return labels[1:] if labels[:1] == self._model.start_ids[1:] else labels
 
     def _windows(self, text: str, notes: Notes) -> Example:

@@ -1,14 +1,12 @@
 """Rows as token ids: tokenised once, with a count of all that was shortened or dropped."""
 
 import logging
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
 from typing import Protocol
 
-from transformers import PreTrainedTokenizerBase
-
-from onetrunk.data.store import TokenTable, fingerprint
+from onetrunk.data.cache import fingerprint, loaded, stored
+from onetrunk.data.lookahead import Lookahead, Request
+from onetrunk.data.store import Encoded, TokenTable
 from onetrunk.errors import UsageError
 from onetrunk.rows.table import Rows
 from onetrunk.types import Example, Row, Text
@@ -19,10 +17,12 @@ logger = logging.getLogger(__name__)
 Notes = set[str]
 
 _MANY_ROWS = 20_000
+_BATCH_ROWS = 512
+_BATCH_CHARACTERS = 2**20
 
 
 class Encoder(Protocol):
-    tokenizer: PreTrainedTokenizerBase
+    tokens: Lookahead
 
     @property
     def settings(self) -> object:
@@ -31,25 +31,27 @@ class Encoder(Protocol):
     def content(self, row: Row) -> object:
         """The part of a row that decides its ids. Every row is shown here before any is encoded."""
 
+    def foreseen(self, row: Row) -> Iterable[Request]:
+        """What `example` will ask of the tokenizer, if the row needs no cut."""
+
     def example(self, row: Row, notes: Notes) -> Example:
         """Empty for a row that is dropped."""
 
     def check(self, text: Text) -> None:
-        """Raises a UsageError for ids that the model cannot take."""
+        """Raises a UsageError for ids that are too many or too large for the model."""
 
 
 def tokenised(rows: Rows, encoder: Encoder, cache: bool) -> TokenTable:
-    name = fingerprint(map(encoder.content, rows), encoder.settings, encoder.tokenizer)
-    table = TokenTable.load(name) if cache else None
+    name = fingerprint(map(encoder.content, rows), encoder.settings, encoder.tokens.tokenizer)
+    table = loaded(name) if cache else None
     if table is None:
-        notes: Counter[str] = Counter()
-        table = TokenTable.of(_encoded(rows, encoder, notes), notes)
-        table = table.stored(name) if cache else table
+        if len(rows) >= _MANY_ROWS:
+            logger.warning(f"{rows.key}: tokenising {len(rows):,} rows.")
+        table = stored(name, _encoded(rows, encoder)) if cache else None
     else:
-        for index, example in zip(table.row_indices, table, strict=True):
-            with _at(rows, index):
-                for text in example:
-                    encoder.check(text)
+        _check_again(rows, encoder, table)
+    if table is None:
+        table = TokenTable.of(_encoded(rows, encoder))
     report = [note.format(f"{count} of {len(rows)}") for note, count in sorted(table.notes.items())]
     if not table:
         raise UsageError(f"{rows.key}: no row is left: {'; '.join(report)}.")
@@ -58,23 +60,43 @@ def tokenised(rows: Rows, encoder: Encoder, cache: bool) -> TokenTable:
     return table
 
 
-def _encoded(rows: Rows, encoder: Encoder, notes: Counter[str]) -> Iterator[tuple[int, Example]]:
-    if len(rows) >= _MANY_ROWS:
-        logger.warning(f"{rows.key}: tokenising {len(rows):,} rows.")
-    for index, row in enumerate(rows):
-        noted: Notes = set()
-        with _at(rows, index):
-            example = encoder.example(row, noted)
+def _encoded(rows: Rows, encoder: Encoder) -> Iterator[Encoded]:
+    for index, row in enumerate(_looking_ahead(rows, encoder)):
+        notes: Notes = set()
+        try:
+            example = encoder.example(row, notes)
             for text in example:
                 encoder.check(text)
-        notes.update(noted)
-        if example:
-            yield index, example
+        except UsageError as error:
+            raise UsageError(f"{rows.place(index)}: {error}") from error
+        yield example, notes
 
 
-@contextmanager
-def _at(rows: Rows, index: int) -> Iterator[None]:
-    try:
-        yield
-    except UsageError as error:
-        raise UsageError(f"{rows.place(index)}: {error}") from error
+def _looking_ahead(rows: Rows, encoder: Encoder) -> Iterator[Row]:
+    """The rows, each after its texts have been encoded along with its neighbours'."""
+    batch: list[Row] = []
+    requests: list[Request] = []
+    characters = 0
+    for count, row in enumerate(rows, 1):
+        batch.append(row)
+        try:
+            for request in encoder.foreseen(row):
+                requests.append(request)
+                characters += len(request[1])
+        except UsageError:
+            pass  # it is raised again in the row's turn, with its place
+        if len(batch) == _BATCH_ROWS or characters >= _BATCH_CHARACTERS or count == len(rows):
+            encoder.tokens.prepare(requests)
+            yield from batch
+            batch, requests, characters = [], [], 0
+    encoder.tokens.prepare(())
+
+
+def _check_again(rows: Rows, encoder: Encoder, table: TokenTable) -> None:
+    """The model is no part of an entry's name. If it takes the extremes, it takes the rest."""
+    for index in table.extremes:
+        try:
+            for text in table[index]:
+                encoder.check(text)
+        except UsageError as error:
+            raise UsageError(f"{rows.place(int(table.row_indices[index]))}: {error}") from error

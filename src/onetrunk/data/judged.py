@@ -8,6 +8,7 @@ from transformers import PreTrainedTokenizerBase
 from onetrunk.data import rendering
 from onetrunk.data.config import TextFormat
 from onetrunk.data.examples import Notes
+from onetrunk.data.lookahead import Lookahead, Request, encodable
 from onetrunk.data.truncation import first_tokens, fit
 from onetrunk.template import Template
 from onetrunk.types import Example, Ids, Messages, Row, Text
@@ -20,6 +21,7 @@ _PROMPT_SHARE = 4  # a long completion leaves the prompt a quarter of the contex
 class JudgedEncoder:
     def __init__(self, form: TextFormat, tokenizer: PreTrainedTokenizerBase, context: int) -> None:
         self.tokenizer = tokenizer
+        self.tokens = Lookahead(tokenizer)
         self.template = Template(form.template or "{prompt}")
         self._form = form
         self._context = context
@@ -30,7 +32,7 @@ class JudgedEncoder:
         fields, encode = self._parts(row)
         whole_fields, whole_completion = fields, completion
         if (limit := form.max_completion_tokens) is not None:
-            completion = first_tokens(rendering.encodable(completion), limit, tokenizer)
+            completion = first_tokens(encodable(completion), limit, tokenizer)
         if (limit := form.max_prompt_tokens) is not None:
             fields = fit(fields, partial(encode, ""), limit, form.truncation_side, tokenizer).fields
         ids = encode(completion, fields)
@@ -59,13 +61,15 @@ class JudgedEncoder:
             row = {**row, "prompt": "".join(f"{text}\n" for text in before) + opening}
         return rendering.field_values(self.template, row), self._text_ids
 
+    def _text(self, completion: str, fields: list[str]) -> str:
+        return rendering.filled(self.template, fields) + self.template.continuation(completion)
+
     def _text_ids(self, completion: str, fields: list[str]) -> Ids:
-        text = rendering.filled(self.template, fields) + self.template.continuation(completion)
-        return rendering.wrapped_ids(self.tokenizer, text)
+        return self.tokens.wrapped_ids(self._text(completion, fields))
 
     def _chat_ids(self, prompt: Messages, completion: str, contents: list[str]) -> Ids:
         chat = rendering.answered(rendering.with_contents(prompt, contents), completion)
-        ids = rendering.bare_ids(self.tokenizer, rendering.chat_text(self.tokenizer, chat))
+        ids = self.tokens.bare_ids(rendering.chat_text(self.tokenizer, chat))
         # An encoder-decoder's score is read at an EOS, which its chat template may not write.
         return ids + [token for token in self._closing_eos if token not in ids]
 
@@ -91,6 +95,15 @@ class PairEncoder(JudgedEncoder):
 
     def content(self, row: Row) -> object:
         return [row.get(name) for name in ("prompt", "chosen", "rejected", *self.template.fields)]
+
+    def foreseen(self, row: Row) -> list[Request]:
+        if not isinstance(row["prompt"], str):
+            return []
+        completions = [row["chosen"], row["rejected"]]
+        if self._form.max_prompt_tokens is not None:
+            completions.append("")  # the prompt is measured on its own
+        fields = rendering.field_values(self.template, row)
+        return [("wrapped", self._text(completion, fields)) for completion in completions]
 
     def example(self, row: Row, notes: Notes) -> Example:
         chosen, rejected = (self.ids(row, row[side], notes) for side in ("chosen", "rejected"))

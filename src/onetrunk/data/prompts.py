@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerBase
 from onetrunk.data import rendering
 from onetrunk.data.config import TextFormat
 from onetrunk.data.examples import Notes, tokenised
+from onetrunk.data.lookahead import Lookahead, Request
 from onetrunk.data.truncation import Fitted, fit
 from onetrunk.errors import UsageError
 from onetrunk.rows.table import Rows
@@ -37,6 +38,7 @@ class Generator(Protocol):
 class PromptEncoder:
     def __init__(self, form: TextFormat, model: Generator, new_tokens: int = 0) -> None:
         self.tokenizer = tokenizer = model.tokenizer
+        self.tokens = Lookahead(tokenizer)
         self.template = Template(form.template or "{prompt}")
         if self.template.closing or not self.template.fields:
             raise UsageError(
@@ -62,6 +64,12 @@ class PromptEncoder:
             rendering.ensure_chat_template(self.tokenizer, self._continues)
         return [row.get(name) for name in ("prompt", *self.template.fields)]
 
+    def foreseen(self, row: Row) -> list[Request]:
+        if not isinstance(row["prompt"], str):
+            return [("bare", self.chat_text(row["prompt"]))]
+        fields = rendering.field_values(self.template, row)
+        return [("wrapped", rendering.filled(self.template, fields))]
+
     def example(self, row: Row, notes: Notes) -> Example:
         return [Text(self.fitted(row, notes).ids, [], [])]
 
@@ -86,7 +94,7 @@ class PromptEncoder:
         return result
 
     def text_ids(self, text: str) -> Ids:
-        ids = rendering.wrapped_ids(self.tokenizer, text)
+        ids = self.tokens.wrapped_ids(text)
         return ids[:-1] if self._drop_eos else ids
 
     def chat_text(self, chat: Messages) -> str:
@@ -103,4 +111,4 @@ class PromptEncoder:
 
     def _chat_ids(self, chat: Messages, contents: list[str]) -> Ids:
         text = self.chat_text(rendering.with_contents(chat, contents))
-        return rendering.bare_ids(self.tokenizer, text)
+        return self.tokens.bare_ids(text)

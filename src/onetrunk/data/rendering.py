@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerBase
 
 from onetrunk.errors import UsageError, suggest
 from onetrunk.template import Template
-from onetrunk.types import Ids, Messages, Row
+from onetrunk.types import Messages, Row
 
 logger = logging.getLogger(__name__)
 
@@ -64,22 +64,3 @@ def ensure_chat_template(tokenizer: PreTrainedTokenizerBase, is_decoder_input: b
         "The tokenizer has no chat template, so chats are written as 'User: ...' and "
         "'Assistant: ...' lines."
     )
-
-
-def bare_ids(tokenizer: PreTrainedTokenizerBase, text: str) -> Ids:
-    """For text that holds its own special tokens, as a chat template's does."""
-    return tokenizer.encode(encodable(text), add_special_tokens=False, verbose=False)
-
-
-def wrapped_ids(tokenizer: PreTrainedTokenizerBase, text: str) -> Ids:
-    """With the special tokens that the model expects, and one BOS if the text brought its own."""
-    ids = tokenizer.encode(encodable(text), verbose=False)
-    return ids[1:] if ids[:2] == [tokenizer.bos_token_id] * 2 else ids
-
-
-def encodable(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise UsageError("the text holds half of a surrogate pair. Remove it.") from error
-    return text
