@@ -26,10 +26,11 @@ check: setup
 	$(BIN)/lint-imports
 
 test: setup
-	$(BIN)/pytest -m 'not full' $(ARGS)
+	$(BIN)/pytest -m 'not full' --numprocesses auto --maxprocesses 4 $(ARGS)
 
-test-full: setup
-	$(BIN)/pytest $(ARGS)
+# One at a time, since these train real models on every core.
+test-full: test
+	$(BIN)/pytest -m full $(ARGS)
 
 bench: setup $(TRL_VENV)/.installed
 	$(BIN)/python -m benchmarks --trl-python $(TRL_VENV)/bin/python $(ARGS)
