@@ -130,7 +130,7 @@ def test_a_step_that_is_not_finite_changes_nothing(make_trainer, precision, capl
     trainer, control = (make_trainer(model={"precision": precision}) for _ in range(2))
     with trainer.model.transformer.ln_f.weight.register_hook(lambda grad: grad * math.nan):
         assert step(trainer)["updates"] == 0
-    assert "Skipped 4 updates" in caplog.text
+    assert "skipped 4 of 4 updates" in caplog.text
     assert_close(weights(trainer), weights(control), atol=0, rtol=0)
     states = [one._training.trainee.engine.state_dict() for one in (trainer, control)]
     assert states[0] == states[1]

@@ -71,7 +71,8 @@ def test_saving_again_replaces_the_model(make_trainer):
     assert torch.equal(
         plain.load(trainer.save()).lm_head.weight, trainer.model.lm_head.weight.cpu()
     )
-    assert {path.name for path in Path("run").iterdir()} == {"config.yaml", "data", "model"}
+    names = {path.name for path in Path("run").iterdir()}
+    assert names == {".lock", "run.json", "config.yaml", "data", "model"}
 
 
 def test_training_leaves_the_source_folder_untouched(make_trainer, saved_model):

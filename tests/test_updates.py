@@ -102,7 +102,7 @@ def test_a_gradient_that_is_not_finite_changes_nothing_and_is_reported(make_trai
     before = weights(trainer)
     with trainer.model.transformer.ln_f.weight.register_hook(lambda grad: grad * math.inf):
         assert step(trainer)["updates"] == 0
-    assert "Skipped 4 updates" in caplog.text
+    assert "skipped 4 of 4 updates" in caplog.text
     assert_close(weights(trainer), before, atol=0, rtol=0)
     assert step(trainer)["updates"] == 4
 

@@ -3,14 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from onetrunk.errors import UsageError
+from onetrunk.errors import TrainingError, UsageError
 
 if TYPE_CHECKING:
     from onetrunk.config.schema import Config
     from onetrunk.loop import train
     from onetrunk.trainer import Trainer
 
-__all__ = ["Config", "Trainer", "UsageError", "train"]
+__all__ = ["Config", "Trainer", "TrainingError", "UsageError", "train"]
 
 # Imported on first use, so that `onetrunk --help` does not wait for torch.
 _HOMES = {"Config": "config.schema", "Trainer": "trainer", "train": "loop"}

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,30 +12,41 @@ from typing import Annotated, Literal
 from cyclopts import App, CycloptsError, Parameter, validators
 
 from onetrunk import recipes
-from onetrunk.errors import UsageError
+from onetrunk.errors import TrainingError, UsageError
 
 app = App(name="onetrunk", help="RLHF for Hugging Face models.", result_action="return_none")
 
 Changes = Annotated[tuple[str, ...], Parameter(name="--set", show=False)]
+Switch = Annotated[bool, Parameter(negative="")]
 
 
 @app.command
-def train(config: str, /, *overrides: Annotated[str, Parameter(allow_leading_hyphen=True)]) -> None:
+def train(
+    config: str,
+    /,
+    *overrides: Annotated[str, Parameter(allow_leading_hyphen=True)],
+    resume: Switch = False,
+    overwrite: Switch = False,
+) -> None:
     """Train a model.
 
     Parameters
     ----------
     config
-        A YAML file, or the name of a bundled recipe.
+        A YAML file, the name of a bundled recipe, or a run folder.
     overrides
         Keys to change, such as `--optimizer.lr 3e-5 --run.dir runs/mine`.
+    resume
+        Go on from the run folder's newest checkpoint, or start if it has none.
+    overwrite
+        Replace the run that `run.dir` holds.
     """
-    from onetrunk.config.reading import load_config
+    from onetrunk.config.runs import config_to_train
 
-    checked = load_config(config, overrides)  # before the slower import below
+    checked = config_to_train(config, overrides, resume=resume)  # before the slower import below
     from onetrunk import loop
 
-    loop.train(checked)
+    loop.train(checked, resume=resume, overwrite=overwrite)
 
 
 @app.command
@@ -105,7 +117,7 @@ def evaluate(
     metrics
         Names with commas between, such as `rougeL,bleu`.
     checkpoint
-        Which of a run's models: `model` (the last) or `best`.
+        Which of a run's models: `model`, `best`, the checkpoint of a step, or the `last` of those.
     samples
         Write every completion and its scores to this new JSON Lines file.
     as_json
@@ -150,7 +162,7 @@ def generate(
     prompts
         Each is answered on its own. With none, standard input is the prompt.
     checkpoint
-        Which of a run's models: `model` (the last) or `best`.
+        Which of a run's models: `model`, `best`, the checkpoint of a step, or the `last` of those.
     chat
         Send each prompt as a user's message. The default for a chat model.
     """
@@ -162,6 +174,37 @@ def generate(
     texts = prompts or [sys.stdin.read().removesuffix("\n")]
     completions = generating.generate(model, texts, checkpoint, chat, changes)
     print_line(plain_console(), "\n\n".join(harmless(text).strip() for text in completions))
+
+
+@app.command
+def export(
+    run: str,
+    destination: Path,
+    /,
+    *,
+    checkpoint: str | None = None,
+    merge: Switch = False,
+    changes: Changes = (),
+) -> None:
+    """Write a run's model or any of its checkpoints as a plain model folder.
+
+    If the base model has moved, name it with `--model.name`.
+
+    Parameters
+    ----------
+    run
+        A run folder.
+    destination
+        A new or empty folder.
+    checkpoint
+        Which of a run's models: `model`, `best`, the checkpoint of a step, or the `last` of those.
+    merge
+        Add an adapter into its base, so that transformers loads the result without peft.
+    """
+    from onetrunk.using import export as exporting
+
+    what = exporting.export(run, destination, checkpoint, merge, changes)
+    print(f"Exported {what} to {destination}")
 
 
 @app.command(name="recipes")
@@ -201,9 +244,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
-        if arguments[:1] in (["plan"], ["eval"], ["generate"]):
+        if arguments[:1] in (["plan"], ["eval"], ["generate"], ["export"]):
             arguments = list(_with_keys_as_changes(arguments))
         app(arguments, exit_on_error=False, print_error=False)
     except (UsageError, CycloptsError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
+    except TrainingError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

@@ -1,4 +1,4 @@
-"""Mistakes that the user can put right."""
+"""Mistakes and mishaps that the user can put right."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -7,6 +7,10 @@ from importlib.util import find_spec
 
 class UsageError(ValueError):
     """A fault in the config, the data or a reward. The message names the cause and the remedy."""
+
+
+class TrainingError(RuntimeError):
+    """A run cannot go on, as when the disk is full. What it has saved is whole."""
 
 
 def require_package(key: str, package: str) -> None:

@@ -13,9 +13,12 @@ from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBas
 from transformers.utils import logging
 
 from onetrunk.errors import UsageError, is_out_of_memory
-from onetrunk.layout import RUNS
+from onetrunk.layout import MARKER, RUNS
 
 Part = Literal["encoder", "decoder"]
+
+# Left unsaid, transformers asks on the terminal whether to run a model's own code.
+UNTRUSTING: dict[str, Any] = {"trust_remote_code": False}
 
 
 def model_folder(name: str) -> str:
@@ -40,19 +43,35 @@ def loading(key: str, name: str) -> Iterator[None]:
             f"{key}: cannot load {name!r}: there is no such folder. "
             "If an earlier stage makes it, train that first."
         )
+    if Path(name, MARKER).is_file():
+        raise UsageError(
+            f"{key}: the run {name!r} has not saved its model. Finish it with --resume, or make a "
+            "model of a checkpoint with `onetrunk export`."
+        )
     try:
         yield
     except Exception as error:  # the loaders raise a dozen unrelated types for a bad file or option
         if isinstance(error, UsageError) or is_out_of_memory(error):
             raise
+        if "trust_remote_code=True" in str(error):
+            raise UsageError(
+                f"{key}: {name!r} needs its own code to be run. {_how_to_trust(key)}"
+            ) from error
         reason = " ".join(str(error).strip().splitlines()[:2])
         where = "the folder" if Path(name).is_dir() else "a hub id (there is no such folder)"
         raise UsageError(f"{key}: cannot load {name!r} as {where}. {reason}") from error
 
 
+def _how_to_trust(key: str) -> str:
+    if key.startswith("evaluation."):
+        return "Choose a model that transformers knows."
+    section = key.removesuffix(".model") if key.startswith("rewards.") else "model.load_kwargs"
+    return f"Read that code, and if you trust it, set --{section}.trust_remote_code true."
+
+
 def load_tokenizer(key: str, name: str, **options: Any) -> PreTrainedTokenizerBase:
     with loading(key, name):
-        tokenizer = AutoTokenizer.from_pretrained(name, **options)
+        tokenizer = AutoTokenizer.from_pretrained(name, **UNTRUSTING | options)
     # Given a folder without tokenizer files, transformers returns a tokenizer with no vocabulary.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise UsageError(f"{key}: {name!r} has no tokenizer files. Save a tokenizer beside it.")
@@ -71,7 +90,12 @@ def load_weights(
         model, report = auto_class.from_pretrained(
             name,
             output_loading_info=True,
-            **{"dtype": torch.float32, "ignore_mismatched_sizes": any_head, **options},
+            **{
+                "dtype": torch.float32,
+                "ignore_mismatched_sizes": any_head,
+                **UNTRUSTING,
+                **options,
+            },
         )
     new = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
     head = head_weights(model) if any_head else {}

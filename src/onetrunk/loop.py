@@ -1,20 +1,19 @@
 """The training loop."""
 
-import logging
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from onetrunk.config.reading import ConfigLike, load_config
+from onetrunk.config.reading import ConfigLike
+from onetrunk.config.runs import config_to_train
 from onetrunk.display.progress import Display
 from onetrunk.evaluation.result import Evaluation
-from onetrunk.run_folder import RunFolder, require_unused
+from onetrunk.runs.keeper import Keeper, Unlogged
+from onetrunk.runs.opening import open_run
+from onetrunk.runs.signals import StopRequest
 from onetrunk.runtime.hardware import peak_bytes
 from onetrunk.training.base import Training
-from onetrunk.training.start import start_training
 from onetrunk.types import Metrics
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -23,65 +22,70 @@ class Run:
     metrics: list[Metrics]  # the lines of metrics.jsonl
 
 
-def train(config: ConfigLike) -> Run:
-    """Trains as a Config, a dict, a YAML file or the name of a recipe says."""
-    config = load_config(config)
-    require_unused(config.run.dir)
-    training = start_training(config)
-    folder = RunFolder.create(config)
+def train(config: ConfigLike, *, resume: bool = False, overwrite: bool = False) -> Run:
+    """Trains as a Config, a dict, a YAML file or the name of a recipe says.
+
+    `resume` goes on from the run folder's newest checkpoint, and `overwrite` replaces its run.
+    """
+    keeper = open_run(config_to_train(config, resume=resume), resume, overwrite)
+    training, folder, stop = keeper.training, keeper.folder, StopRequest()
     try:
-        return _run(training, folder)
-    except BaseException:
-        if training.step == 0:
+        with stop.heard():
+            _run_or_save(keeper, stop)
+        return Run(folder.path, folder.metrics.records())
+    finally:
+        if training.step == 0 and not (resume or overwrite):
             folder.discard()
-        else:
-            # A reward that fails late, or Ctrl-C, must not cost the training.
-            training.save(folder.model)
-            logger.warning(f"Stopped after step {training.step}. Saved the model to {folder.model}")
-        raise
+        folder.release()
 
 
-def _run(training: Training, folder: RunFolder) -> Run:
-    config, best, steps, history = training.config, training.best, training.steps, []
+def _run_or_save(keeper: Keeper, stop: StopRequest) -> None:
+    training = keeper.training
+    with Display(training.steps) as display:
+        try:
+            with stop.interrupting(training):
+                before, after = _run(keeper, stop, display)
+        except BaseException:
+            if training.step > 0:
+                keeper.save_what_it_can()
+            raise
+    keeper.finish()
+    display.finished(before, after, keeper.folder.model)
+
+
+def _run(
+    keeper: Keeper, stop: StopRequest, display: Display
+) -> tuple[Evaluation | None, Evaluation | None]:
+    """Returns the first evaluation and the last."""
+    training, trainee = keeper.training, keeper.training.trainee
+    display.started(trainee.model, trainee.budget.forecast, trainee.fast_paths)
     before = after = None
-    with Display(steps) as display:
-        trainee = training.trainee
-        display.started(trainee.model, trainee.budget.forecast, trainee.fast_paths)
-        if best is not None and config.evaluation.before_training:
-            before = _evaluate(training, folder)
-            best.figure(before)  # a wrong name should not wait for the end of training
-        while training.step < steps:
-            metrics = _step(training, folder)
-            if before is not None and training.step == 1:
-                metrics |= {k.replace("/", "/initial/", 1): v for k, v in before.metrics.items()}
-            is_due = training.step == steps or training.step % (config.run.eval_every or steps) == 0
-            if best is not None and is_due:
-                after = _evaluate(training, folder)
-                metrics |= after.metrics
-                if best.is_beaten_by(after):
-                    training.save(folder.best)
-                    folder.log_best({"step": training.step, "by": best.name, **after.metrics})
-            folder.log_metrics(metrics)
-            display.stepped(metrics)
-            history.append(metrics)
-    training.save(folder.model)
-    display.finished(before, after, folder.model)
-    return Run(folder.path, history)
+    if training.step > 0:
+        display.resumed(training.step, keeper.folder.path)
+    elif training.best is not None and training.config.evaluation.before_training:
+        before = training.evaluate()
+        training.best.figure(before)  # a wrong name should not wait for the end of training
+        keeper.log_evaluation(before)
+    while keeper.unlogged or training.step < training.steps:
+        stop.obey()
+        keeper.unlogged = keeper.unlogged or _step(training, before)
+        after = training.evaluate() if keeper.unlogged["evaluates"] else None
+        display.stepped(keeper.complete_step(after))
+        training.require_progress()
+    return before, after
 
 
-def _step(training: Training, folder: RunFolder) -> Metrics:
+def _step(training: Training, before: Evaluation | None) -> Unlogged:
     start = time.perf_counter()
     metrics, tokens, samples = training.advance()
     seconds = time.perf_counter() - start
-    folder.log_samples({"step": training.step, "split": "train", **sample} for sample in samples)
-    return metrics | {
+    metrics |= {
         "seconds": seconds,
         "tokens_per_second": tokens / seconds,
         "peak_memory_bytes": peak_bytes(training.device),
     }
-
-
-def _evaluate(training: Training, folder: RunFolder) -> Evaluation:
-    evaluation = training.evaluate()
-    folder.log_samples({"step": training.step, "split": "eval", **s} for s in evaluation.samples)
-    return evaluation
+    step, steps = training.step, training.steps
+    if before is not None and step == 1:
+        metrics |= {name.replace("/", "/initial/", 1): v for name, v in before.metrics.items()}
+    is_due = step == steps or step % (training.config.run.eval_every or steps) == 0
+    return Unlogged(metrics=metrics, samples=samples, evaluates=is_due and bool(training.best))

@@ -2,16 +2,17 @@
 
 import os
 from collections.abc import Iterable
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from onetrunk.config.reading import ConfigLike, load_config
+from onetrunk.config.reading import ConfigLike
+from onetrunk.config.runs import config_to_train
 from onetrunk.errors import UsageError
 from onetrunk.evaluation.result import Evaluation
-from onetrunk.run_folder import RunFolder, require_unused
+from onetrunk.runs.folder import require_unused
+from onetrunk.runs.keeper import Keeper
+from onetrunk.runs.opening import in_new_folder, loaded, open_run
 from onetrunk.training.online import OnlineTraining
-from onetrunk.training.start import start_training
 from onetrunk.types import Metrics, Rollouts, Scores
 
 
@@ -24,10 +25,18 @@ class Trainer:
     trainer.save()
     """
 
-    def __init__(self, config: ConfigLike) -> None:
-        self.config = load_config(config)
-        require_unused(self.config.run.dir)
-        self._training = start_training(self.config)
+    def __init__(
+        self, config: ConfigLike, *, resume: bool = False, overwrite: bool = False
+    ) -> None:
+        self.config = config_to_train(config, resume=resume)
+        self._keeper: Keeper | None = None  # a new run gets its folder when it first needs one
+        if resume or overwrite:
+            self._keeper = open_run(self.config, resume, overwrite)
+            self._keeper.unlogged = None  # logging and evaluating are now the caller's
+            self._training = self._keeper.training
+        else:
+            require_unused(self.config.run.dir)
+            self._training, self._experiment = loaded(self.config)
         self.device = self._training.device
 
     @property
@@ -66,8 +75,11 @@ class Trainer:
         if rollouts is None and scores is not None:
             raise UsageError("update() needs the rollouts that these scores belong to.")
         if rollouts is None:
-            return self._training.advance().metrics
-        return self._online.update(rollouts, scores or self.score(rollouts))
+            metrics = self._training.advance().metrics
+        else:
+            metrics = self._online.update(rollouts, scores or self.score(rollouts))
+        self._training.require_progress()
+        return metrics
 
     def evaluate(self) -> Evaluation:
         if self._training.best is None:
@@ -79,13 +91,27 @@ class Trainer:
 
     def save(self, folder: str | os.PathLike[str] | None = None) -> Path:
         """Writes the model, its tokenizer and the critic; by default to the run's `model/`."""
-        target = self._folder.model if folder is None else Path(folder)
-        self._training.save(target)
-        return target
+        if folder is None:
+            return self._kept().save_model()
+        self._training.save(Path(folder))
+        return Path(folder)
 
-    @cached_property
-    def _folder(self) -> RunFolder:
-        return RunFolder.create(self.config)
+    def checkpoint(self) -> Path:
+        """Writes all that `resume=True` needs to go on from this step, and returns the folder."""
+        if not self.config.run.keep_checkpoints or not (folder := self._kept().checkpoint()):
+            raise UsageError("run.keep_checkpoints is 0, so this run has no checkpoints.")
+        return folder
+
+    def close(self) -> None:
+        """Lets another run use the run folder, as the end of the process does."""
+        if self._keeper is not None:
+            self._keeper.folder.release()
+
+    def _kept(self) -> Keeper:
+        self._keeper = self._keeper or in_new_folder(self._training, self._experiment)
+        if not self._keeper.folder.is_claimed:
+            raise UsageError("This trainer is closed, and its run folder may be another's now.")
+        return self._keeper
 
     @property
     def _online(self) -> OnlineTraining:

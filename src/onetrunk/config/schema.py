@@ -5,10 +5,12 @@ from functools import reduce
 from pathlib import Path
 from typing import Annotated, Any, Self
 
+import torch
 from pydantic import (
     AfterValidator,
     Discriminator,
     Field,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     Tag,
@@ -25,7 +27,7 @@ from onetrunk.methods.ppo import PPOConfig
 from onetrunk.methods.reward import RewardModellingConfig
 from onetrunk.methods.sft import SFTConfig
 from onetrunk.model.config import ModelConfig
-from onetrunk.rewards.config import RewardConfig
+from onetrunk.rewards.config import ClassifierRewardConfig, RewardConfig
 from onetrunk.runtime.config import MemoryConfig, OptimizerConfig
 from onetrunk.section import Section
 
@@ -60,6 +62,15 @@ class RunConfig(Section):
     epochs: PositiveFloat | None = None
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     eval_every: PositiveInt | None = None  # there is always one after training
+    save_every: PositiveInt | None = None  # by the clock
+    keep_checkpoints: NonNegativeInt = 2  # and the best
+    max_non_finite_steps: PositiveInt = 5
+
+    @model_validator(mode="after")
+    def _keeps_what_it_saves(self) -> Self:
+        if self.save_every and not self.keep_checkpoints:
+            raise ValueError("save_every has no effect when keep_checkpoints is 0")
+        return self
 
 
 class Settings(Section):
@@ -105,6 +116,37 @@ class Config(Settings):
         defaults = {"lr": lr, "schedule": self.method.default_schedule}
         unset = {key: v for key, v in defaults.items() if getattr(self.optimizer, key) is None}
         return self.optimizer.model_copy(update=unset)
+
+    def resolved(self, device: torch.device) -> Self:
+        """With every default that depends on the method or on the device filled in."""
+        asked = self.model.precision
+        rewards = [
+            entry.model_copy(update={"precision": entry.numerics(device, asked).precision})
+            if isinstance(entry, ClassifierRewardConfig)
+            else entry
+            for entry in self.rewards
+        ]
+        model = self.model.model_copy(update={"precision": self.model.numerics(device).precision})
+        return self.model_copy(
+            update={"model": model, "rewards": rewards, "optimizer": self.resolved_optimizer}
+        )
+
+    def models(self) -> dict[str, Any]:
+        """Every model and tokenizer that the config names, by key."""
+        named = {
+            "model.name": self.model.name,
+            "model.tokenizer": self.model.tokenizer,
+            "method.critic_from": getattr(self.method, "critic_from", None),
+        }
+        lists: dict[str, list[Any]] = {
+            "rewards": self.rewards,
+            "evaluation.metrics": self.evaluation.metrics,
+        }
+        for key, entries in lists.items():
+            named |= {
+                f"{key}.{at}.model": getattr(e, "model", None) for at, e in enumerate(entries)
+            }
+        return {key: model for key, model in named.items() if model is not None}
 
     @model_validator(mode="after")
     def _method_uses_every_key(self) -> Self:

@@ -9,9 +9,13 @@ from typing import Any
 import yaml
 
 from onetrunk.config.schema import Config
+from onetrunk.durable import write_text
 from onetrunk.errors import UsageError
+from onetrunk.layout import CONFIG
 from onetrunk.rows.config import is_dataset
 from onetrunk.section import Section
+
+ROW_FILES = {"train": "data/train.jsonl", "eval": "data/eval.jsonl"}
 
 _PLACEHOLDER = "python_object"
 _ORDER = (
@@ -21,35 +25,32 @@ _ORDER = (
 
 
 def write_config(config: Config, folder: Path) -> None:
-    """Writes `config.yaml` with every default filled in. Rows given in Python go beside it."""
-    sections = dict(config) | {"optimizer": config.resolved_optimizer}
-    plain = {key: _plain(sections[key]) for key in _ORDER}
+    """Writes `config.yaml`. Rows given in Python go beside it."""
+    written = {key: plain(getattr(config, key)) for key in _ORDER}
     for key in config.method.unused_keys:
         section, _, name = key.rpartition(".")
-        del (plain[section] if section else plain)[name]
-    plain["model"]["load_kwargs"].pop("token", None)  # run folders get shared
-    for split in ("train", "eval"):
-        if isinstance(rows := plain["data"][split], list):
+        del (written[section] if section else written)[name]
+    written["model"]["load_kwargs"].pop("token", None)  # run folders get shared
+    for split, file in ROW_FILES.items():
+        if isinstance(rows := written["data"][split], list):
             lines = "".join(f"{json.dumps(row)}\n" for row in rows)
             if f'"{_PLACEHOLDER}":' in lines:
-                plain["data"][split] = {_PLACEHOLDER: "rows that JSON cannot express"}
+                written["data"][split] = {_PLACEHOLDER: "rows that JSON cannot express"}
                 continue
-            plain["data"][split] = f"data/{split}.jsonl"
-            (folder / "data").mkdir(exist_ok=True)
-            (folder / plain["data"][split]).write_text(lines, encoding="utf-8")
-    text = yaml.safe_dump(plain, sort_keys=False, allow_unicode=True)
-    (folder / "config.yaml").write_text(text, encoding="utf-8")
+            written["data"][split] = file
+            write_text(folder / file, lines)
+    write_text(folder / CONFIG, yaml.safe_dump(written, sort_keys=False, allow_unicode=True))
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     if is_dataset(value):  # it may be far too large to copy
         return {_PLACEHOLDER: "a dataset"}
     if isinstance(value, Section):
         value = dict(sorted(value, key=lambda item: item[0] != "name"))
     if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if hasattr(value, "tolist"):
@@ -71,12 +72,16 @@ def _import_path(value: Any) -> str | None:
     return f"{module.__file__ if is_loose_file else module.__name__}:{name}"
 
 
+def is_placeholder(value: Any) -> bool:
+    return isinstance(value, dict) and _PLACEHOLDER in value
+
+
 def holds_placeholder(entry: dict[str, Any]) -> bool:
-    return any(isinstance(value, dict) and _PLACEHOLDER in value for value in entry.values())
+    return any(map(is_placeholder, entry.values()))
 
 
 def refuse_placeholders(value: Any, path: tuple[str, ...] = ()) -> None:
-    if isinstance(value, dict) and _PLACEHOLDER in value:
+    if is_placeholder(value):
         key = ".".join(path)
         raise UsageError(
             f"{key}: this run was given {value[_PLACEHOLDER]} as a Python object, which a file "

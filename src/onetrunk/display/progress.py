@@ -54,6 +54,10 @@ class Display:
         sizes = f"{gib(forecast.peak_bytes)} of {gib(forecast.hardware.limit)}"
         self._line(f"Planned for {sizes}: {settings_line(forecast)}.")
 
+    def resumed(self, step: int, folder: Path) -> None:
+        self._bar.update(self._task, completed=step)
+        self._line(f"Resuming {folder} after step {step} of {self._steps}.")
+
     def stepped(self, metrics: Metrics) -> None:
         step = int(metrics["step"])
         self._recent_seconds.append(metrics["seconds"])

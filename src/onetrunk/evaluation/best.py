@@ -1,12 +1,15 @@
 """Which evaluation is the best so far."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 from onetrunk.errors import UsageError, suggest
 from onetrunk.evaluation.config import EvaluationConfig
 from onetrunk.evaluation.result import Evaluation
 from onetrunk.metrics.config import MetricConfig
 from onetrunk.rewards.config import entry_names
+from onetrunk.types import Metrics
 
 _LOWER_IS_BETTER = ("loss", "truncated")
 
@@ -24,6 +27,20 @@ class Best:
         self._sign = {"highest": 1, "lowest": -1, "auto": -1 if is_lower else 1}[config.best_is]
         self._is_default = config.best is None
         self.value: float | None = None
+        self.step: int | None = None
+        self._metrics: Metrics = {}
+
+    @property
+    def record(self) -> dict[str, Any]:
+        return {"step": self.step, "by": self.name, **self._metrics}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"step": self.step, "by": self.name, "value": self.value, "metrics": self._metrics}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.step, self.value, self._metrics = state["step"], state["value"], state["metrics"]
+        if self._is_default and state["by"].startswith(f"{self.name}/"):
+            self.name = state["by"]
 
     def figure(self, evaluation: Evaluation) -> float:
         found = evaluation.measurements
@@ -34,14 +51,11 @@ class Best:
             raise _unknown(self.name, list(found))
         return found[self.name].value
 
-    def is_beaten_by(self, evaluation: Evaluation) -> bool:
-        """If so, that evaluation is the one to beat from now on."""
+    def consider(self, evaluation: Evaluation, step: int) -> None:
         value = self.figure(evaluation)
         is_better = self.value is None or self._sign * value > self._sign * self.value
         if is_better and math.isfinite(value):
-            self.value = value
-            return True
-        return False
+            self.step, self.value, self._metrics = step, value, evaluation.metrics
 
 
 def _unknown(name: str, known: list[str]) -> UsageError:

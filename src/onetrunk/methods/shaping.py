@@ -1,5 +1,6 @@
 """From scores to rewards: clipping, scaling, and the weight of the KL penalty."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal, Self
 
@@ -27,7 +28,7 @@ class KLConfig(Section):
 
 
 def adapted_kl_coef(coef: float, kl: float, target: float | None) -> float:
-    if target is None:
+    if target is None or math.isnan(kl):
         return coef
     error = min(max(kl / target - 1, -_KL_ERROR_LIMIT), _KL_ERROR_LIMIT)
     return coef * (1 + _KL_GAIN * error)

@@ -20,7 +20,7 @@ _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_m
 def encoder_source(key: str, name: str, layer: int) -> tuple[Any, Any]:
     """A tokenizer, and the config of a model whose output is that of `layer`."""
     with hub.loading(f"{key}.model", name):
-        config = AutoConfig.from_pretrained(name)
+        config = AutoConfig.from_pretrained(name, **hub.UNTRUSTING)
         if layer > (layers := config.num_hidden_layers):
             raise UsageError(f"{key}.layer: {name!r} has only {layers} layers. Choose a lower one.")
         config.num_hidden_layers = layer
@@ -30,7 +30,7 @@ def encoder_source(key: str, name: str, layer: int) -> tuple[Any, Any]:
 def hollow_encoder(config: Any) -> Any:
     config = deepcopy(config)
     with torch.device("meta"):
-        model = AutoModel.from_config(config, dtype=torch.float32)
+        model = AutoModel.from_config(config, dtype=torch.float32, **hub.UNTRUSTING)
     if config.is_encoder_decoder:
         model = model.get_encoder()
         model.config.is_encoder_decoder = False
@@ -66,7 +66,7 @@ def _tokenizer(key: str, name: str, config: Any) -> Any:
 def _model(key: str, name: str, config: Any) -> Any:
     with hub.loading(key, name), hub.without_load_report():
         model, report = AutoModel.from_pretrained(
-            name, config=config, dtype=torch.float32, output_loading_info=True
+            name, config=config, dtype=torch.float32, output_loading_info=True, **hub.UNTRUSTING
         )
     # A masked language model is saved without a pooler, which BERTScore does not read.
     if missing := sorted(part for part in report["missing_keys"] if "pooler" not in part):

@@ -1,12 +1,26 @@
 """Moving a reward model's scores so that they average 0, in its own weights."""
 
-from collections.abc import Callable, Iterator
+import json
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
+from onetrunk.types import Ids, Text
+
 _RIDGE = 1e-8  # of the states' mean square
+_ZERO_POINT = "zero_point.json"
+
+
+def write_zero_point(folder: Path, texts: Sequence[Text]) -> None:
+    """So that any checkpoint can be centred when it is exported, without the data."""
+    (folder / _ZERO_POINT).write_text(json.dumps([text.prompt for text in texts]))
+
+
+def read_zero_point(folder: Path) -> list[Ids]:
+    return json.loads((folder / _ZERO_POINT).read_text())
 
 
 @torch.no_grad()

@@ -25,7 +25,9 @@ class RewardCritic:
 
     def __init__(self, name: str, policy: GeneratorSource) -> None:
         way = ("top_layers", "lora", "precision", "quantization")
-        settings = ModelConfig(name=name, **{key: getattr(policy.settings, key) for key in way})
+        trust = {k: v for k, v in policy.settings.load_kwargs.items() if k in hub.UNTRUSTING}
+        alike = {key: getattr(policy.settings, key) for key in way}
+        settings = ModelConfig(name=name, load_kwargs=trust, **alike)
         self.name = name
         source = ModelSource(settings, _KEY)
         if not source.is_stored_classifier or source.config.num_labels != 1 or source.adapter:

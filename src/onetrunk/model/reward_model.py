@@ -21,7 +21,7 @@ from onetrunk.model.generator import generator_class
 from onetrunk.model.kernels import use_fast_kernels
 from onetrunk.model.mixed import mix_precision
 from onetrunk.model.preparing import trains_all
-from onetrunk.model.saving import staging, write_merged
+from onetrunk.model.saving import staging, write_classifier
 from onetrunk.model.source import ModelSource
 from onetrunk.model.trainable import add_adapter, has_adapter, top_blocks
 from onetrunk.model.tuning import disable_dropout
@@ -88,10 +88,10 @@ class RewardModel:
         prepare_classifier(model, training, numerics)
         self.network = Classifier("model.name", model, numerics.tolerance)
 
-    def save(self, folder: Path) -> None:
-        """Adapters are merged, so that transformers alone loads it."""
+    def save(self, folder: Path, merge: bool = True) -> None:
+        """Adapters are merged or left out, so that transformers alone loads it."""
         with staging(folder) as stage:
-            write_merged(self.model, stage)
+            write_classifier(self.model, stage, merge)
             self.tokenizer.save_pretrained(stage)
 
 

@@ -1,6 +1,6 @@
 """A model as a folder that plain transformers, or peft, loads."""
 
-import shutil
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,30 +11,41 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 from transformers.pytorch_utils import Conv1D
 
+from onetrunk.durable import remove, sync, sync_tree, writing
 from onetrunk.model.quantized import dense_weight, unquantized_shell
 from onetrunk.model.trainable import has_adapter
 
+ADAPTER_CONFIG = "adapter_config.json"
 BASE_FOLDER = "adapter_base"
 
 # Loaders prefer one kind of these to another, so none may be left from an earlier save.
-_WEIGHTS = ("adapter_config.json", "adapter_model.*", "model*.safetensors*", "critic", BASE_FOLDER)
+_WEIGHTS = (ADAPTER_CONFIG, "adapter_model.*", "model*.safetensors*", "critic", BASE_FOLDER)
 
 
 @contextmanager
 def staging(folder: Path) -> Iterator[Path]:
     """A place to write in. What `folder` holds stays whole until the writing is complete."""
     stage = folder / ".saving"
-    _remove(stage)
-    stage.mkdir(parents=True)
-    try:
-        yield stage
-        written = [folder / entry.name for entry in stage.iterdir()]
-        for old in [*written, *(path for pattern in _WEIGHTS for path in folder.glob(pattern))]:
-            _remove(old)
-        for target in written:
-            (stage / target.name).rename(target)
-    finally:
-        _remove(stage)
+    is_new = not folder.exists()
+    with writing(folder):
+        remove(stage)
+        stage.mkdir(parents=True)
+        try:
+            yield stage
+            sync_tree(stage)
+            written = [folder / entry.name for entry in stage.iterdir()]
+            stale = {path for pattern in _WEIGHTS for path in folder.glob(pattern)} - set(written)
+            for target in written:
+                if target.is_dir():  # a file is replaced in one move
+                    remove(target)
+                (stage / target.name).replace(target)
+            for path in stale:
+                remove(path)
+            sync(folder)
+        finally:
+            remove(stage)
+            if is_new and not any(folder.iterdir()):
+                folder.rmdir()
 
 
 def write_model(model: Any, stage: Path, base_is_stored: bool) -> None:
@@ -55,6 +66,18 @@ def write_model(model: Any, stage: Path, base_is_stored: bool) -> None:
     model.save_pretrained(stage, save_embedding_layers=False)
 
 
+def holds_adapter(folder: Path) -> bool:
+    return (folder / ADAPTER_CONFIG).is_file()
+
+
+def name_own_base(folder: Path, place: Path) -> None:
+    """For an adapter that moves to `place` with its base, which peft finds by its whole path."""
+    if (folder / BASE_FOLDER).is_dir():
+        settings = json.loads((folder / ADAPTER_CONFIG).read_text("utf-8"))
+        settings["base_model_name_or_path"] = str(place.absolute() / BASE_FOLDER)
+        (folder / ADAPTER_CONFIG).write_text(json.dumps(settings, indent=2), "utf-8")
+
+
 @torch.no_grad()
 def plain_weights(model: Any, shell: Any, merge: bool) -> dict[str, Tensor]:
     """Unquantised, with each adapter added in or left out. The model's own stay as they are."""
@@ -73,9 +96,9 @@ def plain_weights(model: Any, shell: Any, merge: bool) -> dict[str, Tensor]:
     return weights
 
 
-def write_merged(model: Any, stage: Path) -> None:
+def write_classifier(model: Any, stage: Path, merge: bool) -> None:
     shell = unquantized_shell(model)
-    shell.save_pretrained(stage, state_dict=plain_weights(model, shell, merge=True))
+    shell.save_pretrained(stage, state_dict=plain_weights(model, shell, merge))
     _declare_fp32(shell, stage)
 
 
@@ -102,9 +125,3 @@ def _without_adapter(weights: dict[str, Any]) -> dict[str, Any]:
         for name, tensor in weights.items()
         if ".lora_" not in name and ".modules_to_save." not in name
     }
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    path.unlink(missing_ok=True)

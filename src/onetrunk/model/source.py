@@ -31,7 +31,9 @@ class ModelSource:
         self.folder: Path | None = None  # where a saved critic may be
         self.adapter: str | None = None
         self._adapter_task: str | None = None
-        self._hub_options = {k: v for k, v in settings.load_kwargs.items() if k in _HUB_OPTIONS}
+        options = hub.UNTRUSTING | settings.load_kwargs
+        self._hub_options = {k: v for k, v in options.items() if k in _HUB_OPTIONS}
+        self._trust = {"trust_remote_code": options["trust_remote_code"]}
         self._file_options = _without(self._hub_options, "trust_remote_code")
         self._revision = settings.revision
         if isinstance(settings.name, str):
@@ -44,7 +46,7 @@ class ModelSource:
                     self._base_name,
                     revision=self._revision,
                     return_unused_kwargs=True,
-                    **settings.load_kwargs,
+                    **options,
                 )
         else:
             self.config, self._load_kwargs = settings.name.config, {}
@@ -90,13 +92,12 @@ class ModelSource:
         text = config.get_text_config()
         if getattr(text, "sliding_window", None):
             text.sliding_window = _SHORT_WINDOW
-        trust = {"trust_remote_code": self._hub_options.get("trust_remote_code", False)}
         with torch.device("meta"):
             if isinstance(given, str):
                 with hub.loading(self.key, self.name):
-                    return auto_class.from_config(config, dtype=torch.float32, **trust)
+                    return auto_class.from_config(config, dtype=torch.float32, **self._trust)
             with suppress(ValueError):  # the user's own class is not registered
-                return auto_class.from_config(config, dtype=torch.float32, **trust)
+                return auto_class.from_config(config, dtype=torch.float32, **self._trust)
             return type(without_wrapper(given))(config)
 
     def load_as(
@@ -110,7 +111,7 @@ class ModelSource:
         options: dict[str, Any] = self._load_options | {"dtype": numerics.dtype}
         if self.settings.random_init:
             with hub.loading(self.key, self.name):
-                model = auto_class.from_config(self.config, **options)
+                model = auto_class.from_config(self.config, **options | self._trust)
             return model.to(numerics.device), set(model.state_dict())
         options |= {"config": self.config, "revision": self._revision, **self._hub_options}
         if numerics.quantization or numerics.device.type != "cpu":

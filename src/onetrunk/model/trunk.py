@@ -1,13 +1,14 @@
 """A model, from its source to a network that is ready to train, and back to a folder."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from torch import nn
+from torch import Tensor, nn
 
 from onetrunk.model.config import CriticKind
 from onetrunk.model.critic import RewardCritic
@@ -24,7 +25,8 @@ from onetrunk.ops.precision import Numerics
 logger = logging.getLogger(__name__)
 
 # In a folder of its own, since some loaders take every weights file beside the model's.
-_CRITIC_FILE = Path("critic", "critic.safetensors")
+CRITIC_FILE = Path("critic", "critic.safetensors")
+CRITIC_PARTS = ("critic.", "value_head.")  # how the names of its weights begin
 
 
 @dataclass(frozen=True)
@@ -54,8 +56,8 @@ class Trunk:
             _critic(policy, needs, numerics),
         )
         self._critic_origin = needs.critic.name if isinstance(needs.critic, RewardCritic) else ""
-        if needs.critic and source.folder is not None and (source.folder / _CRITIC_FILE).exists():
-            self._load_critic(source.folder / _CRITIC_FILE)
+        if needs.critic and source.folder is not None and (source.folder / CRITIC_FILE).exists():
+            self._load_critic(source.folder / CRITIC_FILE)
 
     @property
     def stop_ids(self) -> set[int]:
@@ -65,22 +67,27 @@ class Trunk:
         lists = [ids if isinstance(ids, list | tuple) else [ids] for ids in declared]
         return {token for ids in lists for token in ids if token is not None}
 
-    def save(self, folder: Path) -> None:
-        critic = {name: p.detach().contiguous() for name, p in self._critic_weights().items()}
+    def save(
+        self, folder: Path, critic: Mapping[str, Tensor] | None = None, origin: str = ""
+    ) -> None:
+        """With its own critic, unless it is given another and the model that this started from."""
+        if critic is None:
+            critic, origin = self._critic_weights(), self._critic_origin
+        critic = {name: weight.detach().contiguous() for name, weight in critic.items()}
         with staging(folder) as stage:
             write_model(self.model, stage, self._base_is_stored)
             self.tokenizer.save_pretrained(stage)
             if critic:
-                (stage / _CRITIC_FILE).parent.mkdir()
-                metadata = {"format_version": "1", "started_from": self._critic_origin}
-                save_file(critic, stage / _CRITIC_FILE, metadata)
+                (stage / CRITIC_FILE).parent.mkdir()
+                metadata = {"format_version": "1", "started_from": origin}
+                save_file(critic, stage / CRITIC_FILE, metadata)
 
     def _critic_weights(self) -> dict[str, nn.Parameter]:
         # A shared weight is listed once, under the policy.
         return {
             name: weight
             for name, weight in self.network.named_parameters()
-            if name.startswith(("critic.", "value_head.")) and weight.requires_grad
+            if name.startswith(CRITIC_PARTS) and weight.requires_grad
         }
 
     @torch.no_grad()

@@ -1,5 +1,8 @@
 """Randomness that is a function of where it is used, so that it has no state to split or save."""
 
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 from typing import Annotated
 
@@ -27,6 +30,8 @@ class Stream(IntEnum):
     EVALUATION = 3
     CENTRING = 4
     BOOTSTRAP = 5
+    USER_REWARDS = 6
+    USER_METRICS = 7
 
 
 def permutation(size: int, seed: int, stream: Stream, *where: int) -> list[int]:
@@ -37,6 +42,26 @@ def sequence_keys(count: int, seed: int, stream: Stream, step: int) -> list[int]
     """A key for each of a step's sequences. Key i does not depend on `count`."""
     words = np.random.SeedSequence([seed, stream, step]).generate_state(count, np.uint64)
     return words.view(np.int64).tolist()
+
+
+@contextmanager
+def seeded_globals(seed: int, stream: Stream, step: int) -> Iterator[None]:
+    """For users' functions, which may draw from the generators of Python, NumPy and torch."""
+    (word,) = np.random.SeedSequence([seed, stream, step]).generate_state(1).tolist()
+    gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    generators = {each: each.get_state() for each in (torch.default_generator, *gpus)}
+    python, numpy = random.getstate(), np.random.get_state()
+    random.seed(word)
+    np.random.seed(word)
+    for generator in generators:
+        generator.manual_seed(word)
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        for generator, state in generators.items():
+            generator.set_state(state)
 
 
 def draw(

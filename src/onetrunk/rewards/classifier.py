@@ -19,13 +19,13 @@ from onetrunk.model.footprint import ReaderFootprint
 from onetrunk.model.reward_model import prepare_classifier
 from onetrunk.model.source import ModelSource
 from onetrunk.model.trainable import without_wrapper
-from onetrunk.ops.precision import Numerics, Precision
+from onetrunk.ops.precision import Precision
 from onetrunk.rewards.config import ClassifierRewardConfig
 from onetrunk.rewards.references import require_references
 from onetrunk.rewards.samples import Samples
 from onetrunk.rows.table import Rows, references_of
 from onetrunk.runtime.budget import Budget
-from onetrunk.runtime.hardware import device_named, is_present
+from onetrunk.runtime.hardware import is_present
 from onetrunk.runtime.job import Rater
 from onetrunk.runtime.offload import Parked
 from onetrunk.types import Ids
@@ -43,7 +43,10 @@ class ClassifierReward:
         datasets: Sequence[Rows],
         device: torch.device,
     ) -> None:
-        settings = ModelConfig(name=config.model, quantization=config.quantization)
+        trust = {"trust_remote_code": config.trust_remote_code}
+        settings = ModelConfig(
+            name=config.model, quantization=config.quantization, load_kwargs=trust
+        )
         self._source = ModelSource(settings, f"{key}.model")
         model_config, tokenizer = self._source.config, self._source.tokenizer
         self._key = key
@@ -66,14 +69,15 @@ class ClassifierReward:
         self._prompt_tokens = max(map(self._longest_prompt, datasets))
 
     def raters(self, precision: Precision) -> list[Rater]:
-        numerics = self._numerics(precision)
+        numerics = self._config.numerics(self._policy_device, precision)
         hollow = self._source.hollow_as(AutoModelForSequenceClassification)
         footprint = ReaderFootprint(f"{self._key}.precision", hollow, None, numerics)
         can_move = not numerics.quantization  # its scales would stay behind
         return [Rater(footprint, self._context, numerics.device, can_move, self._prompt_tokens)]
 
     def load(self, budget: Budget, precision: Precision) -> None:
-        numerics, device = self._numerics(precision), self._policy_device
+        device = self._policy_device
+        numerics = self._config.numerics(device, precision)
         if not is_present(numerics.device):
             raise UsageError(f"{self._key}.device: this machine has no {numerics.device}.")
         loaded, _ = self._source.load_as(AutoModelForSequenceClassification, numerics)
@@ -92,11 +96,6 @@ class ClassifierReward:
         if "prompt" not in row:  # evaluation refuses plain text, and says why
             return 0
         return len(self._encoder.ids(*self._form.as_in_training(row, ""), set()))
-
-    def _numerics(self, precision: Precision) -> Numerics:
-        config = self._config
-        own = device_named(config.device, self._policy_device)
-        return Numerics.of(own, config.precision or precision, config.quantization)
 
     @torch.no_grad()
     def __call__(self, samples: Samples) -> Tensor:

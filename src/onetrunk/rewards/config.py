@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self
 
+import torch
 from pydantic import (
     AfterValidator,
     BeforeValidator,
@@ -18,7 +19,8 @@ from pydantic import (
 from onetrunk.errors import UsageError
 from onetrunk.layout import SAVED_MODELS
 from onetrunk.metrics.config import MetricConfig
-from onetrunk.ops.precision import Precision, Quantization
+from onetrunk.ops.precision import Numerics, Precision, Quantization
+from onetrunk.runtime.hardware import device_named
 from onetrunk.section import PathText, Section
 from onetrunk.template import Template
 
@@ -69,6 +71,11 @@ class ClassifierRewardConfig(_Reward):
     device: Annotated[str, AfterValidator(_device)] | None = None  # the policy's
     precision: Precision | None = None  # model.precision
     quantization: Quantization | None = None
+    trust_remote_code: bool = False
+
+    def numerics(self, policy_device: torch.device, policy_precision: Precision) -> Numerics:
+        device = device_named(self.device, policy_device)
+        return Numerics.of(device, self.precision or policy_precision, self.quantization)
 
     @field_validator("template")
     @classmethod

@@ -61,3 +61,8 @@ class MemoryConfig(Section):
     cache_frozen: bool | Literal["auto"] = "auto"
     checkpointing: bool | Literal["auto"] = "auto"
     offload: list[Idle] | Literal["auto"] = "auto"
+
+    @property
+    def by_hand(self) -> dict[str, Any]:
+        """The choices that are not left to the planner."""
+        return {key: value for key, value in self if value != "auto" and "limit" not in key}

@@ -15,7 +15,12 @@ from onetrunk.ops.precision import Numerics
 from onetrunk.runtime.budget import Budget
 from onetrunk.runtime.config import OptimizerConfig
 from onetrunk.runtime.loss_scale import LossScale
-from onetrunk.runtime.optimizer import build_optimizer, step_from_host
+from onetrunk.runtime.optimizer import (
+    build_optimizer,
+    load_named_state,
+    named_state,
+    step_from_host,
+)
 from onetrunk.types import Metrics
 
 
@@ -82,10 +87,11 @@ class Engine:
 
     def state_dict(self) -> dict[str, Any]:
         scale = self._scale and asdict(self._scale)
-        return {"optimizer": self._optimizer.state_dict(), "loss_scale": scale}
+        return {"optimizer": named_state(self._optimizer), "loss_scale": scale}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._optimizer.load_state_dict(state["optimizer"])
+        parked = "optimizer" in self._budget.plan.offload
+        load_named_state(self._optimizer, state["optimizer"], parked)
         self._scale = state["loss_scale"] and LossScale(**state["loss_scale"])
 
     def _gradients(self) -> list[Tensor]:

@@ -1,6 +1,6 @@
 """AdamW, with its state on the device or waiting on the host."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from onetrunk.model.root import Root
 from onetrunk.runtime import offload
 from onetrunk.runtime.config import OptimizerConfig
+
+_TABLE_SIZE = 256
 
 
 def build_optimizer(network: Root, config: OptimizerConfig) -> torch.optim.Optimizer:
@@ -28,6 +30,45 @@ def build_optimizer(network: Root, config: OptimizerConfig) -> torch.optim.Optim
     from bitsandbytes.optim.adamw import AdamW8bit
 
     return AdamW8bit(groups, **options)
+
+
+def named_state(optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
+    """Under `weight/entry`, which holds however the weights are grouped or ordered."""
+    return {
+        f"{name}/{entry}": _as_own_tensor(value)
+        for name, weight in _named_weights(optimizer).items()
+        for entry, value in optimizer.state.get(weight, {}).items()
+    }
+
+
+def load_named_state(
+    optimizer: torch.optim.Optimizer, stored: Mapping[str, Tensor], parked: bool
+) -> None:
+    optimizer.step()  # without gradients: bitsandbytes moves all state to the GPU in its first
+    weights = _named_weights(optimizer)
+    for key, value in stored.items():
+        name, _, entry = key.rpartition("/")
+        weight = weights[name]
+        if value.dtype == torch.int64:  # a counter that was a Python number
+            optimizer.state[weight][entry] = int(value)
+            continue
+        optimizer.state[weight][entry] = value.to(weight.device, copy=True)
+        if parked:
+            offload.park(_state(optimizer, [weight]))
+
+
+def _named_weights(optimizer: torch.optim.Optimizer) -> dict[str, nn.Parameter]:
+    return {
+        name: weight
+        for group in optimizer.param_groups
+        for name, weight in zip(group["param_names"], group["params"], strict=True)
+    }
+
+
+def _as_own_tensor(value: Tensor | int) -> Tensor:
+    """safetensors refuses to store twice the small tables that 8-bit states share."""
+    tensor = torch.as_tensor(value)
+    return tensor.clone() if tensor.numel() <= _TABLE_SIZE else tensor
 
 
 def step_from_host(optimizer: torch.optim.Optimizer) -> None:

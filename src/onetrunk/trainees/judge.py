@@ -68,6 +68,10 @@ class Judge:
     def save(self, folder: Path) -> None:
         self._reward_model.save(folder)
 
+    def save_skeleton(self, folder: Path) -> None:
+        """What the trained weights can be loaded into, so without their adapters merged."""
+        self._reward_model.save(folder, merge=False)
+
     def _outputs(self, texts: Sequence[Text]) -> Tensor:
         ids = [text.prompt for text in texts]
         return self.engine.forward(Classifying(ids, self.budget.plan.micro_batch_tokens))

@@ -140,6 +140,10 @@ class Policy:
     def save(self, folder: Path) -> None:
         self._trunk.save(folder)
 
+    def save_skeleton(self, folder: Path) -> None:
+        """What the trained weights can be loaded into."""
+        self._trunk.save(folder, critic={})
+
     def _decoder_parts(
         self, generation: GenerationConfig, mask: MaskConfig | None
     ) -> tuple[Forward, GenerationConfig, ResponseReader, Restrictions, int, int]:

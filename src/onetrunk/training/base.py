@@ -2,28 +2,34 @@
 
 import logging
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from transformers import set_seed
 
 from onetrunk.config.schema import Config
 from onetrunk.data.stored_format import StoredFormat
-from onetrunk.errors import require_package
+from onetrunk.errors import TrainingError, require_package
 from onetrunk.evaluation.best import Best
 from onetrunk.evaluation.config import EvaluationConfig
 from onetrunk.evaluation.held_out import spread_over
 from onetrunk.evaluation.result import Evaluation, Sample
 from onetrunk.model.config import ModelConfig
 from onetrunk.model.source import ModelSource
+from onetrunk.model.weights import load_weights_into, unstored_weights
+from onetrunk.ops.randomness import Stream, seeded_globals
 from onetrunk.rewards.classifier import ClassifierReward
 from onetrunk.rewards.metric import MetricReward
 from onetrunk.rows.held_out import split_off
 from onetrunk.rows.reading import Purpose, read_splits
 from onetrunk.rows.table import Rows
 from onetrunk.runtime.budget import Budget
+from onetrunk.runtime.checkpoint import State
 from onetrunk.runtime.job import Job
 from onetrunk.runtime.schedule import lr_factor
 from onetrunk.trainees.judge import Judge
@@ -52,6 +58,9 @@ class Training(ABC):
         self.config = config
         self.device = device
         self.step = 0  # updates that are done
+        self.is_between_steps = True  # otherwise no checkpoint could continue it exactly
+        self.non_finite_steps = 0  # in a row
+        self.data: dict[str, Rows] = {}  # by key
         self._model_users: list[ClassifierReward | MetricReward] = []
         if config.optimizer.name == "adamw_8bit":
             require_package("optimizer.name: adamw_8bit", "bitsandbytes")
@@ -85,16 +94,85 @@ class Training(ABC):
     def advance(self) -> Step: ...
 
     @abstractmethod
-    def evaluate(self) -> Evaluation: ...
+    def _evaluate(self) -> Evaluation: ...
+
+    def evaluate(self) -> Evaluation:
+        with seeded_globals(self.config.run.seed, Stream.USER_METRICS, self.step):
+            return self._evaluate()
+
+    def require_progress(self) -> None:
+        if self.non_finite_steps >= self.config.run.max_non_finite_steps:
+            raise TrainingError(
+                f"The gradient was not finite in {self.non_finite_steps} steps in a row, up to "
+                f"step {self.step}. Lower optimizer.lr, scale the rewards down, or use fp32 or "
+                "bf16. If a few rows are the cause, raise run.max_non_finite_steps."
+            )
+
+    def state(self) -> State:
+        """All that changes in training. The schedule, the data's order and every draw follow from
+        the step."""
+        engine = self.trainee.engine.state_dict()
+        tensors = {"weights": self._unstored_weights(), "optimizer": engine.pop("optimizer")}
+        values = {
+            "step": self.step,
+            "non_finite_steps": self.non_finite_steps,
+            "engine": engine,
+            "method": self._method_state(),
+            "best": self.best and self.best.state_dict(),
+        }
+        return State(values, tensors)
+
+    def restore(self, state: State) -> None:
+        values, tensors = state
+        with self.trainee.budget.unsplittable("while loading the checkpoint"):
+            load_weights_into(self._unstored_weights(), tensors["weights"])
+            optimizer = tensors.get("optimizer", {})  # there is none before the first update
+            self.trainee.engine.load_state_dict(values["engine"] | {"optimizer": optimizer})
+        self._load_method_state(values["method"])
+        if self.best is not None:
+            self.best.load_state_dict(values["best"])
+        self.step, self.non_finite_steps = values["step"], values["non_finite_steps"]
 
     def save(self, folder: Path) -> None:
         with self.trainee.budget.unsplittable("while saving"):
             self.trainee.save(folder)
 
-    def _next_lr(self) -> float:
+    def save_shared(self, folder: Path) -> None:
+        """What exporting any of the run's checkpoints needs beside its weights."""
+        self.trainee.tokenizer.save_pretrained(folder)
+        if not isinstance(self.config.model.name, str):
+            with self.trainee.budget.unsplittable("while saving"):
+                self.trainee.save_skeleton(folder / "model")
+
+    def next_lr(self, steps: int | None = None) -> float:
         optimizer = self.config.resolved_optimizer
         assert optimizer.lr is not None
-        return optimizer.lr * lr_factor(optimizer, self.step + 1, self.steps)
+        return optimizer.lr * lr_factor(optimizer, self.step + 1, steps or self.steps)
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        """After a failure in here, the state is that of no step."""
+        self.is_between_steps = False
+        yield
+        self.is_between_steps = True
+
+    def _count_step(self, updates: float, skipped: float) -> None:
+        self.step += 1
+        self.non_finite_steps = self.non_finite_steps + 1 if skipped and not updates else 0
+        if skipped:
+            logger.warning(
+                f"Step {self.step}: skipped {skipped} of {updates + skipped} updates, whose "
+                "gradient was not finite."
+            )
+
+    def _unstored_weights(self) -> Mapping[str, Tensor]:
+        return unstored_weights(self.trainee.network, self.config.model)
+
+    def _method_state(self) -> dict[str, Any]:
+        return {}
+
+    def _load_method_state(self, state: Mapping[str, Any]) -> None:
+        assert not state
 
     def _read(self, purpose: Purpose) -> tuple[Rows, Rows | None]:
         config = self.config
@@ -104,6 +182,7 @@ class Training(ABC):
             train, held_out = split_off(train, _LEAST_SHARE)  # however few the rows are
         if held_out is None and asking:
             logger.warning(f"With data.held_out 0, these have no effect: {', '.join(asking)}.")
+        self.data = {"data.train": train} | ({"data.eval": held_out} if held_out else {})
         return train, held_out and spread_over(held_out, config.evaluation.max_rows)
 
     def _record_format(self, rows: Rows, source: ModelSource) -> None:

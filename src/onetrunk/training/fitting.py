@@ -9,7 +9,7 @@ from onetrunk.config.schema import Config
 from onetrunk.model.config import LoraConfig
 from onetrunk.runtime.config import MemoryConfig
 from onetrunk.runtime.hardware import Hardware, hardware_for
-from onetrunk.runtime.job import Job
+from onetrunk.runtime.job import Job, Plan
 from onetrunk.runtime.planner import Forecast, Planner
 from onetrunk.runtime.verdict import Verdict
 from onetrunk.training.base import Training
@@ -31,10 +31,15 @@ _COMBINATIONS = (
 _PROCESS_COUNTS = (2, 4, 8, 16, 32, 64)
 
 
-def fitted(training: Training, processes: int = 1, imagined: bool = False) -> Verdict:
+def fitted(
+    training: Training, processes: int = 1, imagined: bool = False, earlier: Plan | None = None
+) -> Verdict:
+    """An `earlier` plan stays while it fits, since another would round differently."""
     config = training.config
     job = training.job(config)  # first, so that the libraries that it imports count as in use
     hardware = hardware_for(config.memory, training.device, processes, imagined)
+    if earlier is not None and (forecast := Forecast(job, earlier, hardware)).fits:
+        return Verdict(forecast)
     forecast = Planner(job, config.memory, hardware).best()
     if forecast.fits:
         return Verdict(forecast)
@@ -49,8 +54,7 @@ def _alternatives(
     def leanest(job: Job, hardware: Hardware = hardware) -> Forecast:
         return Planner(job, automatic, hardware).leanest()
 
-    by_hand = [key for key, value in config.memory if value != "auto" and "limit" not in key]
-    if by_hand:
+    if by_hand := config.memory.by_hand:
         yield " ".join(f"--memory.{key} auto" for key in by_hand), leanest(job)
     for flags, changed in _other_experiments(config, job):
         with suppress(ValueError):  # the model, or peft, does not allow it

@@ -44,6 +44,7 @@ class Learner:
 
     def learn(self, experience: Experience, batches: Iterable[list[int]], lr: float) -> Metrics:
         """Takes an optimizer step on each batch. The metrics are means over the batches."""
+        before = self._method.state_dict()
         targets, metrics = self._method.targets(experience)
         history: defaultdict[str, list[float]] = defaultdict(list)
         updates = skipped = 0
@@ -63,10 +64,11 @@ class Learner:
             for name, value in logged.items():
                 history[name].append(value)
         self._check_gap(metrics["sampler_gap"])
-        if skipped:
-            logger.warning(f"Skipped {skipped} updates whose gradient was not finite.")
+        if skipped and not updates:
+            self._method.load_state_dict(before)  # such a step must not move the KL coefficient
         means = {name: fmean(values) for name, values in history.items()}
-        return {"loss": math.nan, "grad_norm": math.nan, **means, **metrics, "updates": updates}
+        counts = {"updates": updates, "skipped_updates": skipped}
+        return {"loss": math.nan, "grad_norm": math.nan, **means, **metrics, **counts}
 
     @torch.enable_grad()
     def _accumulate(self, rollouts: Rollouts, targets: Targets, batch: list[int]) -> Metrics:

@@ -1,6 +1,5 @@
 """Learning from given examples, one optimizer step at a time."""
 
-import logging
 import math
 
 import torch
@@ -13,8 +12,6 @@ from onetrunk.runtime.job import Texts
 from onetrunk.training.base import Step, Training
 from onetrunk.training.gradient import Gradient
 from onetrunk.types import Example, Metrics
-
-logger = logging.getLogger(__name__)
 
 
 class OfflineTraining(Training):
@@ -35,14 +32,15 @@ class OfflineTraining(Training):
         return Texts(size * examples.most_texts, examples.extent, piece)
 
     def advance(self) -> Step:
-        config, step, lr = self.config, self.step + 1, self._next_lr()
+        config, step, lr = self.config, self.step + 1, self.next_lr()
         rows = rows_for_step(len(self._examples), config.method.batch_size, config.run.seed, step)
         batch = [self._examples[row] for row in rows]
         logged = self.trainee.engine.gather(lambda: self._accumulate(batch))
-        metrics = {"step": step, **logged, "grad_norm": self.trainee.engine.step(lr)}
-        if not math.isfinite(metrics["grad_norm"]):
-            logger.warning(f"Skipped the update of step {step}, whose gradient was not finite.")
-        self.step = step
+        with self._changing():
+            norm = self.trainee.engine.step(lr)
+            skipped = int(not math.isfinite(norm))
+            self._count_step(1 - skipped, skipped)
+        metrics = {"step": step, **logged, "grad_norm": norm, "skipped_updates": skipped}
         metrics |= {"lr": lr, "epoch": step / self._steps_an_epoch}
         return Step(metrics, sum(text.length for example in batch for text in example), [])
 

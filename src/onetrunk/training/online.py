@@ -20,7 +20,7 @@ from onetrunk.model.generator import GeneratorSource
 from onetrunk.model.generator_footprint import GeneratorFootprint
 from onetrunk.model.trainable import has_adapter
 from onetrunk.model.trunk import Needs
-from onetrunk.ops.randomness import Stream, sequence_keys
+from onetrunk.ops.randomness import Stream, seeded_globals, sequence_keys
 from onetrunk.rewards.samples import Samples
 from onetrunk.rewards.scorer import Scorer
 from onetrunk.rows.reading import read_rows
@@ -28,6 +28,7 @@ from onetrunk.runtime.budget import Budget
 from onetrunk.runtime.job import Job, Texts
 from onetrunk.trainees.policy import Policy, check_stop_ids, sampling_of
 from onetrunk.training.base import Step, Training
+from onetrunk.training.health import Health
 from onetrunk.training.learner import Learner
 from onetrunk.training.summary import readable, summarised
 from onetrunk.types import Metrics, Prompt, Rollouts, Scores, Text
@@ -42,6 +43,8 @@ class OnlineTraining(Training):
     def __init__(self, config: Config, method: ProximalConfig, device: torch.device) -> None:
         super().__init__(config, device)
         self._method = method
+        self._algorithm = method.build()
+        self._health = Health(method, config.generation)
         self.steps = config.run.steps or _DEFAULT_STEPS
         data, generation = config.data, config.generation
 
@@ -96,7 +99,7 @@ class OnlineTraining(Training):
             reference=policy.weights.snapshot if has_trained_adapter or not model.lora else 0,
             mask_policy=policy.weights.snapshot if self._mask else 0,
             critic=critic,
-            entropy=method.build().needs_entropy,
+            entropy=self._algorithm.needs_entropy,
         )
         return job if self.best is None else self._evaluator.added_to(job)
 
@@ -105,7 +108,7 @@ class OnlineTraining(Training):
         critic = self._critic or method.critic
         needs = Needs(reference=True, mask_policy=self._mask is not None, critic=critic)
         self.trainee = Policy(self._source, needs, config.optimizer, budget)
-        self._learner = Learner(self.trainee, method.build(), config.generation.temperature)
+        self._learner = Learner(self.trainee, self._algorithm, config.generation.temperature)
 
     def advance(self) -> Step:
         rollouts = self.generate(None)
@@ -131,10 +134,11 @@ class OnlineTraining(Training):
     def score(self, rollouts: Rollouts) -> Scores:
         limit = self.config.generation.max_new_tokens
         samples = Samples(rollouts.rows, rollouts.completions, rollouts.completion_ids, limit)
-        return self._scorer(samples)
+        with seeded_globals(self.config.run.seed, Stream.USER_REWARDS, self.step + 1):
+            return self._scorer(samples)
 
     def update(self, rollouts: Rollouts, scores: Scores) -> Metrics:
-        method, step, lr = self._method, self.step + 1, self._next_lr()
+        method, step, lr = self._method, self.step + 1, self.next_lr()
         experience = self._learner.experience(rollouts, scores)
         batches = optimizer_batches(
             len(rollouts.rows),
@@ -144,11 +148,20 @@ class OnlineTraining(Training):
             self.config.run.seed,
             step,
         )
-        learned = self._learner.learn(experience, batches, lr)
-        if self._mask is not None and step % self._mask.refresh_every == 0:
-            self.trainee.refresh_mask_policy()
-        self.step = step
-        return {"step": step, **summarised(experience), **learned, "lr": lr}
+        metrics = {"step": step, **summarised(experience, method.samples_per_prompt)}
+        with self._changing():
+            learned = self._learner.learn(experience, batches, lr)
+            if self._mask is not None and step % self._mask.refresh_every == 0:
+                self.trainee.refresh_mask_policy()
+            self._count_step(learned["updates"], learned["skipped_updates"])
+        self._health.watch(metrics)
+        return {**metrics, **learned, "lr": lr}
 
-    def evaluate(self) -> Evaluation:
+    def _evaluate(self) -> Evaluation:
         return self._evaluator(self.trainee)
+
+    def _method_state(self) -> dict[str, Any]:
+        return self._algorithm.state_dict()
+
+    def _load_method_state(self, state: Mapping[str, Any]) -> None:
+        self._algorithm.load_state_dict(state)

@@ -12,6 +12,7 @@ from onetrunk.evaluation.best import Best
 from onetrunk.evaluation.judges import FIGURES, JudgeEvaluator
 from onetrunk.evaluation.result import Evaluation
 from onetrunk.methods.reward import RewardModelling, RewardModellingConfig
+from onetrunk.model.centring import write_zero_point
 from onetrunk.model.config import ModelConfig
 from onetrunk.model.reward_model import BackboneSource
 from onetrunk.ops.randomness import Stream, permutation
@@ -49,13 +50,17 @@ class RewardTraining(OfflineTraining):
     def _load(self, budget: Budget) -> None:
         self.trainee = Judge(self._source, self.config.optimizer, budget)
 
-    def evaluate(self) -> Evaluation:
+    def _evaluate(self) -> Evaluation:
         with self._centred():
             return self._evaluator(self.trainee)
 
     def save(self, folder: Path) -> None:
         with self._centred():
             super().save(folder)
+
+    def save_shared(self, folder: Path) -> None:
+        super().save_shared(folder)
+        write_zero_point(folder, self._zero_point)
 
     def _centred(self) -> AbstractContextManager[None]:
         """Training itself stays uncentred, so that evaluating and saving do not change it."""

@@ -5,7 +5,6 @@ import torch
 from onetrunk.config.schema import Config
 from onetrunk.methods.reward import RewardModellingConfig
 from onetrunk.methods.sft import SFTConfig
-from onetrunk.runtime.budget import Budget
 from onetrunk.runtime.hardware import default_device, device_named
 from onetrunk.runtime.verdict import Verdict
 from onetrunk.training.base import Training
@@ -15,7 +14,8 @@ from onetrunk.training.reward import RewardTraining
 from onetrunk.training.supervised import SupervisedTraining
 
 
-def _prepared(config: Config, device: torch.device) -> Training:
+def prepared(config: Config, device: torch.device) -> Training:
+    """Checked, and without weights."""
     match config.method:
         case SFTConfig():
             return SupervisedTraining(config, device)
@@ -27,11 +27,5 @@ def _prepared(config: Config, device: torch.device) -> Training:
 
 def plan_training(config: Config, device: str | None, processes: int) -> Verdict:
     return fitted(
-        _prepared(config, device_named(device, default_device())), processes, imagined=True
+        prepared(config, device_named(device, default_device())), processes, imagined=True
     )
-
-
-def start_training(config: Config) -> Training:
-    training = _prepared(config, default_device())
-    training.load(Budget(fitted(training).required()))
-    return training

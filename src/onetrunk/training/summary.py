@@ -1,6 +1,7 @@
 """A step's rollouts as numbers to plot and as samples to read."""
 
-from statistics import fmean
+import math
+from statistics import fmean, pstdev
 
 from onetrunk.evaluation.result import Sample
 from onetrunk.methods.base import Experience
@@ -8,11 +9,16 @@ from onetrunk.ops.estimates import masked_mean
 from onetrunk.types import Metrics, Rollouts, Scores
 
 
-def summarised(experience: Experience) -> Metrics:
+def summarised(experience: Experience, group_size: int) -> Metrics:
     rollouts, scores = experience.rollouts, experience.scores
+    totals = scores.total.tolist()
+    groups = [totals[at : at + group_size] for at in range(0, len(totals), group_size)]
+    tied = {"tied_groups": fmean(len(set(group)) == 1 for group in groups)}
     return {
-        "reward": fmean(scores.total.tolist()),
-        **{f"reward/{name}": fmean(totals) for name, totals in scores.by_name.items()},
+        "reward": fmean(totals),
+        "reward_std": pstdev(totals) if math.isfinite(sum(totals)) else math.nan,
+        **(tied if group_size > 1 else {}),
+        **{f"reward/{name}": fmean(own) for name, own in scores.by_name.items()},
         "kl": experience.kl,
         "entropy": masked_mean(rollouts.entropy, rollouts.mask).item(),
         "response_tokens": fmean(map(len, rollouts.completion_ids)),

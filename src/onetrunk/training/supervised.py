@@ -58,7 +58,7 @@ class SupervisedTraining(OfflineTraining):
     def _load(self, budget: Budget) -> None:
         self.trainee = Policy(self._source, Needs(), self.config.optimizer, budget)
 
-    def evaluate(self) -> Evaluation:
+    def _evaluate(self) -> Evaluation:
         return self._evaluator(self.trainee)
 
     def _keys_for_evaluation(self) -> list[str]:

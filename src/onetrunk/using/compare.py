@@ -28,8 +28,9 @@ from onetrunk.runtime.hardware import default_device, release_unused
 from onetrunk.runtime.job import Job
 from onetrunk.trainees.judge import Judge, judge_footprint
 from onetrunk.using import settings
+from onetrunk.using.candidates import candidates
 from onetrunk.using.loading import budget_for, loaded_policy, policy_job
-from onetrunk.using.settings import Use
+from onetrunk.using.settings import Candidate, Use
 
 _PAIR_KEYS = (
     *(key for key in settings.EVALUATING_KEYS if key.startswith(("data.", "model."))),
@@ -40,20 +41,27 @@ _PAIR_KEYS = (
 def compare(
     models: Sequence[str], data: Any, checkpoint: str | None, changes: Sequence[str]
 ) -> Comparison:
+    flags = settings.flags_for(changes, settings.EVALUATING_KEYS)
+    with candidates(models, checkpoint, changes) as found:
+        return _compared(found, data, changes, flags)
+
+
+def _compared(
+    found: list[Candidate], data: Any, changes: Sequence[str], flags: Sequence[str]
+) -> Comparison:
     """Everything is checked before any weights load. The models then load one at a time."""
-    candidates = settings.candidates(models, checkpoint)
-    runs = [candidate.run for candidate in candidates if candidate.run]
+    models = [candidate.label for candidate in found]
+    runs = [candidate.run for candidate in found if candidate.run]
     shared = settings.shared_sections(runs, data)
     shared["rewards"], shared["evaluation"]["metrics"] = settings.measures_of(runs)
     if any(re.match(r"rewards\.0\.(model|function|metric)=", change) for change in changes):
         shared["rewards"] = []  # rather than mix the keys of two kinds of reward
-    flags = settings.flags_for(changes, settings.EVALUATING_KEYS)
-    uses = [settings.settings_for(candidate, shared, flags) for candidate in candidates]
+    uses = [settings.settings_for(candidate, shared, flags) for candidate in found]
 
     judges = [ModelSource(use.model, "MODEL").is_stored_classifier for use in uses]
     if all(judges):
         settings.flags_for(changes, _PAIR_KEYS, "reward models")
-        return Comparison(list(models), list(_of_judges(uses)), None)
+        return Comparison(models, list(_of_judges(uses)), None)
     if any(judges):
         raise UsageError(
             f"{models[judges.index(True)]} is a reward model and the others generate. To score "
@@ -61,7 +69,7 @@ def compare(
         )
     evaluations = _of_policies(uses)
     generation = uses[0].evaluation_generation if evaluations[0].samples else None
-    return Comparison(list(models), evaluations, generation)
+    return Comparison(models, evaluations, generation)
 
 
 def _rows(use: Use, purpose: Purpose) -> Rows:

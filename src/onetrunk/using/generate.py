@@ -12,7 +12,9 @@ from onetrunk.rows.config import RowsConfig
 from onetrunk.rows.reading import read_rows
 from onetrunk.trainees.policy import check_stop_ids
 from onetrunk.using import settings
+from onetrunk.using.candidates import candidates
 from onetrunk.using.loading import budget_for, loaded_policy, policy_job
+from onetrunk.using.settings import Candidate
 
 
 def generate(
@@ -22,14 +24,22 @@ def generate(
     chat: bool | None,
     changes: Sequence[str],
 ) -> list[str]:
-    """Prompts are written out as in the run's training, and answered as in its evaluation."""
-    (candidate,) = settings.candidates([model], checkpoint)
-    shared = settings.shared_sections([candidate.run] if candidate.run else [], prompts)
     flags = settings.flags_for(changes, settings.GENERATING_KEYS)
+    with candidates([model], checkpoint, changes) as (candidate,):
+        return _answers(candidate, prompts, chat, flags)
+
+
+def _answers(
+    candidate: Candidate, prompts: Sequence[str], chat: bool | None, flags: Sequence[str]
+) -> list[str]:
+    """Prompts are written out as in the run's training, and answered as in its evaluation."""
+    shared = settings.shared_sections([candidate.run] if candidate.run else [], prompts)
     use = settings.settings_for(candidate, shared, flags)
     source, generation = GeneratorSource(use.model), use.evaluation_generation
     if source.is_stored_classifier:
-        raise UsageError(f"{model} is a reward model or a classifier, which generates no text.")
+        raise UsageError(
+            f"{candidate.label} is a reward model or a classifier, which generates no text."
+        )
     check_stop_ids("generation", generation, source)
 
     if chat is None:

@@ -2,15 +2,11 @@
 
 import logging
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from onetrunk.config.paths import anchor_paths
 from onetrunk.config.reading import load_sections
-from onetrunk.config.runs import run_folder_of, saved_models
 from onetrunk.config.schema import RunConfig, Settings
 from onetrunk.config.writing import holds_placeholder
-from onetrunk.config.yaml_text import read_sections
 from onetrunk.data.config import TextFormat
 from onetrunk.data.stored_format import StoredFormat
 from onetrunk.errors import UsageError, suggest
@@ -43,29 +39,6 @@ class Candidate(NamedTuple):
     label: str  # as the user named it
     name: str
     run: dict[str, Any] | None  # the config of the run that made it
-
-    @classmethod
-    def named(cls, label: str, checkpoint: str | None) -> "Candidate":
-        folder = run_folder_of(label)
-        if folder is None:
-            return cls(label, label, None)
-        run = read_sections(folder / "config.yaml")
-        anchor_paths(run, folder)
-        if checkpoint is None or folder != Path(label).absolute():
-            return cls(label, label, run)
-        saved = saved_models(folder)
-        if checkpoint not in saved:
-            raise UsageError(
-                f"--checkpoint: {label} has no {checkpoint!r}. {suggest(checkpoint, saved)}"
-            )
-        return cls(label, str(folder / checkpoint), run)
-
-
-def candidates(labels: Sequence[str], checkpoint: str | None) -> list[Candidate]:
-    found = [Candidate.named(label, checkpoint) for label in labels]
-    if checkpoint is not None and all(one.name == one.label for one in found):
-        raise UsageError("--checkpoint chooses among a run folder's models, and none is named.")
-    return found
 
 
 def flags_for(

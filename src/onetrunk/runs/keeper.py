@@ -1,0 +1,180 @@
+"""Keeping a training in its run folder, so that it can go on from wherever it is stopped."""
+
+import logging
+import shutil
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, TypedDict
+
+from onetrunk.durable import appearing
+from onetrunk.errors import TrainingError, UsageError
+from onetrunk.evaluation.result import Evaluation, Sample
+from onetrunk.runs.experiment import Experiment
+from onetrunk.runs.folder import RunFolder
+from onetrunk.runtime.checkpoint import Checkpoint, State, write_checkpoint
+from onetrunk.runtime.verdict import gib
+from onetrunk.training.base import Training
+from onetrunk.types import Metrics
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_SAVES = 15 * 60
+
+
+class Unlogged(TypedDict):
+    """A step that is trained, and whose lines wait for its evaluation."""
+
+    metrics: Metrics
+    samples: list[Sample]
+    evaluates: bool
+
+
+class Keeper:
+    def __init__(
+        self, training: Training, experiment: Experiment | None, folder: RunFolder
+    ) -> None:
+        """There is no `experiment` if the run keeps no checkpoints."""
+        self.training = training
+        self.folder = folder
+        self.unlogged: Unlogged | None = None
+        self._experiment = experiment
+        self._saved_at = time.monotonic()
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """Puts the training and the folder back to where they were when this was written."""
+        training, folder = self.training, self.folder
+        training.restore(checkpoint.state)
+        self.unlogged = checkpoint.state.values["unlogged"]
+        folder.checkpoints.set_aside_after(training.step)
+        for log in (folder.metrics, folder.samples):
+            log.cut_after(training.step - (self.unlogged is not None))
+        if self._is_best and folder.record_of(folder.best).get("step") != training.step:
+            self._save_best()  # it was killed between the checkpoint and this
+
+    def log_evaluation(self, evaluation: Evaluation) -> None:
+        self._log_samples("eval", evaluation.samples)
+
+    def complete_step(self, evaluation: Evaluation | None) -> Metrics:
+        """Logs the unlogged step and saves whatever is due. Returns the step's line."""
+        training, best, step = self.training, self.training.best, self.unlogged
+        assert step is not None
+        metrics = step["metrics"] | (evaluation.metrics if evaluation else {})
+        self._log_samples("train", step["samples"])
+        if evaluation:
+            self.log_evaluation(evaluation)
+        self.folder.metrics.append([metrics])
+        if evaluation and best:
+            best.consider(evaluation, training.step)
+        self.unlogged = None
+        if self._is_best or self._is_checkpoint_due:
+            self.checkpoint()
+        if self._is_best:
+            self._save_best()
+        return metrics
+
+    def checkpoint(self) -> Path | None:
+        if self._experiment is None:
+            return None
+        training, checkpoints = self.training, self.folder.checkpoints
+        if not training.is_between_steps:
+            raise TrainingError("An update was broken off, so no step has the present state.")
+        folder = checkpoints.folder_of(training.step)
+        if not checkpoints.shared.exists():
+            with appearing(checkpoints.shared) as stage:
+                training.save_shared(stage)
+        if not folder.exists():
+            for log in (self.folder.metrics, self.folder.samples):
+                log.sync()  # no checkpoint may be ahead of the logs
+            with training.trainee.budget.unsplittable("while saving"):
+                write_checkpoint(folder, self._state(self._experiment))
+        # The weights may be why steps are not finite, and then only an older checkpoint helps.
+        if not training.non_finite_steps:
+            checkpoints.prune(training.config.run.keep_checkpoints, self._best_step)
+        self._saved_at = time.monotonic()
+        return folder
+
+    def save_model(self) -> Path:
+        self.training.save(self.folder.model)
+        self.folder.mark(self.folder.model, self._model_record)
+        return self.folder.model
+
+    def finish(self) -> None:
+        """A model that is there already stays as it is: other runs may be checking it."""
+        self.checkpoint()
+        if self.folder.record_of(self.folder.model) != self._model_record:
+            self.save_model()
+
+    def save_what_it_can(self) -> None:
+        """After a failure or a signal. A second failure must not hide the first."""
+        training, saved = self.training, []
+        try:
+            if training.is_between_steps and (folder := self.checkpoint()):
+                saved.append(folder)
+            saved.append(self.save_model())
+        except (TrainingError, UsageError) as error:
+            logger.warning(error)
+        lines = [f"Stopped after step {training.step}."]
+        if saved:
+            lines.append(f"Saved {' and '.join(map(str, saved))}.")
+        if steps := self.folder.checkpoints.steps():
+            lines.append(f"The same command with --resume goes on from step {steps[-1]}.")
+        logger.warning(" ".join(lines))
+
+    def warn_of_little_disk(self) -> None:
+        training, run = self.training, self.training.config.run
+        if self._experiment is None:
+            return
+        weights = training.state().tensors["weights"].values()
+        moments = 0.5 if training.config.optimizer.name == "adamw_8bit" else 2
+        size = sum(weight.nbytes * (1 + moments * weight.requires_grad) for weight in weights)
+        most = run.keep_checkpoints + (training.best is not None) + 1  # one is being written
+        needed = size * max(most - len(self.folder.checkpoints.steps()), 1)
+        if needed > (free := shutil.disk_usage(self.folder.path).free):
+            logger.warning(
+                f"Checkpoints of {gib(size)} each may need {gib(needed)}, and the disk has "
+                f"{gib(free)} free. Lower run.keep_checkpoints, or choose another run.dir."
+            )
+
+    @property
+    def _model_record(self) -> dict[str, Any]:
+        return {
+            "step": self.training.step,
+            "and_part_of_the_next": not self.training.is_between_steps,
+        }
+
+    @property
+    def _best_step(self) -> int | None:
+        return None if self.training.best is None else self.training.best.step
+
+    @property
+    def _is_best(self) -> bool:
+        return self._best_step == self.training.step
+
+    @property
+    def _is_checkpoint_due(self) -> bool:
+        training, every = self.training, self.training.config.run.save_every
+        if every is None:
+            return time.monotonic() - self._saved_at >= _SECONDS_BETWEEN_SAVES
+        return training.step % every == 0
+
+    def _state(self, experiment: Experiment) -> State:
+        training = self.training
+        values, tensors = training.state()
+        plan: dict[str, Any] = {
+            "device": training.device.type,
+            "by_hand": training.config.memory.by_hand,
+            "settings": asdict(training.trainee.budget.plan),
+        }
+        run = {"steps": training.steps, "unlogged": self.unlogged, "plan": plan}
+        return State(values | run | {"experiment": experiment.record()}, tensors)
+
+    def _save_best(self) -> None:
+        assert self.training.best is not None
+        self.training.save(self.folder.best)
+        self.folder.mark(self.folder.best, self.training.best.record)
+
+    def _log_samples(self, split: str, samples: list[Sample]) -> None:
+        self.folder.samples.append(
+            {"step": self.training.step, "split": split, **s} for s in samples
+        )

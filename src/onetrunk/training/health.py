@@ -1,0 +1,65 @@
+"""Signs that an online run is not learning, each of which is pointed out once."""
+
+import logging
+from collections import deque
+
+from onetrunk.decode.config import GenerationConfig
+from onetrunk.methods.ppo import ProximalConfig
+from onetrunk.types import Metrics
+
+logger = logging.getLogger(__name__)
+
+_NEARLY_ALL = 0.9
+_RUNAWAY_STEPS = 3
+_RUNAWAY_TARGETS = 4  # as a multiple of kl.target
+_RUNAWAY_NATS_A_TOKEN = 1.0  # where there is no target
+
+
+class Health:
+    def __init__(self, method: ProximalConfig, generation: GenerationConfig) -> None:
+        self._method = method
+        self._generation = generation
+        self._is_kl_high: deque[bool] = deque([False] * _RUNAWAY_STEPS, maxlen=_RUNAWAY_STEPS)
+        self._said: set[str] = set()
+
+    def watch(self, metrics: Metrics) -> None:
+        signs = {
+            "rewards": self._constant_rewards(metrics),
+            "kl": self._runaway_kl(metrics),
+            "length": self._cut_off(metrics),
+        }
+        for kind, message in signs.items():
+            if message and kind not in self._said:
+                self._said.add(kind)
+                logger.warning(f"Step {metrics['step']}: {message}")
+
+    def _constant_rewards(self, metrics: Metrics) -> str | None:
+        if metrics["reward_std"] > 0 or self._method.rollouts == 1:
+            return None
+        return (
+            f"every rollout got the reward {metrics['reward']:.4g}, so nothing tells a better "
+            "response from a worse one. Read the samples, and check the reward on them."
+        )
+
+    def _runaway_kl(self, metrics: Metrics) -> str | None:
+        kl, target = metrics["kl"], self._method.kl.target
+        if target is None:
+            limit = _RUNAWAY_NATS_A_TOKEN * metrics["response_tokens"]
+        else:
+            limit = _RUNAWAY_TARGETS * target
+        self._is_kl_high.append(kl > limit)
+        if not all(self._is_kl_high):
+            return None
+        return (
+            f"KL is running away: it is {kl:.1f} nats a response, and has been above {limit:.3g} "
+            f"for {_RUNAWAY_STEPS} steps. Raise method.kl.coef, or lower optimizer.lr."
+        )
+
+    def _cut_off(self, metrics: Metrics) -> str | None:
+        most = self._generation.max_new_tokens
+        if metrics["truncated"] < _NEARLY_ALL or self._generation.min_new_tokens >= most:
+            return None
+        return (
+            f"{metrics['truncated']:.0%} of the responses were cut off at {most} tokens. If they "
+            "should end by themselves, raise generation.max_new_tokens or set generation.stop."
+        )

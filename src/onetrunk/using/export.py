@@ -1,0 +1,80 @@
+"""`onetrunk export`."""
+
+import logging
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+
+from onetrunk.config.reading import load_sections
+from onetrunk.config.runs import run_folder_of
+from onetrunk.errors import UsageError
+from onetrunk.model.generator import GeneratorSource
+from onetrunk.model.saving import holds_adapter, name_own_base, staging
+from onetrunk.model.trunk import CRITIC_FILE, Needs, Trunk
+from onetrunk.ops.precision import Numerics
+from onetrunk.runtime.checkpoint import Checkpoint
+from onetrunk.using.rebuilding import Base, rebuild
+from onetrunk.using.settings import flags_for
+from onetrunk.using.stored import stored_weights
+
+logger = logging.getLogger(__name__)
+
+_BASE_KEYS = ("model.name", "model.revision")
+
+
+def export(
+    name: str, destination: Path, choice: str | None, merge: bool, changes: Sequence[str]
+) -> Path:
+    """Returns the folder that the weights came from."""
+    run, stored = _source(name, choice)
+    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
+        raise UsageError(f"{destination} exists. Name a new or an empty folder.")
+    flags = flags_for(changes, (*_BASE_KEYS, "model.load_kwargs"))
+    loading = [flag for flag in flags if flag.replace("-", "_").startswith("__model.load_kwargs")]
+    if isinstance(stored, Path):
+        if destination.resolve().is_relative_to(stored.resolve()):
+            raise UsageError(f"{destination} is inside the model that would be copied to it.")
+        if unused := [flag for flag in flags if not (merge and flag in loading)]:
+            raise UsageError(
+                f"{unused[0].partition('=')[0]} says how to load the base of a checkpoint, and "
+                f"{stored} is a model already. Pass --checkpoint last, or a step."
+            )
+    with staging(destination) as stage, TemporaryDirectory(dir=stage) as scratch:
+        model = Path(scratch) if isinstance(stored, Checkpoint) else stored
+        if isinstance(stored, Checkpoint):
+            rebuild(run, stored, model, flags)
+        if merge and holds_adapter(model):
+            _merge(model, stage, loading)
+        else:
+            if merge:
+                logger.warning("There is no adapter to merge: this model is whole already.")
+            transfer = shutil.copy2 if model is stored else shutil.move
+            shutil.copytree(model, stage, copy_function=transfer, dirs_exist_ok=True)
+            name_own_base(stage, destination)
+    return stored.folder if isinstance(stored, Checkpoint) else stored
+
+
+def _source(name: str, choice: str | None) -> tuple[Path, Path | Checkpoint]:
+    path = Path(name)
+    is_checkpoint = path.name.startswith("step-") and run_folder_of(str(path.parent.parent))
+    run = path.parent.parent if is_checkpoint else run_folder_of(name)
+    if run is None:
+        raise UsageError(f"{name} is not a run folder.")
+    if run.absolute() == path.absolute():
+        return run, stored_weights(run, choice)
+    if choice is not None:
+        raise UsageError(f"--checkpoint chooses in a run folder, and {name} is a part of one.")
+    return run, stored_weights(run, path.name)
+
+
+def _merge(adapter: Path, target: Path, flags: Sequence[str]) -> None:
+    """In fp32, since rounded weights would lose part of the adapter."""
+    settings = load_sections(Base, {"model": {"name": str(adapter)}}, flags).model
+    Trunk(GeneratorSource(settings), Needs(trains=False), Numerics(torch.device("cpu"))).save(
+        target
+    )
+    if (adapter / CRITIC_FILE).exists():
+        shutil.copytree((adapter / CRITIC_FILE).parent, (target / CRITIC_FILE).parent)

@@ -1,0 +1,106 @@
+"""A small job for each method, with all that has state switched on, and ways to break one off."""
+
+import json
+import random
+from contextlib import contextmanager
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+
+import onetrunk
+import tiny
+from onetrunk.config.schema import METHODS
+from onetrunk.runs.keeper import Keeper
+
+_ONLINE = {
+    "data": {"train": tiny.PROMPTS, "eval": ["ab", "cd", "ef"]},
+    "method": {
+        "rollouts": 4,
+        "batch_size": 2,
+        "kl": {"target": 0.05},
+        "score_scaling": "running",
+    },
+    "generation": {"max_new_tokens": 6, "stop_ids": tiny.ids_of("xyz.")},
+    "rewards": [{"function": f"{__file__}:noisy_vowels"}],
+}
+_MASK = {"top_p": 0.7, "min_tokens": 1, "refresh_every": 2}
+_SECTIONS = {
+    "ppo": _ONLINE,
+    "nlpo": _ONLINE | {"method": _ONLINE["method"] | {"mask": _MASK}},
+    "sft": {
+        "data": {"train": tiny.DEMONSTRATIONS, "eval": tiny.DEMONSTRATIONS[:2]},
+        "method": {"batch_size": 4},
+    },
+    "reward": {"data": {"train": tiny.PAIRS, "eval": tiny.PAIRS[:2]}, "method": {"batch_size": 4}},
+}
+assert _SECTIONS.keys() == METHODS.keys(), "every method has to be resumed"
+
+
+def noisy_vowels(completions):
+    """It draws from each global generator, as users' functions do."""
+    noise = [random.random() + np.random.rand() + torch.rand(()).item() for _ in completions]
+    return [sum(map(text.count, "aeiou")) + n for text, n in zip(completions, noise, strict=True)]
+
+
+def job(name, base, way="full", **changes):
+    sections = {
+        "model": {"name": base, **tiny.WAYS[way]},
+        "optimizer": {"lr": 3e-3, "schedule": "cosine"},
+        "run": {"steps": 6, "eval_every": 2, "dir": "run"},
+        **_SECTIONS[name],
+    }
+    sections["method"] = sections["method"] | {"name": name}
+    return changed(sections, **changes)
+
+
+def changed(config, **changes):
+    return config | {
+        key: config.get(key, {}) | value if isinstance(value, dict) else value
+        for key, value in changes.items()
+    }
+
+
+def in_folder(config, folder):
+    return changed(config, run={"dir": folder})
+
+
+class Killed(BaseException):
+    pass
+
+
+@contextmanager
+def dying_in(owner, method, when):
+    """Like SIGKILL before a call: nothing more is saved."""
+    original = getattr(owner, method)
+
+    def deadly(*args, **options):
+        if when(*args):
+            raise Killed
+        return original(*args, **options)
+
+    with (
+        patch.object(owner, method, deadly),
+        patch.object(Keeper, "save_what_it_can"),
+        pytest.raises(Killed),
+    ):
+        yield
+
+
+def killed_after(step, config, **options):
+    with dying_in(Keeper, "complete_step", lambda keeper, _: keeper.training.step > step):
+        onetrunk.train(config, **options)
+
+
+def checkpoints(run="run"):
+    return sorted(int(path.name[5:]) for path in Path(run).glob("checkpoints/step-*"))
+
+
+def lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
