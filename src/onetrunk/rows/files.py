@@ -17,7 +17,7 @@ from onetrunk.rows.stores import Store
 
 # Text packs about 4 to 1, and one byte over and over about 1,000 to 1.
 _MOST_PACKED = 500
-_ALWAYS_UNPACKED = 4_000_000  # characters
+_ALWAYS_UNPACKED = 4_000_000  # bytes
 
 
 def read_file(key: str, path: Path, known: Container[str]) -> Store:
@@ -52,15 +52,18 @@ def _read_text(origin: str, suffix: str, pieces: Iterator[str], known: Container
 
 
 def _pieces(path: Path) -> Iterator[str]:
-    with path.open("rb") as file:
-        if path.suffix.lower() != ".gz":
-            yield from decoded(str(path), file, ROW.characters)
-            return
-        size, allowed = 0, _ALWAYS_UNPACKED
-        for piece in decoded(str(path), gzip.GzipFile(fileobj=file), ROW.characters):
-            yield piece
-            size += len(piece)
-            if size > allowed and size > (allowed := _MOST_PACKED * file.tell()):
+    is_packed = path.suffix.lower() == ".gz"
+    if is_packed:
+        _refuse_bomb(path)
+    with gzip.open(path) if is_packed else path.open("rb") as file:
+        yield from decoded(str(path), file, ROW.characters)
+
+
+def _refuse_bomb(path: Path) -> None:
+    """In a pass of its own, since unpacking is far quicker than parsing many short lines."""
+    with path.open("rb") as packed, gzip.open(packed) as unpacked:
+        while unpacked.read(2**20):
+            if unpacked.tell() > max(_ALWAYS_UNPACKED, _MOST_PACKED * packed.tell()):
                 raise UsageError(
                     f"{path} unpacks to more than the limit of {_MOST_PACKED} times its size. "
                     "If that is right, unpack it first."
