@@ -82,7 +82,13 @@ def _contents(run: Path) -> dict[str, Any]:
         for file in (*run.glob("best/evaluation.json"), run / "samples.jsonl")
     }
     files = texts | {file: _bits(file) for file in run.rglob("*.safetensors")}
+    files |= {file: _learned(file) for file in run.glob("checkpoints/*/state.json")}
     return {"metrics.jsonl": metrics} | {str(file.relative_to(run)): v for file, v in files.items()}
+
+
+def _learned(file: Path) -> list[Any]:
+    state = json.loads(file.read_text())
+    return [state[part] for part in ("engine", "method", "best")]
 
 
 def _bits(file: Path) -> dict[str, str]:

@@ -13,9 +13,12 @@ from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 import yaml
 from torch.testing import assert_close
+from transformers import set_seed
 
 import onetrunk
 from benchmarks.soak import differences
@@ -247,15 +250,15 @@ def test_a_run_that_blows_up_stops_and_keeps_its_earlier_checkpoints(saved_model
     assert checkpoints()[0] == 1 and lines("run/metrics.jsonl")[-1]["grad_norm"] is None
 
 
-def test_a_users_own_draws_go_on_undisturbed(saved_model):
-    trainer = Trainer(job("ppo", saved_model("gpt2")))
-    state = random.getstate()
-    first, second = (trainer.score(trainer.generate()).by_name for _ in range(2))
-    assert random.getstate() == state and first == second
-    trainer = Trainer(
-        job("ppo", saved_model("gpt2"), rewards=[lambda prompts: [random.random()] * 4])
-    )
-    assert step(trainer)["reward"] != step(trainer)["reward"]
+@pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.rand(()).item()])
+def test_a_rewards_draws_follow_the_step_and_leave_the_users_own_alone(saved_model, draw):
+    trainer = Trainer(job("ppo", saved_model("gpt2"), rewards=[lambda prompts: [draw()] * 4]))
+    set_seed(7)
+    expected = draw()
+    set_seed(7)
+    first = trainer.score(trainer.generate()).total[0].item()
+    assert draw() == expected
+    assert step(trainer)["reward"] == first != step(trainer)["reward"]
 
 
 def warnings_of(config, caplog, steps=4):

@@ -26,9 +26,10 @@ _QUICK = {("gpt2", "full"), ("t5", "lora")}
 
 
 def assert_resumes(config, after=3):
-    config = changed(config, run={"save_every": after})
+    config = changed(config, run={"save_every": after, "eval_every": after})
     whole = onetrunk.train(in_folder(config, "whole"))
     killed_after(after + 1, config)
+    assert checkpoints() == [after]
     assert onetrunk.train(config, resume=True).metrics[after]["step"] == after + 1
     assert differences(Path("run"), whole.dir) == []
     assert all(line["grad_norm"] > 0 for line in whole.metrics)
