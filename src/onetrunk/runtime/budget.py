@@ -20,6 +20,10 @@ logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 Work = Literal["sampling", "scoring", "the update"]
 
+# Pages that are handed back must be faulted in again, which can cost a tenth of a step. So under a
+# limit of at least `_ROOMY` times the plan, the heap may grow to `_SLACK` times the plan first.
+_ROOMY, _SLACK = 1.5, 1.12
+
 
 class Budget:
     def __init__(self, forecast: Forecast) -> None:
@@ -33,7 +37,9 @@ class Budget:
         if absent := [part for part in self.plan.offload if part not in forecast.job.idle]:
             logger.warning(f"memory.offload: this job has nothing to move for {', '.join(absent)}.")
         if hardware.is_cpu:
-            self._ceiling = Ceiling(forecast.peak_bytes, hardware.limit)
+            has_room = hardware.limit >= _ROOMY * forecast.peak_bytes
+            size = round(forecast.peak_bytes * (_SLACK if has_room else 1))
+            self._ceiling = Ceiling(size, hardware.limit)
         elif hardware.is_rationed:
             # The allocator then frees its cache, or fails, rather than go beyond the limit.
             total = torch.cuda.get_device_properties(self._device).total_memory
