@@ -6,13 +6,14 @@ from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file, save_file
+from transformers.utils.hub import cached_file
 
 import onetrunk
 import tiny
 from jobs import changed, job, killed_after, noisy_vowels, snapshot
-from onetrunk import UsageError
+from onetrunk import UsageError, cli
 from onetrunk.config.reading import load_config
-from onetrunk.model.identity import identity_of
+from onetrunk.model.identity import COMMIT, ModelFiles, differing
 from onetrunk.runs.experiment import Experiment
 
 
@@ -102,10 +103,9 @@ def test_a_base_with_one_other_weight_is_refused(config):
 
 def test_the_base_of_an_adapter_counts_too(config):
     onetrunk.train(config, resume=True)
-    before = identity_of("model.name", "run")
+    before = ModelFiles("run").identity()
     Path("base/generation_config.json").write_text("{}")
-    after = identity_of("model.name", "run")
-    assert {k for k in before if before[k] != after[k]} == {"its base's generation_config.json"}
+    assert differing(before, ModelFiles("run").identity()) == ["its base's generation_config.json"]
 
 
 def test_a_model_object_has_to_be_as_it_was_loaded():
@@ -145,8 +145,30 @@ def test_a_key_that_the_checkpoint_does_not_know_may_have_its_default(saved_mode
 
 
 @pytest.mark.hub
-def test_a_hub_model_is_known_by_its_commit():
-    (commit,) = identity_of("model.name", "distilbert/distilgpt2").values()
-    assert len(commit) == 40
-    assert identity_of("model.name", "distilbert/distilgpt2", commit) == {"commit": commit}
-    assert identity_of("model.name", "google-t5/t5-small") != {"commit": commit}
+def test_a_hub_model_is_the_same_as_its_copy():
+    name = "distilbert/distilgpt2"
+    online = ModelFiles(name).identity()
+    copy = Path(cached_file(name, "config.json")).parent
+    assert online[COMMIT] == copy.name and "model.safetensors" in online
+    assert differing(online, ModelFiles(str(copy)).identity()) == []
+
+
+def test_a_model_that_is_saved_again_or_in_shards_is_told_by_its_weights(config):
+    onetrunk.train(config, resume=True)
+    cli.main(["export", "run", "again", "--checkpoint", "last"])
+    settings = json.loads(Path("again/adapter_config.json").read_text())
+    settings["target_modules"].reverse()
+    settings["base_model_name_or_path"] = shutil.copytree("base", "copy")
+    Path("again/adapter_config.json").write_text(json.dumps(settings))
+    assert differing(ModelFiles("run").identity(), ModelFiles("again").identity()) == []
+    tiny.model("gpt2").save_pretrained("shards", max_shard_size="80KB")
+    assert (
+        len(ModelFiles("shards").weights()) == len(list(Path("shards").glob("*.safetensors"))) > 1
+    )
+
+
+def test_the_order_of_a_rows_keys_is_no_change(saved_model):
+    config = job("sft", saved_model("gpt2"), run={"steps": 1})
+    onetrunk.train(config)
+    turned = [dict(reversed(row.items())) for row in tiny.DEMONSTRATIONS]
+    assert onetrunk.train(changed(config, data={"train": turned}), resume=True).metrics

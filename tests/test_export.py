@@ -160,3 +160,22 @@ def test_a_run_without_a_model_or_with_an_old_one_says_so(saved_model, capsys, c
     killed_after(4, config, resume=True)
     run("generate", "run", "a")
     assert "is from step 3, and the run has since reached 4" in caplog.text
+
+
+def test_an_adapter_is_refused_on_a_base_that_has_trained_on(saved_model, capsys):
+    first = job("sft", saved_model("gpt2"), run={"dir": "first", "steps": 2})
+    onetrunk.train(first)
+    onetrunk.train(job("sft", "first", "lora"))
+    onetrunk.train(changed(first, run={"steps": 3}), resume=True)
+    for command in (["export", "run", "out", "--merge"], ["generate", "run", "a"]):
+        assert "was trained on other weights" in refusal(capsys, *command)
+    Path("run/model/adapter_base.json").unlink()
+    run("export", "run", "out", "--merge")
+
+
+def test_a_model_that_a_kill_left_half_written_does_not_count(saved_model):
+    killed_after(2, job("sft", saved_model("gpt2")))
+    Path("run/model/.saving").mkdir(parents=True)
+    Path("run/model/model.safetensors").write_text("half")
+    run("export", "run", "out")
+    assert_close(tensors("out"), tensors("run/best"))

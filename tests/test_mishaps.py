@@ -1,9 +1,11 @@
 """Signals, failing rewards, full disks, steps that are not finite, and folders that are in use."""
 
 import math
+import multiprocessing
 import os
 import random
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -123,6 +125,36 @@ def test_a_second_ctrl_c_gets_out_of_a_reward_that_hangs(saved_model, monkeypatc
     assert checkpoints()[-1] == 3
 
 
+def test_a_reward_can_end_its_worker_processes(saved_model):
+    def time_out():
+        worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=[60])
+        worker.start()
+        worker.terminate()
+        worker.join()
+        assert worker.exitcode == -signal.SIGTERM
+
+    assert (
+        len(onetrunk.train(job("ppo", saved_model("gpt2"), rewards=[at_call(2, time_out)])).metrics)
+        == 6
+    )
+
+
+def test_a_run_that_stopped_in_its_last_evaluation_finishes_once(saved_model):
+    config = job("ppo", saved_model("gpt2"), run={"steps": 2})
+    with pytest.raises(ZeroDivisionError):
+        onetrunk.train(changed(config, rewards=[at_call(4, fail)]))
+    onetrunk.train(config, resume=True)
+    onetrunk.train(changed(config, rewards=[at_call(1, fail)]), resume=True)
+    assert_ends_as_if_unbroken(changed(config, run={"steps": 2}))
+
+
+def test_a_stage_that_starts_from_a_stopped_run_is_warned(saved_model, caplog):
+    with pytest.raises(ZeroDivisionError):
+        onetrunk.train(job("ppo", saved_model("gpt2"), rewards=[at_call(3, fail)]))
+    Trainer(job("sft", "run", run={"dir": "next"}))
+    assert "is from step 1 of 6" in caplog.text
+
+
 def test_training_works_outside_the_main_thread(saved_model):
     with ThreadPoolExecutor() as pool:
         assert (
@@ -170,6 +202,19 @@ def test_a_run_is_replaced_only_on_request_and_after_the_checks(saved_model):
     assert Path("run/data/mine.txt").exists()
 
 
+def test_overwriting_spares_the_original_of_a_copy_and_what_the_run_reads(saved_model):
+    config = job("sft", saved_model("gpt2"), run={"steps": 1})
+    onetrunk.train(config)
+    onetrunk.train(job("sft", "run", "lora", run={"dir": "adapter", "steps": 1}))
+    shutil.copytree("run", "copy")
+    files = snapshot("run")
+    cli.main(["train", "copy", "--overwrite", "--run.steps", "2"])
+    for changes in ({"model": {"name": "adapter"}}, {"data": {"train": "run/samples.jsonl"}}):
+        with pytest.raises(UsageError, match="which this run reads"):
+            onetrunk.train(changed(config, **changes), overwrite=True)
+    assert snapshot("run") == files and checkpoints("copy") == [2]
+
+
 @pytest.mark.parametrize("flag", ["resume", "overwrite"])
 def test_no_flag_replaces_a_folder_that_is_not_a_run(saved_model, flag):
     Path("run/checkpoints").mkdir(parents=True)
@@ -204,6 +249,14 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(saved_model):
         onetrunk.train(config, resume=True)
     assert snapshot("run/checkpoints") | snapshot("run/best") == kept
     assert_ends_as_if_unbroken(config)
+
+
+def test_the_model_is_saved_when_only_the_last_checkpoint_does_not_fit(saved_model):
+    config = job("sft", saved_model("gpt2"), data={"eval": None}, run={"eval_every": None})
+    size = Path(saved_model("gpt2"), "model.safetensors").stat().st_size
+    with files_up_to(size * 3 // 2), pytest.raises(TrainingError, match="step-000006"):
+        onetrunk.train(config)
+    assert Path("run/model/model.safetensors").stat().st_size == size
 
 
 def test_a_disk_that_will_fill_is_pointed_out_first(saved_model, caplog, monkeypatch):
@@ -248,6 +301,10 @@ def test_a_run_that_blows_up_stops_and_keeps_its_earlier_checkpoints(saved_model
         cli.main(["train", "job.yaml"])
     assert "not finite in 5 steps in a row" in capsys.readouterr().err
     assert checkpoints()[0] == 1 and lines("run/metrics.jsonl")[-1]["grad_norm"] is None
+    kept = checkpoints()
+    with pytest.raises(TrainingError):  # a job script that retries must not reach a good end
+        onetrunk.train(config, resume=True)
+    assert checkpoints() == kept
 
 
 @pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.rand(()).item()])

@@ -53,6 +53,8 @@ def test_policy(saved_model, with_own_code, capsys):
     config = job("sft", with_own_code(saved_model("gpt2"), "ForCausalLM"), "lora")
     with pytest.raises(UsageError, match=r"--model\.load_kwargs\.trust_remote_code true"):
         onetrunk.train(config)
+    with pytest.raises(UsageError, match="true or false"):
+        onetrunk.train(changed(config, model={"load_kwargs": {"trust_remote_code": "false"}}))
     assert not Path("ran").exists()
     trust = {"load_kwargs": {"trust_remote_code": True}}
     onetrunk.train(changed(config, model=trust))

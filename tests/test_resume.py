@@ -286,3 +286,41 @@ def test_a_run_is_found_by_its_folder_its_config_or_its_number(saved_model, caps
     cli.main(["train", "--resume", "moved/config.yaml", "--run.steps=4"])
     assert [len(lines(f"{run}/metrics.jsonl")) for run in ("runs/sft-2", "moved")] == [2, 4]
     assert not Path("runs/sft-1").exists()
+
+
+def test_without_a_folder_the_latest_run_goes_on_and_none_is_wiped(saved_model):
+    config = job("sft", saved_model("gpt2"), run={"dir": None, "eval_every": 6})
+    killed_after(1, in_folder(config, "runs/sft-2"))
+    files = snapshot("runs/sft-2")
+    killed_after(3, changed(config, run={"save_every": 1}), resume=True)
+    assert onetrunk.train(config, resume=True).dir == Path("runs/sft-3")
+    assert snapshot("runs/sft-2") == files
+
+
+def test_a_last_step_that_is_trained_again_is_saved_again(saved_model):
+    def noisy_vowels(completions):
+        return [len(text) for text in completions]
+
+    config = job("ppo", saved_model("gpt2"), run={"steps": 2, "save_every": 1})
+    first = snapshot(onetrunk.train(config).dir / "model")
+    shutil.rmtree("run/checkpoints/step-000002")
+    onetrunk.train(changed(config, rewards=[noisy_vowels]), resume=True)
+    assert (
+        Path("run/model/model.safetensors").read_bytes()
+        != first[Path("run/model/model.safetensors")]
+    )
+
+
+def test_an_unreadable_checkpoint_or_a_later_folder_is_left_alone(saved_model, monkeypatch):
+    def stale(_path):
+        raise OSError(116, "Stale file handle")
+
+    config = job("sft", saved_model("gpt2"), run={"steps": 2, "save_every": 1})
+    onetrunk.train(config)
+    monkeypatch.setattr("onetrunk.runtime.checkpoint.checksum", stale)
+    with pytest.raises(UsageError, match=r"Cannot read .*Stale file handle"):
+        onetrunk.train(config, resume=True)
+    Path("run/run.json").write_text('{"format_version": 2}')
+    with pytest.raises(UsageError, match="later version"):
+        onetrunk.train(config, resume=True)
+    assert checkpoints() == [1, 2]

@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
@@ -11,6 +13,8 @@ import onetrunk
 import tiny
 from driving import step
 from onetrunk import UsageError
+from onetrunk.config.reading import load_config
+from onetrunk.config.writing import write_config
 
 MEASURED = {"seconds", "tokens_per_second", "peak_memory_bytes"}
 REQUIRED = {"step", "loss", "grad_norm", "reward", "kl", "entropy", "response_tokens", "truncated"}
@@ -125,3 +129,14 @@ def test_a_pipe_gets_plain_lines_and_a_terminal_a_bar(make_config, capsys, monke
     onetrunk.train(config)
     shown = capsys.readouterr().out
     assert "\x1b[2K" in shown and "step 3/3" in shown
+
+
+@given(st.text(max_size=8) | st.sampled_from(["1e-5", "007", "no", "null", "a:\xa0", " a", "1:30"]))
+@example("1e-5")
+@example("answer:\xa0")
+def test_any_text_comes_back_from_the_written_config(text):
+    model = {"name": "a/b", "load_kwargs": {"own": text}}
+    sections = {"model": model, "data": {"train": "a/b"}, "method": {"name": "sft"}}
+    config = load_config(sections | {"generation": {"stop": [f"{text}.", f".{text}"]}})
+    write_config(config, Path.cwd())
+    assert load_config("config.yaml") == config

@@ -43,7 +43,8 @@ def train(
     """
     from onetrunk.config.runs import config_to_train
 
-    checked = config_to_train(config, overrides, resume=resume)  # before the slower import below
+    # Checked before the slower import below.
+    checked = config_to_train(config, overrides, in_place=resume or overwrite)
     from onetrunk import loop
 
     loop.train(checked, resume=resume, overwrite=overwrite)

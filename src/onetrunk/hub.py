@@ -13,7 +13,7 @@ from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBas
 from transformers.utils import logging
 
 from onetrunk.errors import UsageError, is_out_of_memory
-from onetrunk.layout import MARKER, RUNS
+from onetrunk.layout import MARKER, RUNS, holds_model
 
 Part = Literal["encoder", "decoder"]
 
@@ -24,7 +24,7 @@ UNTRUSTING: dict[str, Any] = {"trust_remote_code": False}
 def model_folder(name: str) -> str:
     """A run folder stands for its `model/`; any other name stands for itself."""
     folder = Path(name)
-    is_run = (folder / "model").is_dir() and not (folder / "config.json").exists()
+    is_run = holds_model(folder / "model") and not (folder / "config.json").exists()
     return str(folder / "model") if is_run else name
 
 

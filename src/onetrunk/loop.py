@@ -27,7 +27,7 @@ def train(config: ConfigLike, *, resume: bool = False, overwrite: bool = False) 
 
     `resume` goes on from the run folder's newest checkpoint, and `overwrite` replaces its run.
     """
-    keeper = open_run(config_to_train(config, resume=resume), resume, overwrite)
+    keeper = open_run(config_to_train(config, in_place=resume or overwrite), resume, overwrite)
     training, folder, stop = keeper.training, keeper.folder, StopRequest()
     try:
         with stop.heard():
@@ -66,6 +66,7 @@ def _run(
         before = training.evaluate()
         training.best.figure(before)  # a wrong name should not wait for the end of training
         keeper.log_evaluation(before)
+    training.require_progress()
     while keeper.unlogged or training.step < training.steps:
         stop.obey()
         keeper.unlogged = keeper.unlogged or _step(training, before)

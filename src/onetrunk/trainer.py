@@ -28,7 +28,7 @@ class Trainer:
     def __init__(
         self, config: ConfigLike, *, resume: bool = False, overwrite: bool = False
     ) -> None:
-        self.config = config_to_train(config, resume=resume)
+        self.config = config_to_train(config, in_place=resume or overwrite)
         self._keeper: Keeper | None = None  # a new run gets its folder when it first needs one
         if resume or overwrite:
             self._keeper = open_run(self.config, resume, overwrite)

@@ -1,5 +1,6 @@
 """Finding the run that made a model, or that a config came from."""
 
+import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,15 +10,26 @@ from onetrunk.config.paths import anchor_paths
 from onetrunk.config.reading import ConfigLike, load_config
 from onetrunk.config.schema import Config
 from onetrunk.config.yaml_text import read_sections
-from onetrunk.layout import CONFIG, MARKER, SAVED_MODELS
+from onetrunk.errors import UsageError
+from onetrunk.layout import CONFIG, MARKER, SAVED_MODELS, holds_model
+
+FORMAT_VERSION = 1  # of the run folder
 
 
 def is_run(folder: Path) -> bool:
-    return (folder / MARKER).is_file()
+    if not (folder / MARKER).is_file():
+        return False
+    try:
+        version = int(json.loads((folder / MARKER).read_bytes())["format_version"])
+    except (ValueError, KeyError, TypeError):
+        return False  # another program's file
+    if version > FORMAT_VERSION:
+        raise UsageError(f"{folder} was written by a later version of onetrunk. Upgrade.")
+    return True
 
 
 def saved_models(run: Path) -> list[str]:
-    return [name for name in SAVED_MODELS if (run / name).is_dir()]
+    return [name for name in SAVED_MODELS if holds_model(run / name)]
 
 
 def run_folder_of(model: str) -> Path | None:
@@ -35,10 +47,11 @@ def sections_of(run: Path) -> dict[str, Any]:
     return sections
 
 
-def config_to_train(source: ConfigLike, overrides: Sequence[str] = (), *, resume: bool) -> Config:
-    """A run folder stands for its config. Resuming that config continues the run where it is."""
+def config_to_train(source: ConfigLike, overrides: Sequence[str] = (), *, in_place: bool) -> Config:
+    """A run folder stands for its config. To resume or replace it, `in_place` means that folder,
+    even if it has been moved or copied."""
     if isinstance(source, str | os.PathLike):
         path = Path(source) / CONFIG if is_run(Path(source)) else Path(source)
         if path.name == CONFIG and is_run(path.parent):
-            return load_config(path, [*[f"--run.dir={path.parent}"] * resume, *overrides])
+            return load_config(path, [*[f"--run.dir={path.parent}"] * in_place, *overrides])
     return load_config(source, overrides)

@@ -3,6 +3,7 @@
 import inspect
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,17 @@ _ORDER = (
 )
 
 
+class _Dumper(yaml.SafeDumper):
+    """Quotes whatever might be read as something else, such as `1e-5` or an odd space."""
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        is_word = re.fullmatch(r"[A-Za-z/_][\w./-]*", data, re.ASCII)
+        return self.represent_scalar("tag:yaml.org,2002:str", data, None if is_word else '"')
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
 def write_config(config: Config, folder: Path) -> None:
     """Writes `config.yaml`. Rows given in Python go beside it."""
     written = {key: plain(getattr(config, key)) for key in _ORDER}
@@ -39,7 +51,9 @@ def write_config(config: Config, folder: Path) -> None:
                 continue
             written["data"][split] = file
             write_text(folder / file, lines)
-    write_text(folder / CONFIG, yaml.safe_dump(written, sort_keys=False, allow_unicode=True))
+    write_text(
+        folder / CONFIG, yaml.dump(written, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    )
 
 
 def plain(value: Any) -> Any:

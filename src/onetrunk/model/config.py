@@ -65,6 +65,10 @@ class ModelConfig(Section):
     def _is_consistent(self) -> Self:
         for key in self.load_kwargs.keys() & _SET_ELSEWHERE.keys():
             raise ValueError(f"load_kwargs cannot set {key}: {_SET_ELSEWHERE[key]}")
+        if not isinstance(self.load_kwargs.get("trust_remote_code", False), bool):
+            raise ValueError(
+                "load_kwargs.trust_remote_code should be true or false, without quotes"
+            )
         if not isinstance(self.name, str) and (
             self.revision or self.load_kwargs or self.random_init
         ):

@@ -1,72 +1,139 @@
-"""What tells one model from another, whatever its name or place."""
+"""What tells one model from another, whatever its name or place.
+
+Stored runs hold these checksums, so a change to what they cover needs a migration.
+"""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from transformers.utils.hub import cached_file
-from xxhash import xxh3_128
+from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from onetrunk import hub
 from onetrunk.durable import checksum
-from onetrunk.model.saving import ADAPTER_CONFIG, BASE_FOLDER, holds_adapter
+from onetrunk.layout import ADAPTER_CONFIG, BASE_FOLDER
 
-Identity = dict[str, str]  # a checksum for each file, or a hub commit
+Identity = dict[str, str]  # a checksum for each file
+COMMIT = "commit"  # an entry that is not compared: it says where on the hub the files were
 
-# Stored checkpoints hold the checksums of exactly these, so a change needs a migration.
-_FILES = (
-    *("*.safetensors", "pytorch_model*.bin", "adapter_model.bin", "critic/*.safetensors"),
-    *("*config.json", "tokenizer.json", "vocab.*", "merges.txt", "*.model", "*.spm", "*.jinja"),
+_CONFIGS = ("config.json", ADAPTER_CONFIG, "generation_config.json")
+_TOKENIZER = (
+    *("tokenizer_config.json", "tokenizer.json", "chat_template.jinja"),
+    *("vocab.json", "merges.txt", "vocab.txt", "tokenizer.model", "spiece.model"),
+)
+_WEIGHTS = ("model{}.safetensors", "model.safetensors.index{}.json")
+_OLDER_WEIGHTS = ("pytorch_model{}.bin", "pytorch_model.bin.index{}.json")
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+# Saving the same model again, or elsewhere, changes these.
+_INCIDENTAL = (
+    *("transformers_version", "peft_version", "is_local", "local_files_only"),
+    *("_name_or_path", "name_or_path", "base_model_name_or_path", "revision"),
 )
 _HUB_OPTIONS = ("token", "cache_dir", "local_files_only", "subfolder")
 
 
-def identity_of(
-    key: str, model: Any, revision: str | None = None, load_kwargs: Mapping[str, Any] | None = None
-) -> Identity:
-    """Of a folder, a hub id, a loaded model or a tokenizer. An adapter's includes its base's."""
-    if isinstance(model, nn.Module):
-        return {"the weights": _of_weights(model)}
-    if not isinstance(model, str):
-        tokens = json.dumps(sorted(model.get_vocab().items()))
-        return {"the vocabulary": xxh3_128(tokens.encode()).hexdigest()}
-    name = hub.model_folder(model)
-    options = {k: v for k, v in (load_kwargs or {}).items() if k in _HUB_OPTIONS}
-    with hub.loading(key, name):
-        if Path(name).is_dir():
-            folder = Path(name, options.get("subfolder") or "")
-            files = {p for pattern in _FILES for p in folder.glob(pattern) if p.name[0] != "."}
-            found = {p.relative_to(folder).as_posix(): checksum(p) for p in sorted(files)}
-        else:
-            folder = _snapshot(name, revision, options)
-            commit = next(p for p in (folder, *folder.parents) if p.parent.name == "snapshots")
-            found = {"commit": commit.name}
-    if not holds_adapter(folder):
-        return found
-    adapter = json.loads((folder / ADAPTER_CONFIG).read_text(encoding="utf-8"))
-    own_base = folder / BASE_FOLDER
-    base = str(own_base) if own_base.is_dir() else adapter["base_model_name_or_path"]
-    below = identity_of(key, base, adapter.get("revision"), options)
-    return found | {f"its base's {part}": mark for part, mark in below.items()}
+class ModelFiles:
+    """Those that loading reads, in a folder or on the hub. Weights are downloaded for this."""
+
+    def __init__(
+        self, name: str, revision: str | None = None, load_kwargs: Mapping[str, Any] | None = None
+    ) -> None:
+        self.name = hub.model_folder(name)
+        self._load_kwargs = load_kwargs or {}
+        self._options = {k: v for k, v in self._load_kwargs.items() if k in _HUB_OPTIONS}
+        self._revision = revision
+        self._commit: str | None = None
+
+    def base(self) -> "ModelFiles | None":
+        """If this is an adapter."""
+        if (path := self._find(ADAPTER_CONFIG)) is None:
+            return None
+        adapter, own = json.loads(path.read_text("utf-8")), path.with_name(BASE_FOLDER)
+        name = str(own) if own.is_dir() else adapter["base_model_name_or_path"]
+        return ModelFiles(name, adapter.get("revision"), self._load_kwargs)
+
+    def identity(self, weights: bool = True) -> Identity:
+        found = self._checksums(*_CONFIGS) | self.tokenizer() | (self.weights() if weights else {})
+        if base := self.base():
+            found |= {
+                f"its base's {file}": mark
+                for file, mark in base.identity(weights).items()
+                if file != COMMIT
+            }
+        return found | ({COMMIT: self._commit} if self._commit else {})
+
+    def tokenizer(self) -> Identity:
+        return self._checksums(*_TOKENIZER)
+
+    def weights(self) -> Identity:
+        variant = f".{variant}" if (variant := self._load_kwargs.get("variant")) else ""
+        usual = [file.format(variant) for file in (*_WEIGHTS, *_OLDER_WEIGHTS)]
+        for file in _ADAPTER_WEIGHTS if self._find(ADAPTER_CONFIG) else usual:
+            if (path := self._find(file)) and path.suffix == ".json":
+                shards = json.loads(path.read_text("utf-8"))["weight_map"].values()
+                return self._checksums(*sorted(set(shards)))
+            if path:
+                return self._checksums(file)
+        return {}
+
+    def _checksums(self, *files: str) -> Identity:
+        return {file: _of_file(path) for file in files if (path := self._find(file))}
+
+    def _find(self, file: str) -> Path | None:
+        with suppress(OSError):
+            # Given a commit, the cache answers without asking the hub.
+            revision = self._commit or self._revision
+            if found := cached_file(self.name, file, revision=revision, **self._options):
+                if not Path(self.name).is_dir():
+                    self._commit = next(_snapshots(Path(found)), None)
+                return Path(found)
+        return None
 
 
-def _snapshot(name: str, revision: str | None, options: dict[str, Any]) -> Path:
-    """The folder in the hub's cache that the name leads to."""
-    failures = []
-    for file in (ADAPTER_CONFIG, "config.json", "tokenizer_config.json", "tokenizer.json"):
-        try:
-            return Path(str(cached_file(name, file, revision=revision, **options))).parent
-        except OSError as error:
-            failures.append(error)
-    raise failures[1]
+def differing(then: Identity, now: Identity) -> list[str]:
+    return sorted(part for part in then | now if part != COMMIT and then.get(part) != now.get(part))
 
 
-def _of_weights(model: nn.Module) -> str:
+def identity_of_object(given: Any) -> Identity:
+    """Of a model or a tokenizer that is already loaded."""
+    if not isinstance(given, nn.Module):
+        return {"the vocabulary": _of_json(given.get_vocab())}
     digest = xxh3_128()
-    for name, weight in model.named_parameters():
+    for name, weight in given.named_parameters():
         digest.update(name.encode())
         digest.update(weight.detach().flatten().view(torch.uint8).cpu().numpy().data)
-    return digest.hexdigest()
+    return {"the weights": digest.hexdigest()}
+
+
+def _snapshots(path: Path) -> Iterator[str]:
+    return (folder.name for folder in path.parents if folder.parent.name == "snapshots")
+
+
+def _of_file(path: Path) -> str:
+    if path.name.endswith("config.json"):
+        return _of_config(path)
+    status = path.stat()
+    return _of_version(path.resolve(), status.st_ino, status.st_size, status.st_ctime_ns)
+
+
+@lru_cache(maxsize=1024)
+def _of_version(path: Path, *_version: int) -> str:
+    return checksum(path)
+
+
+def _of_config(path: Path) -> str:
+    settings = json.loads(path.read_text("utf-8"))
+    kept = {key: value for key, value in settings.items() if key not in _INCIDENTAL}
+    if isinstance(kept.get("target_modules"), list):  # peft writes out a set
+        kept["target_modules"].sort()
+    return _of_json(kept)
+
+
+def _of_json(value: Any) -> str:
+    return xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())

@@ -12,14 +12,12 @@ from transformers import GenerationConfig
 from transformers.pytorch_utils import Conv1D
 
 from onetrunk.durable import remove, sync, sync_tree, writing
+from onetrunk.layout import ADAPTER_CONFIG, BASE_CHECKSUMS, BASE_FOLDER, MODEL_CONFIGS
 from onetrunk.model.quantized import dense_weight, unquantized_shell
 from onetrunk.model.trainable import has_adapter
 
-ADAPTER_CONFIG = "adapter_config.json"
-BASE_FOLDER = "adapter_base"
-
 # Loaders prefer one kind of these to another, so none may be left from an earlier save.
-_WEIGHTS = (ADAPTER_CONFIG, "adapter_model.*", "model*.safetensors*", "critic", BASE_FOLDER)
+_WEIGHTS = ("adapter_model.*", "model*.safetensors*", "critic", BASE_FOLDER, BASE_CHECKSUMS)
 
 
 @contextmanager
@@ -33,19 +31,22 @@ def staging(folder: Path) -> Iterator[Path]:
         try:
             yield stage
             sync_tree(stage)
-            written = [folder / entry.name for entry in stage.iterdir()]
-            stale = {path for pattern in _WEIGHTS for path in folder.glob(pattern)} - set(written)
-            for target in written:
-                if target.is_dir():  # a file is replaced in one move
-                    remove(target)
-                (stage / target.name).replace(target)
-            for path in stale:
-                remove(path)
-            sync(folder)
+            _move_in(stage, folder)
         finally:
             remove(stage)
             if is_new and not any(folder.iterdir()):
                 folder.rmdir()
+
+
+def _move_in(stage: Path, folder: Path) -> None:
+    """The config goes first and comes last, so that a mix of two models never loads."""
+    written = sorted((entry.name for entry in stage.iterdir()), key=MODEL_CONFIGS.__contains__)
+    stale = [path.name for pattern in _WEIGHTS for path in folder.glob(pattern)]
+    for name in (*MODEL_CONFIGS, *stale, *written):
+        remove(folder / name)
+    for name in written:
+        (stage / name).replace(folder / name)
+    sync(folder)
 
 
 def write_model(model: Any, stage: Path, base_is_stored: bool) -> None:
@@ -64,10 +65,6 @@ def write_model(model: Any, stage: Path, base_is_stored: bool) -> None:
         settings.revision = None
     # Left to decide, peft would look the base up on the hub to see if its embeddings have changed.
     model.save_pretrained(stage, save_embedding_layers=False)
-
-
-def holds_adapter(folder: Path) -> bool:
-    return (folder / ADAPTER_CONFIG).is_file()
 
 
 def name_own_base(folder: Path, place: Path) -> None:

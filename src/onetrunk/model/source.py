@@ -12,9 +12,11 @@ from transformers.utils.peft_utils import find_adapter_config_file
 
 from onetrunk import hub
 from onetrunk.errors import UsageError, require_package
+from onetrunk.layout import BASE_FOLDER
+from onetrunk.model.adapter_base import require_same_base
 from onetrunk.model.config import ModelConfig
+from onetrunk.model.identity import ModelFiles
 from onetrunk.model.quantized import keep_differentiable, quantization_config
-from onetrunk.model.saving import BASE_FOLDER
 from onetrunk.model.trainable import without_wrapper
 from onetrunk.ops.precision import Numerics
 from onetrunk.types import Ids
@@ -82,6 +84,10 @@ class ModelSource:
             return False
         return Path(self._base_name).name != BASE_FOLDER  # that one belongs to another run
 
+    @property
+    def base_files(self) -> ModelFiles:
+        return ModelFiles(self._base_name, self._revision, self.settings.load_kwargs)
+
     def hollow_as(self, auto_class: Any) -> Any:
         """The model on the meta device, without any adapter."""
         config, given = deepcopy(self.config), self.settings.name
@@ -113,6 +119,8 @@ class ModelSource:
             with hub.loading(self.key, self.name):
                 model = auto_class.from_config(self.config, **options | self._trust)
             return model.to(numerics.device), set(model.state_dict())
+        if self.adapter and self.folder:
+            require_same_base(self.key, self.folder, self.base_files)
         options |= {"config": self.config, "revision": self._revision, **self._hub_options}
         if numerics.quantization or numerics.device.type != "cpu":
             options["device_map"] = {"": numerics.device}

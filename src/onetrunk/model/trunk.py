@@ -10,6 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from onetrunk.model.adapter_base import record_base
 from onetrunk.model.config import CriticKind
 from onetrunk.model.critic import RewardCritic
 from onetrunk.model.generator import GeneratorSource, generator_class
@@ -17,7 +18,7 @@ from onetrunk.model.language_model import LanguageModel
 from onetrunk.model.network import Critic, Network, ValueHead
 from onetrunk.model.preparing import prepared, trains_all
 from onetrunk.model.saving import staging, write_model
-from onetrunk.model.trainable import without_wrapper
+from onetrunk.model.trainable import has_adapter, without_wrapper
 from onetrunk.model.tuning import tune
 from onetrunk.model.twin import refreshable_snapshot, snapshot, trainable_branch
 from onetrunk.ops.precision import Numerics
@@ -48,6 +49,8 @@ class Trunk:
         loaded, _ = source.load_as(generator_class(source.config), stored)
         self.model, anatomy = prepared(loaded, training, numerics)
         inner = without_wrapper(self.model)
+        leans_on_base = has_adapter(self.model) and source.base_is_stored and needs.trains
+        self._base_weights = source.base_files.weights() if leans_on_base else None
         policy, self.fast_paths = tune(inner, anatomy, numerics, needs.mask_policy)
         self.network = Network(
             policy,
@@ -77,6 +80,8 @@ class Trunk:
         with staging(folder) as stage:
             write_model(self.model, stage, self._base_is_stored)
             self.tokenizer.save_pretrained(stage)
+            if self._base_weights:
+                record_base(stage, self._base_weights)
             if critic:
                 (stage / CRITIC_FILE).parent.mkdir()
                 metadata = {"format_version": "1", "started_from": origin}

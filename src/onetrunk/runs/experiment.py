@@ -4,10 +4,11 @@ from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
+from onetrunk import hub
 from onetrunk.config.schema import Config
 from onetrunk.config.writing import plain
 from onetrunk.model.config import ModelConfig
-from onetrunk.model.identity import Identity, identity_of
+from onetrunk.model.identity import COMMIT, Identity, ModelFiles, differing, identity_of_object
 from onetrunk.rewards.config import FunctionConfig
 from onetrunk.rows.table import Rows
 from onetrunk.runs.row_digest import RowDigest
@@ -32,7 +33,7 @@ class Experiment:
     def __init__(self, config: Config, data: Mapping[str, Rows]) -> None:
         """`config` is resolved, so that a changed default or device shows as a difference."""
         self._config = config
-        self._models = dict(_identities(config))
+        self._models = {k: identity_of(k, m, config.model) for k, m in config.models().items()}
         self._data = {key: RowDigest(rows) for key, rows in data.items()}
 
     def record(self) -> dict[str, Any]:
@@ -53,32 +54,31 @@ class Experiment:
         return lines if rest <= 0 else [*lines[:_MOST_SHOWN], f"and {rest} more"]
 
 
-def base_identity(model: ModelConfig) -> Identity:
-    return identity_of("model.name", model.name, model.revision, model.load_kwargs)
+def identity_of(key: str, named: Any, model: ModelConfig) -> Identity:
+    """Of what one of `Config.models` names. The `model` section says how its own two load."""
+    if not isinstance(named, str):
+        return identity_of_object(named)
+    with hub.loading(key, hub.model_folder(named)):
+        if key == "model.name":
+            files = ModelFiles(named, model.revision, model.load_kwargs)
+            return files.identity(weights=not model.random_init)
+        if key == "model.tokenizer":
+            return ModelFiles(named, None, model.load_kwargs | {"subfolder": ""}).tokenizer()
+        return ModelFiles(named).identity()
 
 
 def changed_models(then: Mapping[str, Identity], now: Mapping[str, Identity]) -> Iterator[str]:
     for key in dict.fromkeys([*then, *now]):
-        before, after = then.get(key, {}), now.get(key, {})
-        parts = sorted(part for part in before | after if before.get(part) != after.get(part))
-        if not before or not after:
-            yield f"{key}: was {'set' if before else 'not set'}"
-        elif "commit" in parts and "commit" in before:
-            remedy = f". Set --model.revision {before['commit']}" if key == "model.name" else ""
-            yield f"{key}: was the hub's commit {before['commit']}, and is another model{remedy}"
-        elif "the weights" in parts and "the weights" in before:
-            yield f"{key}: has other weights than the object that the run began with. Load it anew"
+        if key not in then or key not in now:
+            yield f"{key}: was {'set' if key in then else 'not set'}"
+        elif (
+            "the weights" in (parts := differing(then[key], now[key]))
+            and "the weights" in then[key]
+        ):
+            yield f"{key}: is not the object that the run began with, as it was then. Load it anew"
         elif parts:
-            yield f"{key}: is another model, which differs in {', '.join(parts[:5])}"
-
-
-def _identities(config: Config) -> Iterator[tuple[str, Identity]]:
-    options = {k: v for k, v in config.model.load_kwargs.items() if k != "subfolder"}
-    for key, model in config.models().items():
-        if key == "model.name":
-            yield key, base_identity(config.model)
-        else:
-            yield key, identity_of(key, model, None, options if key == "model.tokenizer" else {})
+            origin = f" from the hub's commit {then[key][COMMIT]}" if COMMIT in then[key] else ""
+            yield f"{key}: is another model, which differs in {', '.join(parts[:5])}{origin}"
 
 
 def _entries(key: str, value: Any) -> dict[str, Any] | None:

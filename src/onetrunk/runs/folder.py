@@ -10,16 +10,15 @@ from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
-from onetrunk.config.runs import is_run
+from onetrunk.config.runs import FORMAT_VERSION, is_run
 from onetrunk.config.schema import Config
 from onetrunk.config.writing import ROW_FILES, write_config
 from onetrunk.durable import remove, unfinished, vanish, write_text
 from onetrunk.errors import UsageError
-from onetrunk.layout import CHECKPOINTS, CONFIG, MARKER, RUNS, SAVED_MODELS
+from onetrunk.layout import CHECKPOINTS, CONFIG, MARKER, RUNS, SAVED_MODELS, holds_model
 from onetrunk.runs.checkpoints import Checkpoints
 from onetrunk.runs.logs import Log, finite
 
-_FORMAT_VERSION = 1
 _LOCK = ".lock"
 _LOGS = ("metrics.jsonl", "samples.jsonl")
 _RECORDS = {"model": "step.json", "best": "evaluation.json"}
@@ -49,13 +48,15 @@ def _require_no_strangers(path: Path | None) -> None:
 
 
 def latest_run(method: str) -> Path | None:
-    """Of the folders that were named for a config without `run.dir`."""
-    numbered = {
-        int(match[1]): path
-        for path in Path(RUNS).glob(f"{method}-*")
-        if (match := re.fullmatch(rf"{method}-(\d+)", path.name)) and is_run(path)
-    }
-    return numbered[max(numbered)] if numbered else None
+    """Of the folders that were named for a config without `run.dir`, if there is anything in it
+    to resume. Otherwise it may be another experiment's, and starting over would wipe it."""
+    path = Path(RUNS, f"{method}-{_highest_number(method)}")
+    return path if is_run(path) and Checkpoints(path / CHECKPOINTS).steps() else None
+
+
+def _highest_number(method: str) -> int:
+    matches = (re.fullmatch(rf"{method}-([0-9]+)", p.name) for p in Path(RUNS).glob(f"{method}-*"))
+    return max((int(match[1]) for match in matches if match), default=0)
 
 
 class RunFolder:
@@ -108,7 +109,7 @@ class RunFolder:
         """Also clears away what a killed process was writing."""
         for path in (*unfinished(self.path), *unfinished(self.checkpoints.path)):
             remove(path)
-        write_text(self.path / MARKER, f"{json.dumps({'format_version': _FORMAT_VERSION})}\n")
+        write_text(self.path / MARKER, f"{json.dumps({'format_version': FORMAT_VERSION})}\n")
         write_config(config, self.path)
 
     def clear(self) -> None:
@@ -133,6 +134,8 @@ class RunFolder:
         write_text(saved / _RECORDS[saved.name], f"{json.dumps(finite(record), indent=2)}\n")
 
     def record_of(self, saved: Path) -> dict[str, Any]:
+        if not holds_model(saved):
+            return {}
         try:
             return dict(json.loads((saved / _RECORDS[saved.name]).read_text("utf-8")))
         except (OSError, ValueError, TypeError):
@@ -141,7 +144,7 @@ class RunFolder:
 
 def _next_free(method: str) -> Path:
     Path(RUNS).mkdir(exist_ok=True)
-    for number in count(1):
+    for number in count(_highest_number(method) + 1):
         path = Path(RUNS, f"{method}-{number}")
         with suppress(FileExistsError):
             path.mkdir()

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from onetrunk.durable import appearing
-from onetrunk.errors import TrainingError, UsageError
+from onetrunk.errors import TrainingError
 from onetrunk.evaluation.result import Evaluation, Sample
 from onetrunk.runs.experiment import Experiment
 from onetrunk.runs.folder import RunFolder
@@ -40,12 +40,16 @@ class Keeper:
         self.unlogged: Unlogged | None = None
         self._experiment = experiment
         self._saved_at = time.monotonic()
+        self._first_step = training.step
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Puts the training and the folder back to where they were when this was written."""
         training, folder = self.training, self.folder
         training.restore(checkpoint.state)
+        self._first_step = training.step
         self.unlogged = checkpoint.state.values["unlogged"]
+        if self.unlogged:
+            self._catch_up()
         folder.checkpoints.set_aside_after(training.step)
         for log in (folder.metrics, folder.samples):
             log.cut_after(training.step - (self.unlogged is not None))
@@ -100,24 +104,26 @@ class Keeper:
         return self.folder.model
 
     def finish(self) -> None:
-        """A model that is there already stays as it is: other runs may be checking it."""
-        self.checkpoint()
-        if self.folder.record_of(self.folder.model) != self._model_record:
-            self.save_model()
+        """The model is saved even if the checkpoint, which is larger, does not fit on the disk."""
+        is_there = self.folder.record_of(self.folder.model) == self._model_record
+        try:
+            self.checkpoint()
+        finally:
+            if not is_there or self.training.step != self._first_step:
+                self.save_model()
 
     def save_what_it_can(self) -> None:
-        """After a failure or a signal. A second failure must not hide the first."""
+        """After a failure or a signal."""
         training, saved = self.training, []
-        try:
-            if training.is_between_steps and (folder := self.checkpoint()):
-                saved.append(folder)
-            saved.append(self.save_model())
-        except (TrainingError, UsageError) as error:
-            logger.warning(error)
+        for save in [self.checkpoint] * training.is_between_steps + [self.save_model]:
+            try:
+                saved += [str(folder)] if (folder := save()) else []
+            except Exception as error:  # it must not hide the first failure
+                logger.warning(error)
         lines = [f"Stopped after step {training.step}."]
         if saved:
-            lines.append(f"Saved {' and '.join(map(str, saved))}.")
-        if steps := self.folder.checkpoints.steps():
+            lines.append(f"Saved {' and '.join(saved)}.")
+        if (steps := self.folder.checkpoints.steps()) and not training.is_stuck:
             lines.append(f"The same command with --resume goes on from step {steps[-1]}.")
         logger.warning(" ".join(lines))
 
@@ -140,6 +146,7 @@ class Keeper:
     def _model_record(self) -> dict[str, Any]:
         return {
             "step": self.training.step,
+            "steps": self.training.steps,
             "and_part_of_the_next": not self.training.is_between_steps,
         }
 
@@ -168,6 +175,15 @@ class Keeper:
         }
         run = {"steps": training.steps, "unlogged": self.unlogged, "plan": plan}
         return State(values | run | {"experiment": experiment.record()}, tensors)
+
+    def _catch_up(self) -> None:
+        """An earlier resume may have completed the checkpoint's step. Its line then says how."""
+        step, best = self.training.step, self.training.best
+        for line in self.folder.metrics.records():
+            if line.get("step") == step:
+                self.unlogged = None
+                if best and (evaluation := Evaluation.logged_in(line)).measurements:
+                    best.consider(evaluation, step)
 
     def _save_best(self) -> None:
         assert self.training.best is not None

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from onetrunk import hub
+from onetrunk.config.runs import is_run, saved_models
 from onetrunk.config.schema import Config
 from onetrunk.errors import UsageError
-from onetrunk.layout import SAVED_MODELS
+from onetrunk.model.identity import ModelFiles
+from onetrunk.rows.config import SetConfig
 from onetrunk.runs.experiment import Experiment
 from onetrunk.runs.folder import RunFolder, latest_run, require_unused
 from onetrunk.runs.keeper import Keeper
@@ -43,13 +45,14 @@ def loaded(
     config: Config, checkpoint: Checkpoint | None = None
 ) -> tuple[Training, Experiment | None]:
     training = prepared(config, default_device())
-    experiment, earlier = None, None
+    _warn_of_unfinished_inputs(config)
+    earlier = _earlier_plan(training, checkpoint.state.values["plan"]) if checkpoint else None
+    forecast = fitted(training, earlier=earlier).required()  # before any weights are downloaded
+    experiment = None
     if config.run.keep_checkpoints or checkpoint:
         experiment = Experiment(config.resolved(training.device), training.data)
     if experiment and checkpoint:
         _require_same_experiment(training, experiment, checkpoint)
-        earlier = _earlier_plan(training, checkpoint.state.values["plan"])
-    forecast = fitted(training, earlier=earlier).required()
     if checkpoint and forecast.plan != _plan_of(checkpoint.state.values["plan"]):
         logger.warning("The work is split in a new way, which changes results only by rounding.")
     training.load(Budget(forecast))
@@ -92,11 +95,15 @@ def _kept(
 
 def _to_resume(folder: RunFolder) -> Checkpoint | None:
     checkpoint = folder.checkpoints.newest_whole()
-    saved = [name for name in SAVED_MODELS if (folder.path / name).exists()]
+    saved = saved_models(folder.path)
     if checkpoint is None and saved:
         raise UsageError(
             f"{folder.path} has no checkpoint, and starting again would replace its {saved[0]}/. "
             "Allow that with --overwrite, or train on from that model with --model.name."
+        )
+    if checkpoint is None and folder.metrics.records():
+        logger.warning(
+            f"{folder.path} has no checkpoint yet, so its run starts from the beginning."
         )
     return checkpoint
 
@@ -142,9 +149,32 @@ def _tell_of_new_length(training: Training, earlier: int) -> None:
 
 
 def _require_inputs_elsewhere(config: Config, folder: RunFolder) -> None:
-    for key, name in config.models().items():
-        if isinstance(name, str) and folder.would_clear(Path(hub.model_folder(name))):
+    for key, place in _places_read(config):
+        if folder.would_clear(Path(place)):
             raise UsageError(
-                f"{key}: --overwrite would delete {name}, which this run reads. Choose another "
+                f"{key}: --overwrite would delete {place}, which this run reads. Choose another "
                 "--run.dir."
             )
+
+
+def _places_read(config: Config) -> Iterator[tuple[str, str]]:
+    for key, source in (("data.train", config.data.train), ("data.eval", config.data.eval)):
+        if isinstance(source, str | SetConfig):
+            yield key, source if isinstance(source, str) else source.name
+    for key, name in config.models().items():
+        if isinstance(name, str) and Path(name).is_dir():
+            with hub.loading(key, hub.model_folder(name)):
+                base = (files := ModelFiles(name)).base()
+            yield from ((key, each.name) for each in (files, base) if each)
+
+
+def _warn_of_unfinished_inputs(config: Config) -> None:
+    for key, name in config.models().items():
+        saved = Path(hub.model_folder(name)) if isinstance(name, str) else None
+        if saved and saved.name == "model" and is_run(saved.parent):
+            record = RunFolder(saved.parent).record_of(saved)
+            if record.get("step", 0) < record.get("steps", 0):
+                logger.warning(
+                    f"{key}: {saved} is from step {record['step']} of {record['steps']}. If that "
+                    "run goes on, its model changes, and this one can no longer be resumed."
+                )

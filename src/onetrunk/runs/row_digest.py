@@ -19,11 +19,11 @@ class RowDigest:
         self._rows = rows
         self._block = 1 << ((len(rows) - 1) // _MOST_BLOCKS).bit_length()
         self._sums = []
-        encode, items = json.JSONEncoder(default=_stand_in, skipkeys=True).encode, rows.as_given()
+        items = rows.as_given()
         for _ in range(0, len(rows), self._block):
             digest = xxh3_64()
             for item in islice(items, self._block):
-                digest.update(f"{encode(item)}\n".encode())
+                digest.update(f"{_as_text(item)}\n".encode())
             self._sums.append(digest.hexdigest())
 
     def record(self) -> dict[str, Any]:
@@ -44,6 +44,13 @@ class RowDigest:
         return "; ".join(parts)
 
 
+def _as_text(item: Any) -> str:
+    try:
+        return _SORTING.encode(item)
+    except TypeError:  # keys of several types have no order
+        return json.dumps(item, default=_stand_in, skipkeys=True)
+
+
 def _stand_in(value: Any) -> Any:
     """For what JSON lacks. It has to be the same in every process, which an address is not."""
     if hasattr(value, "tolist"):
@@ -53,3 +60,6 @@ def _stand_in(value: Any) -> Any:
     if isinstance(value, set | frozenset):
         return sorted(json.dumps(item, default=_stand_in) for item in value)
     return type(value).__name__ if " at 0x" in str(value) else str(value)
+
+
+_SORTING = json.JSONEncoder(default=_stand_in, sort_keys=True)

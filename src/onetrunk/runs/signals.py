@@ -1,15 +1,21 @@
 """SIGINT and SIGTERM as a request to stop, at a moment when the run can be saved."""
 
+import os
 import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from typing import Any
 
 from onetrunk.training.base import Training
 
 # Launchers pass a signal on, so that one press of Ctrl-C can arrive twice.
 _ECHO_SECONDS = 1.0
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+_replaced: dict[int, Any] = {}  # the handlers from before the run
+_forking = threading.local()
 
 
 class StopRequest:
@@ -26,12 +32,14 @@ class StopRequest:
     @contextmanager
     def heard(self) -> Iterator[None]:
         """Only the main thread gets signals."""
-        with ExitStack() as handlers:
-            if threading.current_thread() is threading.main_thread():
-                for number in (signal.SIGINT, signal.SIGTERM):
-                    earlier = signal.signal(number, self._note)
-                    handlers.callback(signal.signal, number, earlier or signal.SIG_DFL)
+        listens = threading.current_thread() is threading.main_thread() and not _replaced
+        try:
+            for number in _SIGNALS if listens else ():
+                _replaced[number] = signal.signal(number, self._note) or signal.SIG_DFL
             yield
+        finally:
+            if listens:
+                _restore_handlers()
         self.obey()
 
     @contextmanager
@@ -51,3 +59,26 @@ class StopRequest:
             self._signal, self._since = number, time.monotonic()
         elif number == signal.SIGINT and time.monotonic() - self._since > _ECHO_SECONDS:
             raise KeyboardInterrupt  # as for a reward function that hangs
+
+
+def _restore_handlers() -> None:
+    while _replaced:
+        signal.signal(*_replaced.popitem())
+
+
+def _before_fork() -> None:
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, list(_replaced))
+
+
+def _after_fork() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _in_child() -> None:
+    _restore_handlers()
+    _after_fork()
+
+
+# Rewards time their worker processes out with SIGTERM, which these must not take for a request.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)

@@ -1,7 +1,9 @@
 """A state as a folder of safetensors and JSON, and back. docs/checkpoints.md has the format."""
 
 import json
+import shutil
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -34,10 +36,9 @@ def write_checkpoint(folder: Path, state: State) -> None:
         (stage / _VALUES).write_text(json.dumps(state.values, indent=1, default=str), "utf-8")
         for part, tensors in state.tensors.items():
             for number, names in enumerate(_files_of(tensors), 1):
-                save_file(
-                    {name: tensors[name].detach().cpu().contiguous() for name in names},
-                    stage / f"{part}-{number:05}.safetensors",
-                )
+                file = stage / f"{part}-{number:05}.safetensors"
+                save_file({name: tensors[name].detach().cpu().contiguous() for name in names}, file)
+                shutil.copymode(stage / _VALUES, file)  # safetensors ignores the umask
         files = {path.name: checksum(path) for path in sorted(stage.iterdir())}
         manifest = {"format_version": FORMAT_VERSION, "xxh3_128": files}
         (stage / _MANIFEST).write_text(json.dumps(manifest, indent=1), "utf-8")
@@ -66,24 +67,36 @@ class Checkpoint:
         """Raises a DamagedError unless every file is as it was written."""
         parts: dict[str, list[Path]] = {}
         for name, expected in _listed_files(folder).items():
-            try:
+            with _reading(folder / name):
                 if checksum(folder / name) != expected:
                     raise DamagedError(f"{name} is not as it was written")
-            except OSError as error:
-                raise DamagedError(f"{name}: {error.strerror}") from error
             if name != _VALUES:
                 parts.setdefault(name.rpartition("-")[0], []).append(folder / name)
         values = json.loads((folder / _VALUES).read_text("utf-8"))
         return cls(folder, State(values, {part: _Stored(files) for part, files in parts.items()}))
 
 
-def _listed_files(folder: Path) -> dict[str, str]:
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    """A file that cannot be read just now may well be whole, so that is no reason to go back."""
     try:
-        manifest = json.loads((folder / _MANIFEST).read_text("utf-8"))
+        yield
+    except FileNotFoundError as error:
+        raise DamagedError(f"{path.name} is missing") from error
+    except OSError as error:
+        raise UsageError(
+            f"Cannot read {path}: {error.strerror}. If that lasts, move this checkpoint away, and "
+            "the one before is used."
+        ) from error
+
+
+def _listed_files(folder: Path) -> dict[str, str]:
+    with _reading(folder / _MANIFEST):
+        content = (folder / _MANIFEST).read_bytes()
+    try:
+        manifest = json.loads(content)
         is_later = manifest["format_version"] > FORMAT_VERSION
         files = {} if is_later else dict(manifest["xxh3_128"])
-    except OSError as error:
-        raise DamagedError(f"{_MANIFEST}: {error.strerror}") from error
     except (ValueError, KeyError, TypeError) as error:
         raise DamagedError(f"{_MANIFEST} is not as it was written") from error
     if is_later:

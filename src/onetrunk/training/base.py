@@ -100,12 +100,18 @@ class Training(ABC):
         with seeded_globals(self.config.run.seed, Stream.USER_METRICS, self.step):
             return self._evaluate()
 
+    @property
+    def is_stuck(self) -> bool:
+        return self.non_finite_steps >= self.config.run.max_non_finite_steps
+
     def require_progress(self) -> None:
-        if self.non_finite_steps >= self.config.run.max_non_finite_steps:
+        if self.is_stuck:
             raise TrainingError(
                 f"The gradient was not finite in {self.non_finite_steps} steps in a row, up to "
-                f"step {self.step}. Lower optimizer.lr, scale the rewards down, or use fp32 or "
-                "bf16. If a few rows are the cause, raise run.max_non_finite_steps."
+                f"step {self.step}. Start a new run with a lower optimizer.lr, smaller rewards "
+                "or another precision; `onetrunk export --checkpoint STEP` gives an earlier model "
+                "to start from. If a few rows are the cause, resume with a higher "
+                "run.max_non_finite_steps."
             )
 
     def state(self) -> State:

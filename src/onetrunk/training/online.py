@@ -151,9 +151,9 @@ class OnlineTraining(Training):
         metrics = {"step": step, **summarised(experience, method.samples_per_prompt)}
         with self._changing():
             learned = self._learner.learn(experience, batches, lr)
-            if self._mask is not None and step % self._mask.refresh_every == 0:
-                self.trainee.refresh_mask_policy()
             self._count_step(learned["updates"], learned["skipped_updates"])
+            if self._mask and step % self._mask.refresh_every == 0 and not self.non_finite_steps:
+                self.trainee.refresh_mask_policy()
         self._health.watch(metrics)
         return {**metrics, **learned, "lr": lr}
 

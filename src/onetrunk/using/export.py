@@ -11,8 +11,9 @@ import torch
 from onetrunk.config.reading import load_sections
 from onetrunk.config.runs import run_folder_of
 from onetrunk.errors import UsageError
+from onetrunk.layout import holds_adapter
 from onetrunk.model.generator import GeneratorSource
-from onetrunk.model.saving import holds_adapter, name_own_base, staging
+from onetrunk.model.saving import name_own_base, staging
 from onetrunk.model.trunk import CRITIC_FILE, Needs, Trunk
 from onetrunk.ops.precision import Numerics
 from onetrunk.runtime.checkpoint import Checkpoint
@@ -52,7 +53,8 @@ def export(
             if merge:
                 logger.warning("There is no adapter to merge: this model is whole already.")
             transfer = shutil.copy2 if model is stored else shutil.move
-            shutil.copytree(model, stage, copy_function=transfer, dirs_exist_ok=True)
+            hidden = shutil.ignore_patterns(".*")
+            shutil.copytree(model, stage, ignore=hidden, copy_function=transfer, dirs_exist_ok=True)
             name_own_base(stage, destination)
     return stored.folder if isinstance(stored, Checkpoint) else stored
 

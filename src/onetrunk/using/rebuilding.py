@@ -15,9 +15,10 @@ from onetrunk.model.classifier import Classifying
 from onetrunk.model.config import ModelConfig
 from onetrunk.model.generator import GeneratorSource
 from onetrunk.model.reward_model import BackboneSource, RewardModel
+from onetrunk.model.source import ModelSource
 from onetrunk.model.trunk import CRITIC_PARTS, Needs, Trunk
 from onetrunk.model.weights import load_weights_into, unstored_weights
-from onetrunk.runs.experiment import base_identity, changed_models
+from onetrunk.runs.experiment import changed_models, identity_of
 from onetrunk.runs.folder import RunFolder
 from onetrunk.runtime.checkpoint import Checkpoint
 from onetrunk.runtime.hardware import default_device
@@ -51,8 +52,11 @@ def _base_settings(
     settings = load_sections(Base, {"model": model}, flags).model
     if was_object and settings.name == str((shared / "model").absolute()):
         return settings
+    ModelSource(settings)  # says why, if it cannot be loaded at all
     then = {"model.name": checkpoint.state.values["experiment"]["models"]["model.name"]}
-    for change in changed_models(then, {"model.name": base_identity(settings)}):
+    for change in changed_models(
+        then, {"model.name": identity_of("model.name", settings.name, settings)}
+    ):
         raise UsageError(
             f"{checkpoint.folder} holds only what was trained, and its base has changed.\n"
             f"  {change}\nName the original with `onetrunk export --model.name`."
