@@ -9,6 +9,9 @@ from pydantic import BaseModel
 
 from onetrunk.config.schema import Config
 from onetrunk.rows.record import STANDARD_COLUMNS
+from onetrunk.rows.spelling import folded
+
+_TEXT_COLUMNS = (*STANDARD_COLUMNS, "content", "instruction", "input", "output")
 
 
 class _RowText:
@@ -61,7 +64,7 @@ def _children(kind: Any, part: str | int) -> list[Any]:
     if get_origin(kind) is Iterable and str(part).isdecimal():
         return [_RowText]
     if kind in (_RowText, RowValue):
-        is_text = str(part).isdecimal() or part in (*STANDARD_COLUMNS, "content")
+        is_text = str(part).isdecimal() or folded(str(part)) in _TEXT_COLUMNS
         return [kind if is_text else RowValue]
     if get_origin(kind) in (list, tuple) and str(part).isdecimal():
         return [get_args(kind)[0]]

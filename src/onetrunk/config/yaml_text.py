@@ -18,6 +18,7 @@ from onetrunk.rows.limits import CONFIG
 _BEFORE_A_VALUE = re.compile(
     r"(^|(?<=[{,]))[ \xa0-]*+[a-z_][\w-]*+[ \xa0]*+:([ \xa0]+|$)|^[ \xa0]++(#|$)", re.MULTILINE
 )
+_LONGEST_SECTION = 2000  # characters that are searched for a section's opening brace
 
 
 def read_sections(path: Path) -> dict[str, Any]:
@@ -45,8 +46,10 @@ def parse_yaml(place: str, text: str, path: Sequence[str] = ()) -> Any:
         return root and Values(text).of(root, types_at(path), len(path))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        remedy = _remedy(error)
-        raise UsageError(f"{place}{line}: not valid YAML: {error.problem}.{remedy}") from error
+        is_cut = str(error.problem).startswith("but ")
+        problem = f"{error.context}, {error.problem}" if is_cut else error.problem
+        remedy = _remedy(error, text)
+        raise UsageError(f"{place}{line}: not valid YAML: {problem}.{remedy}") from error
     except yaml.reader.ReaderError as error:
         number = text.count("\n", 0, error.position) + 1
         character = text[error.position]
@@ -55,15 +58,23 @@ def parse_yaml(place: str, text: str, path: Sequence[str] = ()) -> Any:
         raise UsageError(f"{place}: {error}") from error
 
 
-def _remedy(error: yaml.MarkedYAMLError) -> str:
-    is_syntax = isinstance(error, yaml.scanner.ScannerError | yaml.parser.ParserError)
-    return " Indent with spaces, and quote text that has {, # or : in it." if is_syntax else ""
+def _remedy(error: yaml.MarkedYAMLError, text: str) -> str:
+    if not isinstance(error, yaml.scanner.ScannerError | yaml.parser.ParserError):
+        return ""
+    spaces = "ordinary spaces (the file has no-break ones)" if "\xa0" in text else "spaces"
+    return f" Indent with {spaces}, and quote text that has {{, # or : in it."
 
 
 def _with_ordinary_spaces(text: str) -> str:
     if "\xa0" not in text:
         return text
-    spaced = list(_BEFORE_A_VALUE.sub(lambda found: found[0].replace("\xa0", " "), text))
+
+    def repaired(found: re.Match[str]) -> str:
+        before = text[max(found.start() - _LONGEST_SECTION, 0) : found.start()]
+        is_prose = before.endswith(",") and before.count("{") <= before.count("}")
+        return found[0] if is_prose else found[0].replace("\xa0", " ")
+
+    spaced = list(_BEFORE_A_VALUE.sub(repaired, text))
     for start, end in _Composer("".join(spaced)).verbatim_spans():
         spaced[start:end] = text[start:end]
     return "".join(spaced)

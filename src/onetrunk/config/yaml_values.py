@@ -14,6 +14,7 @@ _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False,
 # Unlike in YAML 1.1, 1e-5 is a number, while 007, 1:30 and dates are not.
 _INTEGER = re.compile(r"[-+]?(0|[1-9](_?[0-9]){0,99}|0x[0-9a-fA-F]{1,99})")
 _FLOAT = re.compile(r"[-+]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_THOUSANDS = re.compile(r"[0-9]+\.000")  # it would be taken for a thousandth of what it means
 _NOT_FINITE = re.compile(r"[-+]?\.(inf|nan)", re.IGNORECASE)
 
 
@@ -29,6 +30,9 @@ class Values:
         self._characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
         CONFIG.check_counts(self._characters, self._count, depth)
         if isinstance(node, yaml.ScalarNode):
+            is_count = int in types and float not in types and not takes_text(types)
+            if is_count and _THOUSANDS.fullmatch(node.value):
+                raise _fault(node, f"write the count {node.value} without a point")
             return _plain(node.value, types, in_list) if node.tag == PLAIN else _tagged(node)
         if node.tag not in (
             yaml.SafeLoader.DEFAULT_SEQUENCE_TAG,

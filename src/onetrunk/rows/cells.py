@@ -1,11 +1,14 @@
 """Splitting a table's lines into cells."""
 
 import csv
+import logging
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from onetrunk.errors import UsageError
 from onetrunk.rows.limits import ROW
+
+logger = logging.getLogger(__name__)
 
 Record = tuple[int, list[str], list[str]]  # the line on which it starts, its cells, and its lines
 
@@ -46,23 +49,47 @@ def records(origin: str, lines: Iterable[str], start: int, **dialect: Any) -> It
 
 def is_quoted_tsv(origin: str, lines: Iterable[str], again: Iterable[str], start: int) -> bool:
     """Spreadsheets and pandas quote cells as in CSV. In most other files a quote is just text."""
-    widths, swallowed, quotes_as_needed = set(), None, True
+    widths: set[int] = set()
+    seen: dict[str, int] = {}  # each use of quotes, and the first line that shows it
     try:
         for line, cells, written in records(origin, lines, start, delimiter="\t"):
             widths.add(len(cells))
-            if len(written) > 1:
-                swallowed = swallowed or line + 1
-            elif '"' in written[0]:
-                # A writer that quotes does so for exactly the cells that hold a quote.
-                pairs = zip(cells, written[0].removesuffix("\n").split("\t"), strict=False)
-                quotes_as_needed &= all(('"' in cell) == (cell != raw) for cell, raw in pairs)
+            for use in _uses_of_quotes(cells, written):
+                seen.setdefault(use, line)
     except UsageError:
         return False
+
+    def doubt(use: str, reading: str) -> None:
+        if use in seen:
+            logger.warning(f"{origin}, line {seen[use]}: {reading}. If not, save it as CSV.")
+
     if len({line.count("\t") for line in again if "\t" in line or line.strip()}) > 1:
+        doubt("around rows", "a quoted cell is taken to run on over lines that look like rows")
         return True
-    if len(widths) == 1 and swallowed:
+    if len(widths) == 1 and "around lines" in seen:
         raise UsageError(
-            f"{origin}, line {swallowed}: this is either a row or the rest of a quoted cell "
-            "from the line above. Save the file as CSV or JSON Lines, which leave no doubt."
+            f"{origin}, line {seen['around lines'] + 1}: this is either a row or the rest of a "
+            "quoted cell from the line above. Save the file as CSV or JSON Lines, which leave no "
+            "doubt."
         )
-    return len(widths) == 1 and quotes_as_needed
+    if len(widths) != 1 or "bare" in seen:
+        return False
+    if "needless" in seen:
+        doubt("needless", "the quotes around a cell are taken to be part of its text")
+        return False
+    if "escaping" not in seen:
+        doubt("around a comma", "the quotes around a cell are taken to be a spreadsheet's")
+    return True
+
+
+def _uses_of_quotes(cells: list[str], written: list[str]) -> Iterator[str]:
+    if len(written) > 1:
+        yield "around lines"
+        if any("\t" in cell and "\n" in cell for cell in cells):
+            yield "around rows"
+    elif '"' in written[0]:
+        for cell, raw in zip(cells, written[0].removesuffix("\n").split("\t"), strict=False):
+            if '"' in cell:
+                yield "bare" if cell == raw else "escaping"
+            elif cell != raw:  # Excel quotes for its list separator even between tabs
+                yield "around a comma" if "," in cell or ";" in cell else "needless"

@@ -15,8 +15,15 @@ logger = logging.getLogger(__name__)
 
 # A byte that is not UTF-8 is read as one of the surrogates DC80 to DCFF.
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")
-# Real UTF-8, a byte that Windows-1252 lacks, or a run of bytes as other scripts make them.
-_NOT_WESTERN = re.compile("[^\0-\x7f\udc80-\udcff]|[\udc81\udc8d\udc8f\udc90\udc9d]|[^\0-\x7f]{4}")
+# In Windows-1252, ß before a quote or an ellipsis happens to be UTF-8 for a letter of N'Ko.
+_SHARP_S = re.compile("[A-Za-z][\u07c0-\u07ff]")
+_NOT_WESTERN = re.compile(
+    rb"[\xc2-\xc5][\x80-\xbf]|\xe2[\x80-\xbf]{2}"  # UTF-8 for Latin letters and punctuation
+    rb"|[\x81\x8d\x8f\x90\x9d]"  # bytes that Windows-1252 lacks
+    rb"|[\x80-\xff]{4}"  # a run, as other scripts make them
+)
+_MIXED = "it is damaged, or in a mixed or unknown encoding"
+_BYTES_AS_UTF_16 = "\u0a0d"  # a line end in 8 bits, as PowerShell can append it to UTF-16
 
 
 def decoded(origin: str, file: Any, longest: int) -> Generator[str, None, None]:
@@ -31,12 +38,15 @@ def decoded(origin: str, file: Any, longest: int) -> Generator[str, None, None]:
                     raise _unreadable(origin, number, "it holds a zero byte, which text does not")
                 if not line.isascii():
                     if is_legacy is None:
-                        is_legacy, first = _has_stray_bytes(line), number
-                    if _NOT_WESTERN.search(line) if is_legacy else _has_stray_bytes(line):
-                        cause = "it is damaged, or in a mixed or unknown encoding"
-                        raise _unreadable(origin, first if is_legacy else number, cause)
+                        is_legacy = bool(_STRAY_BYTE.search(line) or _SHARP_S.search(line))
+                        first = number
                     if is_legacy:
-                        line = line.encode(errors="surrogateescape").decode("cp1252")
+                        line = _as_western(origin, line, number, first)
+                    elif _STRAY_BYTE.search(line) or (
+                        "16" in encoding and _BYTES_AS_UTF_16 in line
+                    ):
+                        raise _unreadable(origin, number, _MIXED)
+                    line = line.removeprefix("\ufeff")  # where files were joined
                 yield line
                 number += line.endswith("\n")
         except UnicodeError as error:
@@ -55,8 +65,11 @@ def whole_lines(origin: str, pieces: Iterable[str]) -> Iterator[str]:
         yield line
 
 
-def _has_stray_bytes(line: str) -> bool:
-    return _STRAY_BYTE.search(line) is not None
+def _as_western(origin: str, line: str, number: int, first: int) -> str:
+    raw = line.encode(errors="surrogateescape")
+    if _NOT_WESTERN.search(raw):
+        raise _unreadable(origin, first, f"{_MIXED}, as line {number} is not Windows-1252")
+    return raw.decode("cp1252")
 
 
 def _unreadable(origin: str, number: int, cause: str) -> UsageError:

@@ -77,6 +77,9 @@ class _Table:
         self._cells = Spool(origin, self._checked(found))
         self._used = [(at, name) for at, name in enumerate(names) if at not in self._unused]
         self._refuse_repeats(name for _, name in self._used)
+        if [bool(name) for _, name in self._used] == [True, False]:
+            place = f"{origin}, line {self._header_line}"
+            logger.warning(f"{place}: this is read as the header, though it names one column of 2.")
         self._decimals = [at for at, column in enumerate(self._columns) if column.settle(origin)]
 
     def __len__(self) -> int:
@@ -104,8 +107,8 @@ class _Table:
                     f"cell that holds {SEPARATORS[self._separator]} or line breaks needs double "
                     "quotes around it."
                 )
-            if len(cells) > 1 and cells[1].strip() == header[1] and [*map(tidied, cells)] == header:
-                raise UsageError(f"{origin}, line {line}: the header appears again. Remove it.")
+            if cells[-1].strip().lower() == header[-1].lower():
+                self._check_for_header(line, cells)
             if self._unused:
                 self._unused -= {at for at in self._unused if cells[at].strip()}
             for column, cell in zip(self._columns, cells, strict=True):
@@ -113,6 +116,15 @@ class _Table:
             yield line, cells
         if empty:
             logger.warning(f"{origin}: skipped {empty} empty rows, from line {first_empty} on.")
+
+    def _check_for_header(self, line: int, cells: list[str]) -> None:
+        """As files that were joined have it."""
+        if [tidied(cell).lower() for cell in cells] != [name.lower() for name in self._header]:
+            return
+        place = f"{self._origin}, line {line}"
+        if len(cells) > 1:
+            raise UsageError(f"{place}: the header appears again. Remove it.")
+        logger.warning(f"{place}: this is read as a row, though it is the same as the header.")
 
     def _refuse_repeats(self, names: Iterable[str]) -> None:
         place = f"{self._origin}, line {self._header_line}"

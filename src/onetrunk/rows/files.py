@@ -12,6 +12,7 @@ from onetrunk.rows.json_text import read_json, read_json_lines
 from onetrunk.rows.limits import ROW
 from onetrunk.rows.names import FORMATS, format_of
 from onetrunk.rows.sets import load_parquet
+from onetrunk.rows.spelling import folded
 from onetrunk.rows.spool import Spool
 from onetrunk.rows.stores import Store
 
@@ -46,9 +47,21 @@ def _read_text(origin: str, suffix: str, pieces: Iterator[str], known: Container
     if suffix in (".csv", ".tsv"):
         return read_table(origin, lines, "," if suffix == ".csv" else "\t", known)
     if suffix == ".txt":
-        numbered = enumerate(lines, 1)
-        return Spool(origin, ((n, line.removesuffix("\n")) for n, line in numbered if line.strip()))
+        return Spool(origin, _filled_lines(origin, lines, known))
     return read_json_lines(origin, lines)
+
+
+def _filled_lines(
+    origin: str, lines: Iterator[str], known: Container[str]
+) -> Iterator[tuple[int, str]]:
+    for number, line in enumerate(lines, 1):
+        if number == 1 and "\t" in line and any(folded(name) in known for name in line.split("\t")):
+            raise UsageError(
+                f"{origin}, line 1: this is the header of a table, and each line of a .txt file "
+                "is one text. Rename the file to .tsv."
+            )
+        if line.strip():
+            yield number, line.removesuffix("\n")
 
 
 def _pieces(path: Path) -> Iterator[str]:

@@ -36,17 +36,18 @@ def find_header(origin: str, head: list[str], usual: str, known: Container[str])
     if not is_known:
         found = [_first_filled(separator, rows) for separator, rows in tables.items()]
     header = min(filter(None, found), key=lambda h: (h.line, len(h.cells) == 1), default=None)
-    if header and is_known and _width(header.cells) == 1:
-        for rows in tables.values():
-            below = next(
-                (row for line, row in rows.items() if line > header.line and _width(row)), []
-            )
-            if _width(below) > 1 and _names_any(below, known):
-                raise UsageError(
-                    f"{origin}, line {header.line}: this is either the header or a title, since "
-                    "the next row also names a column. Remove the title, or quote that row."
-                )
+    if header and is_known and any(_may_be_title(header, rows, known) for rows in tables.values()):
+        raise UsageError(
+            f"{origin}, line {header.line}: this is either the header or a title, since "
+            "the next row also names a column. Remove the title, or quote that row."
+        )
     return header
+
+
+def _may_be_title(header: Header, rows: _Rows, known: Container[str]) -> bool:
+    below = next((row for line, row in rows.items() if line > header.line and _width(row)), [])
+    to_beat = len(_named(header.cells, known)) if _width(header.cells) > 1 else 0
+    return _width(below) > 1 and len(_named(below, known)) > to_beat
 
 
 def _rows(head: list[str], separator: str) -> _Rows:
@@ -60,7 +61,8 @@ def _rows(head: list[str], separator: str) -> _Rows:
 
 
 def _width(cells: list[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
+    """Up to the last cell that is filled: pandas leaves the name of its index empty."""
+    return max((at for at, cell in enumerate(cells, 1) if cell.strip()), default=0)
 
 
 def _first_filled(separator: str, rows: _Rows) -> Header | None:
@@ -68,18 +70,24 @@ def _first_filled(separator: str, rows: _Rows) -> Header | None:
     return next(filled, None)
 
 
-def _names_any(cells: list[str], known: Container[str]) -> bool:
-    return any(folded(cell) in known for cell in cells)
+def _named(cells: list[str], known: Container[str]) -> set[str]:
+    return {name for name in map(folded, cells) if name in known}
 
 
 def _naming(known: Container[str], separator: str, rows: _Rows) -> Header | None:
     widths = list(map(_width, rows.values()))
     for at, (line, row) in enumerate(rows.items()):
-        if _names_any(row, known) and _stands_apart(widths[:at], widths[at]):
+        if (names := _named(row, known)) and _stands_apart(widths[:at], widths[at], names):
             return Header(line, separator, row, sum(map(bool, widths[:at])))
     return None
 
 
-def _stands_apart(above: list[int], width: int) -> bool:
-    """Under lines as wide as itself, a line is a row that happens to hold a column's name."""
-    return above in ([], [1]) or above[-1] == 0 or max(above) < width
+def _stands_apart(above: list[int], width: int, names: set[str]) -> bool:
+    """Under lines as wide as itself, a line is a row that happens to hold a column's name.
+
+    A gap sets it apart all the same, unless that name is `text`, which many cells hold.
+    """
+    filled = list(filter(None, above))
+    if filled in ([], [1]) or max(filled) < width:
+        return True
+    return above[-1] == 0 and names != {"text"}
