@@ -348,8 +348,8 @@ def test_a_models_download_is_announced_before_it_starts(bert, monkeypatch, capl
         raise OSError("no network")
 
     tokenizer, config = encoder.encoder_source("key", bert, 1)
-    monkeypatch.setattr(AutoConfig, "from_pretrained", lambda name: config)
-    monkeypatch.setattr("onetrunk.hub.AutoTokenizer.from_pretrained", lambda name: tokenizer)
+    monkeypatch.setattr(AutoConfig, "from_pretrained", lambda name, **_: config)
+    monkeypatch.setattr("onetrunk.hub.AutoTokenizer.from_pretrained", lambda name, **_: tokenizer)
     monkeypatch.setattr(encoder.AutoModel, "from_pretrained", offline)
     with refusal("rewards.0.model: cannot load 'someone/encoder'"):
         build("bertscore", model="someone/encoder", layer=1)
