@@ -29,7 +29,7 @@ from jobs import changed, checkpoints, in_folder, job, killed_after, lines, nois
 from onetrunk import Trainer, TrainingError, UsageError, cli
 from onetrunk.config.schema import METHODS
 from onetrunk.runs import signals
-from onetrunk.runtime.engine import Engine
+from onetrunk.runtime.engines.base import Engine
 
 
 def at_call(number, action, function=noisy_vowels):

@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Literal
@@ -12,7 +13,9 @@ from typing import Annotated, Literal
 from cyclopts import App, CycloptsError, Parameter, validators
 
 from onetrunk import recipes
-from onetrunk.errors import TrainingError, UsageError
+from onetrunk.errors import TrainingError, UsageError, is_echo
+
+_ECHO_SECONDS = 4
 
 app = App(name="onetrunk", help="RLHF for Hugging Face models.", result_action="return_none")
 
@@ -56,7 +59,7 @@ def plan(
     /,
     *,
     device: Literal["cpu", "cuda"] | None = None,
-    processes: Annotated[int, Parameter(validator=validators.Number(gte=1))] = 1,
+    processes: Annotated[int | None, Parameter(validator=validators.Number(gte=1))] = None,
     as_json: Annotated[bool, Parameter(name="--json", negative="")] = False,
     changes: Changes = (),
 ) -> None:
@@ -71,7 +74,7 @@ def plan(
     device
         The kind of device to plan for, also one that this machine lacks.
     processes
-        Plan for each of so many devices, with the weights sharded over them.
+        Plan for so many devices, in place of `distributed.processes`.
     as_json
         Print the plan as JSON.
     """
@@ -240,19 +243,25 @@ def _with_keys_as_changes(arguments: Sequence[str]) -> Iterator[str]:
             raise UsageError(f"{argument} needs a value.")
 
 
+def _report(error: Exception) -> None:
+    """A launcher ends all its processes when one exits, so the first to speak is the only one."""
+    if is_echo(error) or os.environ.get("LOCAL_RANK", "0") != "0":
+        time.sleep(_ECHO_SECONDS * (1 + is_echo(error)))
+    print(f"error: {error}", file=sys.stderr)
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
+    if arguments and arguments[0].startswith("--local_rank="):  # the deepspeed launcher adds it
+        del arguments[0]
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         if arguments[:1] in (["plan"], ["eval"], ["generate"], ["export"]):
             arguments = list(_with_keys_as_changes(arguments))
         app(arguments, exit_on_error=False, print_error=False)
-    except (UsageError, CycloptsError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
-    except TrainingError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(1)
+    except (UsageError, CycloptsError, TrainingError) as error:
+        _report(error)
+        sys.exit(1 if isinstance(error, TrainingError) else 2)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from importlib.util import find_spec
 
+_ECHO = "_onetrunk_is_echo"
+
 
 class UsageError(ValueError):
     """A fault in the config, the data or a reward. The message names the cause and the remedy."""
@@ -32,3 +34,13 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     if nearest := get_close_matches(word, choices, n=1):
         return f"Did you mean {nearest[0]!r}?"
     return f"Choose from: {', '.join(choices)}."
+
+
+def as_echo(error: BaseException) -> BaseException:
+    """Marks another process's error, which that process reports."""
+    setattr(error, _ECHO, True)
+    return error
+
+
+def is_echo(error: BaseException) -> bool:
+    return hasattr(error, _ECHO)

@@ -2,14 +2,19 @@
 
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
+from onetrunk import ranks
 from onetrunk.config.reading import ConfigLike
 from onetrunk.config.runs import config_to_train
+from onetrunk.config.schema import Config
 from onetrunk.display.progress import Display
 from onetrunk.evaluation.result import Evaluation
+from onetrunk.ranks.joining import launched_count
+from onetrunk.ranks.launching import launch
 from onetrunk.runs.keeper import Keeper, Unlogged
-from onetrunk.runs.opening import open_run
+from onetrunk.runs.opening import join_run, open_run
 from onetrunk.runs.signals import StopRequest
 from onetrunk.runtime.hardware import peak_bytes
 from onetrunk.training.base import Training
@@ -26,15 +31,26 @@ def train(config: ConfigLike, *, resume: bool = False, overwrite: bool = False) 
     """Trains as a Config, a dict, a YAML file or the name of a recipe says.
 
     `resume` goes on from the run folder's newest checkpoint, and `overwrite` replaces its run.
+    With `distributed.processes` and no launcher, the training runs in new processes.
     """
-    keeper = open_run(config_to_train(config, in_place=resume or overwrite), resume, overwrite)
+    checked = config_to_train(config, in_place=resume or overwrite)
+    distributed, work = checked.distributed, partial(_train, checked, resume, overwrite)
+    if distributed.processes > 1 and launched_count() is None:
+        return launch(distributed.processes, distributed.timeout, work)
+    join_run(distributed)
+    return work()
+
+
+@ranks.supervised()
+def _train(config: Config, resume: bool, overwrite: bool) -> Run:
+    keeper = open_run(config, resume, overwrite)
     training, folder, stop = keeper.training, keeper.folder, StopRequest()
     try:
         with stop.heard():
             _run_or_save(keeper, stop)
-        return Run(folder.path, folder.metrics.records())
+        return Run(folder.path, ranks.by_first(folder.metrics.records))
     finally:
-        if training.step == 0 and not (resume or overwrite):
+        if training.step == 0 and not (resume or overwrite) and folder.is_claimed:
             folder.discard()
         folder.release()
 
@@ -45,8 +61,8 @@ def _run_or_save(keeper: Keeper, stop: StopRequest) -> None:
         try:
             with stop.interrupting(training):
                 before, after = _run(keeper, stop, display)
-        except BaseException:
-            if training.step > 0:
+        except BaseException as error:
+            if training.step > 0 and ranks.is_shared(error):
                 keeper.save_what_it_can()
             raise
     keeper.finish()
@@ -58,7 +74,8 @@ def _run(
 ) -> tuple[Evaluation | None, Evaluation | None]:
     """Returns the first evaluation and the last."""
     training, trainee = keeper.training, keeper.training.trainee
-    display.started(trainee.model, trainee.budget.forecast, trainee.fast_paths)
+    weights = map(trainee.engine.residence.held, trainee.model.parameters())
+    display.started(weights, trainee.engine.running, trainee.budget.forecast, trainee.fast_paths)
     before = after = None
     if training.step > 0:
         display.resumed(training.step, keeper.folder.path)
@@ -68,7 +85,7 @@ def _run(
         keeper.log_evaluation(before)
     training.require_progress()
     while keeper.unlogged or training.step < training.steps:
-        stop.obey()
+        ranks.each(stop.obey)
         keeper.unlogged = keeper.unlogged or _step(training, before)
         after = training.evaluate() if keeper.unlogged["evaluates"] else None
         display.stepped(keeper.complete_step(after))
@@ -83,7 +100,7 @@ def _step(training: Training, before: Evaluation | None) -> Unlogged:
     metrics |= {
         "seconds": seconds,
         "tokens_per_second": tokens / seconds,
-        "peak_memory_bytes": peak_bytes(training.device),
+        "peak_memory_bytes": max(ranks.gathered_numbers(peak_bytes(training.device))),
     }
     step, steps = training.step, training.steps
     if before is not None and step == 1:

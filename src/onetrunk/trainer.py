@@ -5,13 +5,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from onetrunk import ranks
 from onetrunk.config.reading import ConfigLike
 from onetrunk.config.runs import config_to_train
 from onetrunk.errors import UsageError
 from onetrunk.evaluation.result import Evaluation
 from onetrunk.runs.folder import require_unused
 from onetrunk.runs.keeper import Keeper
-from onetrunk.runs.opening import in_new_folder, loaded, open_run
+from onetrunk.runs.opening import in_new_folder, join_run, loaded, open_run
 from onetrunk.training.online import OnlineTraining
 from onetrunk.types import Metrics, Rollouts, Scores
 
@@ -23,6 +24,8 @@ class Trainer:
         rollouts = trainer.generate()
         metrics = trainer.update(rollouts, trainer.score(rollouts))  # offline: trainer.update()
     trainer.save()
+
+    Under a launcher, every process makes the same calls and gets the same results.
     """
 
     def __init__(
@@ -30,14 +33,18 @@ class Trainer:
     ) -> None:
         self.config = config_to_train(config, in_place=resume or overwrite)
         self._keeper: Keeper | None = None  # a new run gets its folder when it first needs one
-        if resume or overwrite:
-            self._keeper = open_run(self.config, resume, overwrite)
-            self._keeper.unlogged = None  # logging and evaluating are now the caller's
-            self._training = self._keeper.training
-        else:
-            require_unused(self.config.run.dir)
-            self._training, self._experiment = loaded(self.config)
+        join_run(self.config.distributed)
+        with ranks.supervised():
+            if resume or overwrite:
+                self._keeper = open_run(self.config, resume, overwrite)
+                self._keeper.unlogged = None  # logging and evaluating are now the caller's
+                self._training = self._keeper.training
+            else:
+                ranks.by_first(lambda: require_unused(self.config.run.dir))
+                self._training, self._experiment = loaded(self.config)
+        self.config = self._training.config  # with what a launcher's file has decided
         self.device = self._training.device
+        self.rank, self.processes = ranks.world.rank, ranks.world.count
 
     @property
     def step(self) -> int:
@@ -63,13 +70,16 @@ class Trainer:
         """Each fast path that applies to this model and way of training, and whether it is on."""
         return self._training.trainee.fast_paths
 
+    @ranks.supervised()
     def generate(self, prompts: Iterable[Any] | None = None) -> Rollouts:
         """Samples the next step's rollouts, for its share of the data or for the given prompts."""
         return self._online.generate(prompts)
 
+    @ranks.supervised()
     def score(self, rollouts: Rollouts) -> Scores:
         return self._online.score(rollouts)
 
+    @ranks.supervised()
     def update(self, rollouts: Rollouts | None = None, scores: Scores | None = None) -> Metrics:
         """Completes a step and returns its metrics. Whatever is not given is made as in `train`."""
         if rollouts is None and scores is not None:
@@ -81,6 +91,7 @@ class Trainer:
         self._training.require_progress()
         return metrics
 
+    @ranks.supervised()
     def evaluate(self) -> Evaluation:
         if self._training.best is None:
             raise UsageError(
@@ -89,6 +100,7 @@ class Trainer:
             )
         return self._training.evaluate()
 
+    @ranks.supervised()
     def save(self, folder: str | os.PathLike[str] | None = None) -> Path:
         """Writes the model, its tokenizer and the critic; by default to the run's `model/`."""
         if folder is None:
@@ -96,6 +108,7 @@ class Trainer:
         self._training.save(Path(folder))
         return Path(folder)
 
+    @ranks.supervised()
     def checkpoint(self) -> Path:
         """Writes all that `resume=True` needs to go on from this step, and returns the folder."""
         if not self.config.run.keep_checkpoints or not (folder := self._kept().checkpoint()):
@@ -109,7 +122,7 @@ class Trainer:
 
     def _kept(self) -> Keeper:
         self._keeper = self._keeper or in_new_folder(self._training, self._experiment)
-        if not self._keeper.folder.is_claimed:
+        if not ranks.gathered(self._keeper.folder.is_claimed)[0]:
             raise UsageError("This trainer is closed, and its run folder may be another's now.")
         return self._keeper
 

@@ -94,6 +94,7 @@ class Sequences:
     allowed: AllowedSets | None = None
     frozen: list[FrozenStates] | None = None
     given: list[Ids] | None = None  # slots that are read but not scored; the mask lacks them
+    homes: list[int] | None = None  # the process that holds each one's frozen states
 
     @property
     def lengths(self) -> list[int]:
@@ -116,6 +117,7 @@ class Sequences:
             self.allowed and self.allowed._replace(packed=self.allowed.packed[rows]),
             self.frozen and [self.frozen[row] for row in rows],
             self.given and [self.given[row] for row in rows],
+            self.homes and [self.homes[row] for row in rows],
         )
 
 

@@ -27,6 +27,7 @@ _PATHS: dict[str, _IsPath] = {
     "model.name": _is_model_path,
     "model.tokenizer": _is_model_path,
     "method.critic_from": _is_model_path,
+    "distributed.deepspeed_config": lambda *_: True,
     **{f"data.{s}{key}": _is_data_path for s in ("train", "eval") for key in ("", ".name")},
     **{
         f"{entries}.*{key}": is_path

@@ -28,7 +28,7 @@ from onetrunk.methods.reward import RewardModellingConfig
 from onetrunk.methods.sft import SFTConfig
 from onetrunk.model.config import ModelConfig
 from onetrunk.rewards.config import ClassifierRewardConfig, RewardConfig
-from onetrunk.runtime.config import MemoryConfig, OptimizerConfig
+from onetrunk.runtime.config import DistributedConfig, MemoryConfig, OptimizerConfig
 from onetrunk.section import Section
 
 METHODS: dict[str, type[MethodConfig]] = {
@@ -107,6 +107,7 @@ class Config(Settings):
     model: ModelConfig
     method: Method
     optimizer: OptimizerConfig = OptimizerConfig()
+    distributed: DistributedConfig = DistributedConfig()
     run: RunConfig = RunConfig()
 
     @property

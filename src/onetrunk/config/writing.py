@@ -21,7 +21,7 @@ ROW_FILES = {"train": "data/train.jsonl", "eval": "data/eval.jsonl"}
 _PLACEHOLDER = "python_object"
 _ORDER = (
     *("model", "data", "method", "generation", "rewards"),
-    *("evaluation", "optimizer", "memory", "run"),
+    *("evaluation", "optimizer", "memory", "distributed", "run"),
 )
 
 

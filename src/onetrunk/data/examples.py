@@ -1,9 +1,11 @@
 """Rows as token ids: tokenised once, with a count of all that was shortened or dropped."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Protocol
 
+from onetrunk import ranks
 from onetrunk.data.cache import fingerprint, loaded, stored
 from onetrunk.data.lookahead import Lookahead, Request
 from onetrunk.data.store import Encoded, TokenTable
@@ -43,21 +45,40 @@ class Encoder(Protocol):
 
 def tokenised(rows: Rows, encoder: Encoder, cache: bool) -> TokenTable:
     name = fingerprint(map(encoder.content, rows), encoder.settings, encoder.tokens.tokenizer)
-    table = loaded(name) if cache else None
-    if table is None:
-        if len(rows) >= _MANY_ROWS:
-            logger.warning(f"{rows.key}: tokenising {len(rows):,} rows.")
-        table = stored(name, _encoded(rows, encoder)) if cache else None
-    else:
-        _check_again(rows, encoder, table)
-    if table is None:
-        table = TokenTable.of(_encoded(rows, encoder))
+    if len(set(ranks.gathered(name))) > 1:
+        raise UsageError(
+            f"{rows.key}: the processes have different rows or tokenizers. Give each all the "
+            "rows, in the same order: onetrunk divides them."
+        )
+    table = _for_all(name if cache else None, partial(_table, name, rows, encoder, cache))
     report = [note.format(f"{count} of {len(rows)}") for note, count in sorted(table.notes.items())]
     if not table:
         raise UsageError(f"{rows.key}: no row is left: {'; '.join(report)}.")
     for line in report:
         logger.warning(f"{rows.key}: {line}.")
     return table
+
+
+def _for_all(name: str | None, make: Callable[[], TokenTable]) -> TokenTable:
+    """The first process makes it. The others map it from the cache, or else are sent it."""
+    made: list[TokenTable] = []
+    ranks.by_first(lambda: made.append(make()))
+    table = made[0] if made else loaded(name) if name else None
+    if any(ranks.gathered_numbers(table is None)):
+        sent = ranks.by_first(lambda: made[0])
+        return sent if table is None else table
+    assert table is not None
+    return table
+
+
+def _table(name: str, rows: Rows, encoder: Encoder, cache: bool) -> TokenTable:
+    if cache and (table := loaded(name)) is not None:
+        _check_again(rows, encoder, table)
+        return table
+    if len(rows) >= _MANY_ROWS:
+        logger.warning(f"{rows.key}: tokenising {len(rows):,} rows.")
+    table = stored(name, _encoded(rows, encoder)) if cache else None
+    return TokenTable.of(_encoded(rows, encoder)) if table is None else table
 
 
 def _encoded(rows: Rows, encoder: Encoder) -> Iterator[Encoded]:

@@ -6,6 +6,8 @@ from onetrunk.display.console import plain_console, print_line
 from onetrunk.runtime.planner import Forecast
 from onetrunk.runtime.verdict import Verdict, gib
 
+_ENGINES = {"ddp": "DDP", "fsdp": "FSDP2"} | {f"zero{n}": f"DeepSpeed ZeRO-{n}" for n in (1, 2, 3)}
+
 
 def settings_line(forecast: Forecast) -> str:
     def shown(value: object) -> str:
@@ -14,17 +16,23 @@ def settings_line(forecast: Forecast) -> str:
     return ", ".join(f"{key} {shown(value)}" for key, value in forecast.settings.items())
 
 
+def devices(forecast: Forecast, engine: str, processes: int) -> str:
+    device = forecast.hardware.device
+    if engine == "none":
+        return str(device)
+    return f"{processes} {device.type} process{'es' * (processes > 1)} with {_ENGINES[engine]}"
+
+
 def show_plan(verdict: Verdict) -> None:
     forecast, console = verdict.forecast, plain_console()
     hardware = forecast.hardware
-    sharing = f", each of {hardware.processes} with sharded weights" * (hardware.processes > 1)
-    print_line(
-        console, f"Predicted for {hardware.device}{sharing}, in {forecast.job.model.numerics}.\n"
-    )
+    where = "each of " * (hardware.processes > 1)
+    where += devices(forecast, forecast.plan.engine, hardware.processes)
+    print_line(console, f"Predicted for {where}, in {forecast.job.model.numerics}.\n")
 
     parts = _table("Held throughout", "Size")
     for name, size in forecast.peaks.parts.items():
-        away = " (offloaded)" * (name in forecast.plan.offload)
+        away = " (offloaded)" * forecast.peaks.is_offloaded(name)
         parts.add_row(f"{name.replace('_', ' ')}{away}", gib(size))
     console.print(parts, "")
 

@@ -1,19 +1,22 @@
 """What a person sees of a run: a live bar on a terminal, plain lines anywhere else."""
 
 from collections import deque
+from collections.abc import Iterable
 from datetime import timedelta
 from math import nan
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Self
+from typing import Self
 
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Table
 from rich.text import Text
 
+from onetrunk import ranks
 from onetrunk.display.console import one_line, plain_console, print_line
-from onetrunk.display.plan import settings_line
+from onetrunk.display.plan import devices, settings_line
 from onetrunk.evaluation.result import Evaluation, Sample
+from onetrunk.model.weights import Held, count_of
 from onetrunk.runtime.planner import Forecast
 from onetrunk.runtime.verdict import gib
 from onetrunk.types import Metrics
@@ -25,7 +28,8 @@ class Display:
     def __init__(self, steps: int) -> None:
         self._steps = steps
         self._console = plain_console()
-        self._is_live = self._console.is_terminal
+        self._console.quiet = not ranks.world.is_first
+        self._is_live = self._console.is_terminal and ranks.world.is_first
         self._bar = Progress(
             BarColumn(bar_width=None),
             TextColumn("{task.description}", markup=False),
@@ -45,11 +49,17 @@ class Display:
         if self._is_live:
             self._bar.stop()
 
-    def started(self, model: Any, forecast: Forecast, fast_paths: dict[str, bool]) -> None:
-        total = model.num_parameters()  # it knows how quantised weights are packed
-        trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    def started(
+        self,
+        weights: Iterable[Held],
+        running: tuple[str, int],
+        forecast: Forecast,
+        fast_paths: dict[str, bool],
+    ) -> None:
+        counts = [(count_of(weight), weight.requires_grad) for weight in weights]
+        total, trained = sum(n for n, _ in counts), sum(n for n, trains in counts if trains)
         active = ", ".join(name for name, is_on in fast_paths.items() if is_on) or "none"
-        where = f"on {forecast.hardware.device}, in {forecast.job.model.numerics}"
+        where = f"on {devices(forecast, *running)}, in {forecast.job.model.numerics}"
         self._line(f"Training {trained:,} of {total:,} weights {where}. Fast paths: {active}.")
         sizes = f"{gib(forecast.peak_bytes)} of {gib(forecast.hardware.limit)}"
         self._line(f"Planned for {sizes}: {settings_line(forecast)}.")

@@ -28,7 +28,7 @@ class JudgeEvaluator:
     @torch.no_grad()
     def __call__(self, judge: Judge) -> Evaluation:
         texts = [text for pair in self._table for text in pair]
-        scores = judge.budget.attempt("scoring", lambda: judge.scores(texts)).view(-1, 2)
+        scores = judge.outputs(texts).view(-1, 2)
         # Two places in a batch can round one text differently.
         differ = [chosen != rejected for chosen, rejected in self._table]
         terms = RewardModelling().terms_of(

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from onetrunk import ranks
 from onetrunk.errors import UsageError
 from onetrunk.evaluation.config import MetricEntry, is_perplexity
 from onetrunk.metrics.config import MetricConfig
@@ -70,6 +71,10 @@ class Panel:
             scores = self.scorer(samples)
             found["reward"] = Measurement.mean(scores.total.tolist())
             found |= {f"reward/{n}": Measurement.mean(v) for n, v in scores.by_name.items()}
+        return found | ranks.by_first(lambda: self._measured(samples))
+
+    def _measured(self, samples: Samples) -> dict[str, Measurement]:
+        found = {}
         for name, metric in self._metrics.items():
             if isinstance(metric, MetricReward):
                 found[name] = metric.measure(samples)

@@ -2,9 +2,6 @@
 
 import math
 from dataclasses import replace
-from functools import partial
-
-import torch
 
 from onetrunk.data.config import DataConfig
 from onetrunk.data.demonstrations import DemonstrationEncoder
@@ -18,8 +15,6 @@ from onetrunk.evaluation.responses import respond, sampling_for
 from onetrunk.evaluation.result import Evaluation, Sample
 from onetrunk.metrics.measurement import Measurement
 from onetrunk.model.generator import GeneratorSource
-from onetrunk.ops.batching import token_batches
-from onetrunk.ops.estimates import masked
 from onetrunk.rows.table import Rows
 from onetrunk.runtime.job import Job, Texts
 from onetrunk.trainees.policy import Policy, check_stop_ids
@@ -94,26 +89,18 @@ class PolicyEvaluator:
                 dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
             ]
         if self._demonstrations is not None:
-            found["loss"] = loss = policy.budget.attempt(
-                "scoring", partial(_loss, policy, self._demonstrations)
-            )
+            found["loss"] = loss = _loss(policy, self._demonstrations)
             found |= dict.fromkeys(self._panel.perplexities, _exponential(loss))
         return Evaluation(found, samples, len(self._rows))
 
 
-@torch.no_grad()
 def _loss(policy: Policy, table: TokenTable) -> Measurement:
     """Nats a token, over all the tokens that carry a loss."""
     owned = [(row, text) for row, example in enumerate(table) for text in example]
     nats, tokens = [0.0] * len(table), [0] * len(table)
-    for batch in token_batches(
-        [text.length for _, text in owned], policy.budget.plan.micro_batch_tokens
-    ):
-        logprobs, mask = policy.logprobs([owned[at][1] for at in batch])
-        for at, total in zip(batch, masked(logprobs, mask).sum(-1).tolist(), strict=True):
-            row, text = owned[at]
-            nats[row] -= total
-            tokens[row] += text.labels
+    for (row, text), loss in zip(owned, policy.nats([text for _, text in owned]), strict=True):
+        nats[row] += loss
+        tokens[row] += text.labels
     return Measurement.ratio(nats, tokens)
 
 

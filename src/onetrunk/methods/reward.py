@@ -21,6 +21,7 @@ class RewardModellingConfig(OfflineConfig):
         "memory.sampling_tokens",
         "memory.head_tokens",
         "memory.cache_frozen",
+        "memory.keep_gathered",
     )
     default_lr = {"full": 2e-5, "top_layers": 5e-5, "lora": 2e-4}
 

@@ -1,13 +1,14 @@
 """Moving a reward model's scores so that they average 0, in its own weights."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
+from onetrunk.model.weights import Held, load_weights_into
 from onetrunk.types import Ids, Text
 
 _RIDGE = 1e-8  # of the states' mean square
@@ -24,16 +25,19 @@ def read_zero_point(folder: Path) -> list[Ids]:
 
 
 @torch.no_grad()
-def centred_weights(output: nn.Linear, score: Callable[[], Tensor]) -> dict[str, Tensor]:
+def centred_weights(
+    output: nn.Linear, weights: Mapping[str, Held], score: Callable[[], Tensor]
+) -> dict[str, Tensor]:
     """The output layer's weights under which `score()` averages 0."""
-    if output.bias is not None:
-        return {"bias": output.bias - score().mean()}
+    own = {name: weight.detach() for name, weight in weights.items()}
+    if "bias" in own:
+        return {"bias": own["bias"] - score().mean()}
     # With the layer's input in place of its output, the model pools states as it would scores.
     with output.register_forward_hook(lambda _module, inputs, _scores: inputs[0]):
         states = score().cpu().double()
-    weight = output.weight.cpu().double()
+    weight = own["weight"].cpu().double()
     shift = (states @ weight[0]).mean() * _steadiest_direction(states)
-    return {"weight": (weight - shift).to(output.weight)}
+    return {"weight": (weight - shift).to(own["weight"])}
 
 
 def _steadiest_direction(states: Tensor) -> Tensor:
@@ -45,11 +49,11 @@ def _steadiest_direction(states: Tensor) -> Tensor:
 
 
 @contextmanager
-def using(module: nn.Module, weights: dict[str, Tensor]) -> Iterator[None]:
-    """The module has these weights for a while, so that training goes on from its own."""
-    own = {name: weight.clone() for name, weight in module.state_dict().items()}
-    module.load_state_dict(own | weights)
+def using(weights: Mapping[str, Held], values: dict[str, Tensor]) -> Iterator[None]:
+    """The weights have these values for a while, so that training goes on from their own."""
+    own = {name: weight.detach().clone() for name, weight in weights.items()}
+    load_weights_into(weights, own | values)
     try:
         yield
     finally:
-        module.load_state_dict(own)
+        load_weights_into(weights, own)

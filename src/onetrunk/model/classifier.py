@@ -31,17 +31,24 @@ class Classifier(Root):
     def head_parameters(self) -> Iterable[nn.Parameter]:
         return hub.head_weights(self.model).values()
 
-    def logits(self, texts: Sequence[Ids], batch_tokens: int) -> Tensor:
+    def logits(self, texts: Sequence[Ids], batch_tokens: int, calls: int = 0) -> Tensor:
+        """The model runs at least so many times, since sharded processes learn in step."""
+        batches = self.batches(texts, batch_tokens)
+        order = [index for batch in batches for index in batch]
+        batches += [batches[-1][-1:]] * (calls - len(batches))
+        parts = [self._padded_logits([texts[index] for index in batch]) for batch in batches]
+        return torch.cat(parts)[sorted(range(len(order)), key=order.__getitem__)]
+
+    def batches(self, texts: Sequence[Ids], batch_tokens: int) -> list[list[int]]:
         groups: dict[int, list[int]] = {}
         for index, ids in enumerate(texts):
             groups.setdefault(self._group(ids), []).append(index)
-        order, parts = [], []
-        for group in groups.values():
-            lengths = [len(texts[index]) for index in group]
-            for batch in token_batches(lengths, batch_tokens if self._pads else 1):
-                order += [group[at] for at in batch]
-                parts.append(self._padded_logits([texts[group[at]] for at in batch]))
-        return torch.cat(parts)[sorted(range(len(order)), key=order.__getitem__)]
+        budget = batch_tokens if self._pads else 1
+        return [
+            [group[at] for at in batch]
+            for group in groups.values()
+            for batch in token_batches([len(texts[index]) for index in group], budget)
+        ]
 
     def _group(self, ids: Ids) -> int:
         """An encoder-decoder takes only batches in which every row has as many EOS tokens."""
@@ -64,12 +71,13 @@ class Classifier(Root):
 
 
 class Classifying:
-    def __init__(self, texts: Sequence[Ids], batch_tokens: int) -> None:
+    def __init__(self, texts: Sequence[Ids], batch_tokens: int, calls: int = 0) -> None:
+        self._calls = calls
         self._texts = texts
         self._batch_tokens = batch_tokens
 
     def run(self, network: Classifier) -> Tensor:
-        return network.logits(self._texts, self._batch_tokens)
+        return network.logits(self._texts, self._batch_tokens, self._calls)
 
 
 def output_layer(model: Any) -> tuple[str, nn.Linear | None]:

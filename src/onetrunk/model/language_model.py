@@ -46,7 +46,12 @@ class LanguageModel(nn.Module):
         self.model = model
         self.anatomy = anatomy
         self.shortcuts = shortcuts
-        self.device: torch.device = model.device
+        # It moves with the other buffers, while a sharded weight may wait on the host.
+        self._place: Tensor = nn.Buffer(torch.empty(0, device=model.device), persistent=False)
+
+    @property
+    def device(self) -> torch.device:
+        return self._place.device
 
     def context(self, prompt: Ids) -> Ids:
         """What the decoder reads before the response."""

@@ -51,7 +51,9 @@ def _run_in(module: Any, numerics: Numerics) -> None:
 
     @wraps(own)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        with torch.autocast(numerics.device.type, numerics.dtype):
+        # A model that is to be sharded is prepared on the host, and runs on the device.
+        given = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
+        with torch.autocast(given.device.type, numerics.dtype):
             return own(self, *args, **kwargs)
 
     if numerics.is_mixed:

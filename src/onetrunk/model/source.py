@@ -70,6 +70,11 @@ class ModelSource:
             )
 
     @property
+    def is_given(self) -> bool:
+        """As an object, and not by its name."""
+        return not isinstance(self.settings.name, str)
+
+    @property
     def is_stored_classifier(self) -> bool:
         return self._adapter_task == "SEQ_CLS" or any(
             name.endswith("ForSequenceClassification") for name in self.config.architectures or ()

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
@@ -21,6 +20,7 @@ from onetrunk.model.saving import staging, write_model
 from onetrunk.model.trainable import has_adapter, without_wrapper
 from onetrunk.model.tuning import tune
 from onetrunk.model.twin import refreshable_snapshot, snapshot, trainable_branch
+from onetrunk.model.weights import load_weights_into
 from onetrunk.ops.precision import Numerics
 
 logger = logging.getLogger(__name__)
@@ -87,6 +87,11 @@ class Trunk:
                 metadata = {"format_version": "1", "started_from": origin}
                 save_file(critic, stage / CRITIC_FILE, metadata)
 
+    def saves(self, name: str) -> bool:
+        """Whether `save` may read this weight of the network."""
+        is_in_base = self._base_weights is not None and ".base_layer." in name
+        return name.startswith(("policy.", *CRITIC_PARTS)) and not is_in_base
+
     def _critic_weights(self) -> dict[str, nn.Parameter]:
         # A shared weight is listed once, under the policy.
         return {
@@ -95,7 +100,6 @@ class Trunk:
             if name.startswith(CRITIC_PARTS) and weight.requires_grad
         }
 
-    @torch.no_grad()
     def _load_critic(self, path: Path) -> None:
         stored, weights = load_file(path), self._critic_weights()
         with safe_open(path, "pt") as file:
@@ -104,8 +108,7 @@ class Trunk:
         if not fits or origin != self._critic_origin:
             logger.warning(f"The critic in {path.parent} is of another kind. Starting a new one.")
             return
-        for name, parameter in weights.items():
-            parameter.copy_(stored[name])
+        load_weights_into(weights, stored)
 
 
 def _critic(policy: LanguageModel, needs: Needs, numerics: Numerics) -> Critic | None:

@@ -1,6 +1,6 @@
 """A second set of trainable weights on the same trunk."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from copy import deepcopy
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import nn
 
 from onetrunk.model.language_model import LanguageModel
 from onetrunk.model.mixed import product_weights
+from onetrunk.model.weights import Held
 
 
 def snapshot(policy: LanguageModel, dtype: torch.dtype) -> LanguageModel:
@@ -24,10 +25,12 @@ def refreshable_snapshot(policy: LanguageModel, dtype: torch.dtype) -> LanguageM
 
 
 @torch.no_grad()
-def refresh(twin: LanguageModel, policy: LanguageModel) -> None:
+def refresh(
+    twin: LanguageModel, policy: LanguageModel, held: Callable[[nn.Parameter], Held]
+) -> None:
     for name, weight in policy.named_parameters():
         if weight.requires_grad:
-            twin.get_parameter(name).copy_(weight)
+            held(twin.get_parameter(name)).copy_(held(weight).detach())
 
 
 def trainable_branch(policy: LanguageModel) -> LanguageModel:

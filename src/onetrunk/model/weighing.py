@@ -19,6 +19,8 @@ class Weights(NamedTuple):
     largest: int  # one tensor, in fp32
     largest_trainable: int
     largest_block: int
+    outside: int  # the blocks
+    outside_trainable: int
     unpacked: int  # a quantised layer, while it is used
     merged: int  # the layers that have adapters, with those added in
 
@@ -38,6 +40,7 @@ def weigh(model: Any, quantized: Iterable[nn.Module], numerics: Numerics) -> Wei
     rounded = sum(weight.numel() for weight in product_weights(model) if weight.requires_grad)
     adapted = [layer.weight for layer in model.modules() if hasattr(layer, "lora_A")]
     blocks = [sum(map(size, block.parameters())) for block in blocks_in(model)]
+    inside = {weight for block in blocks_in(model) for weight in block.parameters()}
     return Weights(
         frozen=sum(map(size, frozen)) + sum(buffer.nbytes for buffer in model.buffers()),
         trainable=sum(map(size, trained)),
@@ -46,6 +49,8 @@ def weigh(model: Any, quantized: Iterable[nn.Module], numerics: Numerics) -> Wei
         largest=4 * max(weight.numel() for weight in model.parameters()),
         largest_trainable=max(map(size, trained), default=0),
         largest_block=max(blocks, default=0),
+        outside=sum(size(weight) for weight in model.parameters() if weight not in inside),
+        outside_trainable=sum(size(weight) for weight in trained if weight not in inside),
         unpacked=2 * 4 * max((weight.numel() for weight in packed), default=0),
         merged=4 * sum(weight.numel() for weight in {*adapted, *packed}),
     )

@@ -3,34 +3,41 @@
 import logging
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import AutoModelForSequenceClassification
 
+from onetrunk import ranks
 from onetrunk.data.examples import Notes
 from onetrunk.data.judged import PROMPT_CUT, JudgedEncoder
 from onetrunk.data.stored_format import StoredFormat
 from onetrunk.errors import UsageError, suggest
-from onetrunk.model.classifier import Classifier, readable_length
+from onetrunk.model.classifier import Classifier, Classifying, readable_length
 from onetrunk.model.config import ModelConfig
 from onetrunk.model.footprint import ReaderFootprint
 from onetrunk.model.reward_model import prepare_classifier
 from onetrunk.model.source import ModelSource
 from onetrunk.model.trainable import without_wrapper
-from onetrunk.ops.precision import Precision
+from onetrunk.ops.precision import Numerics, Precision
+from onetrunk.ranks.dealing import shares_of, stacked
 from onetrunk.rewards.config import ClassifierRewardConfig
 from onetrunk.rewards.references import require_references
 from onetrunk.rewards.samples import Samples
 from onetrunk.rows.table import Rows, references_of
 from onetrunk.runtime.budget import Budget
-from onetrunk.runtime.hardware import is_present
+from onetrunk.runtime.engines.starting import Loaded
+from onetrunk.runtime.hardware import device_named, is_present
 from onetrunk.runtime.job import Rater
 from onetrunk.runtime.offload import Parked
 from onetrunk.types import Ids
 
 logger = logging.getLogger(__name__)
+
+
+class _Built(NamedTuple):
+    network: Classifier
 
 
 class ClassifierReward:
@@ -72,22 +79,43 @@ class ClassifierReward:
         numerics = self._config.numerics(self._policy_device, precision)
         hollow = self._source.hollow_as(AutoModelForSequenceClassification)
         footprint = ReaderFootprint(f"{self._key}.precision", hollow, None, numerics)
-        can_move = not numerics.quantization  # its scales would stay behind
-        return [Rater(footprint, self._context, numerics.device, can_move, self._prompt_tokens)]
+        return [
+            Rater(footprint, self._context, numerics.device, self._can_move, self._prompt_tokens)
+        ]
+
+    @property
+    def is_divided(self) -> bool:
+        """Whether each process scores a share. With a device of its own, one copy serves all."""
+        return self._config.device in (None, "cuda")
+
+    @property
+    def runs_elsewhere(self) -> bool:
+        return device_named(self._config.device, self._policy_device) != self._policy_device
+
+    @property
+    def _can_move(self) -> bool:
+        is_whole = not self._config.quantization  # its scales would stay behind
+        return is_whole and self.is_divided and not self.runs_elsewhere
 
     def load(self, budget: Budget, precision: Precision) -> None:
-        device = self._policy_device
-        numerics = self._config.numerics(device, precision)
+        if not (self.is_divided or ranks.world.is_first):
+            return
+        numerics = self._config.numerics(self._policy_device, precision)
         if not is_present(numerics.device):
             raise UsageError(f"{self._key}.device: this machine has no {numerics.device}.")
+        is_sharded = self._can_move and budget.plan.is_sharded
+        waits = self._can_move and "rewards" in budget.plan.offload
+        loaded = Loaded(self._built, numerics, is_sharded, is_given=False)
+        self._classifier, self._residence = loaded.built.network, loaded.frozen(on_host=waits)
+        self._budget = budget
+        parked = self._classifier.parameters() if waits and not is_sharded else ()
+        self._weights = Parked(parked, self._policy_device)
+
+    def _built(self, numerics: Numerics) -> _Built:
         loaded, _ = self._source.load_as(AutoModelForSequenceClassification, numerics)
         model = without_wrapper(loaded)
         prepare_classifier(model, None, numerics)
-        self._classifier = Classifier(self._key, model, numerics.tolerance)
-        self._budget = budget
-        can_move = numerics.device == device and not numerics.quantization
-        waits = can_move and "rewards" in budget.plan.offload
-        self._weights = Parked(model.parameters() if waits else (), device)
+        return _Built(Classifier(self._key, model, numerics.tolerance))
 
     def _longest_prompt(self, rows: Rows) -> int:
         """It reads prompts as in the data, however the policy's were cut. Judged by characters."""
@@ -111,13 +139,22 @@ class ClassifierReward:
             logger.warning(f"{self._key}: {note.format('some')}, so the rest is not scored.")
         self._noted |= notes
         places = {text: at for at, text in enumerate(dict.fromkeys(texts))}  # each is read once
-        logits = self._budget.attempt("scoring", partial(self._logits, list(map(list, places))))
+        logits = self._logits(list(map(list, places)))
         scores = self._score(logits)[[places[text] for text in texts]]
         return torch.sub(*scores.chunk(2)) if self._config.subtract_reference else scores
 
     def _logits(self, texts: list[Ids]) -> Tensor:
-        with self._weights.visiting():
-            return self._classifier.logits(texts, self._budget.plan.micro_batch_tokens)
+        def of(rows: Sequence[int]) -> Tensor:
+            own = [texts[row] for row in rows]
+            with self._weights.visiting():
+                return self._classifier(Classifying(own, self._budget.plan.micro_batch_tokens))
+
+        def attempt(rows: Sequence[int]) -> Tensor:
+            return self._budget.attempt("scoring", partial(of, rows))
+
+        if not self.is_divided:
+            return attempt(range(len(texts)))
+        return stacked(self._residence.read(shares_of(list(map(len, texts))), attempt))
 
     def _score(self, logits: Tensor) -> Tensor:
         if self._label is None:

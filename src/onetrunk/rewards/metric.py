@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from onetrunk import ranks
 from onetrunk.metrics.catalogue import build_metric
 from onetrunk.metrics.config import MetricConfig
 from onetrunk.metrics.measurement import EncoderMetric, Measurement, Texts
@@ -33,7 +34,7 @@ class MetricReward:
         return [Rater(footprint, self._metric.context, self._device, can_move=False)]
 
     def load(self, _budget: Budget, _precision: Precision) -> None:
-        if isinstance(self._metric, EncoderMetric):
+        if isinstance(self._metric, EncoderMetric) and ranks.world.is_first:
             self._metric.load()
 
     def measure(self, samples: Samples) -> Measurement:

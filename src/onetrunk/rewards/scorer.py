@@ -1,11 +1,15 @@
 """Several rewards, checked and summed by weight."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
+from onetrunk import ranks
 from onetrunk.errors import UsageError
 from onetrunk.rewards.classifier import ClassifierReward
 from onetrunk.rewards.config import (
@@ -58,18 +62,55 @@ class Scorer:
         return {n: c.weight for n, c in configs if not isinstance(c, MetricRewardConfig)}
 
     def __call__(self, samples: Samples) -> Scores:
+        return self.start(samples)()
+
+    def start(self, samples: Samples) -> Callable[[], Scores]:
+        """Rewards on other devices and machines begin now, and the rest when the result is called.
+
+        Only a model on the policy's devices is divided among the processes. The first asks every
+        other reward, which thus sees the whole step, whatever the number of processes.
+        """
+        asks = {name: partial(reward, samples) for name, reward in self._rewards.items()}
+        begun = {
+            name: _in_background(asks[name])
+            for name, reward in self._rewards.items()
+            if getattr(reward, "runs_elsewhere", False) and ranks.world.is_first
+        }
+        return partial(self._scores, samples, asks | begun)
+
+    def _scores(self, samples: Samples, asks: Mapping[str, Callable[[], Any]]) -> Scores:
         lengths = [len(ids) for ids in samples.completion_ids]
         total = np.zeros((len(lengths), max(lengths)))
         by_name = {}
-        for name, reward in self._rewards.items():
-            returned = reward(samples)
-            try:
-                per_token = per_token_scores(returned, samples)
-            except UsageError as error:
-                raise UsageError(f"The reward {name!r} {error}") from None
+        for name, ask in asks.items():
+            if getattr(self._rewards[name], "is_divided", False):
+                ask = partial(as_plain, ask())
+            per_token = ranks.by_first(partial(_checked, name, ask, samples))
             total += self._configs[name].weight * per_token
             by_name[name] = per_token.sum(-1).tolist()
         return Scores(torch.tensor(total, dtype=torch.float32, device=self._device), by_name)
+
+
+def _checked(name: str, ask: Callable[[], Any], samples: Samples) -> np.ndarray:
+    returned = ask()
+    try:
+        return per_token_scores(returned, samples)
+    except UsageError as error:
+        raise UsageError(f"The reward {name!r} {error}") from None
+
+
+def _in_background(work: Callable[[], Any]) -> Callable[[], Any]:
+    """An executor's thread would keep the process alive while a server does not answer."""
+    future: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future.result
 
 
 def per_token_scores(returned: Any, samples: Samples) -> np.ndarray:

@@ -16,7 +16,7 @@ from onetrunk.section import Section
 
 # Keys that may change on resume.
 _FREE = (
-    *("memory", "data.cache", "rewards.*.device", "evaluation.before_training"),
+    *("memory", "distributed", "data.cache", "rewards.*.device", "evaluation.before_training"),
     *(f"run.{key}" for key in ("dir", "steps", "epochs", "eval_every", "max_non_finite_steps")),
     *("run.save_every", "run.keep_checkpoints", "*.trust_remote_code"),
     *(f"model.load_kwargs.{key}" for key in ("token", "cache_dir", "local_files_only")),

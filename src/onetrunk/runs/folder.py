@@ -89,6 +89,10 @@ class RunFolder:
             ) from error
         return folder
 
+    def __reduce__(self) -> tuple[type[Self], tuple[Path]]:
+        """Another process learns where it is, and gets no claim to it."""
+        return type(self), (self.path,)
+
     @property
     def is_claimed(self) -> bool:
         return self._lock.is_locked

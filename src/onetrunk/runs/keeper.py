@@ -4,15 +4,16 @@ import logging
 import shutil
 import time
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any, TypedDict
 
-from onetrunk.durable import appearing
+from onetrunk import ranks
 from onetrunk.errors import TrainingError
 from onetrunk.evaluation.result import Evaluation, Sample
 from onetrunk.runs.experiment import Experiment
 from onetrunk.runs.folder import RunFolder
-from onetrunk.runtime.checkpoint import Checkpoint, State, write_checkpoint
+from onetrunk.runtime.checkpoint import Checkpoint, State, appearing_for_all, write_checkpoint
 from onetrunk.runtime.verdict import gib
 from onetrunk.training.base import Training
 from onetrunk.types import Metrics
@@ -34,11 +35,12 @@ class Keeper:
     def __init__(
         self, training: Training, experiment: Experiment | None, folder: RunFolder
     ) -> None:
-        """There is no `experiment` if the run keeps no checkpoints."""
+        """Only the first process has the `experiment`, reads the folder and logs."""
         self.training = training
         self.folder = folder
         self.unlogged: Unlogged | None = None
         self._experiment = experiment
+        self._keep = training.config.run.keep_checkpoints
         self._saved_at = time.monotonic()
         self._first_step = training.step
 
@@ -50,76 +52,78 @@ class Keeper:
         self.unlogged = checkpoint.state.values["unlogged"]
         if self.unlogged:
             self._catch_up()
-        folder.checkpoints.set_aside_after(training.step)
-        for log in (folder.metrics, folder.samples):
-            log.cut_after(training.step - (self.unlogged is not None))
-        if self._is_best and folder.record_of(folder.best).get("step") != training.step:
+        ranks.by_first(self._rewind_folder)
+        marked = ranks.by_first(partial(folder.record_of, folder.best))
+        if self._is_best and marked.get("step") != training.step:
             self._save_best()  # it was killed between the checkpoint and this
 
     def log_evaluation(self, evaluation: Evaluation) -> None:
-        self._log_samples("eval", evaluation.samples)
+        ranks.by_first(partial(self._log_samples, "eval", evaluation.samples))
 
     def complete_step(self, evaluation: Evaluation | None) -> Metrics:
         """Logs the unlogged step and saves whatever is due. Returns the step's line."""
         training, best, step = self.training, self.training.best, self.unlogged
         assert step is not None
         metrics = step["metrics"] | (evaluation.metrics if evaluation else {})
-        self._log_samples("train", step["samples"])
+        ranks.by_first(partial(self._log_samples, "train", step["samples"]))
         if evaluation:
             self.log_evaluation(evaluation)
-        self.folder.metrics.append([metrics])
+        ranks.by_first(partial(self.folder.metrics.append, [metrics]))
         if evaluation and best:
             best.consider(evaluation, training.step)
         self.unlogged = None
-        if self._is_best or self._is_checkpoint_due:
+        if self._is_best or ranks.by_first(self._is_checkpoint_due):
             self.checkpoint()
         if self._is_best:
             self._save_best()
         return metrics
 
     def checkpoint(self) -> Path | None:
-        if self._experiment is None:
+        if not self._keep:
             return None
         training, checkpoints = self.training, self.folder.checkpoints
         if not training.is_between_steps:
             raise TrainingError("An update was broken off, so no step has the present state.")
         folder = checkpoints.folder_of(training.step)
-        if not checkpoints.shared.exists():
-            with appearing(checkpoints.shared) as stage:
+        if not ranks.by_first(checkpoints.shared.exists):
+            with appearing_for_all(checkpoints.shared) as stage:
                 training.save_shared(stage)
-        if not folder.exists():
+        if not ranks.by_first(folder.exists):
             for log in (self.folder.metrics, self.folder.samples):
-                log.sync()  # no checkpoint may be ahead of the logs
+                ranks.by_first(log.sync)  # no checkpoint may be ahead of the logs
             with training.trainee.budget.unsplittable("while saving"):
-                write_checkpoint(folder, self._state(self._experiment))
+                write_checkpoint(folder, self._state())
         # The weights may be why steps are not finite, and then only an older checkpoint helps.
         if not training.non_finite_steps:
-            checkpoints.prune(training.config.run.keep_checkpoints, self._best_step)
+            ranks.by_first(partial(checkpoints.prune, self._keep, self._best_step))
         self._saved_at = time.monotonic()
         return folder
 
     def save_model(self) -> Path:
-        self.training.save(self.folder.model)
-        self.folder.mark(self.folder.model, self._model_record)
-        return self.folder.model
+        return self._save(self.folder.model, self._model_record)
 
     def finish(self) -> None:
         """The model is saved even if the checkpoint, which is larger, does not fit on the disk."""
-        is_there = self.folder.record_of(self.folder.model) == self._model_record
+        marked = ranks.by_first(partial(self.folder.record_of, self.folder.model))
         try:
             self.checkpoint()
-        finally:
-            if not is_there or self.training.step != self._first_step:
+        except BaseException as error:
+            if ranks.is_shared(error):
                 self.save_model()
+            raise
+        if marked != self._model_record or self.training.step != self._first_step:
+            self.save_model()
 
     def save_what_it_can(self) -> None:
-        """After a failure or a signal."""
+        """After a failure or a signal that every process has had."""
         training, saved = self.training, []
         for save in [self.checkpoint] * training.is_between_steps + [self.save_model]:
             try:
                 saved += [str(folder)] if (folder := save()) else []
             except Exception as error:  # it must not hide the first failure
                 logger.warning(error)
+                if not ranks.is_shared(error):
+                    break
         lines = [f"Stopped after step {training.step}."]
         if saved:
             lines.append(f"Saved {' and '.join(saved)}.")
@@ -129,9 +133,9 @@ class Keeper:
 
     def warn_of_little_disk(self) -> None:
         training, run = self.training, self.training.config.run
-        if self._experiment is None:
+        if not self._keep:
             return
-        weights = training.state().tensors["weights"].values()
+        weights = training.unstored_weights().values()
         moments = 0.5 if training.config.optimizer.name == "adamw_8bit" else 2
         size = sum(weight.nbytes * (1 + moments * weight.requires_grad) for weight in weights)
         most = run.keep_checkpoints + (training.best is not None) + 1  # one is being written
@@ -158,28 +162,35 @@ class Keeper:
     def _is_best(self) -> bool:
         return self._best_step == self.training.step
 
-    @property
     def _is_checkpoint_due(self) -> bool:
         training, every = self.training, self.training.config.run.save_every
         if every is None:
             return time.monotonic() - self._saved_at >= _SECONDS_BETWEEN_SAVES
         return training.step % every == 0
 
-    def _state(self, experiment: Experiment) -> State:
+    def _state(self) -> State:
         training = self.training
         values, tensors = training.state()
         plan: dict[str, Any] = {
             "device": training.device.type,
+            "processes": ranks.world.count,
             "by_hand": training.config.memory.by_hand,
             "settings": asdict(training.trainee.budget.plan),
         }
         run = {"steps": training.steps, "unlogged": self.unlogged, "plan": plan}
-        return State(values | run | {"experiment": experiment.record()}, tensors)
+        experiment = self._experiment and self._experiment.record()
+        return State(values | run | {"experiment": experiment}, tensors)
+
+    def _rewind_folder(self) -> None:
+        step = self.training.step
+        self.folder.checkpoints.set_aside_after(step)
+        for log in (self.folder.metrics, self.folder.samples):
+            log.cut_after(step - (self.unlogged is not None))
 
     def _catch_up(self) -> None:
         """An earlier resume may have completed the checkpoint's step. Its line then says how."""
         step, best = self.training.step, self.training.best
-        for line in self.folder.metrics.records():
+        for line in ranks.by_first(self.folder.metrics.records):
             if line.get("step") == step:
                 self.unlogged = None
                 if best and (evaluation := Evaluation.logged_in(line)).measurements:
@@ -187,8 +198,12 @@ class Keeper:
 
     def _save_best(self) -> None:
         assert self.training.best is not None
-        self.training.save(self.folder.best)
-        self.folder.mark(self.folder.best, self.training.best.record)
+        self._save(self.folder.best, self.training.best.record)
+
+    def _save(self, place: Path, record: dict[str, Any]) -> Path:
+        self.training.save(place)
+        ranks.by_first(partial(self.folder.mark, place, record))
+        return place
 
     def _log_samples(self, split: str, samples: list[Sample]) -> None:
         self.folder.samples.append(

@@ -3,29 +3,54 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+import torch
+
+from onetrunk import ranks
 from onetrunk.config.schema import Config
 from onetrunk.errors import UsageError
+from onetrunk.launchers.squaring import squared
+from onetrunk.ranks.joining import join, launched_count
 from onetrunk.runs.experiment import Experiment
 from onetrunk.runs.folder import RunFolder, latest_run, require_unused
 from onetrunk.runs.inputs import require_inputs_elsewhere, warn_of_unfinished_inputs
 from onetrunk.runs.keeper import Keeper
 from onetrunk.runs.resuming import (
     earlier_plan,
-    plan_of,
     require_same_experiment,
     tell_of_new_length,
     to_resume,
 )
 from onetrunk.runtime.budget import Budget
-from onetrunk.runtime.checkpoint import Checkpoint
+from onetrunk.runtime.checkpoint import Checkpoint, relayed
+from onetrunk.runtime.config import DistributedConfig
 from onetrunk.runtime.hardware import default_device
 from onetrunk.training.base import Training
 from onetrunk.training.fitting import fitted
 from onetrunk.training.start import prepared
 
 logger = logging.getLogger(__name__)
+
+
+def join_run(config: DistributedConfig) -> None:
+    """With the other processes, if a launcher has started any."""
+    launched = launched_count()
+    if config.processes not in (1, launched):
+        if launched is None:
+            raise UsageError(
+                "distributed.processes: a Trainer cannot start processes, since your loop has to "
+                f"run in each. Start your script with: torchrun --nproc-per-node {config.processes}"
+            )
+        raise UsageError(
+            f"distributed.processes is {config.processes}, but the launcher has started "
+            f"{launched}. Set --distributed.processes {launched}."
+        )
+    if launched is None and (gpus := torch.cuda.device_count()) > 1:
+        logger.warning(f"Using one of {gpus} GPUs. For all, set --distributed.processes {gpus}.")
+    join(config.timeout)
 
 
 def open_run(config: Config, resume: bool = False, overwrite: bool = False) -> Keeper:
@@ -36,9 +61,9 @@ def open_run(config: Config, resume: bool = False, overwrite: bool = False) -> K
         raise UsageError("--overwrite needs the folder to replace. Name it with --run.dir.")
     path = config.run.dir or (latest_run(config.method.name) if resume else None)
     with _claimed(path, config, is_new=not (resume or overwrite)) as folder:
-        checkpoint = to_resume(folder) if resume else None
+        checkpoint = relayed(partial(to_resume, folder)) if resume else None
         if overwrite:
-            require_inputs_elsewhere(config, folder)
+            ranks.by_first(partial(require_inputs_elsewhere, config, folder))
         training, experiment = loaded(config, checkpoint)
         return _kept(training, experiment, folder, checkpoint)
 
@@ -46,19 +71,27 @@ def open_run(config: Config, resume: bool = False, overwrite: bool = False) -> K
 def loaded(
     config: Config, checkpoint: Checkpoint | None = None
 ) -> tuple[Training, Experiment | None]:
+    """Only the first process has the experiment, and only if the run has checkpoints."""
+    config, setup = squared(config, ranks.world.count)
     training = prepared(config, default_device())
     warn_of_unfinished_inputs(config)
     earlier = earlier_plan(training, checkpoint.state.values["plan"]) if checkpoint else None
-    forecast = fitted(training, earlier=earlier).required()  # before any weights are downloaded
-    experiment = None
+    # Before any weights are downloaded.
+    forecast = fitted(training, setup, ranks.world.count, earlier=earlier).required()
+    forecast = replace(forecast, plan=ranks.gathered(forecast.plan)[0])
+    experiments: list[Experiment] = []
+
+    def identify() -> None:
+        experiments.append(Experiment(config.resolved(training.device), training.data))
+        if checkpoint:
+            require_same_experiment(training, experiments[0], checkpoint)
+
     if config.run.keep_checkpoints or checkpoint:
-        experiment = Experiment(config.resolved(training.device), training.data)
-    if experiment and checkpoint:
-        require_same_experiment(training, experiment, checkpoint)
-    if checkpoint and forecast.plan != plan_of(checkpoint.state.values["plan"]):
+        ranks.by_first(identify)
+    if checkpoint and forecast.plan != earlier:
         logger.warning("The work is split in a new way, which changes results only by rounding.")
     training.load(Budget(forecast))
-    return training, experiment if config.run.keep_checkpoints else None
+    return training, next(iter(experiments), None)
 
 
 def in_new_folder(training: Training, experiment: Experiment | None) -> Keeper:
@@ -68,10 +101,10 @@ def in_new_folder(training: Training, experiment: Experiment | None) -> Keeper:
 
 @contextmanager
 def _claimed(path: Path | None, config: Config, is_new: bool) -> Iterator[RunFolder]:
-    folder = RunFolder.claimed(path, config.method.name)
+    folder = ranks.by_first(partial(RunFolder.claimed, path, config.method.name))
     try:
         if is_new:
-            require_unused(folder.path)
+            ranks.by_first(partial(require_unused, folder.path))
         yield folder
     except BaseException:
         folder.release()
@@ -86,10 +119,10 @@ def _kept(
 ) -> Keeper:
     keeper = Keeper(training, experiment, folder)
     if checkpoint is None:
-        folder.clear()
+        ranks.by_first(folder.clear)
     else:
         keeper.restore(checkpoint)
         tell_of_new_length(training, checkpoint.state.values["steps"])
-    folder.describe(training.config.resolved(training.device))
-    keeper.warn_of_little_disk()
+    ranks.by_first(partial(folder.describe, training.config.resolved(training.device)))
+    ranks.by_first(keeper.warn_of_little_disk)
     return keeper

@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from onetrunk import ranks
 from onetrunk.config.runs import saved_models
 from onetrunk.errors import UsageError
 from onetrunk.runs.experiment import Experiment
@@ -47,11 +48,9 @@ def require_same_experiment(
 
 
 def earlier_plan(training: Training, stored: dict[str, Any]) -> Plan | None:
-    asked = training.device.type, training.config.memory.by_hand
-    return plan_of(stored) if asked == (stored["device"], stored["by_hand"]) else None
-
-
-def plan_of(stored: dict[str, Any]) -> Plan:
+    then = stored["device"], stored["by_hand"], stored.get("processes", 1)
+    if then != (training.device.type, training.config.memory.by_hand, ranks.world.count):
+        return None
     return Plan(**stored["settings"] | {"offload": tuple(stored["settings"]["offload"])})
 
 

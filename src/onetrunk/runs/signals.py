@@ -8,6 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+
+from onetrunk import ranks
 from onetrunk.training.base import Training
 
 # Launchers pass a signal on, so that one press of Ctrl-C can arrive twice.
@@ -40,7 +43,7 @@ class StopRequest:
         finally:
             if listens:
                 _restore_handlers()
-        self.obey()
+        ranks.each(self.obey)
 
     @contextmanager
     def interrupting(self, training: Training) -> Iterator[None]:
@@ -48,10 +51,11 @@ class StopRequest:
         not wait for sampling or an evaluation to end."""
 
         def before_pass(*_: object) -> None:
-            if training.is_between_steps:
+            # Several processes cannot leave a backward pass together.
+            if training.is_between_steps and (ranks.world.is_alone or not torch.is_grad_enabled()):
                 self.obey()
 
-        with training.trainee.network.register_forward_pre_hook(before_pass):
+        with training.trainee.network.register_forward_pre_hook(before_pass, prepend=True):
             yield
 
     def _note(self, number: int, _frame: object) -> None:

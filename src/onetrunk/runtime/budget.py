@@ -57,6 +57,8 @@ class Budget:
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
+                if self.plan.is_sharded or (kind == "the update" and self.plan.engine != "none"):
+                    raise _ran_out(f"in {kind}, which the engine cannot start over") from error
                 if (smaller := self._smaller(kind)) == self.plan:
                     raise _ran_out(f"in {kind}, even in the smallest pieces") from error
             # Only here has the traceback let go of the failed pass's tensors.

@@ -2,9 +2,10 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -12,8 +13,10 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from onetrunk.durable import appearing, checksum
+from onetrunk import ranks
+from onetrunk.durable import appearing, checksum, sync, writing
 from onetrunk.errors import UsageError
+from onetrunk.model.weights import Held
 
 FORMAT_VERSION = 1
 
@@ -23,7 +26,7 @@ _FILE_BYTES = 2**29  # a file's tensors are on the host together
 
 class State(NamedTuple):
     values: dict[str, Any]
-    tensors: Mapping[str, Mapping[str, Tensor]]  # by part, and then by name
+    tensors: Mapping[str, Mapping[str, Any]]  # by part, and then by name
 
 
 class DamagedError(Exception):
@@ -31,30 +34,68 @@ class DamagedError(Exception):
 
 
 def write_checkpoint(folder: Path, state: State) -> None:
-    with appearing(folder) as stage:
-        stage.mkdir()
-        (stage / _VALUES).write_text(json.dumps(state.values, indent=1, default=str), "utf-8")
+    """Each process that can see the folder writes a share. Only the first needs the values."""
+    with appearing_for_all(folder) as stage:
+        text = json.dumps(state.values, indent=1, default=str)
+        ranks.by_first(lambda: (stage / _VALUES).write_text(text, "utf-8"))
+        sees = ranks.gathered_numbers((stage / _VALUES).exists())
+        writers = [rank for rank, is_visible in enumerate(sees) if is_visible]
+        files: dict[str, str] = {}
         for part, tensors in state.tensors.items():
-            for number, names in enumerate(_files_of(tensors), 1):
-                file = stage / f"{part}-{number:05}.safetensors"
-                save_file({name: tensors[name].detach().cpu().contiguous() for name in names}, file)
-                shutil.copymode(stage / _VALUES, file)  # safetensors ignores the umask
-        files = {path.name: checksum(path) for path in sorted(stage.iterdir())}
-        manifest = {"format_version": FORMAT_VERSION, "xxh3_128": files}
-        (stage / _MANIFEST).write_text(json.dumps(manifest, indent=1), "utf-8")
+            for number, homes in enumerate(_rounds(tensors, writers)):
+                own = {}
+                for name, home in homes.items():
+                    whole = tensors[name].detach()
+                    if home == ranks.world.rank:
+                        own[name] = whole.cpu().contiguous()
+                place = number * ranks.world.count + ranks.world.rank + 1
+                file = stage / f"{part}-{place:05}.safetensors"
+                for written in ranks.each(partial(_write_part, folder, file, own)):
+                    files |= written
+        ranks.by_first(lambda: _write_manifest(stage, files))
 
 
-def _files_of(tensors: Mapping[str, Tensor]) -> Iterator[list[str]]:
-    names: list[str] = []
-    size = 0
+@contextmanager
+def appearing_for_all(folder: Path) -> Iterator[Path]:
+    """The first process makes a folder to write in, and names it once all are done."""
+    with ExitStack() as staging:
+
+        def begin() -> Path:
+            (stage := staging.enter_context(appearing(folder))).mkdir()
+            return stage
+
+        yield ranks.by_first(begin)
+        ranks.by_first(staging.close)
+
+
+def _rounds(tensors: Mapping[str, Held], writers: list[int]) -> Iterator[dict[str, int]]:
+    """The writer of each tensor, for one file of each at a time."""
+    homes: dict[str, int] = {}
+    sizes = dict.fromkeys(writers, 0)
     for name, tensor in tensors.items():
-        if names and size + tensor.nbytes > _FILE_BYTES:
-            yield names
-            names, size = [], 0
-        names.append(name)
-        size += tensor.nbytes
-    if names:
-        yield names
+        if 0 < min(sizes.values()) > _FILE_BYTES - tensor.nbytes:
+            yield homes
+            homes, sizes = {}, dict.fromkeys(writers, 0)
+        homes[name] = min(sizes, key=sizes.__getitem__)
+        sizes[homes[name]] += tensor.nbytes
+    if homes:
+        yield homes
+
+
+def _write_part(folder: Path, file: Path, tensors: dict[str, Tensor]) -> dict[str, str]:
+    if not tensors:
+        return {}
+    with writing(folder):
+        save_file(tensors, file)
+        shutil.copymode(file.with_name(_VALUES), file)  # safetensors ignores the umask
+        sync(file)
+        return {file.name: checksum(file)}
+
+
+def _write_manifest(stage: Path, files: dict[str, str]) -> None:
+    files = files | {_VALUES: checksum(stage / _VALUES)}
+    manifest = {"format_version": FORMAT_VERSION, "xxh3_128": dict(sorted(files.items()))}
+    (stage / _MANIFEST).write_text(json.dumps(manifest, indent=1), "utf-8")
 
 
 @dataclass(frozen=True)
@@ -74,6 +115,25 @@ class Checkpoint:
                 parts.setdefault(name.rpartition("-")[0], []).append(folder / name)
         values = json.loads((folder / _VALUES).read_text("utf-8"))
         return cls(folder, State(values, {part: _Stored(files) for part, files in parts.items()}))
+
+
+def relayed(find: Callable[[], Checkpoint | None]) -> Checkpoint | None:
+    """The first process finds a checkpoint and reads it for all, so no other needs its files."""
+    found: list[Checkpoint] = []
+
+    def outline() -> tuple[Path, dict[str, Any], dict[str, list[str]]] | None:
+        if (checkpoint := find()) is None:
+            return None
+        found.append(checkpoint)
+        values, tensors = checkpoint.state
+        return checkpoint.folder, values, {part: list(own) for part, own in tensors.items()}
+
+    if (outlined := ranks.by_first(outline)) is None:
+        return None
+    folder, values, names = outlined
+    stored = found[0].state.tensors if found else {}
+    tensors = {part: _Relayed(own, stored.get(part, {})) for part, own in names.items()}
+    return Checkpoint(folder, State(values, tensors))
 
 
 @contextmanager
@@ -110,21 +170,36 @@ def _listed_files(folder: Path) -> dict[str, str]:
     return files
 
 
-class _Stored(Mapping[str, Tensor]):
+class _Lazy(Mapping[str, Tensor]):
     """Each tensor is read when it is asked for, so that loading holds no second copy."""
 
-    def __init__(self, files: list[Path]) -> None:
-        opened = [safe_open(file, "pt", backend="pread") for file in files]
-        self._homes = {name: file for file in opened for name in file.offset_keys()}
-
-    def __getitem__(self, name: str) -> Tensor:
-        return self._homes[name].get_tensor(name)
+    _names: Mapping[str, Any]
 
     def __contains__(self, name: object) -> bool:
-        return name in self._homes
+        return name in self._names
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._homes)
+        return iter(self._names)
 
     def __len__(self) -> int:
-        return len(self._homes)
+        return len(self._names)
+
+
+class _Stored(_Lazy):
+    def __init__(self, files: list[Path]) -> None:
+        opened = [safe_open(file, "pt", backend="pread") for file in files]
+        self._names = {name: file for file in opened for name in file.offset_keys()}
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._names[name].get_tensor(name)
+
+
+class _Relayed(_Lazy):
+    def __init__(self, names: list[str], on_first: Mapping[str, Tensor]) -> None:
+        self._names = dict.fromkeys(names)
+        self._on_first = on_first
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self:
+            raise KeyError(name)
+        return ranks.tensor_by_first(lambda: self._on_first[name])

@@ -1,6 +1,6 @@
-"""The `optimizer` and `memory` sections."""
+"""The `optimizer`, `memory` and `distributed` sections."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     ByteSize,
@@ -12,13 +12,15 @@ from pydantic import (
     PositiveInt,
     TypeAdapter,
     ValidationError,
+    model_validator,
 )
 
-from onetrunk.section import Section
+from onetrunk.section import PathText, Section
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Schedule = Literal["constant", "linear", "cosine"]
-Idle = Literal["rewards", "reference", "mask_policy", "optimizer"]
+Idle = Literal["rewards", "reference", "mask_policy", "optimizer", "weights"]
+EngineKind = Literal["none", "ddp", "zero1", "zero2", "fsdp", "zero3"]
 
 _LEAST_SIZE = 2**20
 
@@ -60,9 +62,29 @@ class MemoryConfig(Section):
     head_tokens: PositiveInt | Literal["auto"] = "auto"
     cache_frozen: bool | Literal["auto"] = "auto"
     checkpointing: bool | Literal["auto"] = "auto"
+    keep_gathered: bool | Literal["auto"] = "auto"
     offload: list[Idle] | Literal["auto"] = "auto"
 
     @property
     def by_hand(self) -> dict[str, Any]:
         """The choices that are not left to the planner."""
         return {key: value for key, value in self if value != "auto" and "limit" not in key}
+
+
+class DistributedConfig(Section):
+    processes: PositiveInt = 1  # a launcher's count takes the place of 1
+    engine: Literal["auto", "ddp", "fsdp", "deepspeed"] = "auto"
+    zero_stage: Literal["auto", 1, 2, 3] = "auto"
+    deepspeed_config: PathText | None = None
+    timeout: Annotated[float, Field(ge=1)] = 600  # seconds
+
+    @property
+    def asks_for_deepspeed(self) -> bool:
+        is_named = self.engine == "deepspeed"
+        return is_named or self.zero_stage != "auto" or self.deepspeed_config is not None
+
+    @model_validator(mode="after")
+    def _names_one_engine(self) -> Self:
+        if self.asks_for_deepspeed and self.engine in ("ddp", "fsdp"):
+            raise ValueError(f"zero_stage and deepspeed_config are not for {self.engine}")
+        return self

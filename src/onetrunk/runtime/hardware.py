@@ -4,12 +4,13 @@ import gc
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
 import torch
 
+from onetrunk import ranks
 from onetrunk.errors import UsageError
 from onetrunk.runtime.allocator import trim
 from onetrunk.runtime.config import MemoryConfig
@@ -34,6 +35,22 @@ class Hardware:
     @property
     def is_cpu(self) -> bool:
         return self.device.type == "cpu"
+
+    def has(self, device: torch.device) -> bool:
+        """Whether it is the device of any of the processes."""
+        is_others = self.processes > 1 and (device.index or 0) < self.processes
+        return device == self.device or (device.type == self.device.type and is_others)
+
+    def least_of_all(self) -> "Hardware":
+        """So that every process comes to the same plan."""
+        every = ranks.gathered(self)
+        return replace(
+            self,
+            limit=min(each.limit for each in every),
+            in_use=max(each.in_use for each in every),
+            host_limit=min((each.host_limit for each in every if each.host_limit), default=None),
+            host_in_use=max(each.host_in_use for each in every),
+        )
 
 
 def default_device() -> torch.device:
@@ -63,7 +80,7 @@ def hardware_for(
 
     trim()
     resident = psutil.Process().memory_info().rss
-    host = resident + free_host_bytes() // processes
+    host = resident + free_host_bytes() // (processes if imagined else ranks.world.on_this_machine)
     host_limit = None if config.host_limit == "auto" else allowed(config.host_limit, host)
     if device.type == "cpu":
         limit = allowed(config.limit, host_limit or host)

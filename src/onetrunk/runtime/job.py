@@ -1,20 +1,21 @@
 """What the planner is told of a job, and what it decides."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 
 from onetrunk.model.footprint import Footprint
 from onetrunk.model.generator_footprint import GeneratorFootprint
-from onetrunk.runtime.config import Idle
+from onetrunk.runtime.config import EngineKind, Idle
+from onetrunk.runtime.setup import SHARDING, Setup
 from onetrunk.types import Extent
 
 
 @dataclass(frozen=True)
 class Plan:
-    """How work is split. The keys are those of the `memory` section."""
+    """How work is split. Besides the engine, the keys are those of the `memory` section."""
 
     sampling_tokens: int
     micro_batch_tokens: int
@@ -22,6 +23,12 @@ class Plan:
     cache_frozen: bool
     checkpointing: bool
     offload: tuple[Idle, ...]
+    keep_gathered: bool = False
+    engine: EngineKind = "none"
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.engine in SHARDING
 
 
 class Texts(NamedTuple):
@@ -44,7 +51,7 @@ class Rater(NamedTuple):
     footprint: Footprint
     context: int  # tokens
     device: torch.device
-    can_move: bool = True
+    can_move: bool = True  # to the host, or into shards
     prompt_tokens: int | None = None  # the most, if it reads prompts in a way of its own
 
 
@@ -63,6 +70,7 @@ class Job:
     has_8bit_optimizer: bool = False
     saves_merged: bool = False
     loaded: int = 0  # bytes of the model that are in use already, since it came as an object
+    setup: Setup = field(default_factory=Setup)
 
     @property
     def samplings(self) -> list[Sampling]:
@@ -89,11 +97,11 @@ class Job:
     @property
     def idle(self) -> list[Idle]:
         """What the job has that could wait on the host."""
-        device = self.model.numerics.device
         present: dict[Idle, object] = {
-            "rewards": any(rater.can_move and rater.device == device for rater in self.raters),
+            "rewards": any(rater.can_move for rater in self.raters),
             "reference": self.reference,
             "mask_policy": self.mask_policy,
             "optimizer": self.batch,
+            "weights": self.batch,
         }
         return [part for part, is_there in present.items() if is_there]

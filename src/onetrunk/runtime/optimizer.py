@@ -10,21 +10,12 @@ from onetrunk.model.root import Root
 from onetrunk.runtime import offload
 from onetrunk.runtime.config import OptimizerConfig
 
+MOMENTS = ("exp_avg", "exp_avg_sq")
 _TABLE_SIZE = 256
 
 
 def build_optimizer(network: Root, config: OptimizerConfig) -> torch.optim.Optimizer:
-    named = [(name, p) for name, p in network.named_parameters() if p.requires_grad]
-    in_head = set(network.head_parameters())
-    head = [(name, p) for name, p in named if p in in_head]
-    trunk = [(name, p) for name, p in named if p not in in_head]
-    groups: list[dict[str, Any]] = [
-        {"params": [(name, p) for name, p in trunk if p.ndim > 1]},
-        {"params": [(name, p) for name, p in trunk if p.ndim <= 1], "weight_decay": 0.0},
-        {"params": head, "weight_decay": 0.0, "lr_scale": config.value_head_lr_scale},
-    ]
-    groups = [group for group in groups if group["params"]]
-    options: Any = {"betas": config.betas, "eps": config.eps, "weight_decay": config.weight_decay}
+    groups, options = adamw_arguments(network, config, {p: p.shape for p in network.parameters()})
     if config.name == "adamw":
         return torch.optim.AdamW(groups, fused=True, **options)
     from bitsandbytes.optim.adamw import AdamW8bit
@@ -32,11 +23,28 @@ def build_optimizer(network: Root, config: OptimizerConfig) -> torch.optim.Optim
     return AdamW8bit(groups, **options)
 
 
+def adamw_arguments(
+    network: Root, config: OptimizerConfig, shapes: Mapping[nn.Parameter, torch.Size]
+) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """A weight that ZeRO-3 has sharded no longer has its shape."""
+    named = [(name, p) for name, p in network.named_parameters() if p.requires_grad]
+    in_head = set(network.head_parameters())
+    head = [(name, p) for name, p in named if p in in_head]
+    trunk = [(name, p) for name, p in named if p not in in_head]
+    groups: list[dict[str, Any]] = [
+        {"params": [(name, p) for name, p in trunk if len(shapes[p]) > 1]},
+        {"params": [(name, p) for name, p in trunk if len(shapes[p]) <= 1], "weight_decay": 0.0},
+        {"params": head, "weight_decay": 0.0, "lr_scale": config.value_head_lr_scale},
+    ]
+    options = {"betas": config.betas, "eps": config.eps, "weight_decay": config.weight_decay}
+    return [group for group in groups if group["params"]], options
+
+
 def named_state(optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
     """Under `weight/entry`, which holds however the weights are grouped or ordered."""
     return {
         f"{name}/{entry}": _as_own_tensor(value)
-        for name, weight in _named_weights(optimizer).items()
+        for name, weight in named_weights(optimizer).items()
         for entry, value in optimizer.state.get(weight, {}).items()
     }
 
@@ -45,7 +53,7 @@ def load_named_state(
     optimizer: torch.optim.Optimizer, stored: Mapping[str, Tensor], parked: bool
 ) -> None:
     optimizer.step()  # without gradients: bitsandbytes moves all state to the GPU in its first
-    weights = _named_weights(optimizer)
+    weights = named_weights(optimizer)
     for key, value in stored.items():
         name, _, entry = key.rpartition("/")
         weight = weights[name]
@@ -57,7 +65,7 @@ def load_named_state(
             offload.park(_state(optimizer, [weight]))
 
 
-def _named_weights(optimizer: torch.optim.Optimizer) -> dict[str, nn.Parameter]:
+def named_weights(optimizer: torch.optim.Optimizer) -> dict[str, nn.Parameter]:
     return {
         name: weight
         for group in optimizer.param_groups

@@ -22,6 +22,7 @@ _HEAD_COPIES, _ENTROPY_COPIES, _DRAW_COPIES, _SORT_COPIES = 3.25, 2, 7, 7
 _8BIT_STATE = 0.51  # two moments and their scales, as a share of the fp32 weights
 _UNFUSED_COPIES = 5  # of a weight, in the step of the 8-bit optimizer on a CPU
 _TENSORS_IN_FLIGHT = 2  # while loading
+_BUCKET_WEIGHTS = 50_000_000  # in one of DeepSpeed's messages
 _RETOKENISED = 1.25  # the most tokens that another tokenizer is expected to make of one
 
 
@@ -37,8 +38,27 @@ class Peaks:
         self._hardware = hardware
         self._learners = [job.model, *([job.critic] if job.critic else [])]
         self._trainable = sum(model.weights.trainable for model in self._learners)
+        # The number of processes over which each kind of tensor is spread.
+        processes, engine = hardware.processes, plan.engine
+        self._weight_ways = processes if plan.is_sharded else 1
+        self._gradient_ways = processes if plan.is_sharded or engine == "zero2" else 1
+        self._state_ways = processes if engine != "ddp" else 1
         self.parts = self._parts()
-        self._away = {part: self.parts.get(part, 0) for part in plan.offload if not hardware.is_cpu}
+        self._away = {} if hardware.is_cpu else {p: self._offloaded(p) for p in plan.offload}
+
+    @property
+    def bucket(self) -> int:
+        given = self._job.setup.deepspeed.get("zero_optimization", {}).get("reduce_bucket_size")
+        return 4 * int(given or min(_BUCKET_WEIGHTS, self._trainable // 4))
+
+    @property
+    def blocks(self) -> int:
+        """The gathered block that runs, and the next."""
+        return 2 * self._job.model.weights.largest_block
+
+    def is_offloaded(self, part: str) -> bool:
+        offload = self._plan.offload
+        return part in offload or ("weights" in offload and part in self._weights())
 
     def by_phase(self) -> dict[str, Peak]:
         job = self._job
@@ -59,32 +79,65 @@ class Peaks:
 
     def _parts(self) -> dict[str, int]:
         """What lasts from phase to phase."""
-        job, hardware = self._job, self._hardware
+        job, hardware, engine = self._job, self._hardware, self._plan.engine
+        runtime = _CPU_RUNTIME if hardware.is_cpu else GPU_RUNTIME
+        state = _8BIT_STATE if job.has_8bit_optimizer else 2
+        has_own_copy = engine in ("zero1", "zero2") or (
+            engine == "zero3" and "optimizer" in self._plan.offload
+        )
+        rewards, others = (
+            sum(r.footprint.weights.frozen for r in self._raters_here if r.can_move == moves)
+            for moves in (True, False)
+        )
+        parts = {
+            "libraries and data": hardware.in_use + runtime - job.loaded,
+            **{name: size // self._weight_ways for name, size in self._weights().items()},
+            "optimizer": round(self._trainable * (state + has_own_copy) / self._state_ways),
+            "gradients": self._gradients if engine in ("ddp", "zero3") else 0,
+            "rewards": rewards // self._weight_ways,
+            "other models": others,
+        }
+        return {name: size for name, size in parts.items() if size}
+
+    def _weights(self) -> dict[str, int]:
+        job = self._job
         is_twin = job.critic is job.model
         critic = job.critic.weights if job.critic else None
-        sharded = {
+        return {
             "frozen weights": job.model.weights.frozen,
             "trainable weights": job.model.weights.trainable,
             "critic": critic.trainable + critic.frozen * (not is_twin) if critic else 0,
             "reference": job.reference,
             "mask_policy": job.mask_policy,
-            "optimizer": round(self._trainable * (_8BIT_STATE if job.has_8bit_optimizer else 2)),
-            "rewards": sum(r.footprint.weights.frozen for r in self._raters_here if r.can_move),
-            "other models": sum(
-                r.footprint.weights.frozen for r in self._raters_here if not r.can_move
-            ),
         }
-        runtime = _CPU_RUNTIME if hardware.is_cpu else GPU_RUNTIME
-        parts = {"libraries and data": hardware.in_use + runtime - job.loaded}
-        parts |= {name: size // hardware.processes for name, size in sharded.items() if size}
-        if hardware.processes > 1:
-            weights = job.model.weights
-            parts["gathered weights"] = 2 * (weights.largest_block + weights.largest)
-        return parts
+
+    @property
+    def _gradients(self) -> int:
+        return self._trainable // self._gradient_ways
+
+    def _offloaded(self, part: Idle) -> int:
+        if part == "weights":
+            return sum(self.parts.get(name, 0) for name in self._weights())
+        return self.parts.get(part, 0)
+
+    def _gathered(self, *models: Footprint, twins: int = 0) -> int:
+        """Under sharding: all outside the blocks, the blocks in use, and a message's buffer."""
+        if not self._plan.is_sharded:
+            return 0
+        weights = [model.weights for model in models]
+        outside = sum(own.outside for own in weights) + twins * weights[0].outside_trainable
+        block = max(own.largest_block for own in weights)
+        return outside + max(3 * block, outside)
+
+    @property
+    def _network_gathered(self) -> int:
+        job = self._job
+        twins = bool(job.reference) + bool(job.mask_policy) + (job.critic is job.model)
+        return self._gathered(*dict.fromkeys(self._learners), twins=twins)
 
     @property
     def _raters_here(self) -> list[Rater]:
-        return [rater for rater in self._job.raters if rater.device == self._hardware.device]
+        return [rater for rater in self._job.raters if self._hardware.has(rater.device)]
 
     def _peak(self, work: float, host_work: int = 0) -> Peak:
         hardware, away = self._hardware, sum(self._away.values())
@@ -107,20 +160,33 @@ class Peaks:
         snapshots = self._visiting("reference") + self._visiting("mask_policy")
         state = self.parts.get("optimizer", 0) - self._visiting("optimizer")
         in_flight = _TENSORS_IN_FLIGHT * self._job.model.weights.largest
+        if self._plan.is_sharded:
+            models = [sum(self._weights().values())]
+            models += [r.footprint.weights.frozen for r in self._raters_here if r.can_move]
+            return self._peak(
+                self._network_gathered - state, self._on_first(max(models) + in_flight)
+            )
         return self._peak(snapshots - state + in_flight * (not self._hardware.is_cpu), in_flight)
+
+    def _on_first(self, size: int) -> int:
+        """Beside GPUs, the host's limit is a share of the machine, and the others leave theirs."""
+        return size if self._hardware.is_cpu else size // self._hardware.processes
 
     def _saving(self) -> Peak:
         weights = self._job.model.weights
         merged = weights.merged if self._job.saves_merged else 0
         is_whole = self._job.saves_merged or not weights.merged
-        copied = 0 if self._hardware.is_cpu else weights.trainable + weights.frozen * is_whole
-        return self._peak(0, merged + copied)
+        is_copied = self._plan.is_sharded or not self._hardware.is_cpu
+        copied = (weights.trainable + weights.frozen * is_whole) * is_copied
+        return self._peak(
+            2 * weights.largest * self._plan.is_sharded, self._on_first(merged + copied)
+        )
 
     def _held(self, sampling: Sampling) -> int:
         """What sampling leaves for the passes after it."""
         rows, extent, _ = sampling.texts
         frozen = self._generator.frozen_states(extent) * self._plan.cache_frozen
-        return self._share(rows) * (frozen + extent.response * sampling.set_bytes)
+        return self._share(rows) * frozen + rows * extent.response * sampling.set_bytes
 
     def _sampling(self, sampling: Sampling) -> float:
         model, plan, extent = self._generator, self._plan, sampling.texts.extent
@@ -133,12 +199,20 @@ class Peaks:
         copies = _DRAW_COPIES + _SORT_COPIES * sampling.sorts
         drawing = max(rows, fitting) * 4 * model.vocabulary * copies
         prefill = self._reading(model, Texts(ceil(rows), sampling.prompts._replace(response=1)))
-        extra = self._casts(model) + self._visiting("mask_policy") * sampling.masked
+        extra = self._visiting("mask_policy") * sampling.masked + self._network_gathered
+        extra += self._casts(model, all_blocks=plan.keep_gathered)
+        if plan.is_sharded and plan.keep_gathered:
+            weights = model.weights
+            extra += weights.frozen + weights.trainable - weights.outside
+            extra += self._job.mask_policy * sampling.masked
         return rows * lasting + max(drawing, prefill) + extra
 
     def _rating(self, texts: Texts) -> float:
         visiting = max((r.footprint.weights.frozen for r in self._raters_here), default=0)
         reading = max((self._rater_reading(rater, texts) for rater in self._raters_here), default=0)
+        if self._plan.is_sharded:
+            movers = [rater.footprint for rater in self._raters_here if rater.can_move]
+            return reading + max(map(self._gathered, movers), default=0)
         return reading + min(visiting, self._visiting("rewards"))
 
     def _rater_reading(self, rater: Rater, texts: Texts) -> float:
@@ -149,7 +223,9 @@ class Peaks:
 
     def _referring(self, texts: Texts) -> float:
         passes = (self._reading(model, texts) + self._casts(model) for model in self._learners)
-        return max(*passes, self._head(texts)) + self._visiting("reference")
+        return (
+            max(*passes, self._head(texts)) + self._visiting("reference") + self._network_gathered
+        )
 
     def _updating(self, batch: Texts) -> float:
         model, plan = self._job.model, self._plan
@@ -157,7 +233,7 @@ class Peaks:
         padded = _is_padded(batch, rows)
         costs = [own.learning(batch.extent, padded, plan.checkpointing) for own in self._learners]
         kept = rows * sum(cost.kept for cost in costs)
-        kept += sum(self._casts(own) for own in self._learners)
+        kept += sum(self._casts(own, all_blocks=not plan.checkpointing) for own in self._learners)
         # A weight's new gradient is whole before it is added to the sum.
         incoming = model.weights.largest_trainable
         head = self._head(batch, _ENTROPY_COPIES * self._job.entropy)
@@ -165,14 +241,25 @@ class Peaks:
             head += model.head_sum
         backward = rows * max(cost.backward for cost in costs) + model.weights.unpacked
         passing = max(kept + max(head, backward), self._reading(model, batch))
-        gradients = self._trainable / self._hardware.processes
+        gradients = 0 if "gradients" in self.parts else self._gradients
+        if plan.engine == "fsdp" and "weights" in self._away:
+            gradients = 0
         if rows == self._share(batch.rows) and batch.extent.shortest == batch.extent.longest:
             # In a single micro-batch, the gradients take the place of the activations.
             passing -= min(passing, gradients) / 2
-        return gradients + max(passing + incoming, self._stepping())
+        return gradients + max(passing + incoming + self._reducing(), self._stepping())
+
+    def _reducing(self) -> int:
+        """Gathered weights, and whole gradients on their way into shards."""
+        weights, engine = self._job.model.weights, self._plan.engine
+        whole = (2 * weights.outside_trainable + self.blocks) * self._plan.is_sharded
+        part = self._trainable // self._state_ways * (engine == "zero1")
+        return self._network_gathered + whole + part + 2 * self.bucket * engine.startswith("zero")
 
     def _stepping(self) -> float:
         largest, state = self._job.model.weights.largest_trainable, self._visiting("optimizer")
+        if self._plan.engine not in ("none", "ddp"):  # their optimizer runs where its state is
+            return self._trainable / self._state_ways * (self._plan.engine in ("zero1", "zero2"))
         if self._job.has_8bit_optimizer and self._hardware.is_cpu:
             return _UNFUSED_COPIES * largest
         return min(state, state / OPTIMIZER_PIECES + 2 * largest)
@@ -185,22 +272,26 @@ class Peaks:
                 work.append(self._referring(sampling.texts))
             peaks.append(self._held(sampling) + max(work))
         if (texts := job.held_out_texts) is not None:
-            peaks += [self._reading(job.model, texts) + self._casts(job.model), self._head(texts)]
+            reading = self._reading(job.model, texts) + self._casts(job.model)
+            peaks.append(max(reading, self._head(texts)) + self._network_gathered)
         return max(peaks)
 
     def _reading(self, model: Footprint, texts: Texts) -> float:
         rows = self._rows(texts, self._plan.micro_batch_tokens)
         return rows * model.reading(texts.extent, _is_padded(texts, rows)) + model.weights.unpacked
 
-    def _casts(self, model: Footprint) -> int:
-        """A GPU rounds the head's weights too."""
+    def _casts(self, model: Footprint, all_blocks: bool = False) -> int:
+        """A GPU rounds the head's weights too. Sharded, a block's are dropped with the block."""
+        casts = model.weights.casts
+        if self._plan.is_sharded and not all_blocks:
+            casts = min(casts, model.weights.largest_block // 2)
         is_rounded = model.numerics.is_mixed and not self._hardware.is_cpu
-        return model.weights.casts + model.trainable_head // 2 * is_rounded
+        return casts + model.trainable_head // 2 * is_rounded
 
     def _positions(self, texts: Texts) -> int:
         """The most response tokens in a micro-batch."""
         rows = max(self._plan.micro_batch_tokens // texts.extent.shortest, 1)
-        return min(rows, texts.rows) * texts.extent.response
+        return min(rows, self._share(texts.rows)) * texts.extent.response
 
     def _head(self, texts: Texts, more_copies: float = 0) -> float:
         if not isinstance(model := self._job.model, GeneratorFootprint):

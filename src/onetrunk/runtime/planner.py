@@ -4,15 +4,16 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from itertools import combinations, product
+from itertools import product
 from math import ceil, inf
 from typing import Any, NamedTuple
 
 from onetrunk.model.generator_footprint import GeneratorFootprint
-from onetrunk.runtime.config import Idle, MemoryConfig
+from onetrunk.runtime.config import EngineKind, Idle, MemoryConfig
 from onetrunk.runtime.hardware import Hardware
 from onetrunk.runtime.job import Job, Plan
 from onetrunk.runtime.peaks import Peak, Peaks
+from onetrunk.runtime.setup import SHARDING
 
 # What each saving adds to a step's time, as a share. Only their order has to be right.
 _CHECKPOINTING, _FROZEN_AGAIN = 0.25, 0.5
@@ -21,7 +22,10 @@ _OFFLOADING: dict[Idle, float] = {
     "mask_policy": 0.02,
     "reference": 0.02,
     "optimizer": 0.15,  # it travels both ways, in every optimizer step
+    "weights": 0.6,
 }
+_ENGINES: dict[EngineKind, float] = {"zero1": 0.02, "zero2": 0.05, "fsdp": 0.15, "zero3": 0.2}
+_GATHERING_EACH_TOKEN = 3.0
 # And what pieces of the useful size still add. It doubles as they halve.
 _MICRO_BATCHES, _HEAD_CHUNKS, _SAMPLING_BATCHES = 0.05, 0.02, 0.05
 
@@ -61,7 +65,9 @@ class Forecast:
             "sampling_tokens": job.samplings,
             "head_tokens": isinstance(job.model, GeneratorFootprint),
             "cache_frozen": job.has_frozen_work,
-            "offload": not self.hardware.is_cpu,
+            "offload": not self.hardware.is_cpu or self.plan.offload,
+            "keep_gathered": self.plan.is_sharded and job.samplings,
+            "engine": False,
         }
         return {key: v for key, v in asdict(self.plan).items() if matters.get(key, True)}
 
@@ -112,18 +118,20 @@ class Planner:
         return best
 
     def leanest(self) -> Forecast:
-        last = {key: values[-1] for key, values in self._options().items()}
-        # Checkpointing saves nothing where a single block trains.
-        plans = [Plan(**last | {"checkpointing": on}) for on in self._options()["checkpointing"]]
+        plans = [
+            Plan(**{key: values[-1] for key, values in options.items()} | {"checkpointing": on})
+            for options in map(self._options, self._job.setup.engines)
+            for on in options["checkpointing"]  # it saves nothing where a single block trains
+        ]
         return min(map(self._forecast, plans), key=lambda forecast: forecast.in_use_bytes)
 
     def _forecast(self, plan: Plan) -> Forecast:
         return Forecast(self._job, plan, self._hardware)
 
-    def _options(self) -> dict[str, Sequence[Any]]:
+    def _options(self, engine: EngineKind) -> dict[str, Sequence[Any]]:
         """For each key, from the fastest to the leanest. Sampling is widened afterwards."""
         job, useful = self._job, self._useful
-        idle = [] if self._hardware.is_cpu else job.idle
+        offloads = job.setup.offload_choices(engine, job.idle)
         longest = min(job.longest, useful.micro_batch_tokens)
         options: dict[str, Sequence[Any]] = {
             "sampling_tokens": [self._sampling_tokens(1)],
@@ -134,32 +142,39 @@ class Planner:
             "head_tokens": _descending(useful.head_tokens, LEAST_HEAD_TOKENS, 1 / 2),
             "cache_frozen": [True, False] if job.has_frozen_work else [False],
             "checkpointing": [False, True] if job.batch else [False],
-            "offload": [some for n in range(len(idle) + 1) for some in combinations(idle, n)],
+            "offload": offloads[:1] if self._hardware.is_cpu else offloads,
+            "keep_gathered": [True, False] if engine in SHARDING and job.samplings else [False],
+            "engine": [engine],
         }
         given = self._given | {"offload": tuple(self._given.get("offload", ()))}
         return {key: [given[key]] if key in self._given else v for key, v in options.items()}
 
     def _candidates(self) -> Iterator[Plan]:
-        options = self._options()
-        for values in product(*options.values()):
-            yield Plan(**dict(zip(options, values, strict=True)))
+        for options in map(self._options, self._job.setup.engines):
+            for values in product(*options.values()):
+                yield Plan(**dict(zip(options, values, strict=True)))
 
     def _cost(self, plan: Plan) -> float:
         useful, batch = self._useful, self._job.batch
-        whole = batch.rows * batch.extent.longest if batch else inf
+        share = ceil(batch.rows / self._hardware.processes) if batch else 0
+        whole = share * batch.extent.longest if batch else inf
+        gathers = plan.is_sharded and not plan.keep_gathered and bool(self._job.samplings)
         return (
             _MICRO_BATCHES * useful.micro_batch_tokens / min(plan.micro_batch_tokens, whole)
             + _HEAD_CHUNKS * useful.head_tokens / plan.head_tokens
             + _CHECKPOINTING * plan.checkpointing
             + _FROZEN_AGAIN * (self._job.has_frozen_work and not plan.cache_frozen)
             + sum(_OFFLOADING[part] for part in plan.offload)
+            + _ENGINES.get(plan.engine, 0)
+            + _GATHERING_EACH_TOKEN * gathers * (1 if self._job.rollouts else 1 / 20)
         )
 
     def _with_sampling(self, plan: Plan) -> tuple[Plan, float]:
         """The useful number of rows if that fits, and more where another phase needs the room."""
         if not self._job.samplings or "sampling_tokens" in self._given:
             return plan, 0
-        counts = [sampling.texts.rows for sampling in self._job.samplings]
+        processes = self._hardware.processes
+        counts = [ceil(sampling.texts.rows / processes) for sampling in self._job.samplings]
         useful = min(self._useful.sampling_rows, counts[0])
         paid_for = self._forecast(plan).in_use_bytes
 

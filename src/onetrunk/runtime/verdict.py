@@ -52,6 +52,7 @@ class Verdict:
             "host_limit_bytes": hardware.limit if hardware.is_cpu else hardware.host_limit,
             "device": str(hardware.device),
             "processes": hardware.processes,
+            "engine": forecast.plan.engine,
             "precision": forecast.job.model.numerics.precision,
             "settings": forecast.settings,
             "parts": forecast.peaks.parts,

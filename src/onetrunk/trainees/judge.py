@@ -1,6 +1,6 @@
 """A reward model that is being trained."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 from transformers import AutoModelForSequenceClassification
 
+from onetrunk import ranks
 from onetrunk.data.config import TextFormat
 from onetrunk.data.judged import PairEncoder
 from onetrunk.model.centring import centred_weights, using
@@ -16,10 +17,12 @@ from onetrunk.model.classifier import Classifying, readable_length
 from onetrunk.model.config import ModelConfig
 from onetrunk.model.footprint import ReaderFootprint
 from onetrunk.model.reward_model import BackboneSource, RewardModel
+from onetrunk.model.weights import Held
 from onetrunk.ops.precision import Numerics
+from onetrunk.ranks.dealing import shares_of, stacked
 from onetrunk.runtime.budget import Budget
 from onetrunk.runtime.config import OptimizerConfig
-from onetrunk.runtime.engine import Engine
+from onetrunk.runtime.engines.starting import Loaded
 from onetrunk.types import PerSequence, Text
 
 
@@ -44,34 +47,57 @@ class Judge:
     ) -> None:
         job = budget.forecast.job
         self.numerics = job.model.numerics
-        self._reward_model = RewardModel(source, self.numerics, trains=job.batch is not None)
+        build = partial(RewardModel, source, trains=job.batch is not None)
+        self._loaded = Loaded(build, self.numerics, budget.plan.is_sharded, source.is_given)
+        self._reward_model = self._loaded.built
         self.network = self._reward_model.network
-        self.engine = Engine(self.network, optimizer, self.numerics, budget)
+        self.engine = self._loaded.engine(optimizer, budget)
         self.budget = budget
         self.model: Any = self._reward_model.model
         self.tokenizer = source.tokenizer
         self.fast_paths: dict[str, bool] = {}
 
     def scores(self, texts: Sequence[Text]) -> PerSequence:
-        return self._outputs(texts)[:, 0]
+        """Of one micro-batch, with gradients."""
+        ids, tokens = [text.prompt for text in texts], self.budget.plan.micro_batch_tokens
+        calls = len(self.network.batches(ids, tokens))
+        if self.budget.plan.is_sharded:
+            calls = max(ranks.gathered_numbers(calls))
+        return self.engine.forward(Classifying(ids, tokens, calls))[:, 0]
+
+    def outputs(self, texts: Sequence[Text]) -> Tensor:
+        """Of any number of texts, which the processes divide."""
+
+        def of(rows: list[int]) -> Tensor:
+            ids = [texts[row].prompt for row in rows]
+            return self.engine.forward(Classifying(ids, self.budget.plan.micro_batch_tokens))
+
+        parts = self.engine.residence.read(
+            shares_of([text.length for text in texts]),
+            lambda rows: self.budget.attempt("scoring", partial(of, rows)),
+        )
+        return stacked(parts)
 
     def centring(self, texts: Sequence[Text]) -> dict[str, Tensor]:
         """The output weights under which these texts average 0."""
-        score = partial(self.budget.attempt, "scoring", partial(self._outputs, texts))
-        return centred_weights(self._reward_model.output, score)
+        output = self._reward_model.output
+        return centred_weights(output, self._output_weights(), partial(self.outputs, texts))
 
     @contextmanager
     def centred(self, centring: dict[str, Tensor]) -> Iterator[None]:
-        with using(self._reward_model.output, centring):
+        with using(self._output_weights(), centring):
             yield
 
     def save(self, folder: Path) -> None:
-        self._reward_model.save(folder)
+        self._with_whole(lambda model: model.save(folder))
 
     def save_skeleton(self, folder: Path) -> None:
         """What the trained weights can be loaded into, so without their adapters merged."""
-        self._reward_model.save(folder, merge=False)
+        self._with_whole(lambda model: model.save(folder, merge=False))
 
-    def _outputs(self, texts: Sequence[Text]) -> Tensor:
-        ids = [text.prompt for text in texts]
-        return self.engine.forward(Classifying(ids, self.budget.plan.micro_batch_tokens))
+    def _with_whole(self, use: Callable[[RewardModel], None]) -> None:
+        self._loaded.on_first(self.engine.residence.weights(), use)
+
+    def _output_weights(self) -> dict[str, Held]:
+        named = self._reward_model.output.named_parameters()
+        return {name: self.engine.residence.held(weight) for name, weight in named}

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from torch import nn
 
+from onetrunk import ranks
 from onetrunk.decode.beams import BeamSearch
 from onetrunk.decode.config import GenerationConfig, MaskConfig
 from onetrunk.decode.restrictions import Restrictions
@@ -20,12 +23,25 @@ from onetrunk.model.root import Forward
 from onetrunk.model.trunk import Needs, Trunk
 from onetrunk.model.twin import refresh
 from onetrunk.ops.batching import coordinates, token_batches
-from onetrunk.runtime.budget import Budget
+from onetrunk.ops.estimates import masked
+from onetrunk.ranks.dealing import in_order, shares_of, stacked
+from onetrunk.runtime.budget import Budget, Work
 from onetrunk.runtime.config import OptimizerConfig
-from onetrunk.runtime.engine import Engine
+from onetrunk.runtime.engines.starting import Loaded
 from onetrunk.runtime.job import Sampling, Texts
 from onetrunk.runtime.offload import Parked, own_weights
-from onetrunk.types import Extent, Ids, Mask, PerToken, Prompt, Rollouts, Sequences, Text
+from onetrunk.trainees.joining import brought_here, has_states, joined, light
+from onetrunk.types import (
+    Extent,
+    FrozenStates,
+    Ids,
+    Mask,
+    PerToken,
+    Prompt,
+    Rollouts,
+    Sequences,
+    Text,
+)
 
 Result = TypeVar("Result")
 
@@ -56,15 +72,20 @@ def sampling_of(
 
 
 class Policy:
+    """Several processes divide each job among them, and each gets the whole result."""
+
     def __init__(
         self, source: GeneratorSource, needs: Needs, optimizer: OptimizerConfig, budget: Budget
     ) -> None:
         self.numerics = budget.forecast.job.model.numerics
         self.device = self.numerics.device
         self._source = source
-        self._trunk = Trunk(source, needs, self.numerics)
+        self._loaded = Loaded(
+            partial(Trunk, source, needs), self.numerics, budget.plan.is_sharded, source.is_given
+        )
+        self._trunk = self._loaded.built
         self.network = network = self._trunk.network
-        self.engine = Engine(network, optimizer, self.numerics, budget)
+        self.engine = self._loaded.engine(optimizer, budget)
         self.budget = budget
         self.model: Any = self._trunk.model
         self.tokenizer = source.tokenizer
@@ -99,22 +120,32 @@ class Policy:
         generation: GenerationConfig,
         mask: MaskConfig | None = None,
     ) -> Rollouts:
-        def work() -> Rollouts:
-            sampler = Sampler(*self._decoder_parts(generation, mask), self.device)
-            return sampler(prompts, keys, self.budget.plan.cache_frozen)
+        frozen: dict[int, FrozenStates] = {}
 
-        return self._decode(work, mask)
+        def work(rows: list[int]) -> Rollouts:
+            sampler = Sampler(*self._decoder_parts(generation, mask), self.device)
+            own = [prompts[row] for row in rows], [keys[row] for row in rows]
+            rollouts = sampler(*own, self.budget.plan.cache_frozen)
+            frozen.update(zip(rows, rollouts.sequences.frozen or (), strict=True))
+            return light(rollouts)
+
+        parts = self._decode([prompt.ids for prompt in prompts], generation, mask, work)
+        # A process that ran out of memory may have dropped its states. Then all do without.
+        is_kept = all(ranks.gathered_numbers(not frozen or has_states(list(frozen.values()))))
+        return joined(prompts, parts, frozen if is_kept else None)
 
     def search(
         self, prompts: Sequence[Ids], generation: GenerationConfig, mask: MaskConfig | None = None
     ) -> list[Ids]:
-        return self._decode(
-            lambda: BeamSearch(*self._decoder_parts(generation, mask))(prompts), mask
-        )
+        def work(rows: list[int]) -> list[Ids]:
+            search = BeamSearch(*self._decoder_parts(generation, mask))
+            return search([prompts[row] for row in rows])
+
+        return in_order(self._decode(prompts, generation, mask, work))
 
     def refresh_mask_policy(self) -> None:
         assert self.network.mask_policy is not None
-        refresh(self.network.mask_policy, self.network.policy)
+        refresh(self.network.mask_policy, self.network.policy, self.engine.residence.held)
 
     def logprobs(self, texts: Sequence[Text]) -> tuple[PerToken, Mask]:
         """Of one micro-batch of given responses."""
@@ -125,6 +156,19 @@ class Policy:
         mask[coordinates(sequences.slots, self.device)] = True
         work = Scoring(sequences, 1.0, self.budget.plan.head_tokens)
         return self.engine.forward(work).logprobs, mask
+
+    def nats(self, texts: Sequence[Text]) -> list[float]:
+        """The loss of each given response."""
+
+        def work(rows: list[int]) -> list[float]:
+            found, lengths = [], [texts[row].length for row in rows]
+            for batch in token_batches(lengths, self.budget.plan.micro_batch_tokens):
+                logprobs, mask = self.logprobs([texts[rows[at]] for at in batch])
+                found.append((batch, (-masked(logprobs, mask).sum(-1)).tolist()))
+            return in_order(found)
+
+        shares = shares_of([text.length for text in texts])
+        return in_order(self._read("scoring", shares, work))
 
     def reference_logprobs(self, sequences: Sequences, temperature: float) -> PerToken:
         def of(part: Sequences) -> PerToken:
@@ -138,11 +182,15 @@ class Policy:
         return self._in_micro_batches(lambda part: self.engine.forward(Values(part)), sequences)
 
     def save(self, folder: Path) -> None:
-        self._trunk.save(folder)
+        self._with_whole(lambda trunk: trunk.save(folder))
 
     def save_skeleton(self, folder: Path) -> None:
         """What the trained weights can be loaded into."""
-        self._trunk.save(folder, critic={})
+        self._with_whole(lambda trunk: trunk.save(folder, critic={}))
+
+    def _with_whole(self, use: Callable[[Trunk], None]) -> None:
+        weights = self.engine.residence.weights()
+        self._loaded.on_first({n: w for n, w in weights.items() if self._trunk.saves(n)}, use)
 
     def _decoder_parts(
         self, generation: GenerationConfig, mask: MaskConfig | None
@@ -158,28 +206,51 @@ class Policy:
         sizes = plan.sampling_tokens, plan.micro_batch_tokens
         return self.engine.forward, generation, reader, restrictions, *sizes
 
-    def _decode(self, work: Callable[[], Result], mask: MaskConfig | None) -> Result:
-        def whole() -> Result:
+    def _decode(
+        self,
+        prompts: Sequence[Ids],
+        generation: GenerationConfig,
+        mask: MaskConfig | None,
+        work: Callable[[list[int]], Result],
+    ) -> list[tuple[list[int], Result]]:
+        def whole(rows: list[int]) -> Result:
             with (
                 self._mask_policy.visiting() if mask else nullcontext(),
                 keeping_casts(self.numerics),
             ):
-                return work()
+                return work(rows)
 
-        return self.budget.attempt("sampling", whole)
+        models = [self.network.policy, self.network.mask_policy if mask else None]
+        keep = [model for model in models if model and self.budget.plan.keep_gathered]
+        shares = shares_of([len(prompt) + generation.max_new_tokens for prompt in prompts])
+        return self._read("sampling", shares, whole, keep)
 
-    @torch.no_grad()
     def _in_micro_batches(
         self,
         of: Callable[[Sequences], PerToken],
         sequences: Sequences,
         within: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> PerToken:
-        def whole() -> PerToken:
-            result = torch.zeros(sequences.mask.shape, device=self.device)
+        shares = shares_of(sequences.lengths, sequences.homes)
+        sequences = brought_here(sequences, shares)
+
+        def whole(share: list[int]) -> PerToken:
+            own = sequences.select(share)
+            result = torch.zeros(own.mask.shape, device=self.device)
             with within():
-                for rows in token_batches(sequences.lengths, self.budget.plan.micro_batch_tokens):
-                    result[rows] = of(sequences.select(rows))
+                for rows in token_batches(own.lengths, self.budget.plan.micro_batch_tokens):
+                    result[rows] = of(own.select(rows))
             return result
 
-        return self.budget.attempt("scoring", whole)
+        return stacked(self._read("scoring", shares, whole))
+
+    def _read(
+        self,
+        kind: Work,
+        shares: list[list[int]],
+        work: Callable[[list[int]], Result],
+        keep: Sequence[nn.Module] = (),
+    ) -> list[tuple[list[int], Result]]:
+        return self.engine.residence.read(
+            shares, lambda rows: self.budget.attempt(kind, partial(work, rows)), keep
+        )

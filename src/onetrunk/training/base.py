@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 from transformers import set_seed
 
+from onetrunk import ranks
 from onetrunk.config.schema import Config
 from onetrunk.data.stored_format import StoredFormat
 from onetrunk.errors import TrainingError, require_package
@@ -21,7 +21,7 @@ from onetrunk.evaluation.held_out import spread_over
 from onetrunk.evaluation.result import Evaluation, Sample
 from onetrunk.model.config import ModelConfig
 from onetrunk.model.source import ModelSource
-from onetrunk.model.weights import load_weights_into, unstored_weights
+from onetrunk.model.weights import Held, load_weights_into, unstored_weights
 from onetrunk.ops.randomness import Stream, seeded_globals
 from onetrunk.rewards.classifier import ClassifierReward
 from onetrunk.rewards.metric import MetricReward
@@ -106,19 +106,22 @@ class Training(ABC):
 
     def require_progress(self) -> None:
         if self.is_stuck:
-            raise TrainingError(
-                f"The gradient was not finite in {self.non_finite_steps} steps in a row, up to "
-                f"step {self.step}. Start a new run with a lower optimizer.lr, smaller rewards "
-                "or another precision; `onetrunk export --checkpoint STEP` gives an earlier model "
-                "to start from. If a few rows are the cause, resume with a higher "
-                "run.max_non_finite_steps."
-            )
+            ranks.by_first(self._give_up)
+
+    def _give_up(self) -> None:
+        raise TrainingError(
+            f"The gradient was not finite in {self.non_finite_steps} steps in a row, up to "
+            f"step {self.step}. Start a new run with a lower optimizer.lr, smaller rewards "
+            "or another precision; `onetrunk export --checkpoint STEP` gives an earlier model "
+            "to start from. If a few rows are the cause, resume with a higher "
+            "run.max_non_finite_steps."
+        )
 
     def state(self) -> State:
         """All that changes in training. The schedule, the data's order and every draw follow from
         the step."""
         engine = self.trainee.engine.state_dict()
-        tensors = {"weights": self._unstored_weights(), "optimizer": engine.pop("optimizer")}
+        tensors = {"weights": self.unstored_weights(), "optimizer": engine.pop("optimizer")}
         values = {
             "step": self.step,
             "non_finite_steps": self.non_finite_steps,
@@ -131,7 +134,7 @@ class Training(ABC):
     def restore(self, state: State) -> None:
         values, tensors = state
         with self.trainee.budget.unsplittable("while loading the checkpoint"):
-            load_weights_into(self._unstored_weights(), tensors["weights"])
+            load_weights_into(self.unstored_weights(), tensors["weights"])
             optimizer = tensors.get("optimizer", {})  # there is none before the first update
             self.trainee.engine.load_state_dict(values["engine"] | {"optimizer": optimizer})
         self._load_method_state(values["method"])
@@ -145,7 +148,7 @@ class Training(ABC):
 
     def save_shared(self, folder: Path) -> None:
         """What exporting any of the run's checkpoints needs beside its weights."""
-        self.trainee.tokenizer.save_pretrained(folder)
+        ranks.by_first(lambda: self.trainee.tokenizer.save_pretrained(folder))
         if not isinstance(self.config.model.name, str):
             with self.trainee.budget.unsplittable("while saving"):
                 self.trainee.save_skeleton(folder / "model")
@@ -171,8 +174,8 @@ class Training(ABC):
                 "gradient was not finite."
             )
 
-    def _unstored_weights(self) -> Mapping[str, Tensor]:
-        return unstored_weights(self.trainee.network, self.config.model)
+    def unstored_weights(self) -> Mapping[str, Held]:
+        return unstored_weights(self.trainee.engine.residence.weights(), self.config.model)
 
     def _method_state(self) -> dict[str, Any]:
         return {}

@@ -6,11 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from onetrunk.config.schema import Config
+from onetrunk.launchers.squaring import obstacles
 from onetrunk.model.config import LoraConfig
 from onetrunk.runtime.config import MemoryConfig
 from onetrunk.runtime.hardware import Hardware, hardware_for
 from onetrunk.runtime.job import Job, Plan
 from onetrunk.runtime.planner import Forecast, Planner
+from onetrunk.runtime.setup import Setup
 from onetrunk.runtime.verdict import Verdict
 from onetrunk.training.base import Training
 
@@ -32,13 +34,19 @@ _PROCESS_COUNTS = (2, 4, 8, 16, 32, 64)
 
 
 def fitted(
-    training: Training, processes: int = 1, imagined: bool = False, earlier: Plan | None = None
+    training: Training,
+    setup: Setup,
+    processes: int,
+    imagined: bool = False,
+    earlier: Plan | None = None,
 ) -> Verdict:
     """An `earlier` plan stays while it fits, since another would round differently."""
     config = training.config
-    job = training.job(config)  # first, so that the libraries that it imports count as in use
-    hardware = hardware_for(config.memory, training.device, processes, imagined)
-    if earlier is not None and (forecast := Forecast(job, earlier, hardware)).fits:
+    # The job comes first, so that the libraries that it imports count as in use.
+    job = replace(training.job(config), setup=setup)
+    hardware = hardware_for(config.memory, training.device, processes, imagined).least_of_all()
+    is_allowed = earlier and setup.allows(earlier.engine, earlier.offload)
+    if earlier and is_allowed and (forecast := Forecast(job, earlier, hardware)).fits:
         return Verdict(forecast)
     forecast = Planner(job, config.memory, hardware).best()
     if forecast.fits:
@@ -58,15 +66,19 @@ def _alternatives(
         yield " ".join(f"--memory.{key} auto" for key in by_hand), leanest(job)
     for flags, changed in _other_experiments(config, job):
         with suppress(ValueError):  # the model, or peft, does not allow it
-            yield flags, leanest(training.job(changed))
+            engines = tuple(e for e in job.setup.engines if not any(obstacles(changed, e, {})))
+            if engines:
+                setup = replace(job.setup, engines=engines)
+                yield flags, leanest(replace(training.job(changed), setup=setup))
     if job.critic:
         yield "--method.critic shared", leanest(replace(job, critic=None))
-    if not hardware.is_cpu:
-        counts = [count for count in _PROCESS_COUNTS if count > hardware.processes]
+    if not hardware.is_cpu and not any(obstacles(config, "fsdp", {})):
+        job = replace(job, setup=Setup(("fsdp",)))
+        counts = [count for count in _PROCESS_COUNTS if count >= hardware.processes]
         for count in counts:
             forecast = leanest(job, replace(hardware, processes=count))
             if forecast.fits or count == counts[-1]:
-                yield f"{count} devices, sharded (onetrunk trains on one so far)", forecast
+                yield f"--distributed.processes {count} --distributed.engine fsdp", forecast
                 break
 
 

@@ -3,16 +3,17 @@
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from statistics import fmean
 
 import torch
 
+from onetrunk import ranks
 from onetrunk.methods.base import Experience, OnlineMethod, Targets
 from onetrunk.model.passes import Scoring
-from onetrunk.ops.batching import token_batches
 from onetrunk.ops.estimates import masked, sequence_kl
+from onetrunk.trainees.joining import brought_here
 from onetrunk.trainees.policy import Policy
 from onetrunk.training.gradient import Gradient
 from onetrunk.types import Metrics, Rollouts, Scores, Sequences
@@ -33,14 +34,17 @@ class Learner:
         self._warned_of_gap = False
 
     @torch.no_grad()
-    def experience(self, rollouts: Rollouts, scores: Scores) -> Experience:
-        """Adds what sampling could not give: reference log-probs and a separate critic's values."""
+    def experience(self, rollouts: Rollouts, scores: Callable[[], Scores]) -> Experience:
+        """Adds what sampling could not give: reference log-probs and a separate critic's values.
+
+        The scores are asked for last, since they may be on their way from another device.
+        """
         sequences, values = rollouts.sequences, rollouts.values
         reference = self._policy.reference_logprobs(sequences, self._temperature)
         if values is None:
             values = self._policy.values(sequences)
         kl = sequence_kl(rollouts, reference).mean().item()
-        return Experience(rollouts, scores, reference, values, kl)
+        return Experience(rollouts, scores(), reference, values, kl)
 
     def learn(self, experience: Experience, batches: Iterable[list[int]], lr: float) -> Metrics:
         """Takes an optimizer step on each batch. The metrics are means over the batches."""
@@ -73,20 +77,20 @@ class Learner:
     @torch.enable_grad()
     def _accumulate(self, rollouts: Rollouts, targets: Targets, batch: list[int]) -> Metrics:
         """The gradient of one optimizer batch, gathered over micro-batches of similar length."""
-        gradient = Gradient(self._engine, self._method.divisor(rollouts.mask[batch]))
-        lengths = rollouts.sequences.lengths
+        whole = rollouts.sequences.select(batch)
+        divisor, tokens = self._method.divisor(whole.mask), self._budget.plan.micro_batch_tokens
+        gradient = Gradient(self._engine, divisor, whole.lengths, tokens, whole.homes)
+        whole = brought_here(whole, gradient.shares)
         gaps = []
-        for part in token_batches(
-            [lengths[row] for row in batch], self._budget.plan.micro_batch_tokens
-        ):
-            rows = [batch[at] for at in part]
-            sequences = rollouts.sequences.select(rows)
+        for part in gradient.micro_batches():
+            rows, sequences = [batch[at] for at in part], whole.select(part)
             outputs = self._engine.forward(self._scoring(sequences))
             selected = {name: target[rows] for name, target in targets.items()}
             gradient.add(self._method.loss(outputs, selected, sequences.mask))
             gap = outputs.logprobs.detach() - rollouts.logprobs[rows]
             gaps.append(masked(gap, sequences.mask).abs().max())
-        return gradient.means() | {"sampler_gap": torch.stack(gaps).max().item()}
+        largest = torch.tensor(ranks.gathered(torch.stack(gaps).max().item())).max().item()
+        return gradient.means() | {"sampler_gap": largest}
 
     def _check_gap(self, gap: float) -> None:
         if (

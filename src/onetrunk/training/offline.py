@@ -7,7 +7,6 @@ import torch
 from onetrunk.data.order import rows_for_step
 from onetrunk.data.store import TokenTable
 from onetrunk.methods.base import OfflineMethod
-from onetrunk.ops.batching import token_batches
 from onetrunk.runtime.job import Texts
 from onetrunk.training.base import Step, Training
 from onetrunk.training.gradient import Gradient
@@ -47,8 +46,9 @@ class OfflineTraining(Training):
     @torch.enable_grad()
     def _accumulate(self, batch: list[Example]) -> Metrics:
         pieces = self._method.pieces(batch)
-        gradient = Gradient(self.trainee.engine, self._method.divisor(batch))
         sizes = [len(piece) * max(text.length for text in piece) for piece in pieces]
-        for part in token_batches(sizes, self.trainee.budget.plan.micro_batch_tokens):
+        tokens = self.trainee.budget.plan.micro_batch_tokens
+        gradient = Gradient(self.trainee.engine, self._method.divisor(batch), sizes, tokens)
+        for part in gradient.micro_batches():
             gradient.add(self._method.terms(self.trainee, [pieces[at] for at in part]))
         return gradient.means()

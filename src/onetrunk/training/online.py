@@ -1,10 +1,11 @@
 """Learning from the policy's own samples."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 
+from onetrunk import ranks
 from onetrunk.config.schema import Config
 from onetrunk.data.examples import tokenised
 from onetrunk.data.order import optimizer_batches, prompts_for_step
@@ -13,6 +14,7 @@ from onetrunk.evaluation.best import Best
 from onetrunk.evaluation.panel import Panel
 from onetrunk.evaluation.policies import PolicyEvaluator
 from onetrunk.evaluation.result import Evaluation
+from onetrunk.methods.base import Experience
 from onetrunk.methods.ppo import ProximalConfig
 from onetrunk.model.config import ModelConfig
 from onetrunk.model.critic import RewardCritic
@@ -112,10 +114,10 @@ class OnlineTraining(Training):
 
     def advance(self) -> Step:
         rollouts = self.generate(None)
-        scores = self.score(rollouts)
-        metrics = self.update(rollouts, scores)
+        experience = self._learner.experience(rollouts, self._scoring(rollouts))
+        metrics = self._learn(experience)
         tokens = sum(map(len, rollouts.completion_ids))
-        return Step(metrics, tokens, readable(rollouts, scores)[:_SAMPLES_A_STEP])
+        return Step(metrics, tokens, readable(rollouts, experience.scores)[:_SAMPLES_A_STEP])
 
     def generate(self, given: Iterable[Any] | None) -> Rollouts:
         method, seed, step = self._method, self.config.run.seed, self.step + 1
@@ -132,16 +134,22 @@ class OnlineTraining(Training):
         return self.trainee.sample(repeated, keys, self.config.generation, self._mask)
 
     def score(self, rollouts: Rollouts) -> Scores:
-        limit = self.config.generation.max_new_tokens
-        samples = Samples(rollouts.rows, rollouts.completions, rollouts.completion_ids, limit)
-        with seeded_globals(self.config.run.seed, Stream.USER_REWARDS, self.step + 1):
-            return self._scorer(samples)
+        return self._scoring(rollouts)()
 
     def update(self, rollouts: Rollouts, scores: Scores) -> Metrics:
+        scores = ranks.by_first(lambda: scores)  # the user's own could differ between processes
+        return self._learn(self._learner.experience(rollouts, lambda: scores))
+
+    def _scoring(self, rollouts: Rollouts) -> Callable[[], Scores]:
+        limit = self.config.generation.max_new_tokens
+        samples = Samples(rollouts.rows, rollouts.completions, rollouts.completion_ids, limit)
+        finish = self._scorer.start(samples)
+        return seeded_globals(self.config.run.seed, Stream.USER_REWARDS, self.step + 1)(finish)
+
+    def _learn(self, experience: Experience) -> Metrics:
         method, step, lr = self._method, self.step + 1, self.next_lr()
-        experience = self._learner.experience(rollouts, scores)
         batches = optimizer_batches(
-            len(rollouts.rows),
+            len(experience.rollouts.rows),
             method.samples_per_prompt,
             method.batch_size,
             method.update_epochs,

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from onetrunk import ranks
 from onetrunk.config.schema import Config
 from onetrunk.data.examples import tokenised
 from onetrunk.evaluation.best import Best
@@ -60,7 +61,7 @@ class RewardTraining(OfflineTraining):
 
     def save_shared(self, folder: Path) -> None:
         super().save_shared(folder)
-        write_zero_point(folder, self._zero_point)
+        ranks.by_first(lambda: write_zero_point(folder, self._zero_point))
 
     def _centred(self) -> AbstractContextManager[None]:
         """Training itself stays uncentred, so that evaluating and saving do not change it."""

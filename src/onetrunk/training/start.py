@@ -3,6 +3,7 @@
 import torch
 
 from onetrunk.config.schema import Config
+from onetrunk.launchers.squaring import squared
 from onetrunk.methods.reward import RewardModellingConfig
 from onetrunk.methods.sft import SFTConfig
 from onetrunk.runtime.hardware import default_device, device_named
@@ -25,7 +26,8 @@ def prepared(config: Config, device: torch.device) -> Training:
             return OnlineTraining(config, method, device)
 
 
-def plan_training(config: Config, device: str | None, processes: int) -> Verdict:
-    return fitted(
-        prepared(config, device_named(device, default_device())), processes, imagined=True
-    )
+def plan_training(config: Config, device: str | None, processes: int | None = None) -> Verdict:
+    processes = processes or config.distributed.processes
+    config, setup = squared(config, processes)
+    training = prepared(config, device_named(device, default_device()))
+    return fitted(training, setup, processes, imagined=True)

@@ -69,7 +69,7 @@ def _policy(settings: ModelConfig, critic_from: str, checkpoint: Checkpoint, tar
     settings = settings.model_copy(update={"quantization": None})
     trunk = Trunk(GeneratorSource(settings), Needs(), settings.numerics(torch.device("cpu")))
     stored = checkpoint.state.tensors["weights"]
-    load_weights_into(unstored_weights(trunk.network, settings), stored)
+    load_weights_into(unstored_weights(dict(trunk.network.named_parameters()), settings), stored)
     critic = {name: stored[name] for name in stored if name.startswith(CRITIC_PARTS)}
     trunk.save(target, critic, critic_from)
 
@@ -80,9 +80,11 @@ def _reward_model(
 ) -> None:
     model = RewardModel(BackboneSource(settings), settings.numerics(default_device()), trains=True)
     values, tensors = checkpoint.state
-    load_weights_into(unstored_weights(model.network, settings), tensors["weights"])
+    weights = dict(model.network.named_parameters())
+    load_weights_into(unstored_weights(weights, settings), tensors["weights"])
     texts = read_zero_point(shared)
     work = Classifying(texts, values["plan"]["settings"]["micro_batch_tokens"])
-    centring = centred_weights(model.output, lambda: model.network(work)) if texts else {}
-    with using(model.output, centring):
+    output = dict(model.output.named_parameters())
+    centring = centred_weights(model.output, output, lambda: model.network(work)) if texts else {}
+    with using(output, centring):
         model.save(target)

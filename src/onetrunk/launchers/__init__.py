@@ -1,0 +1,1 @@
+"""What Accelerate and DeepSpeed files ask for, squared with the config."""

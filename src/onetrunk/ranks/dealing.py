@@ -1,0 +1,74 @@
+"""Which process takes which rows, and their results in the order of the rows."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from torch import Tensor
+
+from onetrunk.ops.batching import token_batches
+from onetrunk.ranks.place import world
+
+Item = TypeVar("Item")
+
+_WORTH_MOVING = 1.05  # how much longer the busiest process may take, so that rows can stay
+
+
+def dealt(sizes: Sequence[int], count: int, homes: Sequence[int] | None = None) -> list[list[int]]:
+    """Indices for each process, of about equal total size. Rows stay at home where that allows."""
+    ways = [_dealt(sizes, count, None), *([_dealt(sizes, count, homes)] if homes else [])]
+    busiest = [max(sum(sizes[index] for index in share) for share in way) for way in ways]
+    return ways[-1] if busiest[-1] <= _WORTH_MOVING * busiest[0] else ways[0]
+
+
+def _dealt(sizes: Sequence[int], count: int, homes: Sequence[int] | None) -> list[list[int]]:
+    shares: list[list[int]] = [[] for _ in range(count)]
+    loads, fair, leaving = [0] * count, sum(sizes) / count, []
+    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+        if homes and loads[homes[index]] + sizes[index] <= fair:
+            shares[homes[index]].append(index)
+            loads[homes[index]] += sizes[index]
+        else:
+            leaving.append(index)
+    for index in leaving:
+        idlest = loads.index(min(loads))
+        shares[idlest].append(index)
+        loads[idlest] += sizes[index]
+    return [sorted(share) for share in shares]
+
+
+def equal_passes(
+    sizes: Sequence[int], shares: Sequence[Sequence[int]], budget: int
+) -> list[list[list[int]]]:
+    """For each process as many micro-batches. One that has too few rows gets empty ones."""
+    passes = [
+        [[share[at] for at in batch] for batch in token_batches([sizes[i] for i in share], budget)]
+        for share in shares
+    ]
+    most = max(map(len, passes))
+    for own in passes:
+        while len(own) < most:
+            largest = max(own, key=len, default=[])
+            half = (len(largest) + 1) // 2
+            own.append(largest[half:])
+            del largest[half:]
+    return passes
+
+
+def shares_of(sizes: Sequence[int], homes: Sequence[int] | None = None) -> list[list[int]]:
+    return dealt(sizes, world.count, homes)
+
+
+def in_order(parts: Sequence[tuple[list[int], Sequence[Item]]]) -> list[Item]:
+    by_row = {row: item for rows, items in parts for row, item in zip(rows, items, strict=True)}
+    return [by_row[row] for row in range(len(by_row))]
+
+
+def stacked(parts: Sequence[tuple[list[int], Tensor]]) -> Tensor:
+    """In the order of the rows, and as wide as the widest."""
+    if len(parts) == 1:
+        return parts[0][1]
+    sizes = [max(sizes) for sizes in zip(*(part.shape[1:] for _, part in parts), strict=True)]
+    whole = parts[0][1].new_zeros(sum(len(rows) for rows, _ in parts), *sizes)
+    for rows, part in parts:
+        whole[(slice(None), *(slice(size) for size in part.shape[1:]))][rows] = part
+    return whole

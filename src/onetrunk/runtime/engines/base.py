@@ -1,0 +1,181 @@
+"""Forward, backward and optimizer steps in one process. The other engines change the hooks."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from onetrunk import ranks
+from onetrunk.model.checkpointing import blocks_in, checkpointed
+from onetrunk.model.root import Pass, Result, Root
+from onetrunk.model.weights import Held
+from onetrunk.runtime.budget import Budget
+from onetrunk.runtime.config import OptimizerConfig
+from onetrunk.runtime.engines.residence import Residence
+from onetrunk.runtime.loss_scale import LossScale
+from onetrunk.runtime.optimizer import (
+    build_optimizer,
+    load_named_state,
+    named_state,
+    step_from_host,
+)
+from onetrunk.types import Metrics
+
+Part = TypeVar("Part")
+
+
+class Engine:
+    def __init__(self, residence: Residence, config: OptimizerConfig, budget: Budget) -> None:
+        assert isinstance(residence.network, Root)
+        self.residence = residence
+        self._network = network = residence.network
+        self._config = config
+        self._budget = budget
+        is_fp16 = budget.forecast.job.model.numerics.precision == "fp16"
+        self._scale = LossScale() if is_fp16 else None
+        self._tables = _token_tables(network)
+        self._blocks = blocks_in(network)
+        self._parameters = [p for p in network.parameters() if p.requires_grad]
+        self._is_last_pass = True
+        self._pulse = ranks.world.pulse
+
+    @property
+    def running(self) -> tuple[str, int]:
+        """The engine and the number of processes, as the engine itself reports them."""
+        return "none", 1
+
+    @cached_property
+    def _optimizer(self) -> torch.optim.Optimizer:
+        return build_optimizer(self._network, self._config)
+
+    def forward(self, work: Pass[Result]) -> Result:
+        self._pulse.count_pass()
+        if not torch.is_grad_enabled():
+            return self._network(work)
+        self._pulse.count_meeting()
+        with checkpointed(self._blocks if self._budget.plan.checkpointing else ()):
+            return self._learning_pass(work)
+
+    def backward(self, loss: Tensor) -> None:
+        self._pulse.count_meeting()
+        # Engines take the mean over the processes, and the loss is already divided for them all.
+        factor = ranks.world.count * self._scale_value
+        self._backward(loss if factor == 1 else loss * factor)
+
+    def in_turn(self, micro_batches: Sequence[Part]) -> Iterator[Part]:
+        """Every process needs as many. Gradients are summed over the processes with the last."""
+        for number, micro_batch in enumerate(micro_batches, 1):
+            self._is_last_pass = number == len(micro_batches)
+            yield micro_batch
+
+    def gather(self, accumulate: Callable[[], Metrics]) -> Metrics:
+        """One batch's gradient. It starts over if memory runs out or the loss scale overflows."""
+
+        def afresh() -> Metrics:
+            self.discard_gradient()
+            return accumulate()
+
+        scale = self._scale and replace(self._scale)
+        with self._pulse.working():
+            while True:
+                logged = self._budget.attempt("the update", afresh)
+                if self._scale is None or math.isfinite(self._gradient_norm()):
+                    return logged
+                if not (math.isfinite(logged["loss"]) and self._scale.back_off()):
+                    self._scale = scale  # it was not at fault
+                    return logged
+
+    def step(self, lr: float) -> float:
+        """Applies the gradient, unless it is not finite. Returns its norm before clipping."""
+        with self._pulse.working(), self._budget.unsplittable("in the optimizer's step"):
+            norm = self._gradient_norm() / self._scale_value
+            if math.isfinite(norm):
+                most = self._config.max_grad_norm or math.inf
+                self._set_lr(lr)
+                self._update_weights((most / norm if norm > most else 1.0) / self._scale_value)
+                if self._scale is not None:
+                    self._scale.count_good_step()
+            self.discard_gradient()
+        return norm
+
+    def discard_gradient(self) -> None:
+        self._optimizer.zero_grad()  # frees it, which leaves the room to sampling
+
+    def state_dict(self) -> dict[str, Any]:
+        scale = self._scale and asdict(self._scale)
+        return {"optimizer": self._optimizer_state(), "loss_scale": scale}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._load_optimizer_state(state["optimizer"])
+        self._scale = state["loss_scale"] and LossScale(**state["loss_scale"])
+
+    @property
+    def _scale_value(self) -> float:
+        return 1.0 if self._scale is None else self._scale.value
+
+    def _set_lr(self, lr: float) -> None:
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr * group.get("lr_scale", 1.0)
+
+    @contextmanager
+    def _sparse_tables(self) -> Iterator[None]:
+        """A lookup's gradient is then added row by row, not built at the table's size each pass."""
+        for table in self._tables:
+            table.sparse = True
+        try:
+            yield
+        finally:
+            for table in self._tables:
+                table.sparse = False
+
+    # The hooks.
+
+    def _learning_pass(self, work: Pass[Result]) -> Result:
+        with self._sparse_tables():
+            return self._network(work)
+
+    def _backward(self, loss: Tensor) -> None:
+        loss.backward()
+
+    def _gradients(self) -> list[Tensor]:
+        for table in self._tables:
+            if table.weight.grad is not None and table.weight.grad.is_sparse:
+                table.weight.grad = table.weight.grad.to_dense()
+        return [p.grad for p in self._parameters if p.grad is not None]
+
+    def _gradient_norm(self) -> float:
+        return torch.nn.utils.get_total_norm(self._gradients()).item()
+
+    def _update_weights(self, gradient_factor: float) -> None:
+        if gradient_factor != 1:
+            torch._foreach_mul_(self._gradients(), gradient_factor)
+        if self._parks_optimizer:
+            step_from_host(self._optimizer)
+        else:
+            self._optimizer.step()
+
+    @property
+    def _parks_optimizer(self) -> bool:
+        return "optimizer" in self._budget.plan.offload
+
+    def _optimizer_state(self) -> Mapping[str, Held]:
+        return named_state(self._optimizer)
+
+    def _load_optimizer_state(self, stored: Mapping[str, Tensor]) -> None:
+        load_named_state(self._optimizer, stored, self._parks_optimizer)
+
+
+def _token_tables(network: Root) -> list[nn.Embedding]:
+    vocabulary = getattr(network.model.get_input_embeddings(), "num_embeddings", None)
+    return [
+        module
+        for module in network.modules()
+        if isinstance(module, nn.Embedding)
+        and module.num_embeddings == vocabulary
+        and module.weight.requires_grad
+    ]

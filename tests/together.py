@@ -1,0 +1,134 @@
+"""Jobs for several real processes, and their comparison with those of one."""
+
+import json
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import jobs
+import onetrunk
+from onetrunk import ranks
+from onetrunk.ranks.launching import launch
+from onetrunk.runtime.checkpoint import Checkpoint
+from onetrunk.runtime.engines.starting import Loaded
+
+ENGINES = {
+    "ddp": {"engine": "ddp"},
+    "fsdp": {"engine": "fsdp"},
+    **{f"zero{stage}": {"engine": "deepspeed", "zero_stage": stage} for stage in (1, 2, 3)},
+}
+_OF_THE_MACHINE = ("seconds", "tokens_per_second", "peak_memory_bytes", "sampler_gap")
+
+
+def in_processes(count, work, *args, timeout=600):
+    """The first one's result. Starting takes long, so one call should do many cases."""
+    return launch(count, timeout, partial(work, *args))
+
+
+def recorded_vowels(completions, completion_ids):
+    """It notes every rollout in the working directory."""
+    with Path("rollouts.jsonl").open("a") as file:
+        file.write(f"{json.dumps(completion_ids)}\n")
+    return jobs.noisy_vowels(completions)
+
+
+def job(method, base, way="full", **changes):
+    """No size divides by 2 or 3, the last batch has one row, and every gradient is clipped."""
+    config = jobs.job(
+        method,
+        base,
+        way,
+        method={"batch_size": 5},
+        # Adam would blow up the rounding noise in a gradient that is really 0.
+        optimizer={"eps": 1e-3, "weight_decay": 0.1, "max_grad_norm": 0.3, "lr": 1e-2},
+        memory={"micro_batch_tokens": 60},
+        run={"steps": 3, "eval_every": 3},
+    )
+    if "rewards" in config:
+        config = jobs.changed(
+            config,
+            method={"rollouts": 11, "update_epochs": 1},
+            memory={"sampling_tokens": 110, "head_tokens": 7},
+            rewards=[recorded_vowels],
+        )
+    return jobs.changed(config, **changes)
+
+
+def on(engine, config):
+    return jobs.changed(config, distributed=ENGINES[engine])
+
+
+def train_each(configs, **options):
+    """Each in the folder of its name. Returns what each process's engine says that it is."""
+    running, start, home = {}, Loaded.engine, Path.cwd()
+    with pytest.MonkeyPatch.context() as changes:
+        for name, config in configs.items():
+
+            def noting(*args, name=name):
+                engine = start(*args)
+                running[name] = ranks.gathered(engine.running)
+                return engine
+
+            (home / name).mkdir(parents=True, exist_ok=True)
+            changes.chdir(home / name)
+            changes.setattr(Loaded, "engine", noting)
+            onetrunk.train(config, **options)
+    return running
+
+
+def state_of(run, step=None):
+    folders = sorted(Path(run).glob(f"checkpoints/step-*{step or ''}"))
+    return Checkpoint.verified(folders[-1]).state
+
+
+def saved_weights(folder):
+    files = Path(folder).rglob("*.safetensors")
+    return {f"{file.name}/{k}": v for file in files for k, v in load_file(file).items()}
+
+
+def assert_same_run(found, expected, tolerance=1e-5):
+    """Of two folders that `train_each` made."""
+    found, expected = Path(found), Path(expected)
+
+    def close(actual, wanted, **tolerances):
+        torch.testing.assert_close(actual, wanted, **tolerances, msg=lambda m: f"{found}: {m}")
+
+    if (expected / "rollouts.jsonl").exists():
+        assert jobs.lines(found / "rollouts.jsonl") == jobs.lines(expected / "rollouts.jsonl"), (
+            found
+        )
+    runs = found / "run", expected / "run"
+    for line, wanted in zip(*(jobs.lines(run / "metrics.jsonl") for run in runs), strict=True):
+        assert line["grad_norm"] == pytest.approx(wanted["grad_norm"], rel=10 * tolerance), found
+        for key in _OF_THE_MACHINE:
+            line.pop(key, None), wanted.pop(key, None)
+        assert line == pytest.approx(wanted, rel=100 * tolerance, abs=10 * tolerance), found
+    tensors, wanted = (state_of(run).tensors for run in runs)
+    close(dict(tensors["weights"]), dict(wanted["weights"]), atol=tolerance, rtol=0)
+    moments = {name: tensors["optimizer"][name] for name in wanted["optimizer"]}
+    close(moments, dict(wanted["optimizer"]), atol=tolerance, rtol=100 * tolerance)
+    close(*(saved_weights(run / "model") for run in runs), atol=10 * tolerance, rtol=0)
+
+
+def assert_moved(config, folder):
+    before = dict(onetrunk.Trainer(config)._training.unstored_weights())
+    after = state_of(Path(folder, "run")).tensors["weights"]
+    trunk = [name for name in before if name.startswith(("policy.", "model."))]
+    assert max((after[name] - before[name]).abs().max() for name in trunk) >= 1e-3, folder
+
+
+def assert_as_alone(engine, configs, count=2, tolerance=1e-5):
+    running = in_processes(
+        count, train_each, {f"many/{n}": on(engine, c) for n, c in configs.items()}
+    )
+    alone = {n: {k: v for k, v in c.items() if k != "distributed"} for n, c in configs.items()}
+    for config in alone.values():
+        config["memory"] = {}
+    train_each({f"one/{name}": config for name, config in alone.items()})
+    for name, config in alone.items():
+        assert running[f"many/{name}"] == [(engine, count)] * count
+        assert_moved(config, f"one/{name}")
+        assert_same_run(f"many/{name}", f"one/{name}", tolerance)
