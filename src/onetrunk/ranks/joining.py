@@ -3,6 +3,7 @@
 import atexit
 import logging
 import os
+import time
 from datetime import timedelta
 
 import torch
@@ -35,14 +36,14 @@ def join(timeout: float, own_store: dist.Store | None = None) -> None:
     watch = Watch(store, world.pulse, rank, count, timeout, speaks=own_store is None)
     if absent := watch.absent():
         raise TrainingError(f"Process {absent[0]} of {count} never started. Read its own log.")
-    if not dist.is_initialized():
+    if owns_group := not dist.is_initialized():
         _start_group(dist.PrefixStore("group", store), rank, count, device)
     world.control = dist.new_group(backend="gloo", timeout=_NEVER)
     world.rank, world.count, world.device, world.watch = rank, count, device, watch
     local = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE")  # DeepSpeed's name
     world.on_this_machine = int(local or count)
     watch.start()
-    atexit.register(watch.close)
+    atexit.register(_leave, watch, owns_group)
     if not world.is_first:
         _keep_quiet()
 
@@ -93,6 +94,13 @@ def _start_group(store: dist.Store, rank: int, count: int, device: torch.device)
         timeout=_NEVER,
         device_id=device if is_gpu else None,
     )
+
+
+def _leave(watch: Watch, owns_group: bool) -> None:
+    watch.close()
+    if owns_group and dist.is_initialized() and not watch.has_failed:  # it could wait for good
+        dist.destroy_process_group()
+    time.sleep(0.1)  # Gloo's threads abort if they let go of a tensor while Python shuts down
 
 
 def _keep_quiet() -> None:

@@ -45,13 +45,13 @@ def launch(count: int, timeout: float, work: Callable[[], Result]) -> Result:
                 for rank in range(count):
                     environment = _environment(rank, count, store.port)
                     children.append(subprocess.Popen(command, env=environment))
-                codes = _exit_codes(children)
+                cause = _first_failure(children, store)
         finally:
             for child in children:
                 child.kill()
                 child.wait()
-        if any(codes):
-            raise _cause(codes, store)
+        if cause is not None:
+            raise cause
         return pickle.loads(file.read_bytes())
 
 
@@ -119,19 +119,22 @@ def _passing_signals(children: list[subprocess.Popen[bytes]]) -> Iterator[None]:
             signal.signal(number, handler or signal.SIG_DFL)
 
 
-def _exit_codes(children: list[subprocess.Popen[bytes]]) -> list[int | None]:
-    while None in (codes := [child.poll() for child in children]) and not any(codes):
-        time.sleep(0.05)
+def _wait_a_little(children: list[subprocess.Popen[bytes]]) -> None:
     deadline = time.monotonic() + _GRACE_SECONDS
     for child in children:
         with suppress(subprocess.TimeoutExpired):
             child.wait(max(deadline - time.monotonic(), 0))
-    return codes
 
 
-def _cause(codes: list[int | None], store: TCPStore) -> BaseException:
+def _first_failure(children: list[subprocess.Popen[bytes]], store: TCPStore) -> BaseException | None:
+    while not any(codes := [child.poll() for child in children]):
+        if None not in codes:
+            return None
+        time.sleep(0.05)
     code, rank = min((code, rank) for rank, code in enumerate(codes) if code)  # signals first
-    if code > 0 and store.check([failure_key()]):
+    if code > 0:  # it may have left before the one whose error it was
+        _wait_a_little(children)
+    if store.check([failure_key()]):
         return Failure.parsed(store.get(failure_key())).as_error()
     if code in (-signal.SIGINT, -signal.SIGTERM):  # before the run listened for them
         return SystemExit(128 - code)

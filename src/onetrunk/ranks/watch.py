@@ -58,6 +58,10 @@ class Watch:
         self._closed.set()
         self._listener.join(_POSTING_SECONDS)
 
+    @property
+    def has_failed(self) -> bool:
+        return bool(self._failures or self._news)
+
     def first_of(self, failure: Failure) -> Failure:
         """Tells the others, and returns the failure that came first."""
         key, self._failures = failure_key(self._failures), self._failures + 1

@@ -1,6 +1,7 @@
 """The device, how much memory there is, and how much is in use."""
 
 import gc
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -56,6 +57,7 @@ class Hardware:
 def default_device() -> torch.device:
     if torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
+    os.environ.setdefault("DS_ACCELERATOR", "cpu")  # or DeepSpeed warns of it on standard output
     return torch.device("cpu")
 
 

@@ -63,8 +63,9 @@ class Loaded(Generic[Built]):
             from onetrunk.runtime.engines.fsdp import FSDP
 
             return FSDP(self._fsdp_shards("weights" in budget.plan.offload), config, budget)
-        from onetrunk.runtime.engines.zero import Partitioned, ZeRO, ZeroShards
+        from onetrunk.runtime.engines.zero import Partitioned, ZeRO, ZeroShards, use_group
 
+        use_group()
         settings = zero_settings(budget.forecast)
         if self._arrival is None:
             return ZeRO(Partitioned(network), config, budget, settings)

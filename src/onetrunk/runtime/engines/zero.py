@@ -5,6 +5,7 @@ a holder for each block and not on every layer, and passes without gradients can
 """
 
 import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -26,6 +27,12 @@ from onetrunk.runtime.config import OptimizerConfig
 from onetrunk.runtime.engines.base import Engine
 from onetrunk.runtime.engines.residence import Residence, Shards, without_cached_casts
 from onetrunk.runtime.optimizer import MOMENTS, adamw_arguments
+
+
+def use_group() -> None:
+    """Otherwise DeepSpeed takes each process to be alone."""
+    deepspeed.init_distributed(torch.distributed.get_backend(), verbose=False)
+    warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)
 
 
 class Holder(nn.Module):
