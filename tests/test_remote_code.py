@@ -76,3 +76,13 @@ def test_reward(saved_model, with_own_code):
     assert not Path("ran").exists()
     onetrunk.train(changed(config, rewards=[reward | {"trust_remote_code": True}]))
     assert Path("ran").exists()
+
+
+@pytest.mark.parametrize("key", ["rewards", "evaluation.metrics"])
+def test_bertscore_offers_no_key_that_it_lacks(key, saved_model, with_own_code):
+    encoder = with_own_code(saved_model("gpt2"), "ForCausalLM")
+    entries = [{"metric": "bertscore", "model": encoder, "layer": 1}]
+    sections = {"rewards": entries} if key == "rewards" else {"evaluation": {"metrics": entries}}
+    with pytest.raises(UsageError, match=rf"{key}\.0\.model: .* that transformers knows\.$"):
+        onetrunk.train(job("sft", saved_model("gpt2"), **sections))
+    assert not Path("ran").exists()

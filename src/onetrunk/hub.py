@@ -36,8 +36,11 @@ def _is_missing_folder(name: str) -> bool:
 
 
 @contextmanager
-def loading(key: str, name: str) -> Iterator[None]:
-    """Turns a failure to load `name` into an error that names the config key it came from."""
+def loading(key: str, name: str, *, can_trust: bool = True) -> Iterator[None]:
+    """Turns a failure to load `name` into an error that names the config key it came from.
+
+    `can_trust` says whether the section of that key has a way to let a model's own code run.
+    """
     if _is_missing_folder(name):
         raise UsageError(
             f"{key}: cannot load {name!r}: there is no such folder. "
@@ -54,23 +57,22 @@ def loading(key: str, name: str) -> Iterator[None]:
         if isinstance(error, UsageError) or is_out_of_memory(error):
             raise
         if "trust_remote_code=True" in str(error):
-            raise UsageError(
-                f"{key}: {name!r} needs its own code to be run. {_how_to_trust(key)}"
-            ) from error
+            remedy = _how_to_trust(key) if can_trust else "Choose a model that transformers knows."
+            raise UsageError(f"{key}: {name!r} needs its own code to be run. {remedy}") from error
         reason = " ".join(str(error).strip().splitlines()[:2])
         where = "the folder" if Path(name).is_dir() else "a hub id (there is no such folder)"
         raise UsageError(f"{key}: cannot load {name!r} as {where}. {reason}") from error
 
 
 def _how_to_trust(key: str) -> str:
-    if key.startswith("evaluation."):
-        return "Choose a model that transformers knows."
     section = key.removesuffix(".model") if key.startswith("rewards.") else "model.load_kwargs"
     return f"Read that code, and if you trust it, set --{section}.trust_remote_code true."
 
 
-def load_tokenizer(key: str, name: str, **options: Any) -> PreTrainedTokenizerBase:
-    with loading(key, name):
+def load_tokenizer(
+    key: str, name: str, *, can_trust: bool = True, **options: Any
+) -> PreTrainedTokenizerBase:
+    with loading(key, name, can_trust=can_trust):
         tokenizer = AutoTokenizer.from_pretrained(name, **UNTRUSTING | options)
     # Given a folder without tokenizer files, transformers returns a tokenizer with no vocabulary.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:

@@ -19,7 +19,7 @@ _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_m
 
 def encoder_source(key: str, name: str, layer: int) -> tuple[Any, Any]:
     """A tokenizer, and the config of a model whose output is that of `layer`."""
-    with hub.loading(f"{key}.model", name):
+    with hub.loading(f"{key}.model", name, can_trust=False):
         config = AutoConfig.from_pretrained(name, **hub.UNTRUSTING)
         if layer > (layers := config.num_hidden_layers):
             raise UsageError(f"{key}.layer: {name!r} has only {layers} layers. Choose a lower one.")
@@ -52,9 +52,9 @@ def _is_on_disk(name: str) -> bool:
 
 
 def _tokenizer(key: str, name: str, config: Any) -> Any:
-    tokenizer = hub.load_tokenizer(key, name)
+    tokenizer = hub.load_tokenizer(key, name, can_trust=False)
     if isinstance(tokenizer, GPT2Tokenizer | RobertaTokenizer):
-        tokenizer = hub.load_tokenizer(key, name, add_prefix_space=True)
+        tokenizer = hub.load_tokenizer(key, name, can_trust=False, add_prefix_space=True)
     if tokenizer.pad_token is None:
         raise UsageError(f"{key}: {name!r} has no pad token. Choose an encoder such as RoBERTa.")
     context = hub.context_length(config, "encoder") or 2**31
@@ -64,7 +64,7 @@ def _tokenizer(key: str, name: str, config: Any) -> Any:
 
 
 def _model(key: str, name: str, config: Any) -> Any:
-    with hub.loading(key, name), hub.without_load_report():
+    with hub.loading(key, name, can_trust=False), hub.without_load_report():
         model, report = AutoModel.from_pretrained(
             name, config=config, dtype=torch.float32, output_loading_info=True, **hub.UNTRUSTING
         )
