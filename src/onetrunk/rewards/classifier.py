@@ -73,7 +73,13 @@ class ClassifierReward:
                 )
             if config.subtract_reference:
                 require_references(f"{key}.subtract_reference", rows)
-        self._prompt_tokens = max(map(self._longest_prompt, datasets))
+        self._prompt_tokens = max(map(self._longest_prompt, datasets), default=0)
+
+    @property
+    def columns(self) -> list[str]:
+        """Those that it reads beside the prompt."""
+        names = [*self._encoder.template.fields, *["references"] * self._config.subtract_reference]
+        return [name for name in dict.fromkeys(names) if name != "prompt"]
 
     def raters(self, precision: Precision) -> list[Rater]:
         numerics = self._config.numerics(self._policy_device, precision)

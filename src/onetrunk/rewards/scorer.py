@@ -16,11 +16,13 @@ from onetrunk.rewards.config import (
     FunctionRewardConfig,
     MetricRewardConfig,
     RewardConfig,
+    UrlRewardConfig,
     entry_names,
 )
 from onetrunk.rewards.function import FunctionReward
 from onetrunk.rewards.metric import MetricReward
 from onetrunk.rewards.samples import Reward, Samples
+from onetrunk.rewards.url import UrlReward
 from onetrunk.rows.table import Rows
 from onetrunk.types import Scores
 
@@ -43,6 +45,8 @@ class Scorer:
                 self._rewards[name] = FunctionReward(f"{key}.function", config.function, datasets)
             elif isinstance(config, MetricRewardConfig):
                 self._rewards[name] = MetricReward(key, config, datasets, device)
+            elif isinstance(config, UrlRewardConfig):
+                self._rewards[name] = UrlReward(key, name, config)
             else:
                 self._rewards[name] = ClassifierReward(key, config, datasets, device)
 

@@ -20,6 +20,7 @@ _FREE = (
     *(f"run.{key}" for key in ("dir", "steps", "epochs", "eval_every", "max_non_finite_steps")),
     *("run.save_every", "run.keep_checkpoints", "*.trust_remote_code"),
     *(f"model.load_kwargs.{key}" for key in ("token", "cache_dir", "local_files_only")),
+    *(f"rewards.*.{key}" for key in ("url", "timeout", "retries", "token_env")),
 )
 # Keys that name an input. What counts is its content, so it may move.
 _INPUTS = (

@@ -14,6 +14,7 @@ from onetrunk.config.schema import Config
 from onetrunk.errors import UsageError
 from onetrunk.launchers.squaring import squared
 from onetrunk.ranks.joining import join, launched_count
+from onetrunk.rewards.url import check_servers
 from onetrunk.runs.experiment import Experiment
 from onetrunk.runs.folder import RunFolder, latest_run, require_unused
 from onetrunk.runs.inputs import require_inputs_elsewhere, warn_of_unfinished_inputs
@@ -30,6 +31,7 @@ from onetrunk.runtime.config import DistributedConfig
 from onetrunk.runtime.hardware import default_device
 from onetrunk.training.base import Training
 from onetrunk.training.fitting import fitted
+from onetrunk.training.online import OnlineTraining
 from onetrunk.training.start import prepared
 
 logger = logging.getLogger(__name__)
@@ -79,6 +81,7 @@ def loaded(
     # Before any weights are downloaded.
     forecast = fitted(training, setup, ranks.world.count, earlier=earlier).required()
     forecast = replace(forecast, plan=ranks.gathered(forecast.plan)[0])
+    ranks.by_first(partial(_check_reward_servers, training))
     experiments: list[Experiment] = []
 
     def identify() -> None:
@@ -92,6 +95,12 @@ def loaded(
         logger.warning("The work is split in a new way, which changes results only by rounding.")
     training.load(Budget(forecast))
     return training, next(iter(experiments), None)
+
+
+def _check_reward_servers(training: Training) -> None:
+    is_online = isinstance(training, OnlineTraining)  # otherwise rewards only evaluate
+    scored = [rows for key, rows in training.data.items() if is_online or key == "data.eval"]
+    check_servers(training.config.rewards, scored)
 
 
 def in_new_folder(training: Training, experiment: Experiment | None) -> Keeper:

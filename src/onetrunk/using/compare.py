@@ -21,6 +21,7 @@ from onetrunk.model.reward_model import BackboneSource
 from onetrunk.model.source import ModelSource
 from onetrunk.rewards.samples import Samples
 from onetrunk.rewards.scorer import Scorer
+from onetrunk.rewards.url import check_servers
 from onetrunk.rows.reading import Purpose, read_rows
 from onetrunk.rows.table import Rows, references_of
 from onetrunk.runtime.config import OptimizerConfig
@@ -54,7 +55,7 @@ def _compared(
     runs = [candidate.run for candidate in found if candidate.run]
     shared = settings.shared_sections(runs, data)
     shared["rewards"], shared["evaluation"]["metrics"] = settings.measures_of(runs)
-    if any(re.match(r"rewards\.0\.(model|function|metric)=", change) for change in changes):
+    if any(re.match(r"rewards\.0\.(model|function|metric|url)=", change) for change in changes):
         shared["rewards"] = []  # rather than mix the keys of two kinds of reward
     uses = [settings.settings_for(candidate, shared, flags) for candidate in found]
 
@@ -99,6 +100,7 @@ def _of_policies(uses: list[Use]) -> list[Evaluation]:
         budget_for(evaluate.added_to(replace(policy_job(source), raters=raters)), use)
         for evaluate, source, use in zip(evaluators, sources, uses, strict=True)
     ]
+    check_servers(first.rewards, [rows])
     for user in panel.model_users:
         user.load(max(budgets, key=lambda budget: budget.forecast.peak_bytes), precision)
     evaluations = []
