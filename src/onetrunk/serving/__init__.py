@@ -1,0 +1,1 @@
+"""`onetrunk serve-reward`: a reward model over HTTP."""
