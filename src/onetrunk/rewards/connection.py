@@ -3,6 +3,7 @@
 import json
 import logging
 import time
+from functools import cache
 from typing import Any, Self
 
 import httpx2
@@ -16,6 +17,8 @@ logger = logging.getLogger(__name__)
 _FIRST_PAUSE, _LONGEST_PAUSE, _LONGEST_CONNECTING = 1.0, 30.0, 10.0  # seconds
 _LARGEST_ANSWER = 64 * 2**20
 _CHARACTERS_SHOWN = 300
+
+_tls_context = cache(httpx2.create_ssl_context)  # reading certificates takes longer than a request
 
 
 class NoAnswer(TrainingError):
@@ -44,6 +47,7 @@ class Connection:
             timeout=httpx2.Timeout(
                 config.timeout, connect=min(config.timeout, _LONGEST_CONNECTING)
             ),
+            verify=_tls_context(),
             # A proxy from the environment would reach its own loopback, and see the token.
             trust_env=not is_loopback(httpx2.URL(config.url).host),
         )
