@@ -33,6 +33,8 @@ class _Terms(NamedTuple):
 class UrlReward:
     """Holds no connection and no state, so any thread may call it and the server may restart."""
 
+    runs_elsewhere = True
+
     def __init__(self, key: str, name: str, config: UrlRewardConfig) -> None:
         self._key = key
         self._name = name
