@@ -17,7 +17,7 @@ def rows_of(items, purpose="prompts"):
 
 
 def loaded_scorer(configs, items, batch_tokens):
-    plan = SimpleNamespace(micro_batch_tokens=batch_tokens, offload=())
+    plan = SimpleNamespace(micro_batch_tokens=batch_tokens, offload=(), is_sharded=False)
     scorer = Scorer(configs, [rows_of(items)], torch.device("cpu"))
     for user in scorer.model_users:
         user.load(SimpleNamespace(plan=plan, attempt=lambda _kind, work: work()), "fp32")

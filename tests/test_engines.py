@@ -1,18 +1,34 @@
 """Several real processes, on each engine, give the rollouts and the weights of one."""
 
 from itertools import product
+from pathlib import Path
 
 import pytest
 
+import jobs
 import tiny
-from together import ENGINES, assert_as_alone, job
+from servers import save_judge
+from together import (
+    ENGINES,
+    assert_as_alone,
+    assert_same_run,
+    in_processes,
+    job,
+    on,
+    train_each,
+)
 
 METHODS = ("ppo", "nlpo", "sft", "reward")
 WAYS = list(tiny.WAYS)
+SHARDING = ("fsdp", "zero3")
+
+
+def in_full(*values):
+    return [pytest.param(value, marks=pytest.mark.full) for value in values]
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize("turn", [0, *(pytest.param(n, marks=pytest.mark.full) for n in (1, 2))])
+@pytest.mark.parametrize("turn", [0, *in_full(1, 2)])
 def test_two_processes_train_as_one(saved_model, engine, turn):
     """The three turns give each method and kind of model every way to train."""
     cases = enumerate(product(METHODS, ("gpt2", "t5")), turn + list(ENGINES).index(engine))
@@ -20,4 +36,102 @@ def test_two_processes_train_as_one(saved_model, engine, turn):
         f"{method}-{family}-{WAYS[at % 3]}": job(method, saved_model(family), WAYS[at % 3])
         for at, (method, family) in cases
     }
-    assert_as_alone(engine, configs)
+    assert_as_alone([engine], configs)
+
+
+def test_three_processes_train_as_one(saved_model):
+    assert_as_alone(ENGINES, {"nlpo": job("nlpo", saved_model("t5"), "top_layers")}, count=3)
+
+
+def test_processes_that_see_different_things_stay_in_step(saved_model):
+    def ppo(**changes):
+        changes["memory"] = changes.get("memory", {}) | {"keep_gathered": False}
+        return job("ppo", saved_model("gpt2"), **changes)
+
+    configs = {
+        # One rollout for each process, and a quarter of the tokens end it.
+        "stops": ppo(
+            method={"rollouts": 2, "batch_size": 2},
+            generation={"max_new_tokens": 8, "stop_ids": tiny.ids_of("rstuvwxyz.")},
+            run={"steps": 6},
+        ),
+        "idle": ppo(method={"rollouts": 1, "batch_size": 1, "whiten_advantages": False}),
+        "kl": ppo(method={"batch_size": 1, "update_kl_target": 0.002}),
+    }
+    assert_as_alone(SHARDING, configs)
+    lengths = [sorted(map(len, step)) for step in jobs.lines("one/stops/rollouts.jsonl")]
+    assert any(step[0] == 1 and step[-1] > 3 for step in lengths if len(step) == 2)
+    assert all(0 < line["updates"] < 11 for line in jobs.lines("one/kl/run/metrics.jsonl"))
+
+    Path("whole").mkdir()
+    with pytest.MonkeyPatch.context() as changes:
+        changes.chdir("whole")
+        assert_as_alone(["ddp", "zero2"], {n: c | {"memory": {}} for n, c in configs.items()})
+
+
+@pytest.mark.parametrize("engine", ["fsdp", *in_full("ddp", "zero1", "zero2", "zero3")])
+def test_every_option_works_on_the_engine(saved_model, engine):
+    judge = {"model": str(Path(save_judge("judge")).absolute())}
+    lean = {"checkpointing": True, "cache_frozen": False, "offload": ["optimizer", "rewards"]}
+    if engine in SHARDING:
+        lean |= {"keep_gathered": False, "offload": [*lean["offload"], "weights"]}
+    else:
+        lean["offload"] += ["reference", "mask_policy"]
+    beams = {"generation": {"beams": 2, "temperature": 0}, "metrics": ["length"]}
+    uneven_ends = [
+        pair | {"chosen": pair["chosen"] + "</s>" * n} for n, pair in enumerate(tiny.PAIRS)
+    ]
+    configs = {
+        "lean": job("nlpo", saved_model("llama"), "lora", memory=lean, rewards=[judge]),
+        "lean-t5": job("nlpo", saved_model("t5"), memory=lean, rewards=[judge]),
+        "critic": job("ppo", saved_model("bart"), "lora", method={"critic": "separate"}),
+        "beams": job("sft", saved_model("gemma2"), evaluation=beams, model={"random_init": True}),
+        "object": job(
+            "ppo", tiny.model("qwen2"), "top_layers", model={"tokenizer": tiny.tokenizer()}
+        ),
+        "groups": job("reward", saved_model("bart"), data={"train": uneven_ends, "cache": False}),
+        "encoder": job("reward", saved_model("bert"), "lora"),
+    }
+    assert_as_alone([engine], configs)
+
+
+@pytest.mark.parametrize("precision", ["bf16", *in_full("fp16")])
+def test_low_precision_keeps_what_trains_in_fp32_on_every_engine(saved_model, precision):
+    """Another split rounds otherwise, so the runs are only close, and sampling could part."""
+    model, memory = {"precision": precision}, {"offload": ["optimizer"]}
+    config = job("sft", saved_model("llama"), "top_layers", model=model)
+    online = job("nlpo", saved_model("gpt2"), "lora", model=model)
+    many = {f"{e}/{n}": on(e, c) for e in ENGINES for n, c in (("sft", config), ("nlpo", online))}
+    many["zero2/sft"]["memory"] = memory
+    many["zero3/sft"]["memory"] = many["zero3/nlpo"]["memory"] = {
+        "offload": ["optimizer", "weights"]
+    }
+    in_processes(2, train_each, many)
+    train_each({"one/sft": config})
+    for engine in ENGINES:
+        assert_same_run(f"{engine}/sft", "one/sft", tolerance=2e-3)
+        for line in jobs.lines(f"{engine}/nlpo/run/metrics.jsonl"):
+            assert line["updates"] == 3 and line["sampler_gap"] < 0.2 and line["grad_norm"] > 0
+
+
+def test_a_run_resumes_on_another_number_of_processes(saved_model):
+    run, constant = {"steps": 4, "eval_every": 2}, {"schedule": "constant"}
+    whole = job("nlpo", saved_model("gpt2"), optimizer=constant, run=run)
+    half = jobs.changed(whole, run={"steps": 2})
+    train_each({"one": whole} | {f"to/{engine}": half for engine in ENGINES})
+    many = {f"to/{engine}": on(engine, whole) for engine in ENGINES}
+    many |= {f"from/{engine}": on(engine, half) for engine in ENGINES}
+    in_processes(2, lambda: train_each(many, resume=True))
+    for engine in ENGINES:
+        files = {path.name for path in Path("from", engine).glob("run/checkpoints/*2/*tensors")}
+        assert files == {
+            f"{p}-0000{n}.safetensors" for p in ("weights", "optimizer") for n in (1, 2)
+        }
+    train_each({f"from/{engine}": whole for engine in ENGINES}, resume=True)
+    for folder in many:
+        assert_same_run(folder, "one")
+
+
+def test_an_engine_also_runs_a_single_process(saved_model):
+    config = job("ppo", saved_model("gpt2"))
+    assert_as_alone(["ddp", "fsdp", "zero2", "zero3"], {"ppo": config}, count=1)

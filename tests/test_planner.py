@@ -278,7 +278,7 @@ def test_a_reward_model_counts_on_its_own_device(medium):
     here, host, other = (
         forecast({"model": "judge", "device": d}) for d in ("cuda:0", "cpu", "cuda:1")
     )
-    size = here.peaks.parts["rewards"]
+    size = here.peaks.parts["other models"]
     assert size == pytest.approx(2 * 186e6, rel=0.01)
     assert (
         here.in_use_bytes - size == host.in_use_bytes == other.in_use_bytes == without.in_use_bytes
@@ -289,10 +289,28 @@ def test_a_reward_model_counts_on_its_own_device(medium):
     )
 
 
-def test_more_processes_share_the_weights(medium):
-    config = medium(memory={"limit": "80GiB"})
-    one, four = (planned(config, processes=count).forecast.peaks.parts for count in (1, 4))
-    assert four["optimizer"] == one["optimizer"] // 4
+def test_each_engine_shards_what_it_says(medium):
+    def parts(**distributed):
+        config = medium(memory={"limit": "80GiB"}, distributed=distributed)
+        found = planned(config, processes=4 if distributed else 1).forecast.peaks.parts
+        return [found.get(name, 0) for name in ("trainable weights", "gradients", "optimizer")]
+
+    size = parts()[0]
+    assert parts() == [size, 0, 2 * size]
+    assert parts(engine="ddp") == [size, size, 2 * size]
+    assert parts(zero_stage=2) == [size, 0, 3 * size // 4]  # with a copy of its part
+    assert parts(engine="fsdp") == [size // 4, 0, size // 2]
+    assert parts(zero_stage=3) == [size // 4, size // 4, size // 2]
+
+
+def test_auto_shards_only_what_does_not_fit_whole(medium):
+    def plan(limit):
+        forecast = planned(medium(memory={"limit": limit}), processes=8).forecast
+        assert forecast.fits
+        return forecast.plan
+
+    assert plan("80GiB").engine == "ddp"
+    assert plan("4GiB").engine == "fsdp"
 
 
 def test_a_job_that_cannot_fit_is_refused_before_loading_with_what_would(medium):
@@ -315,7 +333,9 @@ def test_a_refusal_names_settings_by_hand_and_more_devices(medium):
     memory = {"limit": "4GiB", "micro_batch_tokens": 100_000, "offload": []}
     alternatives = planned(medium(memory=memory)).alternatives
     assert alternatives["--memory.micro_batch_tokens auto --memory.offload auto"].fits
-    assert any("devices" in change and other.fits for change, other in alternatives.items())
+    assert any(
+        "--distributed.processes" in change and other.fits for change, other in alternatives.items()
+    )
 
 
 def test_two_limits_give_the_same_run(make_trainer, saved_model, monkeypatch):

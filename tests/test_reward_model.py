@@ -299,7 +299,7 @@ def test_a_critic_from_it_starts_with_its_scores(make_offline, make_trainer, fam
     exported = Exported(judge.save("judge"))
     trainer = make_trainer(family, way, method={"critic_from": "judge"})
     rollouts = trainer.generate()
-    values = trainer._training._learner.experience(rollouts, trainer.score(rollouts)).values
+    values = trainer._training._learner.experience(rollouts, lambda: trainer.score(rollouts)).values
     for row, prompt in enumerate(rollouts.sequences.prompts):
         for slot in range(len(response := rollouts.completion_ids[row])):
             if (ids := prompt + response[:slot])[-1] != tiny.PAD:

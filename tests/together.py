@@ -1,6 +1,7 @@
 """Jobs for several real processes, and their comparison with those of one."""
 
 import json
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 
@@ -75,7 +76,7 @@ def train_each(configs, **options):
             (home / name).mkdir(parents=True, exist_ok=True)
             changes.chdir(home / name)
             changes.setattr(Loaded, "engine", noting)
-            onetrunk.train(config, **options)
+            onetrunk.train(deepcopy(config), **options)  # it may hold a model
     return running
 
 
@@ -114,21 +115,19 @@ def assert_same_run(found, expected, tolerance=1e-5):
 
 
 def assert_moved(config, folder):
-    before = dict(onetrunk.Trainer(config)._training.unstored_weights())
+    before = dict(onetrunk.Trainer(deepcopy(config))._training.unstored_weights())
     after = state_of(Path(folder, "run")).tensors["weights"]
     trunk = [name for name in before if name.startswith(("policy.", "model."))]
     assert max((after[name] - before[name]).abs().max() for name in trunk) >= 1e-3, folder
 
 
-def assert_as_alone(engine, configs, count=2, tolerance=1e-5):
-    running = in_processes(
-        count, train_each, {f"many/{n}": on(engine, c) for n, c in configs.items()}
-    )
-    alone = {n: {k: v for k, v in c.items() if k != "distributed"} for n, c in configs.items()}
-    for config in alone.values():
-        config["memory"] = {}
+def assert_as_alone(engines, configs, count=2, tolerance=1e-5):
+    many = {f"{e}/{name}": on(e, config) for e in engines for name, config in configs.items()}
+    running = in_processes(count, train_each, many)
+    alone = {name: config | {"memory": {}} for name, config in configs.items()}
     train_each({f"one/{name}": config for name, config in alone.items()})
     for name, config in alone.items():
-        assert running[f"many/{name}"] == [(engine, count)] * count
         assert_moved(config, f"one/{name}")
-        assert_same_run(f"many/{name}", f"one/{name}", tolerance)
+        for engine in engines:
+            assert running[f"{engine}/{name}"] == [(engine, count)] * count
+            assert_same_run(f"{engine}/{name}", f"one/{name}", tolerance)

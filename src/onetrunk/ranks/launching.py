@@ -126,7 +126,9 @@ def _wait_a_little(children: list[subprocess.Popen[bytes]]) -> None:
             child.wait(max(deadline - time.monotonic(), 0))
 
 
-def _first_failure(children: list[subprocess.Popen[bytes]], store: TCPStore) -> BaseException | None:
+def _first_failure(
+    children: list[subprocess.Popen[bytes]], store: TCPStore
+) -> BaseException | None:
     while not any(codes := [child.poll() for child in children]):
         if None not in codes:
             return None

@@ -1,7 +1,7 @@
 """Several rewards, checked and summed by weight."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
@@ -69,30 +69,32 @@ class Scorer:
         return self.start(samples)()
 
     def start(self, samples: Samples) -> Callable[[], Scores]:
-        """Rewards on other devices and machines begin now, and the rest when the result is called.
+        """Rewards on other devices and machines go on in the background until the result is called.
 
         Only a model on the policy's devices is divided among the processes. The first asks every
         other reward, which thus sees the whole step, whatever the number of processes.
         """
-        asks = {name: partial(reward, samples) for name, reward in self._rewards.items()}
-        begun = {
-            name: _in_background(asks[name])
+        elsewhere = {
+            name: _in_background(partial(reward, samples)) if ranks.world.is_first else list
             for name, reward in self._rewards.items()
-            if getattr(reward, "runs_elsewhere", False) and ranks.world.is_first
+            if getattr(reward, "runs_elsewhere", False)
         }
-        return partial(self._scores, samples, asks | begun)
+        found = {}
+        for name, reward in self._rewards.items():
+            if name not in elsewhere:
+                ask: Callable[[], Any] = partial(reward, samples)
+                if getattr(reward, "is_divided", False):
+                    ask = ask().tolist
+                found[name] = ranks.by_first(partial(_checked, name, ask, samples))
 
-    def _scores(self, samples: Samples, asks: Mapping[str, Callable[[], Any]]) -> Scores:
-        lengths = [len(ids) for ids in samples.completion_ids]
-        total = np.zeros((len(lengths), max(lengths)))
-        by_name = {}
-        for name, ask in asks.items():
-            if getattr(self._rewards[name], "is_divided", False):
-                ask = partial(as_plain, ask())
-            per_token = ranks.by_first(partial(_checked, name, ask, samples))
-            total += self._configs[name].weight * per_token
-            by_name[name] = per_token.sum(-1).tolist()
-        return Scores(torch.tensor(total, dtype=torch.float32, device=self._device), by_name)
+        def finish() -> Scores:
+            for name, wait in elsewhere.items():
+                found[name] = ranks.by_first(partial(_checked, name, wait, samples))
+            total = sum(config.weight * found[name] for name, config in self._configs.items())
+            by_name = {name: found[name].sum(-1).tolist() for name in self._configs}
+            return Scores(torch.tensor(total, dtype=torch.float32, device=self._device), by_name)
+
+        return finish
 
 
 def _checked(name: str, ask: Callable[[], Any], samples: Samples) -> np.ndarray:

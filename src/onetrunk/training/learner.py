@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from statistics import fmean
 
+import numpy as np
 import torch
 
 from onetrunk import ranks
@@ -89,7 +90,7 @@ class Learner:
             gradient.add(self._method.loss(outputs, selected, sequences.mask))
             gap = outputs.logprobs.detach() - rollouts.logprobs[rows]
             gaps.append(masked(gap, sequences.mask).abs().max())
-        largest = torch.tensor(ranks.gathered(torch.stack(gaps).max().item())).max().item()
+        largest = float(np.max(ranks.gathered(torch.stack(gaps).max().item())))  # NaN if any is
         return gradient.means() | {"sampler_gap": largest}
 
     def _check_gap(self, gap: float) -> None:

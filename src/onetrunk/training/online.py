@@ -143,8 +143,8 @@ class OnlineTraining(Training):
     def _scoring(self, rollouts: Rollouts) -> Callable[[], Scores]:
         limit = self.config.generation.max_new_tokens
         samples = Samples(rollouts.rows, rollouts.completions, rollouts.completion_ids, limit)
-        finish = self._scorer.start(samples)
-        return seeded_globals(self.config.run.seed, Stream.USER_REWARDS, self.step + 1)(finish)
+        with seeded_globals(self.config.run.seed, Stream.USER_REWARDS, self.step + 1):
+            return self._scorer.start(samples)
 
     def _learn(self, experience: Experience) -> Metrics:
         method, step, lr = self._method, self.step + 1, self.next_lr()
