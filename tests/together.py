@@ -36,10 +36,10 @@ def recorded_vowels(completions, completion_ids):
     return jobs.noisy_vowels(completions)
 
 
-def job(method, base, way="full", **changes):
+def job(name, base, way="full", **changes):
     """No size divides by 2 or 3, the last batch has one row, and every gradient is clipped."""
     config = jobs.job(
-        method,
+        name,
         base,
         way,
         method={"batch_size": 5},

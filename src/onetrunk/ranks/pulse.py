@@ -62,9 +62,8 @@ class Pulse:
 class Stalls:
     """It adds up the time that it is told of, so a job that was suspended as a whole goes on."""
 
-    def __init__(self, reports: Sequence[Report], timeout: float) -> None:
+    def __init__(self, reports: Sequence[Report]) -> None:
         self._reports = reports
-        self._timeout = timeout
         self._silent = [0.0] * len(reports)
         self._still = 0.0
 
@@ -84,15 +83,15 @@ class Stalls:
     def silent_for(self, seconds: float) -> list[int]:
         return [rank for rank, silent in enumerate(self._silent) if silent >= seconds]
 
-    def found(self) -> str | None:
+    def found(self, timeout: float) -> str | None:
         for rank, (report, silent) in enumerate(zip(self._reports, self._silent, strict=True)):
             is_away = report.activity == "away"
-            if silent >= (self._timeout if is_away else min(self._timeout, _MOST_SILENT_SECONDS)):
+            if silent >= (timeout if is_away else min(timeout, _MOST_SILENT_SECONDS)):
                 return (
                     f"Process {rank} has not answered for {silent:.0f} seconds. It was stopped or "
                     f"killed, or its machine is out of reach. It was last at {report.line}."
                 )
-        if self._still < self._timeout or self.silent_for(self._timeout / 2):
+        if self._still < timeout or self.silent_for(timeout / 2):
             return None
         behind = min(report.meetings for report in self._reports)
         places = [

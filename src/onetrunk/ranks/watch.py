@@ -47,7 +47,7 @@ class Watch:
 
     def start(self) -> None:
         self._reports = self._read(self._store)
-        self._stalls = Stalls(self._reports, self.timeout)
+        self._stalls = Stalls(self._reports)
         store = self._store.clone()  # type: ignore[attr-defined]
         # Two, because a store on a machine that is out of reach blocks whoever asks it.
         self._listener = threading.Thread(target=self._listen, args=[store], daemon=True)
@@ -98,13 +98,13 @@ class Watch:
         since_failure = 0.0
         while not self._closed.wait(self._interval):
             if not self.is_on:
-                self._stalls = Stalls(self._reports, self.timeout)
+                self._stalls = Stalls(self._reports)
             self._stalls.observe(self._reports, self._interval)
             failure = self._news.get(failure_key(self._failures))
             since_failure = since_failure + self._interval if failure else 0
             if failure and since_failure >= _GRACE_SECONDS:
                 self._exit(f"Process {self._rank} stops too. {failure.message}")
-            if not failure and (stall := self._stalls.found()):
+            if not failure and (stall := self._stalls.found(self.timeout)):
                 self._exit_for(stall)
 
     def _exit_for(self, stall: str) -> None:

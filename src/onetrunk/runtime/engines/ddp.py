@@ -1,13 +1,33 @@
 """DistributedDataParallel: a whole copy in every process, and one sum of gradients a batch."""
 
+import inspect
 from contextlib import nullcontext
 from functools import cached_property
+from typing import Any
 
 import torch
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from onetrunk.model.root import Pass, Result
+from onetrunk import ranks
+from onetrunk.model.root import Pass, Result, Root
 from onetrunk.runtime.engines.base import Engine
+
+# torch has renamed this option within the supported versions.
+_RENAMED = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+_NO_BUFFERS: dict[str, Any] = {"forward_sync_buffers" if _RENAMED else "broadcast_buffers": False}
+
+
+class _WithSpare(nn.Module):
+    """DDP has to look for unused weights, and prints a long warning if it finds none."""
+
+    def __init__(self, network: Root) -> None:
+        super().__init__()
+        self.network = network
+        self.spare = nn.Parameter(torch.zeros(1, device=ranks.world.device))
+
+    def forward(self, work: Pass[Result]) -> Result:
+        return self.network(work)
 
 
 class DDP(Engine):
@@ -17,14 +37,12 @@ class DDP(Engine):
 
     @cached_property
     def _wrapped(self) -> DistributedDataParallel:
-        for table in self._tables:  # DDP would sum them apart, and only on a CPU, if sparse
-            table.weight.grad = torch.zeros_like(table.weight)
         return DistributedDataParallel(
-            self._network,
+            _WithSpare(self._network),
             init_sync=False,
-            broadcast_buffers=False,
             find_unused_parameters=True,  # as the vision tower of a model that reads only text
             gradient_as_bucket_view=True,
+            **_NO_BUFFERS,
         )
 
     def discard_gradient(self) -> None:
@@ -32,6 +50,9 @@ class DDP(Engine):
         self._optimizer.zero_grad(set_to_none=False)
 
     def _learning_pass(self, work: Pass[Result]) -> Result:
+        for table in self._tables:  # a sparse gradient is then added to a dense one, as DDP needs
+            if table.weight.grad is None:
+                table.weight.grad = torch.zeros_like(table.weight)
         wrapped = self._wrapped
         with nullcontext() if self._is_last_pass else wrapped.no_sync(), self._sparse_tables():
             return wrapped(work)

@@ -41,6 +41,7 @@ class FsdpShards(Shards):
             for layer in _shared_layers(block, uses):
                 if not isinstance(layer, FSDPModule):
                     shared.difference_update(layer.parameters())  # which would keep them whole
+                    layer.register_forward_hook(_without_view)
                     shard(layer)
             replicated = shared.intersection(block.parameters())
             if any(weight.requires_grad for weight in replicated):
@@ -138,6 +139,11 @@ def scattered(tensor: Any) -> Scattered:
 class _Nothing:
     def run(self, network: Root) -> None:
         pass
+
+
+def _without_view(_layer: nn.Module, _inputs: Any, output: Any) -> Any:
+    """A model may change a layer's output in place, which takes FSDP's hook off a view."""
+    return output.clone() if isinstance(output, Tensor) and output.requires_grad else output
 
 
 def _units(module: nn.Module) -> list[FSDPModule]:

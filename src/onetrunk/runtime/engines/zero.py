@@ -7,9 +7,8 @@ a holder for each block and not on every layer, and passes without gradients can
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from itertools import groupby
 from typing import Any
 
 import deepspeed
@@ -84,6 +83,7 @@ class ZeroShards(Shards):
         settings: dict[str, Any],
     ) -> None:
         super().__init__(network)
+        self._whole_weights: set[nn.Parameter] = set()
         outside = dict.fromkeys(_weights_outside(network, set(self.blocks)))
         self.root = Holder(outside)
         self.holders = {
@@ -116,11 +116,23 @@ class ZeroShards(Shards):
         norms = [zero_utils.safe_get_local_grad(weight).norm() for weight in trained]
         return math.hypot(*ranks.gathered(torch.stack(norms).norm().item()))
 
-    def _outside_whole(self) -> Any:
-        return _gathered(self.root)
+    def _outside_whole(self) -> AbstractContextManager[None]:
+        return self._gathered(self.root)
 
-    def _whole(self, block: nn.Module) -> Any:
-        return _gathered(self.holders[block])
+    def _whole(self, block: nn.Module) -> AbstractContextManager[None]:
+        return self._gathered(self.holders[block])
+
+    @contextmanager
+    def _gathered(self, holder: Holder) -> Iterator[None]:
+        """Under LoRA, a twin's block may have gathered most of the weights already."""
+        weights = [w for w in holder.parameters(recurse=False) if w not in self._whole_weights]
+        with ExitStack() as whole:
+            for dtype in dict.fromkeys(weight.dtype for weight in weights):
+                alike = [weight for weight in weights if weight.dtype == dtype]
+                whole.enter_context(deepspeed.zero.GatheredParameters(alike))
+            self._whole_weights.update(weights)
+            whole.callback(self._whole_weights.difference_update, weights)
+            yield
 
 
 class SteeredAdamW(torch.optim.AdamW):
@@ -240,15 +252,6 @@ def _weights_outside(module: nn.Module, blocks: set[nn.Module]) -> Iterator[nn.P
         yield from module.parameters(recurse=False)
         for child in module.children():
             yield from _weights_outside(child, blocks)
-
-
-@contextmanager
-def _gathered(holder: Holder) -> Iterator[None]:
-    weights = sorted(holder.parameters(recurse=False), key=lambda weight: str(weight.dtype))
-    with ExitStack() as whole:
-        for _, alike in groupby(weights, lambda weight: weight.dtype):
-            whole.enter_context(deepspeed.zero.GatheredParameters(alike))
-        yield
 
 
 def _own_part(whole: Tensor) -> Tensor:
