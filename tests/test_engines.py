@@ -15,6 +15,7 @@ from together import (
     in_processes,
     job,
     on,
+    state_of,
     train_each,
 )
 
@@ -57,11 +58,17 @@ def test_processes_that_see_different_things_stay_in_step(saved_model):
         ),
         "idle": ppo(method={"rollouts": 1, "batch_size": 1, "whiten_advantages": False}),
         "kl": ppo(method={"batch_size": 1, "update_kl_target": 0.002}),
+        "overflow": ppo(
+            method={"batch_size": 2, "whiten_advantages": False, "score_scaling": "none"},
+            rewards=[lambda prompts: [1e30 if text == "a" else len(text) % 3 for text in prompts]],
+        ),
     }
     assert_as_alone(SHARDING, configs)
     lengths = [sorted(map(len, step)) for step in jobs.lines("one/stops/rollouts.jsonl")]
     assert any(step[0] == 1 and step[-1] > 3 for step in lengths if len(step) == 2)
     assert all(0 < line["updates"] < 11 for line in jobs.lines("one/kl/run/metrics.jsonl"))
+    for line in jobs.lines("one/overflow/run/metrics.jsonl"):
+        assert line["updates"] and line["skipped_updates"]
 
     Path("whole").mkdir()
     with pytest.MonkeyPatch.context() as changes:
@@ -90,6 +97,7 @@ def test_every_option_works_on_the_engine(saved_model, engine):
             "ppo", tiny.model("qwen2"), "top_layers", model={"tokenizer": tiny.tokenizer()}
         ),
         "groups": job("reward", saved_model("bart"), data={"train": uneven_ends, "cache": False}),
+        "wide": job("sft", saved_model("gpt2", vocab_size=8192)),  # its head has its own kernel
         "encoder": job("reward", saved_model("bert"), "lora"),
     }
     assert_as_alone([engine], configs)
@@ -100,7 +108,8 @@ def test_low_precision_keeps_what_trains_in_fp32_on_every_engine(saved_model, pr
     """Another split rounds otherwise, so the runs are only close, and sampling could part."""
     model, memory = {"precision": precision}, {"offload": ["optimizer"]}
     config = job("sft", saved_model("llama"), "top_layers", model=model)
-    online = job("nlpo", saved_model("gpt2"), "lora", model=model)
+    large = {"score_scaling": "none", "unfinished_penalty": 500}  # beyond the first loss scale
+    online = job("nlpo", saved_model("gpt2"), "lora", model=model, method=large)
     many = {f"{e}/{n}": on(e, c) for e in ENGINES for n, c in (("sft", config), ("nlpo", online))}
     many["zero2/sft"]["memory"] = memory
     many["zero3/sft"]["memory"] = many["zero3/nlpo"]["memory"] = {
@@ -112,6 +121,8 @@ def test_low_precision_keeps_what_trains_in_fp32_on_every_engine(saved_model, pr
         assert_same_run(f"{engine}/sft", "one/sft", tolerance=2e-3)
         for line in jobs.lines(f"{engine}/nlpo/run/metrics.jsonl"):
             assert line["updates"] == 3 and line["sampler_gap"] < 0.2 and line["grad_norm"] > 0
+        scale = state_of(f"{engine}/nlpo/run").values["engine"]["loss_scale"]
+        assert scale["value"] < 2**14 if precision == "fp16" else scale is None
 
 
 def test_a_run_resumes_on_another_number_of_processes(saved_model):

@@ -157,6 +157,11 @@ def test_every_auto_is_resolved_and_the_rest_is_handed_on(config):
     assert "offload_optimizer" not in zero
 
 
+def test_only_accelerates_own_variables_are_read(config, monkeypatch):
+    monkeypatch.setenv("USE_DEEPSPEED", "true")
+    assert squared(load_config(config), 1)[1].engines == ("none",)
+
+
 def test_a_file_decides_what_the_config_leaves_open(config, caplog):
     settings = {
         "fp16": {"enabled": True, "opt_level": "O2"},
@@ -192,6 +197,7 @@ def test_a_file_decides_what_the_config_leaves_open(config, caplog):
         ({"zero_optimization": {"zero_quantized_weights": True}}, {}, "cannot train with"),
         ({"zero_optimization": {"offload_param": {"device": "nvme"}}}, {}, "cpu or none"),
         ({"zero_optimization": {}}, {"memory": {"offload": ["optimizer"]}}, "memory.offload says"),
+        ({"zero_optimization": {"offload_optimizer": {"ratio": 0.5}}}, {}, "all or nothing"),
         ({"zero_optimization": []}, {}, "should be a section"),
         ("{'stage': 2}", {}, "is not JSON"),
         ("[]", {}, "one JSON object"),
@@ -228,6 +234,7 @@ def test_a_conflict_with_accelerate_is_named(config, monkeypatch, variables, cha
     ("distributed", "changes", "message"),
     [
         ({"engine": "fsdp"}, {"model": {"lora": {}, "quantization": "nf4"}}, "cannot be sharded"),
+        ({"engine": "fsdp"}, {"model": {"load_kwargs": {"attn_implementation": "x"}}}, "Use sdpa"),
         ({"engine": "deepspeed"}, {"optimizer": {"name": "adamw_8bit"}}, "Use adamw, or ddp"),
         ({"engine": "ddp"}, {"memory": {"keep_gathered": True}}, "only FSDP and ZeRO-3 gather"),
         ({"zero_stage": 2}, {"memory": {"offload": ["weights"]}}, "only FSDP and ZeRO-3 can"),

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
@@ -27,6 +28,7 @@ from onetrunk.model.source import ModelSource
 from onetrunk.ranks.dealing import dealt, equal_passes
 from onetrunk.ranks.pulse import Report, Stalls
 from onetrunk.runtime import checkpoint
+from onetrunk.runtime.engines.fsdp import FsdpShards
 from onetrunk.trainees.policy import Policy
 from servers import lengths, save_judge, serving, wait_until
 from together import assert_same_run, in_processes, job, on, train_each
@@ -110,7 +112,11 @@ def test_what_one_process_can_do_for_all_is_done_once(saved_model):
 
 
 def own_loop(config):
-    trainer = onetrunk.Trainer(config)
+    def named(_name, own):  # as `cuda:1` is, for the second process alone its own device
+        return own if ranks.world.rank == 1 else torch.device("meta")
+
+    with patch("onetrunk.rewards.classifier.device_named", named):
+        trainer = onetrunk.Trainer(config)
     lines = []
     while trainer.step < trainer.steps:
         rollouts = trainer.generate()
@@ -152,17 +158,29 @@ def mistakes(config):
             onetrunk.train(jobs.changed(config, **changes))
         return ranks.gathered(str(caught.value))
 
+    def saving_alone():
+        trainer = onetrunk.Trainer(config)
+        with pytest.raises(UsageError) as caught:
+            trainer.save() if trainer.rank == 0 else trainer.update()
+        return ranks.gathered(str(caught.value))
+
     own_rows = {"train": tiny.PROMPTS[ranks.world.rank :]}
     with patch.object(logging.getLogger("onetrunk.runs.keeper"), "warning"):
         return (
             error_of(data=own_rows),
             error_of(distributed={"processes": 3}),
             error_of(rewards=[lambda completions: [1.0] * 11]),
+            saving_alone(),
         )
 
 
 def test_every_process_gets_a_mistake_and_can_go_on(saved_model):
-    causes = ("different rows", "launcher has started 2", "11 scores for 3 samples")
+    causes = (
+        "different rows",
+        "launcher has started 2",
+        "11 scores for 3 samples",
+        "called save()",
+    )
     found = in_processes(2, mistakes, job("ppo", saved_model("gpt2")))
     for (first, second), cause in zip(found, causes, strict=True):
         assert first == second and cause in first
@@ -229,6 +247,22 @@ def test_a_fault_in_one_process_ends_all_and_is_named(saved_model, capfd, engine
     assert not [child for child in psutil.Process().children() if "serve" in str(child.cmdline())]
     assert capfd.readouterr().err.count("Traceback") == (kind == "raises")
     assert len(onetrunk.train(config, resume=True).metrics) == 3
+
+
+def failing_to_gather(config):
+    @contextmanager
+    def failing(*_):
+        yield crash()
+
+    if ranks.world.rank == 1:
+        FsdpShards._whole = failing
+    onetrunk.train(config)
+
+
+def test_an_error_while_gathering_weights_is_what_the_user_reads(saved_model):
+    config = job("ppo", saved_model("gpt2"), distributed={"timeout": 60})
+    with pytest.raises(TrainingError, match="Process 1 failed with ZeroDivisionError"):
+        in_processes(2, failing_to_gather, on("fsdp", config))
 
 
 def slowly(config):

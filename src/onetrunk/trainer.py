@@ -1,20 +1,35 @@
 """A run in parts: generate, score, update, evaluate, save."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from onetrunk import ranks
 from onetrunk.config.reading import ConfigLike
 from onetrunk.config.runs import config_to_train
 from onetrunk.errors import UsageError
 from onetrunk.evaluation.result import Evaluation
+from onetrunk.ranks.agreement import require_same_call
 from onetrunk.runs.folder import require_unused
 from onetrunk.runs.keeper import Keeper
 from onetrunk.runs.opening import in_new_folder, join_run, loaded, open_run
 from onetrunk.training.online import OnlineTraining
 from onetrunk.types import Metrics, Rollouts, Scores
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def _in_every_process(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    @wraps(method)
+    def checked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        with ranks.supervised():
+            require_same_call(method.__name__)
+            return method(*args, **kwargs)
+
+    return checked
 
 
 class Trainer:
@@ -70,16 +85,16 @@ class Trainer:
         """Each fast path that applies to this model and way of training, and whether it is on."""
         return self._training.trainee.fast_paths
 
-    @ranks.supervised()
+    @_in_every_process
     def generate(self, prompts: Iterable[Any] | None = None) -> Rollouts:
         """Samples the next step's rollouts, for its share of the data or for the given prompts."""
         return self._online.generate(prompts)
 
-    @ranks.supervised()
+    @_in_every_process
     def score(self, rollouts: Rollouts) -> Scores:
         return self._online.score(rollouts)
 
-    @ranks.supervised()
+    @_in_every_process
     def update(self, rollouts: Rollouts | None = None, scores: Scores | None = None) -> Metrics:
         """Completes a step and returns its metrics. Whatever is not given is made as in `train`."""
         if rollouts is None and scores is not None:
@@ -91,7 +106,7 @@ class Trainer:
         self._training.require_progress()
         return metrics
 
-    @ranks.supervised()
+    @_in_every_process
     def evaluate(self) -> Evaluation:
         if self._training.best is None:
             raise UsageError(
@@ -100,7 +115,7 @@ class Trainer:
             )
         return self._training.evaluate()
 
-    @ranks.supervised()
+    @_in_every_process
     def save(self, folder: str | os.PathLike[str] | None = None) -> Path:
         """Writes the model, its tokenizer and the critic; by default to the run's `model/`."""
         if folder is None:
@@ -108,7 +123,7 @@ class Trainer:
         self._training.save(Path(folder))
         return Path(folder)
 
-    @ranks.supervised()
+    @_in_every_process
     def checkpoint(self) -> Path:
         """Writes all that `resume=True` needs to go on from this step, and returns the folder."""
         if not self.config.run.keep_checkpoints or not (folder := self._kept().checkpoint()):

@@ -17,9 +17,13 @@ def deepspeed_file_in(environment: Mapping[str, str]) -> str | None:
 
 
 def add_accelerate(wishes: Wishes, environment: Mapping[str, str]) -> None:
-    values = {name.removeprefix("ACCELERATE_"): v.lower() for name, v in environment.items()}
+    values = {
+        name.removeprefix("ACCELERATE_"): value.lower()
+        for name, value in environment.items()
+        if name.startswith(("ACCELERATE_", "FSDP_"))
+    }
     # It says "no" where the file says nothing, so that is no wish.
-    if (precision := environment.get("ACCELERATE_MIXED_PRECISION", "no").lower()) != "no":
+    if (precision := values.get("MIXED_PRECISION", "no")) != "no":
         wishes.want("model.precision", _setting("mixed_precision"), precision)
     if values.get("USE_CPU") == "true" and torch.cuda.is_available():
         raise UsageError(f"{_setting('use_cpu')}: hide the GPUs with CUDA_VISIBLE_DEVICES=''.")

@@ -117,6 +117,8 @@ class DeepSpeedFile:
                 section = {"device": "auto"} if given.get(key) == "auto" else given.get(key) or {}
                 wishes.want_offload(part, source(f"{key}.device"), section.get("device"))
             zero[key].pop("device", None)
+            if zero[key].get("ratio", 1) != 1:
+                raise UsageError(f"{source(f'{key}.ratio')}: onetrunk offloads all or nothing.")
         for key, value in zero.items():
             if (
                 value

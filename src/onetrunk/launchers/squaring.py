@@ -114,6 +114,12 @@ def _engines(config: Config, processes: int, offloads: dict[Idle, bool]) -> tupl
 def obstacles(config: Config, engine: EngineKind, offloads: dict[Idle, bool]) -> Iterator[str]:
     if config.model.quantization and engine in SHARDING:
         yield "model.quantization: quantised weights cannot be sharded. Use ddp, or ZeRO 1 or 2."
+    attention = config.model.load_kwargs.get("attn_implementation", "sdpa")
+    if attention not in ("sdpa", "eager", None) and engine in SHARDING:
+        yield (
+            "model.load_kwargs.attn_implementation: a model is checked on the CPU before it is "
+            f"sharded, where {attention} does not run. Use sdpa, or ddp."
+        )
     if config.optimizer.name == "adamw_8bit" and engine not in ("none", "ddp"):
         yield "optimizer.name: the state of adamw_8bit cannot be sharded. Use adamw, or ddp."
     if config.memory.keep_gathered != "auto" and engine not in SHARDING:

@@ -4,7 +4,6 @@ import platform
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import FastGELUActivation, NewGELUActivation
 
@@ -44,7 +43,8 @@ class _OneDnnProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(rows, weight)
-        return F.linear(rows.to_mkldnn(), weight).to_dense()
+        # Not through `F.linear`, which ZeRO-3 replaces.
+        return torch.ops.aten.linear(rows.to_mkldnn(), weight).to_dense()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed import DistError
 
-from onetrunk.errors import TrainingError, as_echo
+from onetrunk.errors import TrainingError, UsageError, as_echo
 from onetrunk.ranks.failure import Failure
 from onetrunk.ranks.messages import from_first, gathered
 from onetrunk.ranks.place import world
@@ -33,7 +33,7 @@ def each(work: Callable[[], Result]) -> list[Result]:
     except BrokenOff:
         pass
     except BaseException as error:
-        if _is_broken_connection(error):
+        if _is_broken_connection(error) or not world.is_in_step:
             raise
         own, failure = error, Failure.of(world.rank, error)
     outcomes: list[tuple[Any, Failure | None]] = gathered((result, failure))
@@ -66,6 +66,26 @@ def _nothing() -> Any:
     return None
 
 
+@contextmanager
+def in_step() -> Iterator[None]:
+    """For an engine's collectives inside `each`. After an error there, the others wait in one of
+    those and cannot be told."""
+    try:
+        yield
+    except BaseException:
+        world.is_in_step = False
+        raise
+
+
+def require_same_call(name: str) -> None:
+    if len(set(names := gathered(name))) > 1:
+        other = next(rank for rank, called in enumerate(names) if called != names[0])
+        raise UsageError(
+            f"Process 0 called {names[0]}() and process {other} called {names[other]}(). Every "
+            "process has to make the same calls to a Trainer; only the first writes."
+        )
+
+
 def is_shared(error: BaseException) -> bool:
     """Whether every process has this error at this point, so that they can still act together."""
     return world.is_alone or hasattr(error, _SHARED)
@@ -78,9 +98,9 @@ def supervised() -> Iterator[None]:
     if watch is None or watch.is_on:
         yield
         return
-    watch.is_on = True
     try:
-        yield
+        with watch.on():
+            yield
     except BaseException as error:
         if is_shared(error):
             raise
@@ -91,8 +111,6 @@ def supervised() -> Iterator[None]:
         if own is error:
             raise
         raise own from error
-    finally:
-        watch.is_on = False
 
 
 def _is_broken_connection(error: BaseException) -> bool:

@@ -36,14 +36,19 @@ def join(timeout: float, own_store: dist.Store | None = None) -> None:
     watch = Watch(store, world.pulse, rank, count, timeout, speaks=own_store is None)
     if absent := watch.absent():
         raise TrainingError(f"Process {absent[0]} of {count} never started. Read its own log.")
-    if owns_group := not dist.is_initialized():
-        _start_group(dist.PrefixStore("group", store), rank, count, device)
-    world.control = dist.new_group(backend="gloo", timeout=_NEVER)
+    watch.start()
+    owns_group = not dist.is_initialized()
+    atexit.register(_leave, watch, owns_group)
+    with watch.on(), world.pulse.working():  # a wrong network interface shows as a stall
+        if owns_group:
+            _start_group(dist.PrefixStore("group", store), rank, count, device)
+        world.control = dist.new_group(backend="gloo", timeout=_NEVER)
+        dist.all_reduce(present := torch.ones(1, device=device))
+        if present.item() != count:
+            raise TrainingError(f"{present.item():.0f} processes answer, not {count}.")
     world.rank, world.count, world.device, world.watch = rank, count, device, watch
     local = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE")  # DeepSpeed's name
     world.on_this_machine = int(local or count)
-    watch.start()
-    atexit.register(_leave, watch, owns_group)
     if not world.is_first:
         _keep_quiet()
 

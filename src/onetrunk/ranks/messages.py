@@ -55,7 +55,8 @@ def from_first(tensor: Tensor) -> Tensor:
     """Overwrites a tensor with the first process's."""
     if not world.is_alone and tensor.numel():
         group = world.control if tensor.is_cpu else None
-        dist.broadcast(tensor.detach().view(-1).view(torch.uint8), 0, group)
+        with world.pulse.waiting():
+            dist.broadcast(tensor.detach().view(-1).view(torch.uint8), 0, group)
     return tensor
 
 
@@ -70,7 +71,8 @@ def exchanged(parcels: Sequence[Sequence[Tensor]]) -> list[list[Tensor]]:
     sent = torch.cat([nothing, *(t.reshape(-1).view(torch.uint8) for p in parcels for t in p)])
     received = nothing.new_empty(sum(map(sum, sizes)))
     sent_sizes = [sum(tensor.nbytes for tensor in parcel) for parcel in parcels]
-    dist.all_to_all_single(received, sent, list(map(sum, sizes)), sent_sizes)
+    with world.pulse.waiting():
+        dist.all_to_all_single(received, sent, list(map(sum, sizes)), sent_sizes)
     pieces = iter(received.split([size for parcel in sizes for size in parcel]))
     return [
         [next(pieces).clone().view(dtype).view(shape) for dtype, shape in parcel]

@@ -19,6 +19,7 @@ class World:
     control: ProcessGroup | None = None
     pulse: Pulse = field(default_factory=Pulse)
     watch: Watch | None = None
+    is_in_step: bool = True
 
     @property
     def is_first(self) -> bool:

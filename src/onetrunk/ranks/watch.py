@@ -8,7 +8,8 @@ import os
 import sys
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from torch.distributed import DistError, Store
 
@@ -54,6 +55,14 @@ class Watch:
         self._listener.start()
         threading.Thread(target=self._judge, daemon=True).start()
 
+    @contextmanager
+    def on(self) -> Iterator[None]:
+        self.is_on = True
+        try:
+            yield
+        finally:
+            self.is_on = False
+
     def close(self) -> None:
         self._closed.set()
         self._listener.join(_POSTING_SECONDS)
@@ -71,8 +80,9 @@ class Watch:
 
     def lost(self) -> list[int]:
         """After a connection broke: the processes that no longer answer."""
-        time.sleep((_LOOKS_TO_MISS + 2) * self._interval)
-        silent = self._stalls.silent_for(_LOOKS_TO_MISS * self._interval)
+        with self.on():
+            time.sleep((_LOOKS_TO_MISS + 2) * self._interval)
+            silent = self._stalls.silent_for(_LOOKS_TO_MISS * self._interval)
         return [0] if self._rank in silent else silent  # the store went with the first
 
     @property

@@ -59,6 +59,8 @@ class ClassifierReward:
         self._key = key
         self._config = config
         self._policy_device = device
+        # As the first process sees it, since that one holds such a model.
+        self.runs_elsewhere = ranks.gathered(device_named(config.device, device) != device)[0]
         self._label = _label_index(f"{key}.label", config.label, model_config.id2label)
         self._is_multi_label = model_config.problem_type == "multi_label_classification"
         self._form = form = _text_format(key, config, tokenizer)
@@ -93,10 +95,6 @@ class ClassifierReward:
     def is_divided(self) -> bool:
         """Whether each process scores a share. With a device of its own, one copy serves all."""
         return self._config.device in (None, "cuda")
-
-    @property
-    def runs_elsewhere(self) -> bool:
-        return device_named(self._config.device, self._policy_device) != self._policy_device
 
     @property
     def _can_move(self) -> bool:

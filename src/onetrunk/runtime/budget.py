@@ -8,6 +8,7 @@ from typing import Literal, TypeVar
 
 import torch
 
+from onetrunk import ranks
 from onetrunk.errors import UsageError, is_out_of_memory
 from onetrunk.runtime.allocator import Ceiling, keep_freed_memory
 from onetrunk.runtime.hardware import release_unused
@@ -65,7 +66,8 @@ class Budget:
             release_unused(self._device)
             changes = asdict(smaller).items() - asdict(self.plan).items()
             shown = ", ".join(f"memory.{key} {str(v).lower()}" for key, v in sorted(changes))
-            logger.warning(f"Ran out of memory in {kind}. Trying again with {shown}.")
+            level = logging.WARNING if ranks.world.is_first else logging.ERROR  # others are quiet
+            logger.log(level, f"Ran out of memory in {kind}. Trying again with {shown}.")
             self.plan = smaller
 
     @contextmanager

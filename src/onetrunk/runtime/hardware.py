@@ -37,9 +37,14 @@ class Hardware:
     def is_cpu(self) -> bool:
         return self.device.type == "cpu"
 
+    @property
+    def neighbours(self) -> int:
+        """The processes on this machine, which in a mere plan are all of them."""
+        return self.processes if ranks.world.is_alone else ranks.world.on_this_machine
+
     def has(self, device: torch.device) -> bool:
         """Whether it is the device of any of the processes."""
-        is_others = self.processes > 1 and (device.index or 0) < self.processes
+        is_others = self.processes > 1 and (device.index or 0) < self.neighbours
         return device == self.device or (device.type == self.device.type and is_others)
 
     def least_of_all(self) -> "Hardware":

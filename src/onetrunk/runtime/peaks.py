@@ -70,7 +70,8 @@ class Peaks:
             phases["reference"] = self._peak(held + self._referring(job.rollouts.texts))
         if job.batch:
             held = self._held(job.rollouts) if job.rollouts else 0
-            phases["update"] = self._peak(held + self._updating(job.batch))
+            away = self._gradients * self._offloads_gradients
+            phases["update"] = self._peak(held + self._updating(job.batch), away)
         if job.held_out_responses or job.held_out_texts:
             phases["evaluation"] = self._peak(self._evaluating())
         if job.batch:
@@ -115,6 +116,10 @@ class Peaks:
     def _gradients(self) -> int:
         return self._trainable // self._gradient_ways
 
+    @property
+    def _offloads_gradients(self) -> bool:
+        return self._plan.engine == "fsdp" and "weights" in self._away
+
     def _offloaded(self, part: Idle) -> int:
         if part == "weights":
             return sum(self.parts.get(name, 0) for name in self._weights())
@@ -149,7 +154,7 @@ class Peaks:
         for rater in self._job.raters:
             if rater.device.type == "cpu":
                 reading = max((self._rater_reading(rater, own) for own in texts), default=0)
-                host += rater.footprint.weights.frozen + round(reading)
+                host += self._on_first(rater.footprint.weights.frozen + round(reading))
         return Peak(device, host)
 
     def _visiting(self, part: Idle) -> int:
@@ -170,7 +175,7 @@ class Peaks:
 
     def _on_first(self, size: int) -> int:
         """Beside GPUs, the host's limit is a share of the machine, and the others leave theirs."""
-        return size if self._hardware.is_cpu else size // self._hardware.processes
+        return size if self._hardware.is_cpu else size // self._hardware.neighbours
 
     def _saving(self) -> Peak:
         weights = self._job.model.weights
@@ -241,9 +246,7 @@ class Peaks:
             head += model.head_sum
         backward = rows * max(cost.backward for cost in costs) + model.weights.unpacked
         passing = max(kept + max(head, backward), self._reading(model, batch))
-        gradients = 0 if "gradients" in self.parts else self._gradients
-        if plan.engine == "fsdp" and "weights" in self._away:
-            gradients = 0
+        gradients = 0 if "gradients" in self.parts or self._offloads_gradients else self._gradients
         if rows == self._share(batch.rows) and batch.extent.shortest == batch.extent.longest:
             # In a single micro-batch, the gradients take the place of the activations.
             passing -= min(passing, gradients) / 2

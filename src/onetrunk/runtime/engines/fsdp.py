@@ -52,6 +52,8 @@ class FsdpShards(Shards):
             shard(block, ignored_params=replicated)
         deliver(network.parameters())
         shard(network)
+        if hasattr(network, "set_reduce_scatter_unused_params"):  # newer torch only
+            self.network.set_reduce_scatter_unused_params(True)  # an expert may get no rows here
         with torch.no_grad():
             network(_Nothing())  # FSDP takes the first module that runs for the root
         self._reshard()

@@ -12,7 +12,7 @@ from torch import nn
 from onetrunk import ranks
 from onetrunk.model.checkpointing import blocks_in
 from onetrunk.model.weights import Held
-from onetrunk.ranks.agreement import BrokenOff
+from onetrunk.ranks.agreement import BrokenOff, in_step
 
 Result = TypeVar("Result")
 
@@ -79,10 +79,10 @@ class Shards(Residence, ABC):
     def _reading(self, keep: Sequence[nn.Module]) -> Iterator[None]:
         kept = {module for part in keep for module in part.modules()}
         with ExitStack() as whole, ExitStack() as running:
-            whole.enter_context(self._outside_whole())
+            _enter(whole, self._outside_whole())
             for number, block in enumerate(self.blocks):
                 if block in kept:
-                    whole.enter_context(self._whole(block))
+                    _enter(whole, self._whole(block))
                     continue
                 fetch = partial(self._fetch, number, running)
                 whole.enter_context(block.register_forward_pre_hook(fetch, prepend=True))
@@ -94,17 +94,18 @@ class Shards(Residence, ABC):
             except BrokenOff:
                 raise
             except BaseException:
-                ranks.gathered_numbers(_FAILED)
+                if ranks.world.is_in_step:
+                    ranks.gathered_numbers(_FAILED)
                 raise
             self._help_until(_DONE)
 
     def _fetch(self, number: int, running: ExitStack, *_: object) -> None:
         self._help_until(number)
-        running.enter_context(self._whole(self.blocks[number]))
+        _enter(running, self._whole(self.blocks[number]))
 
     def _help_until(self, wanted: int) -> None:
         while (number := self._next(ranks.gathered_numbers(wanted))) != wanted:
-            with self._whole(self.blocks[number]):
+            with in_step(), self._whole(self.blocks[number]):
                 pass
 
     def _next(self, wanted: list[int]) -> int:
@@ -118,6 +119,11 @@ class Shards(Residence, ABC):
             default=_DONE,
         )
         return self._last_gathered
+
+
+def _enter(stack: ExitStack, gathering: AbstractContextManager[None]) -> None:
+    with in_step():
+        stack.enter_context(gathering)
 
 
 def running_blocks(network: nn.Module) -> list[nn.Module]:

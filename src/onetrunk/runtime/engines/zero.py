@@ -135,23 +135,8 @@ class ZeroShards(Shards):
             yield
 
 
-class SteeredAdamW(torch.optim.AdamW):
-    """DeepSpeed calls it for each of its flat parts. Without a factor, the gradient is dropped."""
-
-    gradient_factor: float | None = None
-
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
-        if self.gradient_factor is None:
-            return
-        for group in self.param_groups if self.gradient_factor != 1 else ():
-            for part in group["params"]:
-                part.grad.mul_(self.gradient_factor)
-        super().step()
-
-
 class ZeRO(Engine):
     residence: Partitioned | ZeroShards
-    _optimizer: SteeredAdamW
 
     def __init__(
         self,
@@ -163,7 +148,7 @@ class ZeRO(Engine):
         super().__init__(residence, config, budget)
         shapes = {weight: residence.held(weight).shape for weight in self._parameters}
         groups, options = adamw_arguments(self._network, config, shapes)
-        self._optimizer = SteeredAdamW(groups, fused=True, **options)
+        self._optimizer = torch.optim.AdamW(groups, fused=True, **options)
         self._engine, *_ = deepspeed.initialize(
             model=residence.root, optimizer=self._optimizer, config=settings
         )
@@ -199,8 +184,25 @@ class ZeRO(Engine):
         self._step(gradient_factor)
 
     def _step(self, gradient_factor: float | None) -> None:
-        self._optimizer.gradient_factor = gradient_factor
-        self._engine.step()
+        """Without a factor, the gradient is dropped, which DeepSpeed does only in a step."""
+        withheld: dict[Tensor, Tensor | None] = {}
+
+        def before(*_: object) -> None:  # each of its flat parts
+            for part in (
+                part for group in self._optimizer.param_groups for part in group["params"]
+            ):
+                if gradient_factor is None:
+                    withheld[part], part.grad = part.grad, None
+                elif gradient_factor != 1:
+                    part.grad.mul_(gradient_factor)
+
+        def after(*_: object) -> None:
+            while withheld:
+                part, part.grad = withheld.popitem()
+
+        optimizer = self._optimizer
+        with optimizer.register_step_pre_hook(before), optimizer.register_step_post_hook(after):
+            self._engine.step()
         self._has_gradient = False
 
     def _create_optimizer_state(self) -> None:

@@ -35,6 +35,5 @@ def zero_settings(forecast: Forecast) -> dict[str, Any]:
         "train_micro_batch_size_per_gpu": share,
         "gradient_accumulation_steps": 1,
         "gradient_clipping": 0.0,
-        "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
     }
