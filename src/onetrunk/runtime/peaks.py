@@ -48,8 +48,10 @@ class Peaks:
 
     @property
     def bucket(self) -> int:
+        """DeepSpeed keeps one, so it is no larger than FSDP's messages, which hold a block."""
+        block = self._job.model.weights.largest_block // 4 or _BUCKET_WEIGHTS
         given = self._job.setup.deepspeed.get("zero_optimization", {}).get("reduce_bucket_size")
-        return 4 * int(given or min(_BUCKET_WEIGHTS, self._trainable // 4))
+        return 4 * int(given or min(_BUCKET_WEIGHTS, self._trainable // 4, block))
 
     @property
     def blocks(self) -> int:
@@ -132,7 +134,12 @@ class Peaks:
         weights = [model.weights for model in models]
         outside = sum(own.outside for own in weights) + twins * weights[0].outside_trainable
         block = max(own.largest_block for own in weights)
-        return outside + max(3 * block, outside)
+        return outside + max(3 * block, outside) * self._message_copies
+
+    @property
+    def _message_copies(self) -> int:
+        """Gloo works on a copy of each message."""
+        return 1 + self._hardware.is_cpu
 
     @property
     def _network_gathered(self) -> int:
@@ -255,9 +262,11 @@ class Peaks:
     def _reducing(self) -> int:
         """Gathered weights, and whole gradients on their way into shards."""
         weights, engine = self._job.model.weights, self._plan.engine
-        whole = (2 * weights.outside_trainable + self.blocks) * self._plan.is_sharded
+        outside = (1 + self._message_copies) * weights.outside_trainable
+        whole = (outside + self.blocks) * self._plan.is_sharded
+        in_flight = 2 * max(self.bucket, weights.largest_trainable)  # a large weight goes alone
         part = self._trainable // self._state_ways * (engine == "zero1")
-        return self._network_gathered + whole + part + 2 * self.bucket * engine.startswith("zero")
+        return self._network_gathered + whole + part + in_flight * engine.startswith("zero")
 
     def _stepping(self) -> float:
         largest, state = self._job.model.weights.largest_trainable, self._visiting("optimizer")

@@ -198,7 +198,8 @@ class ZeRO(Engine):
 
         def after(*_: object) -> None:
             while withheld:
-                part, part.grad = withheld.popitem()
+                part, gradient = withheld.popitem()
+                part.grad = gradient
 
         optimizer = self._optimizer
         with optimizer.register_step_pre_hook(before), optimizer.register_step_post_hook(after):
