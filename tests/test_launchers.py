@@ -178,7 +178,7 @@ def test_a_file_decides_what_the_config_leaves_open(config, caplog):
     assert (merged.model.precision, merged.optimizer.lr) == ("fp16", 0.5)
     assert (setup.engines, setup.offloads) == (("zero2",), {"optimizer": True})
     for key in ("fp16.opt_level", "accumulation_steps", "tensorboard", "offload_param.device"):
-        assert f"{key} in zero.json is not used" in caplog.text
+        assert f"{key} in zero.json, since" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ class Wishes:
             self.offloads[_OFFLOADED[of]] = Wish(source, device == "cpu")
 
     def leave_out(self, source: str, reason: str) -> None:
-        self.left_out.append(f"{source} is not used: {reason}.")
+        self.left_out.append(f"Not used: {source}, since {reason}.")
 
     def leave_out_accumulation(self, source: str) -> None:
         self.leave_out(source, "a batch takes as many passes as memory.micro_batch_tokens needs")

@@ -251,6 +251,8 @@ class Policy:
         work: Callable[[list[int]], Result],
         keep: Sequence[nn.Module] = (),
     ) -> list[tuple[list[int], Result]]:
-        return self.engine.residence.read(
-            shares, lambda rows: self.budget.attempt(kind, partial(work, rows)), keep
-        )
+        def attempt(rows: list[int]) -> Result:
+            return self.budget.attempt(kind, partial(work, rows))
+
+        with self.budget.unsplittable("while gathering weights"):
+            return self.engine.residence.read(shares, attempt, keep)
