@@ -34,7 +34,10 @@ def refusal(flags, capsys):
     return capsys.readouterr().err
 
 
-def test_the_command_serves_until_it_is_interrupted():
+def test_the_command_serves_until_it_is_interrupted(request):
+    # A background job ignores SIGINT, and the server would inherit that.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     flags = "judge --port 0 --label 1 --template {completion}. --max-request-size 1KiB"
     command = [sys.executable, "-m", "onetrunk", "serve-reward", *flags.split()]
     environment = os.environ | {"ONETRUNK_REWARD_TOKEN": "secret"}
