@@ -72,12 +72,12 @@ def make_config(saved_model):
 
 @pytest.fixture
 def make_offline(saved_model):
-    """A small `sft` or `reward` job."""
+    """A small job that learns from its data."""
 
     def make(name, family="gpt2", way="full", rewards=(), **sections):
         defaults = {
             "model": {"name": saved_model(family), **tiny.WAYS[way]},
-            "data": {"train": tiny.DEMONSTRATIONS if name == "sft" else tiny.PAIRS},
+            "data": {"train": tiny.ROWS[name]},
             "method": {"name": name},
             "optimizer": {"lr": 1e-3},
         }

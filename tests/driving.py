@@ -50,8 +50,8 @@ def perturb(trainer, scale=0.05):
             parameter += scale * torch.randn(parameter.shape, generator=generator).to(parameter)
 
 
-def first_gradient(trainer, rollouts=None):
-    """What the optimizer is given for the first batch of an update."""
+def first_update(trainer, rollouts=None):
+    """The step's metrics, and what the optimizer is given for its first batch."""
     seen = []
 
     def note(*_):
@@ -59,5 +59,14 @@ def first_gradient(trainer, rollouts=None):
         seen.append({name: p.grad.clone() for name, p in named if p.grad is not None})
 
     with trainer._training.trainee.engine._optimizer.register_step_pre_hook(note):
-        trainer.update(rollouts)
-    return seen[0]
+        metrics = trainer.update(rollouts)
+    return metrics, seen[0]
+
+
+def first_gradient(trainer, rollouts=None):
+    return first_update(trainer, rollouts)[1]
+
+
+def count_tokens(module, counter, name):
+    """Adds up the positions that pass through a module."""
+    module.register_forward_hook(lambda _m, x, _y: counter.update({name: x[0].shape[:-1].numel()}))

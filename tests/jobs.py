@@ -15,26 +15,34 @@ import tiny
 from onetrunk.config.schema import METHODS
 from onetrunk.runs.keeper import Keeper
 
-_ONLINE = {
-    "data": {"train": tiny.PROMPTS, "eval": ["ab", "cd", "ef"]},
-    "method": {
-        "rollouts": 4,
-        "batch_size": 2,
-        "kl": {"target": 0.05},
-        "score_scaling": "running",
-    },
-    "generation": {"max_new_tokens": 6, "stop_ids": tiny.ids_of("xyz.")},
-    "rewards": [{"function": f"{__file__}:noisy_vowels"}],
-}
+
+def _online(**method):
+    return {
+        "data": {"train": tiny.PROMPTS, "eval": ["ab", "cd", "ef"]},
+        "method": {"rollouts": 4, "batch_size": 2, **method},
+        "generation": {"max_new_tokens": 6, "stop_ids": tiny.ids_of("xyz.")},
+        "rewards": [{"function": f"{__file__}:noisy_vowels"}],
+    }
+
+
+def _offline(rows, **method):
+    return {"data": {"train": rows, "eval": rows[:2]}, "method": {"batch_size": 4, **method}}
+
+
+_ADAPTING = {"kl": {"target": 0.05}, "score_scaling": "running"}
 _MASK = {"top_p": 0.7, "min_tokens": 1, "refresh_every": 2}
 _SECTIONS = {
-    "ppo": _ONLINE,
-    "nlpo": _ONLINE | {"method": _ONLINE["method"] | {"mask": _MASK}},
-    "sft": {
-        "data": {"train": tiny.DEMONSTRATIONS, "eval": tiny.DEMONSTRATIONS[:2]},
-        "method": {"batch_size": 4},
-    },
-    "reward": {"data": {"train": tiny.PAIRS, "eval": tiny.PAIRS[:2]}, "method": {"batch_size": 4}},
+    "ppo": _online(**_ADAPTING),
+    "nlpo": _online(**_ADAPTING, mask=_MASK),
+    "a2c": _online(**_ADAPTING, samples_per_prompt=2, critic="separate"),
+    "grpo": _online(**_ADAPTING, samples_per_prompt=2),
+    "rloo": _online(**_ADAPTING, samples_per_prompt=2),
+    "reinforce_pp": _online(**_ADAPTING, samples_per_prompt=2, group_baseline=True),
+    "rft": _online(samples_per_prompt=4, first_quantile=0.2),
+    "sft": _offline(tiny.DEMONSTRATIONS),
+    "reward": _offline(tiny.PAIRS),
+    "dpo": _offline(tiny.PAIRS),
+    "ilql": _offline(tiny.REWARDED[:4] + tiny.PAIRS[:2], target_sync_every=2),
 }
 assert _SECTIONS.keys() == METHODS.keys(), "every method has to be resumed"
 

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import tiny
-from driving import network, step
+from driving import count_tokens, network, step
 from onetrunk.model import decoding
 
 WIDE = 1009  # a vocabulary that no other size can be mistaken for
@@ -34,11 +34,6 @@ class VocabularyRows(TorchDispatchMode):
                     weakref.finalize(storage, self.alive.pop, id(storage))
         self.peak = max(self.peak, sum(self.alive.values()))
         return result
-
-
-def count_tokens(module, counter, name):
-    """Adds up the positions that pass through a module."""
-    module.register_forward_hook(lambda _m, x, _y: counter.update({name: x[0].shape[:-1].numel()}))
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma2", "t5", "bart"])

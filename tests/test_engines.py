@@ -29,7 +29,7 @@ def in_full(*values):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize("turn", [0, *in_full(1, 2)])
+@pytest.mark.parametrize("turn", in_full(0, 1, 2))
 def test_two_processes_train_as_one(saved_model, engine, turn):
     """The three turns give each method and kind of model every way to train."""
     cases = enumerate(product(METHODS, ("gpt2", "t5")), turn + list(ENGINES).index(engine))

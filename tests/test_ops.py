@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from onetrunk.data.order import optimizer_batches, prompts_for_step
+from onetrunk.data.order import epoch_order, prompts_for_step
 from onetrunk.ops.allowed import AllBut, AtMost, Bits
 from onetrunk.ops.batching import token_batches
 from onetrunk.ops.estimates import generalised_advantages, k3, ratio_of, whiten
@@ -123,10 +123,8 @@ def test_every_prompt_is_used_once_before_any_is_used_again():
     assert order[:7] != order[7:]
 
 
-def test_optimizer_batches_cover_each_epoch_and_keep_a_prompts_samples_together():
-    batches = list(optimizer_batches(18, group_size=3, batch_size=12, epochs=2, seed=0, step=1))
-    assert [len(batch) for batch in batches] == [12, 6, 12, 6]
-    assert sorted(batches[0] + batches[1]) == sorted(batches[2] + batches[3]) == list(range(18))
-    assert all(len({index // 3 for index in batch}) == len(batch) // 3 for batch in batches)
-    assert batches[0] != batches[2]
-    assert batches != list(optimizer_batches(18, 3, 12, 2, seed=0, step=2))
+def test_an_epoch_has_every_rollout_once_and_a_prompts_samples_together():
+    first, second = (epoch_order(18, group_size=3, seed=0, step=1, epoch=n) for n in (0, 1))
+    assert sorted(first) == sorted(second) == list(range(18)) and first != second
+    assert all(first[at] // 3 == first[at - at % 3] // 3 for at in range(18))
+    assert first != epoch_order(18, 3, seed=0, step=2, epoch=0)

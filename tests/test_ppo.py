@@ -8,7 +8,7 @@ import torch
 from torch import tensor
 from torch.testing import assert_close
 
-from onetrunk.methods.base import Experience
+from onetrunk.methods.online import Experience
 from onetrunk.methods.ppo import PPOConfig
 from onetrunk.runtime.config import OptimizerConfig
 from onetrunk.runtime.schedule import lr_factor

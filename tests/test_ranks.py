@@ -25,6 +25,7 @@ from onetrunk import TrainingError, UsageError, ranks
 from onetrunk.data import examples
 from onetrunk.model.passes import NextToken, Scoring
 from onetrunk.model.source import ModelSource
+from onetrunk.ops.rounds import Piece
 from onetrunk.ranks.dealing import dealt, equal_passes
 from onetrunk.ranks.pulse import Report, Stalls
 from onetrunk.runtime import checkpoint
@@ -40,7 +41,7 @@ SIZES = st.lists(st.integers(1, 50), min_size=1, max_size=30)
 def test_each_row_is_dealt_once_and_all_make_as_many_passes(sizes, count, budget, random):
     shares = dealt(sizes, count, [random.randrange(count) for _ in sizes])
     assert max(sum(sizes[i] for i in share) for share in shares) <= sum(sizes) / count + max(sizes)
-    passes = equal_passes(sizes, shares, budget)
+    (passes,) = equal_passes(list(map(Piece, sizes)), shares, budget)
     assert len({len(own) for own in passes}) == 1
     assert sorted(i for own in passes for batch in own for i in batch) == list(range(len(sizes)))
     for share, own in zip(shares, passes, strict=True):

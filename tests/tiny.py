@@ -115,6 +115,12 @@ PAIRS = [
     {"prompt": prompt, "chosen": chosen, "rejected": rejected}
     for prompt, chosen, rejected in zip(PROMPTS, _REPLIES, reversed(_REPLIES), strict=True)
 ]
+REWARDED = [
+    {"prompt": pair["prompt"], "completion": pair[side], "reward": len(pair[side]) % 5}
+    for pair in PAIRS[1:5]
+    for side in ("chosen", "rejected")
+]
+ROWS = {"sft": DEMONSTRATIONS, "reward": PAIRS, "dpo": PAIRS, "ilql": REWARDED}
 
 
 def tokenizer(wrap="<s> $A", tokens=TOKENS, **options):

@@ -37,7 +37,7 @@ def recorded_vowels(completions, completion_ids):
 
 
 def job(name, base, way="full", **changes):
-    """No size divides by 2 or 3, the last batch has one row, and every gradient is clipped."""
+    """No size divides by 2, batches cut through groups, and every gradient is clipped."""
     config = jobs.job(
         name,
         base,
@@ -49,9 +49,14 @@ def job(name, base, way="full", **changes):
         run={"steps": 3, "eval_every": 3},
     )
     if "rewards" in config:
+        grouped = (
+            {"rollouts": 15, "samples_per_prompt": 3}
+            if "samples_per_prompt" in config["method"]
+            else {}
+        )
         config = jobs.changed(
             config,
-            method={"rollouts": 11, "update_epochs": 1},
+            method={"rollouts": 11, "update_epochs": 1, **grouped},
             memory={"sampling_tokens": 110, "head_tokens": 7},
             rewards=[recorded_vowels],
         )

@@ -33,11 +33,15 @@ class Prompt(NamedTuple):
 
 
 class Text(NamedTuple):
-    """One sequence of an offline method. A classifier's text is all `prompt`."""
+    """One sequence of an offline method. For a classifier, `prompt` is what a pair shares."""
 
     prompt: Ids
     response: Ids
     given: Ids  # the response's slots that carry no loss, such as a user's later turns
+
+    @property
+    def ids(self) -> Ids:
+        return self.prompt + self.response
 
     @property
     def length(self) -> int:
@@ -100,6 +104,10 @@ class Sequences:
     def lengths(self) -> list[int]:
         return [len(p) + len(r) for p, r in zip(self.prompts, self.responses, strict=True)]
 
+    @property
+    def examples(self) -> list[Example]:
+        return [[Text(p, r, [])] for p, r in zip(self.prompts, self.responses, strict=True)]
+
     @cached_property
     def slots(self) -> list[Ids]:
         """Those that are scored, for each response."""
@@ -122,11 +130,22 @@ class Sequences:
 
 
 class Outputs(NamedTuple):
-    """One scoring pass. Entropy and values are there when the pass asked for them."""
+    """One scoring pass. All but the log-probs are there only when the pass asked for them."""
 
     logprobs: PerToken
     entropy: PerToken | None = None
     values: PerToken | None = None
+    unrestricted_logprobs: PerToken | None = None
+
+
+class ActionValues(NamedTuple):
+    """One pass through the policy and its Q heads, at the response's own tokens."""
+
+    logprobs: PerToken
+    values: PerToken
+    target_q: PerToken  # the smaller of the two targets', without a gradient
+    q: Annotated[Tensor, "B T 2"]
+    q_logprobs: Annotated[Tensor, "B T 2"]  # with each head's values read as logits
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,8 @@ def explain(errors: list[ErrorDetails]) -> str:
 
 def _other_methods_key(error: ErrorDetails) -> str | None:
     match error["loc"]:
+        case ("method", str(tag), "beta") if "kl" in METHODS[tag.strip("<>")].model_fields:
+            return "unknown key. The weight of the KL penalty is method.kl.coef."
         case ("method", str(tag), key):
             takers = [name for name, kind in METHODS.items() if key in kind.model_fields]
             return f"{for_other_methods(tag.strip('<>'), takers)}." if takers else None

@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 from functools import reduce
+from operator import or_
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import torch
 from pydantic import (
@@ -21,10 +22,18 @@ from pydantic import (
 from onetrunk.data.config import DataConfig
 from onetrunk.decode.config import GenerationConfig
 from onetrunk.evaluation.config import EvaluationConfig, is_perplexity
-from onetrunk.methods.base import MethodConfig, OnlineConfig
+from onetrunk.methods.a2c import A2CConfig
+from onetrunk.methods.base import MethodConfig, OfflineConfig
+from onetrunk.methods.dpo import DPOConfig
+from onetrunk.methods.grpo import GRPOConfig
+from onetrunk.methods.ilql import ILQLConfig
 from onetrunk.methods.nlpo import NLPOConfig
+from onetrunk.methods.online import OnlineConfig
 from onetrunk.methods.ppo import PPOConfig
+from onetrunk.methods.reinforce_pp import ReinforcePlusPlusConfig
 from onetrunk.methods.reward import RewardModellingConfig
+from onetrunk.methods.rft import RFTConfig
+from onetrunk.methods.rloo import RLOOConfig
 from onetrunk.methods.sft import SFTConfig
 from onetrunk.model.config import ModelConfig
 from onetrunk.rewards.config import ClassifierRewardConfig, RewardConfig
@@ -36,6 +45,13 @@ METHODS: dict[str, type[MethodConfig]] = {
     "reward": RewardModellingConfig,
     "ppo": PPOConfig,
     "nlpo": NLPOConfig,
+    "a2c": A2CConfig,
+    "grpo": GRPOConfig,
+    "rloo": RLOOConfig,
+    "reinforce_pp": ReinforcePlusPlusConfig,
+    "rft": RFTConfig,
+    "dpo": DPOConfig,
+    "ilql": ILQLConfig,
 }
 
 
@@ -43,17 +59,17 @@ def _method_tag(method: Any) -> str:
     return f"<{method.get('name') if isinstance(method, Mapping) else getattr(method, 'name', '')}>"
 
 
-Method = Annotated[
-    Annotated[SFTConfig, Tag("<sft>")]
-    | Annotated[RewardModellingConfig, Tag("<reward>")]
-    | Annotated[PPOConfig, Tag("<ppo>")]
-    | Annotated[NLPOConfig, Tag("<nlpo>")],
-    Discriminator(
-        _method_tag,
-        custom_error_type="method_name",
-        custom_error_message=f"should be a section whose name is one of {', '.join(METHODS)}",
-    ),
-]
+if TYPE_CHECKING:
+    Method = OnlineConfig | OfflineConfig
+else:
+    Method = Annotated[
+        reduce(or_, (Annotated[kind, Tag(f"<{name}>")] for name, kind in METHODS.items())),
+        Discriminator(
+            _method_tag,
+            custom_error_type="method_name",
+            custom_error_message=f"should be a section whose name is one of {', '.join(METHODS)}",
+        ),
+    ]
 
 
 class RunConfig(Section):

@@ -18,6 +18,8 @@ from onetrunk.types import Example, Ids, Messages, Row, Text
 
 
 class DemonstrationEncoder:
+    NO_RESPONSE = "dropped {} rows that have no response to learn"
+
     def __init__(self, form: TextFormat, model: Generator) -> None:
         self.tokenizer = tokenizer = model.tokenizer
         self._prompts = PromptEncoder(form, model)
@@ -56,7 +58,7 @@ class DemonstrationEncoder:
         else:
             texts = [self._answer(row, lesson, notes)] if lesson.strip() else []
         if not texts:
-            notes.add("dropped {} rows that have no response to learn")
+            notes.add(self.NO_RESPONSE)
         return texts
 
     def check(self, text: Text) -> None:

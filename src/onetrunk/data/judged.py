@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from os.path import commonprefix
 
 from transformers import PreTrainedTokenizerBase
 
@@ -88,10 +89,11 @@ class PairEncoder(JudgedEncoder):
         super().__init__(form, tokenizer, context)
         self._check_ids = check_ids
         self._keeps_ties = keep_ties
+        self._pad = tokenizer.pad_token_id
 
     @property
     def settings(self) -> object:
-        return "pairs", self._form.format_keys(), self._context, self._keeps_ties
+        return "parted pairs", self._form.format_keys(), self._context, self._keeps_ties, self._pad
 
     def content(self, row: Row) -> object:
         return [row.get(name) for name in ("prompt", "chosen", "rejected", *self.template.fields)]
@@ -110,7 +112,10 @@ class PairEncoder(JudgedEncoder):
         if chosen == rejected and not self._keeps_ties:
             notes.add("dropped {} pairs whose sides read the same")
             return []
-        return [Text(chosen, [], []), Text(rejected, [], [])]
+        shared = len(commonprefix([chosen, rejected]))  # noqa: RUF071 (not paths)
+        while shared and chosen[shared - 1] == self._pad:  # no score is read at the pad id
+            shared -= 1
+        return [Text(ids[:shared], ids[shared:], []) for ids in (chosen, rejected)]
 
     def check(self, text: Text) -> None:
-        self._check_ids(text.prompt)
+        self._check_ids(text.ids)

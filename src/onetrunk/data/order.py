@@ -1,8 +1,9 @@
 """Which rows a step takes, and which rollouts an optimizer step sees."""
 
-from collections.abc import Iterator
 from functools import lru_cache
 from math import ceil
+
+import numpy as np
 
 from onetrunk.ops.randomness import Stream, permutation
 
@@ -24,13 +25,14 @@ def _shuffled(size: int, seed: int, epoch: int) -> list[int]:
     return permutation(size, seed, Stream.PROMPT_ORDER, epoch)
 
 
-def optimizer_batches(
-    rollouts: int, group_size: int, batch_size: int, epochs: int, seed: int, step: int
-) -> Iterator[list[int]]:
-    """Shuffled rollout indices for each optimizer step, a prompt's samples next to each other."""
+def redrawn_prompts(size: int, count: int, seed: int, step: int, turn: int) -> list[int]:
+    """Drawn apart from the data's order, which thus stays a function of the step."""
+    generator = np.random.default_rng([seed, Stream.REDRAWN_PROMPTS, step, turn])
+    return generator.choice(size, count, replace=count > size).tolist()
+
+
+def epoch_order(rollouts: int, group_size: int, seed: int, step: int, epoch: int) -> list[int]:
+    """Shuffled rollout indices, a prompt's samples next to each other."""
     groups = [range(rollouts)[at : at + group_size] for at in range(0, rollouts, group_size)]
-    for epoch in range(epochs):
-        shuffled = permutation(len(groups), seed, Stream.BATCH_ORDER, step, epoch)
-        order = [index for group in shuffled for index in groups[group]]
-        for start in range(0, rollouts, batch_size):
-            yield order[start : start + batch_size]
+    shuffled = permutation(len(groups), seed, Stream.BATCH_ORDER, step, epoch)
+    return [index for group in shuffled for index in groups[group]]

@@ -81,7 +81,8 @@ class BeamSearch:
         return [search.finished[0][1] for search in searches]
 
     def _step(self, decoding: Decoding, active: list[_Search]) -> list[_Search]:
-        prediction = self._forward(NextToken(decoding, self._restrictions.mask is not None))
+        step = NextToken(decoding, self._restrictions.mask is not None, self._config.guidance)
+        prediction = self._forward(step)
         logprobs = prediction.logits.float().log_softmax(-1)
         logprobs = self._restrictions(logprobs, prediction.mask_logits, len(active[0].beams[0]))
         keep, going_on = [], []

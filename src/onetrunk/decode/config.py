@@ -21,6 +21,7 @@ class GenerationConfig(Section):
     stop_ids: list[NonNegativeInt] = []
     beams: PositiveInt = 1
     length_penalty: float = 1.0  # a finished beam's log-prob is divided by its length to this power
+    guidance: NonNegativeFloat = 1.0  # the weight of the Q heads, if the model has them
 
     @model_validator(mode="after")
     def _minimum_is_reachable(self) -> Self:
@@ -73,6 +74,7 @@ class GenerationChanges(Section):
     stop_ids: list[NonNegativeInt] | None = None
     beams: PositiveInt | None = None
     length_penalty: float | None = None
+    guidance: NonNegativeFloat | None = None
 
     def __iter__(self) -> Generator[tuple[str, Any], None, None]:
         """Only the keys that were given, so that `top_k: null` turns top-k off, also in a copy."""

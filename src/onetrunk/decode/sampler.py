@@ -12,7 +12,7 @@ from onetrunk.decode.text import ResponseReader
 from onetrunk.model.decoding import Decoding
 from onetrunk.model.passes import NextToken, Prediction
 from onetrunk.model.root import Forward
-from onetrunk.ops.batching import length_mask, token_batches
+from onetrunk.ops.batching import length_mask, prompt_batches
 from onetrunk.ops.logprobs import entropy_of, tempered
 from onetrunk.ops.randomness import draw
 from onetrunk.types import AllowedSets, FrozenStates, Ids, Prompt, Rollouts, Sequences
@@ -60,8 +60,7 @@ class Sampler:
         new_tokens = self._config.max_new_tokens
         ids = [prompt.ids for prompt in prompts]
         tape = _Tape(len(prompts), new_tokens)
-        sizes = [len(prompt) + new_tokens for prompt in ids]
-        for rows in token_batches(sizes, self._batch_tokens, tight=False):
+        for rows in prompt_batches(ids, new_tokens, self._batch_tokens):
             decoding = Decoding(
                 [ids[row] for row in rows], new_tokens, self._pass_tokens, keep_frozen
             )
@@ -91,7 +90,7 @@ class Sampler:
     def _sample_batch(
         self, decoding: Decoding, rows: list[int], keys: list[int], tape: _Tape
     ) -> None:
-        step = NextToken(decoding, masked=self._restrictions.mask is not None)
+        step = NextToken(decoding, self._restrictions.mask is not None, self._config.guidance)
         for position in range(self._config.max_new_tokens):
             active, active_keys = torch.tensor(
                 [rows, [keys[row] for row in rows]], device=self._device

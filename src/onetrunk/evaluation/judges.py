@@ -7,7 +7,8 @@ import torch
 from onetrunk.data.config import TextFormat
 from onetrunk.data.examples import tokenised
 from onetrunk.evaluation.result import Evaluation
-from onetrunk.methods.reward import RewardModelling, won
+from onetrunk.methods.base import won
+from onetrunk.methods.reward import RewardModelling
 from onetrunk.metrics.measurement import Measurement
 from onetrunk.model.reward_model import BackboneSource
 from onetrunk.rows.table import Rows

@@ -98,7 +98,8 @@ def _loss(policy: Policy, table: TokenTable) -> Measurement:
     """Nats a token, over all the tokens that carry a loss."""
     owned = [(row, text) for row, example in enumerate(table) for text in example]
     nats, tokens = [0.0] * len(table), [0] * len(table)
-    for (row, text), loss in zip(owned, policy.nats([text for _, text in owned]), strict=True):
+    losses = (-policy.all_totals([[text] for _, text in owned])[:, 0]).tolist()
+    for (row, text), loss in zip(owned, losses, strict=True):
         nats[row] += loss
         tokens[row] += text.labels
     return Measurement.ratio(nats, tokens)

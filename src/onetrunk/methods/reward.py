@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from pydantic import PositiveInt
 from torch import Tensor
 
-from onetrunk.methods.base import OfflineConfig, Terms
+from onetrunk.methods.base import GUIDANCE_KEYS, OfflineConfig, PairwiseMethod, Targets, Terms, won
 from onetrunk.types import Example, PerSequence, Text
 
 
@@ -22,6 +22,7 @@ class RewardModellingConfig(OfflineConfig):
         "memory.head_tokens",
         "memory.cache_frozen",
         "memory.keep_gathered",
+        *GUIDANCE_KEYS,
     )
     default_lr = {"full": 2e-5, "top_layers": 5e-5, "lora": 2e-4}
 
@@ -34,19 +35,8 @@ class Scores(Protocol):
     def scores(self, texts: Sequence[Text]) -> PerSequence: ...
 
 
-def won(margins: Tensor) -> Tensor:
-    """1 for a win, and a half for a tie."""
-    return (margins.sign() + 1) / 2
-
-
-class RewardModelling:
-    def pieces(self, batch: Sequence[Example]) -> Sequence[Example]:
-        return batch
-
-    def divisor(self, batch: Sequence[Example]) -> int:
-        return len(batch)
-
-    def terms(self, model: Scores, pieces: Sequence[Example]) -> Terms:
+class RewardModelling(PairwiseMethod):
+    def terms(self, model: Scores, pieces: Sequence[Example], targets: Targets) -> Terms:
         chosen, rejected = model.scores([text for pair in pieces for text in pair]).view(-1, 2).T
         return self.terms_of(chosen - rejected)
 

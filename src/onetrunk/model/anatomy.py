@@ -4,12 +4,33 @@ import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from transformers import Cache
 
 from onetrunk.errors import UsageError
+
+
+class Caching(NamedTuple):
+    """How a model's forward pass is told to go on from a cache."""
+
+    keyword: str
+    takes_positions: bool
+
+    @classmethod
+    def of(cls, model: Any) -> Self:
+        arguments = inspect.signature(model.forward).parameters
+        # transformers renamed this argument within version 5.
+        keyword = "cache" if "cache" in arguments else "past_key_values"
+        return cls(keyword, "position_ids" in arguments and not model.config.is_encoder_decoder)
+
+    def options(self, cache: Cache | None, positions: Tensor | None = None) -> dict[str, Any]:
+        placed = (
+            {"position_ids": positions} if self.takes_positions and positions is not None else {}
+        )
+        return {self.keyword: cache, "use_cache": True, **placed}
 
 
 @dataclass(frozen=True)
@@ -23,8 +44,7 @@ class Anatomy:
     encoder: str | None
     start_ids: list[int]  # what an encoder-decoder's decoder reads first
     decoder_output: type
-    cache_keyword: str
-    takes_positions: bool
+    caching: Caching
     width: int
 
 
@@ -48,7 +68,6 @@ def examine(model: Any) -> Anatomy:
         raise UsageError(f"model.name: {type(model).__name__} does not run its blocks in a stack.")
     last_block = called.index(blocks[-1])
     output = calls[-1][1]
-    arguments = inspect.signature(model.forward).parameters
     return Anatomy(
         decoder=paths[decoder],
         blocks=paths[blocks],
@@ -57,9 +76,7 @@ def examine(model: Any) -> Anatomy:
         encoder=encoder,
         start_ids=start_ids(model.config, model.generation_config) if encoder else [],
         decoder_output=type(output),
-        # transformers renamed this argument within version 5.
-        cache_keyword="cache" if "cache" in arguments else "past_key_values",
-        takes_positions="position_ids" in arguments and not encoder,
+        caching=Caching.of(model),
         width=output[0].shape[-1],
     )
 

@@ -8,7 +8,7 @@ from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, EncoderD
 
 
 class RowChange(NamedTuple):
-    """A batch that is no larger, and the moves that make it in place."""
+    """Another choice of rows, and the moves that make it in place."""
 
     kept: Tensor
     holes: Tensor
@@ -24,8 +24,9 @@ class RowChange(NamedTuple):
 class _SizedLayer(DynamicLayer):
     """Holds `capacity` positions, or else what it is first given, and shows the filled part."""
 
-    def __init__(self, capacity: int | None) -> None:
+    def __init__(self, rows: int, capacity: int | None) -> None:
         super().__init__()
+        self._rows = rows
         self._capacity = capacity
         self._buffers: list[Tensor] = []
 
@@ -38,38 +39,40 @@ class _SizedLayer(DynamicLayer):
             self.lazy_initialization(key_states, value_states)
             self._buffers = [
                 # Rotated keys can be fp32 where the values are not, and attention rounds them too.
-                value_states.new_empty(*new.shape[:2], self._capacity or end, new.shape[3])
+                value_states.new_empty(
+                    self._rows, new.shape[1], self._capacity or end, new.shape[3]
+                )
                 for new in (key_states, value_states)
             ]
         for buffer, new in zip(self._buffers, (key_states, value_states), strict=True):
-            buffer.narrow(2, start, end - start).copy_(new)
-        return self._show(end)
+            buffer[: len(new)].narrow(2, start, end - start).copy_(new)
+        return self._show(len(key_states), end)
 
     def apply(self, change: RowChange) -> None:
         filled = self.get_seq_length()
         for buffer in self._buffers:
             buffer[change.holes, :, :filled] = buffer[change.fillers, :, :filled]
-        self._buffers = [buffer[: len(change.kept)] for buffer in self._buffers]
-        self._show(filled)
+        self._show(len(change.kept), filled)
 
-    def _show(self, filled: int) -> tuple[Tensor, Tensor]:
-        keys, values = (buffer[:, :, :filled] for buffer in self._buffers)
+    def _show(self, rows: int, filled: int) -> tuple[Tensor, Tensor]:
+        keys, values = (buffer[:rows, :, :filled] for buffer in self._buffers)
         self.keys, self.values = keys, values
         return keys, values
 
 
-def sized_cache(config: Any, blocks: int, capacity: int) -> Cache:
+def sized_cache(config: Any, blocks: int, rows: int, capacity: int) -> Cache:
     """Room for so many positions. Sliding windows and recurrent layers keep their own kind."""
     cache = DynamicCache(config=config)
     cache.layers = [
-        _SizedLayer(capacity) if type(layer) is DynamicLayer else layer for layer in cache.layers
+        _SizedLayer(rows, capacity) if type(layer) is DynamicLayer else layer
+        for layer in cache.layers
     ]
     if not config.is_encoder_decoder:
         return cache
     # T5's config gives the encoder's depth, which can be less than the decoder's.
-    cache.layers += [_SizedLayer(capacity) for _ in range(blocks - len(cache.layers))]
+    cache.layers += [_SizedLayer(rows, capacity) for _ in range(blocks - len(cache.layers))]
     cross = DynamicCache(config=config)
-    cross.layers = [_SizedLayer(None) for _ in cache.layers]
+    cross.layers = [_SizedLayer(rows, None) for _ in cache.layers]
     return EncoderDecoderCache(cache, cross)
 
 

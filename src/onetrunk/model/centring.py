@@ -17,7 +17,7 @@ _ZERO_POINT = "zero_point.json"
 
 def write_zero_point(folder: Path, texts: Sequence[Text]) -> None:
     """So that any checkpoint can be centred when it is exported, without the data."""
-    (folder / _ZERO_POINT).write_text(json.dumps([text.prompt for text in texts]))
+    (folder / _ZERO_POINT).write_text(json.dumps([text.ids for text in texts]))
 
 
 def read_zero_point(folder: Path) -> list[Ids]:

@@ -8,23 +8,37 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModel
+from transformers import AutoModel, Cache
 
-from onetrunk import hub
+from onetrunk import hub, ranks
+from onetrunk.errors import is_out_of_memory
+from onetrunk.model.anatomy import Caching, stack_of
+from onetrunk.model.prefixes import (
+    Prefixes,
+    causal_prefixes,
+    continuation,
+    continuing,
+    prefix_length,
+)
 from onetrunk.model.root import Root
 from onetrunk.ops.batching import pad, token_batches
-from onetrunk.types import Ids
+from onetrunk.types import FrozenStates, Ids, Text
 
 logger = logging.getLogger(__name__)
 
 
 class Classifier(Root):
+    learns_from_prompts = True
+
     def __init__(self, key: str, model: Any, tolerance: float) -> None:
         super().__init__()
         self.model = model.eval()
         self._config = model.config.get_text_config()
         self._pad_id = getattr(self._config, "pad_token_id", None)
-        self._pads = self._ignores_padding(tolerance)
+        self._tolerance = tolerance
+        self._caching = Caching.of(model)
+        self.prefixes: Prefixes | None = None
+        self._pads = self._ignores_padding()
         if not self._pads:
             logger.warning(f"{key}: padding changes its scores, so it reads one text at a time.")
 
@@ -54,20 +68,59 @@ class Classifier(Root):
         """An encoder-decoder takes only batches in which every row has as many EOS tokens."""
         return ids.count(self._config.eos_token_id) if self.model.config.is_encoder_decoder else 0
 
-    def _padded_logits(self, texts: list[Ids]) -> Tensor:
-        filler = self._pad_id
-        if filler is None:
-            # Decoders read the last token that is not the pad id, so borrow an id that ends no row.
-            filler = min(set(range(len(texts) + 1)) - {ids[-1] for ids in texts})
-            self._config.pad_token_id = filler
-        ids, mask = pad(texts, self.model.device, filler=filler)
-        return self.model(input_ids=ids, attention_mask=mask).logits.float()
+    def read_prompts(self, prompts: list[Ids], frozen: list[FrozenStates]) -> Prefixes:
+        def run(ids: list[Ids], cache: Cache) -> Tensor:
+            return self._padded_logits(ids, **self._caching.options(cache))
+
+        return causal_prefixes(prompts, self._depth, run)
+
+    def continued_logits(self, texts: Sequence[Text]) -> Tensor:
+        """Of one micro-batch, whose prompts have been read."""
+        assert self.prefixes is not None
+        rows = [text.ids[prefix_length(text.prompt) :] for text in texts]
+        prompts, lengths = [text.prompt for text in texts], list(map(len, rows))
+        cache, mask, positions = continuation(self.prefixes, prompts, lengths, self._depth)
+        options = self._caching.options(cache, positions)
+        return self._padded_logits(rows, attention_mask=mask, **options)
 
     @torch.no_grad()
-    def _ignores_padding(self, tolerance: float) -> bool:
+    def can_share_prompts(self) -> bool:
+        """Whether a text scores the same when its beginning is read apart."""
+        ids = probe_ids(self.model, 9)
+        texts = [Text(ids[:6], ids[6:], []), Text(ids[:6], ids[:1], []), Text(ids[7:], ids[:5], [])]
+        alone = torch.cat([self._padded_logits([text.ids]) for text in texts])
+        try:
+            with continuing([self], [self.read_prompts([ids[:6], ids[7:]], [])]):
+                return self._agree(alone, self.continued_logits(texts))
+        except Exception as error:  # a model that cannot take a cache may fail in any way
+            if is_out_of_memory(error):
+                raise
+            logger.debug("Sharing prompts failed", exc_info=True)
+            return False
+
+    @property
+    def _depth(self) -> int:
+        return len(stack_of(self.model.base_model) or ())
+
+    def _padded_logits(self, texts: list[Ids], **options: Any) -> Tensor:
+        ranks.world.pulse.count_pass()
+        ids, mask = pad(texts, self.model.device, filler=self._filler(texts))
+        return self.model(**{"input_ids": ids, "attention_mask": mask, **options}).logits.float()
+
+    def _filler(self, texts: list[Ids]) -> int:
+        if self._pad_id is not None:
+            return self._pad_id
+        # Decoders read the last token that is not the pad id, so borrow an id that ends no row.
+        self._config.pad_token_id = min(set(range(len(texts) + 1)) - {ids[-1] for ids in texts})
+        return self._config.pad_token_id
+
+    @torch.no_grad()
+    def _ignores_padding(self) -> bool:
         short, long = probe_ids(self.model, 2), probe_ids(self.model, 9)
-        alone, padded = self._padded_logits([short])[0], self._padded_logits([short, long])[0]
-        return bool((alone - padded).abs().max() <= tolerance * (1 + alone.abs().max()))
+        return self._agree(self._padded_logits([short])[0], self._padded_logits([short, long])[0])
+
+    def _agree(self, plain: Tensor, other: Tensor) -> bool:
+        return bool((plain - other).abs().max() <= self._tolerance * (1 + plain.abs().max()))
 
 
 class Classifying:
@@ -78,6 +131,14 @@ class Classifying:
 
     def run(self, network: Classifier) -> Tensor:
         return network.logits(self._texts, self._batch_tokens, self._calls)
+
+
+class ClassifyingAfterPrompts:
+    def __init__(self, texts: Sequence[Text]) -> None:
+        self._texts = texts
+
+    def run(self, network: Classifier) -> Tensor:
+        return network.continued_logits(self._texts)
 
 
 def output_layer(model: Any) -> tuple[str, nn.Linear | None]:

@@ -49,7 +49,7 @@ class RewardCritic:
         except UsageError as error:
             raise UsageError(f"{_KEY}: {error}") from error
 
-    def load(self, numerics: Numerics) -> Critic:
+    def load(self, numerics: Numerics, shares: bool) -> Critic:
         source, stored = self.source, numerics.for_loading(trains_all(self.source.settings))
         head = self._head(stored).float().requires_grad_(True)
         loaded, _ = source.load_as(generator_class(source.config), stored, any_head=True)
@@ -59,7 +59,7 @@ class RewardCritic:
         if output.weight is not model.get_input_embeddings().weight:
             output.requires_grad_(False)  # a critic gives states only
         disable_dropout(head)
-        trunk, _ = tune(model, anatomy, numerics)
+        trunk, _ = tune(model, anatomy, numerics, shares=shares)
         # What sampling records is the work of the policy's frozen part, not of this one's.
         trunk.shortcuts = replace(trunk.shortcuts, frozen_encoder=False, frozen_blocks=range(0))
         return Critic(trunk, ValueHead(nn.Identity(), head))

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -28,8 +27,8 @@ class _Reader:
 class Decoding:
     """Alternate `next_states` with `advance`.
 
-    Prompts are read `pass_tokens` at a time, so that a large batch costs only its cache. With
-    `record`, frozen work is kept for later.
+    Each distinct prompt is read once, `pass_tokens` at a time, so that a large batch costs only
+    its cache. With `record`, frozen work is kept for later.
     """
 
     # Set by the first `next_states`, since the encoder must run inside the network's forward pass.
@@ -43,22 +42,22 @@ class Decoding:
         self._max_new_tokens = max_new_tokens
         self._pass_tokens = pass_tokens
         self._record = record
-        self._active = list(range(len(prompts)))
+        firsts: dict[tuple[int, ...], int] = {}
+        self._origins = [firsts.setdefault(tuple(p), row) for row, p in enumerate(prompts)]
+        self._active = list(firsts.values())  # until the prompts have been read
         self._readers: list[_Reader] = []
         self._encoder_states: dict[int, Tensor] = {}
         self._block_states: Tensor | None = None
 
     def next_states(self, model: LanguageModel, *twins: LanguageModel) -> list[States]:
         """For the model and each twin, the states that predict the active rows' next tokens."""
-        if not self._readers:
-            self._start(model, twins)
-        if not model.shortcuts.kv_cache:
-            return [self._without_cache(reader) for reader in self._readers]
-        rows, width = self._ids.shape
-        piece = max(self._pass_tokens // rows, 1) if model.shortcuts.chunked_prefill else width
-        while self._seen < width:
-            states = self._read(min(self._seen + piece, width))
-        return [own[:, -1] for own in states]
+        if self._readers:
+            return self._states()
+        self._start(model, twins)
+        states = self._states()
+        if len(self._active) == len(self._prompts):
+            return states
+        return self._spread(states)
 
     def advance(self, tokens: Tensor, keep: list[int]) -> None:
         """Goes on with the rows `keep`, in that order, and appends a token to each of them.
@@ -78,23 +77,46 @@ class Decoding:
             blocks = self._block_states[row, self._padding[row] : end].clone()
         return FrozenStates(self._encoder_states.get(row), blocks)
 
+    def _states(self) -> list[States]:
+        shortcuts = self._readers[0].model.shortcuts
+        if not shortcuts.kv_cache:
+            return [self._without_cache(reader) for reader in self._readers]
+        rows, width = self._ids.shape
+        piece = max(self._pass_tokens // rows, 1) if shortcuts.chunked_prefill else width
+        while self._seen < width:
+            states = self._read(min(self._seen + piece, width))
+        return [own[:, -1] for own in states]
+
+    def _spread(self, states: list[States]) -> list[States]:
+        """From a row for each distinct prompt to all the rows."""
+        places = {row: at for at, row in enumerate(self._active)}
+        keep = [places[origin] for origin in self._origins]
+        self._change(keep, keep)
+        self._active = list(range(len(self._prompts)))
+        if self._block_states is not None:
+            read = self._block_states[:, : self._seen]
+            read.copy_(read[torch.tensor(self._origins, device=read.device)])
+        return [own[torch.tensor(keep, device=own.device)] for own in states]
+
     def _rearrange(self, keep: list[int]) -> None:
-        prompts = [self._prompts[row] for row in self._active]
+        origins = [self._origins[row] for row in self._active]
         # Beams of one prompt change places all the time, and what the encoder made can stay.
-        sources = [at if prompts[at] is prompts[row] else row for at, row in enumerate(keep)]
+        self._change(keep, [at if origins[at] == origins[r] else r for at, r in enumerate(keep)])
+        self._active = [self._active[row] for row in keep]
+
+    def _change(self, keep: list[int], sources: list[int]) -> None:
         change = RowChange.keeping(keep, self._ids.device)
         encoder_change = RowChange.keeping(sources, self._ids.device)
-        self._active = [self._active[row] for row in keep]
         self._ids, self._mask = self._ids[change.kept], self._mask[change.kept]
         for reader in self._readers:
-            if reader.encoded is not None and sources != list(range(len(prompts))):
+            if reader.encoded is not None and sources != list(range(len(self._active))):
                 reader.encoded = Encoded(*(part[encoder_change.kept] for part in reader.encoded))
             if reader.cache is not None:
                 change_rows(reader.cache, change, encoder_change)
 
     def _start(self, model: LanguageModel, twins: Sequence[LanguageModel]) -> None:
         contexts = [model.context(prompt) for prompt in self._prompts]
-        self._ids, self._mask = pad(contexts, model.device, "left")
+        self._ids, self._mask = pad([contexts[row] for row in self._active], model.device, "left")
         self._context_width = self._ids.shape[1]
         self._padding = [self._context_width - len(context) for context in contexts]
         self._capacity = self._context_width + self._max_new_tokens - 1  # the last is never read
@@ -105,21 +127,19 @@ class Decoding:
                 encoded = self._encode(reading)
             cache = None
             if model.shortcuts.kv_cache:
-                blocks = len(model.model.get_submodule(model.anatomy.blocks))
-                cache = sized_cache(model.model.config, blocks, self._capacity)
+                cache = sized_cache(model.model.config, model.depth, len(contexts), self._capacity)
             self._readers.append(_Reader(reading, encoded, cache))
 
     def _encode(self, model: LanguageModel) -> Encoded:
-        distinct = list(dict.fromkeys(map(tuple, self._prompts)))
-        states: dict[tuple[int, ...], Tensor] = {}
-        for rows in token_batches([len(prompt) for prompt in distinct], self._pass_tokens):
-            encoded = model.encode([list(distinct[row]) for row in rows])
-            for at, row in enumerate(rows):
-                states[distinct[row]] = encoded.states[at, : len(distinct[row])]
-        by_row = [states[tuple(prompt)] for prompt in self._prompts]
+        lengths = [len(self._prompts[row]) for row in self._active]
+        states: dict[int, Tensor] = {}
+        for batch in token_batches(lengths, self._pass_tokens):
+            encoded = model.encode([self._prompts[self._active[at]] for at in batch])
+            for own, at in zip(encoded.states, batch, strict=True):
+                states[self._active[at]] = own[: lengths[at]]
         if self._record and model.shortcuts.frozen_encoder:
-            self._encoder_states = dict(enumerate(by_row))
-        return Encoded.of(by_row)
+            self._encoder_states = {row: states[origin] for row, origin in enumerate(self._origins)}
+        return Encoded.of([states[row] for row in self._active])
 
     def _read(self, end: int) -> list[States]:
         """Takes the columns up to `end` into every cache."""
@@ -139,14 +159,14 @@ class Decoding:
 
     def _keep(self, hidden: Tensor, columns: slice) -> None:
         if self._block_states is None:
-            self._block_states = hidden.new_empty(len(hidden), self._capacity, *hidden.shape[2:])
+            shape = len(self._prompts), self._capacity, *hidden.shape[2:]
+            self._block_states = hidden.new_empty(shape)
         self._block_states[torch.tensor(self._active, device=hidden.device), columns] = hidden
 
     def _decode(self, reader: _Reader, columns: slice) -> States:
-        anatomy, mask = reader.model.anatomy, self._mask[:, : columns.stop]
-        options: dict[str, Any] = {anatomy.cache_keyword: reader.cache, "use_cache": True}
-        if anatomy.takes_positions:
-            options["position_ids"] = (mask.cumsum(-1) - 1).clamp(min=0)[:, columns]
+        mask = self._mask[:, : columns.stop]
+        positions = (mask.cumsum(-1) - 1).clamp(min=0)[:, columns]
+        options = reader.model.anatomy.caching.options(reader.cache, positions)
         return reader.model.decode(self._ids[:, columns], mask, reader.encoded, **options)
 
     def _decode_above(self, hidden: Tensor, twin: _Reader, columns: slice) -> States:

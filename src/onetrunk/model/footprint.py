@@ -56,6 +56,12 @@ class Footprint(ABC):
         self.reading = cache(self._reading)
         self.learning = cache(self._learning)
 
+    @property
+    def prefix(self) -> int:
+        """What is kept of one token of a shared prompt: keys and values, or an encoder's state."""
+        states = 1 if self._model.config.is_encoder_decoder else 2 * len(blocks_in(self._model))
+        return states * self.width * self.numerics.dtype.itemsize
+
     def _reading(self, extent: Extent, padded: bool) -> int:
         """The peak of one sequence's share of a pass without gradients."""
         return self._usage(extent, padded, learns=False, checkpointing=False).peak

@@ -15,7 +15,9 @@ from onetrunk.model.generator import GeneratorSource, generator_class
 from onetrunk.model.kernels import suits_onednn, use_fast_kernels
 from onetrunk.model.language_model import LanguageModel, Shortcuts
 from onetrunk.model.preparing import prepared
+from onetrunk.model.q_heads import with_q_heads
 from onetrunk.model.tracing import Trace
+from onetrunk.model.trainable import has_adapter
 from onetrunk.model.tuning import frozen_parts
 from onetrunk.model.weighing import weigh
 from onetrunk.ops.batching import length_mask
@@ -25,7 +27,11 @@ from onetrunk.types import Extent, Sequences
 
 class GeneratorFootprint(Footprint):
     def __init__(
-        self, source: GeneratorSource, training: ModelConfig | None, numerics: Numerics
+        self,
+        source: GeneratorSource,
+        training: ModelConfig | None,
+        numerics: Numerics,
+        q_heads: bool = False,
     ) -> None:
         super().__init__(
             "model.precision", source.hollow_as(generator_class(source.config)), numerics
@@ -49,6 +55,15 @@ class GeneratorFootprint(Footprint):
         # The gradient of torch's own layer is a view, which autograd does not add to in place.
         adds_in_place = numerics.is_mixed or suits_onednn(head, numerics.device)
         self.head_sum = self.trainable_head * (1 if adds_in_place else 2)
+        is_new_adapter = (
+            training and training.lora and not (source.adapter or has_adapter(training.name))
+        )
+        self.reference = 0 if is_new_adapter else self.weights.snapshot
+        self.has_q_heads = q_heads
+        if q_heads:
+            trains = training is not None
+            self.weights = with_q_heads(self.weights, anatomy.width, self.vocabulary, trains)
+            self.head_sum += 2 * 4 * anatomy.width * self.vocabulary * trains
         self._frozen_parts = frozen_parts(model, anatomy)
         self._policy = LanguageModel(model, anatomy, Shortcuts())
         self._decoding = self._decoding_trace()

@@ -1,18 +1,20 @@
 """A transformers model of either kind, as two halves: ids to states, and states to logits."""
 
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
+from transformers import Cache
 from transformers.modeling_outputs import BaseModelOutput
 
 from onetrunk.model.anatomy import Anatomy
+from onetrunk.model.prefixes import Prefixes, causal_prefixes, continuation, prefix_length
 from onetrunk.model.surgery import answering, replaying
 from onetrunk.ops.batching import coordinates, length_mask, pad
-from onetrunk.types import Ids, Logits, Sequences
+from onetrunk.types import FrozenStates, Ids, Logits, Sequences
 
 # The decoder's last hidden states. Where the head cannot run apart, its logits are appended.
 States = Annotated[Tensor, "... D"]
@@ -28,6 +30,7 @@ class Shortcuts:
     frozen_encoder: bool = False
     frozen_blocks: range = range(0)  # those whose output is recorded once and replayed
     twin_decoding: bool = False  # a twin that decodes beside the policy skips those blocks
+    shared_prompts: bool = False
 
 
 class Encoded(NamedTuple):
@@ -46,6 +49,7 @@ class LanguageModel(nn.Module):
         self.model = model
         self.anatomy = anatomy
         self.shortcuts = shortcuts
+        self.prefixes: Prefixes | None = None
         # It moves with the other buffers, while a sharded weight may wait on the host.
         self._place: Tensor = nn.Buffer(torch.empty(0, device=model.device), persistent=False)
 
@@ -63,30 +67,71 @@ class LanguageModel(nn.Module):
         encoder = self.model.get_submodule(self.anatomy.encoder)
         return Encoded(encoder(input_ids=ids, attention_mask=mask)[0], mask)
 
+    @property
+    def depth(self) -> int:
+        return len(self.model.get_submodule(self.anatomy.blocks))
+
+    @property
+    def learns_from_prompts(self) -> bool:
+        reader = self.model.get_submodule(self.anatomy.encoder or self.anatomy.decoder)
+        return any(weight.requires_grad for weight in reader.parameters())
+
+    def read_prompts(self, prompts: list[Ids], frozen: list[FrozenStates]) -> Prefixes:
+        if self.anatomy.encoder is not None:
+            return Prefixes(prompts, {"encoder": self._encoded(prompts, frozen).states})
+
+        def run(rows: list[Ids], cache: Cache) -> Tensor:
+            ids, _ = pad(rows, self.device)
+            with self._above_frozen(frozen, [slice(max(prefix_length(p), 1)) for p in prompts]):
+                options = self.anatomy.caching.options(cache)
+                return self.decode(ids, torch.ones_like(ids), None, **options)
+
+        return causal_prefixes(prompts, self.depth, run)
+
     def response_states(self, sequences: Sequences) -> States:
         """The N states from which the scored response tokens were predicted."""
-        contexts = [self.context(prompt) for prompt in sequences.prompts]
+        prompts, frozen, encoded = sequences.prompts, sequences.frozen or [], None
+        if self.anatomy.encoder is not None:
+            encoded = self._encoded(prompts, frozen)
+        prefixes = self.prefixes if encoded is None else None
+        starts = [prefix_length(prompt) if prefixes else 0 for prompt in prompts]
+        contexts = [self.context(p)[start:] for p, start in zip(prompts, starts, strict=True)]
         inputs = [c + r[:-1] for c, r in zip(contexts, sequences.responses, strict=True)]
         ids, _ = pad(inputs, self.device)
-        frozen = sequences.frozen or []
-        encoded = None
-        known = [states.encoder for states in frozen if states.encoder is not None]
-        if known and self.shortcuts.frozen_encoder:
-            encoded = Encoded.of(known)
-        elif self.anatomy.encoder is not None:
-            encoded = self.encode(sequences.prompts)
-        with ExitStack() as changes:
-            known = [states.blocks for states in frozen if states.blocks is not None]
-            if known and (skipped := self.shortcuts.frozen_blocks):
-                hidden = pad_sequence(known, batch_first=True)
-                changes.enter_context(replaying(self.model, self.anatomy, skipped, hidden))
-            # Padding on the right is never attended to, so the mask is full, which suits SDPA.
-            states = self.decode(ids, torch.ones_like(ids), encoded, use_cache=False)
+        # Padding on the right is never attended to, so the mask is full, which suits SDPA.
+        mask, options = torch.ones_like(ids), {"use_cache": False}
+        if prefixes:
+            lengths = list(map(len, inputs))
+            cache, mask, positions = continuation(prefixes, prompts, lengths, self.depth)
+            options = self.anatomy.caching.options(cache, positions)
+        with self._above_frozen(frozen, [slice(start, None) for start in starts]):
+            states = self.decode(ids, mask, encoded, **options)
         columns = [
             [len(context) - 1 + slot for slot in slots]
             for context, slots in zip(contexts, sequences.slots, strict=True)
         ]
         return states[coordinates(columns, self.device)]
+
+    def _encoded(self, prompts: list[Ids], frozen: list[FrozenStates]) -> Encoded:
+        if self.prefixes is not None:
+            mask = length_mask(list(map(len, prompts)), self.device).long()
+            states = self.prefixes.states["encoder"][:, : mask.shape[1]]
+            states = states if self.learns_from_prompts else states.detach()
+            return Encoded(states.index_select(0, self.prefixes.rows_of(prompts)), mask)
+        known = [states.encoder for states in frozen if states.encoder is not None]
+        return (
+            Encoded.of(known) if known and self.shortcuts.frozen_encoder else self.encode(prompts)
+        )
+
+    def _above_frozen(
+        self, frozen: list[FrozenStates], spans: list[slice]
+    ) -> AbstractContextManager[None]:
+        """The frozen blocks give what they made of these positions before, if that was kept."""
+        rows = zip(frozen, spans, strict=False)
+        known = [states.blocks[span] for states, span in rows if states.blocks is not None]
+        if not (known and (skipped := self.shortcuts.frozen_blocks)):
+            return nullcontext()
+        return replaying(self.model, self.anatomy, skipped, pad_sequence(known, batch_first=True))
 
     def decode(self, ids: Tensor, mask: Tensor, encoded: Encoded | None, **options: Any) -> States:
         """The model's own forward pass, with nothing left for the head to do."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from onetrunk.model.language_model import LanguageModel, States
+from onetrunk.model.q_heads import QHeads
 from onetrunk.model.root import Root
 
 
@@ -24,6 +25,7 @@ class Network(Root):
         reference: LanguageModel | None,
         mask_policy: LanguageModel | None,
         critic: Critic | None,
+        q_heads: QHeads | None = None,
     ) -> None:
         super().__init__()
         self.policy = policy
@@ -31,13 +33,15 @@ class Network(Root):
         self.mask_policy = mask_policy
         self.critic = None if critic is None else critic.trunk
         self.value_head = None if critic is None else critic.head
+        self.q_heads = q_heads
 
     @property
     def model(self) -> Any:
         return self.policy.model
 
     def head_parameters(self) -> Iterable[nn.Parameter]:
-        return () if self.value_head is None else self.value_head.parameters()
+        head = self.value_head or self.q_heads
+        return () if head is None else head.parameters()
 
     def shared_values(self, states: States) -> Tensor | None:
         """The values of the policy's own states, where the critic is a head on those."""

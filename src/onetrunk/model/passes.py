@@ -1,17 +1,17 @@
 """The kinds of work that the network does."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from onetrunk.model.decoding import Decoding
-from onetrunk.model.language_model import LanguageModel, States
 from onetrunk.model.network import Network
 from onetrunk.ops.batching import coordinates
 from onetrunk.ops.logprobs import tempered, token_logprobs
-from onetrunk.types import Logits, Outputs, PerToken, Sequences, SetCodec
+from onetrunk.types import ActionValues, Logits, Outputs, PerToken, Sequences
 
 
 class Prediction(NamedTuple):
@@ -21,17 +21,21 @@ class Prediction(NamedTuple):
 
 
 class NextToken:
-    """One step of decoding with the policy and, if `masked`, with the mask policy."""
+    """One step of decoding: the policy, guided by any Q heads, and if `masked` the mask policy."""
 
-    def __init__(self, decoding: Decoding, masked: bool) -> None:
+    def __init__(self, decoding: Decoding, masked: bool, guidance: float) -> None:
         self._decoding = decoding
         self._masked = masked
+        self._guidance = guidance
 
     def run(self, network: Network) -> Prediction:
         policy = network.policy
         twins = [network.mask_policy] if self._masked and network.mask_policy else []
         states = self._decoding.next_states(policy, *twins)
         logits = [model.logits(own) for model, own in zip([policy, *twins], states, strict=True)]
+        if network.q_heads is not None and self._guidance:
+            advantages = network.q_heads.advantages(policy.hidden(states[0]))
+            logits[0] = advantages.mul_(self._guidance).add_(logits[0])
         return Prediction(logits[0], network.shared_values(states[0]), *logits[1:])
 
 
@@ -62,6 +66,7 @@ class Scoring:
         reference: bool = False,
         entropy: bool = False,
         values: bool = False,
+        unrestricted: bool = False,
     ) -> None:
         self._sequences = sequences
         self._temperature = temperature
@@ -69,6 +74,7 @@ class Scoring:
         self._reference = reference
         self._entropy = entropy
         self._values = values
+        self._unrestricted = unrestricted
 
     def run(self, network: Network) -> Outputs:
         sequences = self._sequences
@@ -82,40 +88,64 @@ class Scoring:
                 Values(sequences).run(network) if shared is None else _aligned(shared, sequences)
             )
 
-        scored = zip(sequences.responses, sequences.slots, strict=True)
-        tokens = torch.tensor(
-            [ids[at] for ids, slots in scored for at in slots], device=model.device
-        )
-        packed, codec = None, None
-        if sequences.allowed is not None and not self._reference:
-            packed, codec = sequences.allowed.packed[_slots(sequences)], sequences.allowed.codec
-        chunks = []
-        for end in reversed(range(len(tokens), 0, -self._head_tokens)):
-            rows = slice(max(end - self._head_tokens, 0), end)
-            inputs = (model, states[rows], tokens[rows], packed if packed is None else packed[rows])
-            # Backward begins with the last chunk, so that one is full, and kept, not recomputed.
-            if states.requires_grad and end < len(tokens):
-                chunks.append(checkpoint(self._head, *inputs, codec, use_reentrant=False))
-            else:
-                chunks.append(self._head(*inputs, codec))
-        logprobs, entropy = zip(*chunks, strict=True)
-        return Outputs(
-            _aligned(torch.cat(logprobs), sequences),
-            _aligned(torch.cat(entropy), sequences) if self._entropy else None,
-            values,
-        )
+        tokens, sets = _tokens(sequences), None if self._reference else sequences.allowed
+        packed = sets.packed[_slots(sequences)] if sets else tokens
 
-    def _head(
-        self,
-        model: LanguageModel,
-        states: States,
-        tokens: Tensor,
-        packed: Tensor | None,
-        codec: SetCodec | None,
-    ) -> tuple[Tensor, Tensor | None]:
-        logits = tempered(model.logits(states), self._temperature)
-        allowed = None if codec is None or packed is None else codec.unpack(packed, logits.shape[1])
-        return token_logprobs(logits, tokens, allowed, self._entropy)
+        def head(rows: slice) -> tuple[Tensor | None, ...]:
+            logits = tempered(model.logits(states[rows]), self._temperature)
+            allowed = sets.codec.unpack(packed[rows], logits.shape[1]) if sets else None
+            logprobs, entropy = token_logprobs(logits, tokens[rows], allowed, self._entropy)
+            if not (self._unrestricted and sets):
+                return logprobs, entropy, logprobs if self._unrestricted else None
+            return logprobs, entropy, token_logprobs(logits, tokens[rows], None, False)[0]
+
+        logprobs, entropy, unrestricted = _in_chunks(head, sequences, self._head_tokens)
+        return Outputs(logprobs, entropy, values, unrestricted)
+
+
+class Valuing:
+    """The policy and its Q heads on given responses, `head_tokens` positions at a time."""
+
+    def __init__(self, sequences: Sequences, head_tokens: int) -> None:
+        self._sequences = sequences
+        self._head_tokens = head_tokens
+
+    def run(self, network: Network) -> ActionValues:
+        policy, heads, tokens = network.policy, network.q_heads, _tokens(self._sequences)
+        assert heads is not None
+        states = policy.response_states(self._sequences)
+
+        def head(rows: slice) -> tuple[Tensor, ...]:
+            logprobs, _ = token_logprobs(
+                policy.logits(states[rows]).float(), tokens[rows], None, False
+            )
+            return logprobs, *heads.of_tokens(policy.hidden(states[rows]), tokens[rows])
+
+        return ActionValues(*_in_chunks(head, self._sequences, self._head_tokens))
+
+
+def _in_chunks(
+    head: Callable[[slice], tuple[Tensor | None, ...]], sequences: Sequences, size: int
+) -> list[Any]:
+    """Each of the head's outputs for all scored tokens, aligned with the responses."""
+    count, chunks = sum(map(len, sequences.slots)), []
+    for end in reversed(range(count, 0, -size)):
+        rows = slice(max(end - size, 0), end)
+        # Backward begins with the last chunk, so that one is full, and kept, not recomputed.
+        if torch.is_grad_enabled() and end < count:
+            chunks.append(checkpoint(head, rows, use_reentrant=False, preserve_rng_state=False))
+        else:
+            chunks.append(head(rows))
+    return [
+        None if parts[0] is None else _aligned(torch.cat(parts), sequences)
+        for parts in zip(*chunks, strict=True)
+    ]
+
+
+def _tokens(sequences: Sequences) -> Tensor:
+    scored = zip(sequences.responses, sequences.slots, strict=True)
+    tokens = [ids[at] for ids, slots in scored for at in slots]
+    return torch.tensor(tokens, device=sequences.mask.device)
 
 
 def _slots(sequences: Sequences) -> tuple[Tensor, Tensor]:
@@ -123,4 +153,5 @@ def _slots(sequences: Sequences) -> tuple[Tensor, Tensor]:
 
 
 def _aligned(values: Tensor, sequences: Sequences) -> PerToken:
-    return values.new_zeros(sequences.mask.shape).index_put(_slots(sequences), values)
+    shape = sequences.mask.shape + values.shape[1:]
+    return values.new_zeros(shape).index_put(_slots(sequences), values)

@@ -11,14 +11,15 @@ from onetrunk.errors import is_out_of_memory
 from onetrunk.model.anatomy import Anatomy
 from onetrunk.model.decoding import Decoding
 from onetrunk.model.language_model import LanguageModel, Shortcuts
+from onetrunk.model.prefixes import continuing
 from onetrunk.ops.batching import length_mask
 from onetrunk.types import FrozenStates, Sequences
 
 logger = logging.getLogger(__name__)
 
-# Ragged on both sides, and the first row ends early, so that padding and leaving are exercised.
-_PROMPTS = [[5, 9, 4, 7, 6, 8, 3], [8, 4, 6]]
-_RESPONSES = [[7, 3], [9, 5, 6, 4]]
+# Ragged on both sides, with a prompt twice and rows that end early: padding, sharing and leaving.
+_PROMPTS = [[5, 9, 4, 7, 6, 8, 3], [5, 9, 4, 7, 6, 8, 3], [8, 4, 6]]
+_RESPONSES = [[7, 3], [4, 8, 5], [9, 5, 6, 4]]
 _PASS_TOKENS = 6  # the short row is then all padding in the first piece
 
 
@@ -106,3 +107,9 @@ def replayed(model: LanguageModel) -> Tensor:
     if model.shortcuts.frozen_blocks and frozen[0].blocks is None:
         raise LookupError("blocks are recorded only when decoding with a cache")
     return scored(model, frozen)
+
+
+def continued(model: LanguageModel) -> Tensor:
+    frozen = _decode(model)[1]
+    with continuing([model], [model.read_prompts(_PROMPTS[1:], frozen[1:])]):
+        return scored(model, frozen)

@@ -17,14 +17,14 @@ from onetrunk.errors import UsageError
 from onetrunk.model.anatomy import calls_inside, stack_of
 from onetrunk.model.classifier import Classifier, output_layer, probe_ids
 from onetrunk.model.config import ModelConfig
-from onetrunk.model.generator import generator_class
+from onetrunk.model.generator import generates, generator_class
 from onetrunk.model.kernels import use_fast_kernels
 from onetrunk.model.mixed import mix_precision
 from onetrunk.model.preparing import trains_all
 from onetrunk.model.saving import staging, write_classifier
 from onetrunk.model.source import ModelSource
 from onetrunk.model.trainable import add_adapter, has_adapter, top_blocks
-from onetrunk.model.tuning import disable_dropout
+from onetrunk.model.tuning import disable_dropout, warn_of_plain_path
 from onetrunk.ops.precision import Numerics
 
 
@@ -49,6 +49,11 @@ class BackboneSource(ModelSource):
             self.tokenizer.pad_token = self.tokenizer.eos_token
 
     @property
+    def is_causal(self) -> bool:
+        """Otherwise what it makes of a prompt depends on the completion."""
+        return generates(self.config) and not self.config.is_encoder_decoder
+
+    @property
     def loads_as_classifier(self) -> bool:
         """Otherwise it is a language model with an adapter to merge, or is already loaded."""
         is_named = isinstance(self.settings.name, str)
@@ -70,7 +75,9 @@ def prepare_classifier(model: Any, training: ModelConfig | None, numerics: Numer
 
 
 class RewardModel:
-    def __init__(self, source: BackboneSource, numerics: Numerics, trains: bool) -> None:
+    def __init__(
+        self, source: BackboneSource, numerics: Numerics, trains: bool, shares: bool = False
+    ) -> None:
         self.tokenizer = source.tokenizer
         training = source.settings if trains else None
         model, new = _with_one_output(source, numerics.for_loading(trains_all(training)))
@@ -87,6 +94,9 @@ class RewardModel:
             nn.init.normal_(self.output.weight, std=(self.output.in_features + 1) ** -0.5)
         prepare_classifier(model, training, numerics)
         self.network = Classifier("model.name", model, numerics.tolerance)
+        self.fast_paths = {"shared_prompts": self.network.can_share_prompts()} if shares else {}
+        if not all(self.fast_paths.values()):
+            warn_of_plain_path("shared_prompts", model)
 
     def save(self, folder: Path, merge: bool = True) -> None:
         """Adapters are merged or left out, so that transformers alone loads it."""

@@ -9,6 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from onetrunk import hub
 from onetrunk.model.adapter_base import record_base
 from onetrunk.model.config import CriticKind
 from onetrunk.model.critic import RewardCritic
@@ -16,6 +17,7 @@ from onetrunk.model.generator import GeneratorSource, generator_class
 from onetrunk.model.language_model import LanguageModel
 from onetrunk.model.network import Critic, Network, ValueHead
 from onetrunk.model.preparing import prepared, trains_all
+from onetrunk.model.q_heads import QHeads
 from onetrunk.model.saving import staging, write_model
 from onetrunk.model.trainable import has_adapter, without_wrapper
 from onetrunk.model.tuning import tune
@@ -27,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 # In a folder of its own, since some loaders take every weights file beside the model's.
 CRITIC_FILE = Path("critic", "critic.safetensors")
-CRITIC_PARTS = ("critic.", "value_head.")  # how the names of its weights begin
+CRITIC_PARTS = ("critic.", "value_head.", "q_heads.")  # how the names of its weights begin
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Needs:
     reference: bool = False
     mask_policy: bool = False
     critic: CriticKind | RewardCritic | None = None
+    q_heads: bool = False
+    shared_prompts: bool = False
 
 
 class Trunk:
@@ -51,16 +55,22 @@ class Trunk:
         inner = without_wrapper(self.model)
         leans_on_base = has_adapter(self.model) and source.base_is_stored and needs.trains
         self._base_weights = source.base_files.weights() if leans_on_base else None
-        policy, self.fast_paths = tune(inner, anatomy, numerics, needs.mask_policy)
+        policy, self.fast_paths = tune(
+            inner, anatomy, numerics, needs.mask_policy, needs.shared_prompts
+        )
+        q_heads = None
+        if needs.q_heads:
+            q_heads = QHeads(anatomy.width, source.vocabulary, numerics).to(policy.device)
         self.network = Network(
             policy,
             snapshot(policy, numerics.dtype) if needs.reference else None,
             refreshable_snapshot(policy, numerics.dtype) if needs.mask_policy else None,
             _critic(policy, needs, numerics),
+            q_heads,
         )
         self._critic_origin = needs.critic.name if isinstance(needs.critic, RewardCritic) else ""
-        if needs.critic and source.folder is not None and (source.folder / CRITIC_FILE).exists():
-            self._load_critic(source.folder / CRITIC_FILE)
+        if (needs.critic or needs.q_heads) and (file := _critic_file(source)):
+            self._load_critic(file)
 
     @property
     def stop_ids(self) -> set[int]:
@@ -97,7 +107,7 @@ class Trunk:
         return {
             name: weight
             for name, weight in self.network.named_parameters()
-            if name.startswith(CRITIC_PARTS) and weight.requires_grad
+            if name.startswith(CRITIC_PARTS) and (weight.requires_grad or "q_heads." in name)
         }
 
     def _load_critic(self, path: Path) -> None:
@@ -111,9 +121,21 @@ class Trunk:
         load_weights_into(weights, stored)
 
 
+def has_q_heads(source: GeneratorSource) -> bool:
+    if (path := _critic_file(source)) is None:
+        return False
+    with hub.loading(source.key, source.name), safe_open(path, "pt") as file:
+        return any(name.startswith("q_heads.") for name in file.offset_keys())
+
+
+def _critic_file(source: GeneratorSource) -> Path | None:
+    path = source.folder and source.folder / CRITIC_FILE
+    return path if path and path.exists() else None
+
+
 def _critic(policy: LanguageModel, needs: Needs, numerics: Numerics) -> Critic | None:
     if isinstance(needs.critic, RewardCritic):
-        return needs.critic.load(numerics)
+        return needs.critic.load(numerics, needs.shared_prompts)
     if needs.critic is None:
         return None
     trunk = trainable_branch(policy) if needs.critic == "separate" else None

@@ -12,7 +12,7 @@ from onetrunk.model.anatomy import Anatomy
 from onetrunk.model.kernels import use_fast_kernels
 from onetrunk.model.language_model import LanguageModel, Shortcuts
 from onetrunk.model.mixed import overflow
-from onetrunk.model.probe import Probe, Route, decoded, decoded_as_twin, replayed, scored
+from onetrunk.model.probe import Probe, Route, continued, decoded, decoded_as_twin, replayed, scored
 from onetrunk.ops.precision import Numerics
 
 logger = logging.getLogger(__name__)
@@ -24,6 +24,7 @@ _PLAIN_PATHS = {
     "frozen_encoder": "the frozen encoder runs in every pass",
     "frozen_blocks": "the frozen blocks run in every pass",
     "twin_decoding": "the mask policy runs the frozen blocks again",
+    "shared_prompts": "a prompt is read again for each response to it",
 }
 
 
@@ -40,7 +41,11 @@ def disable_dropout(model: nn.Module) -> None:
 
 @torch.no_grad()
 def tune(
-    model: Any, anatomy: Anatomy, numerics: Numerics, twin_decodes: bool = False
+    model: Any,
+    anatomy: Anatomy,
+    numerics: Numerics,
+    twin_decodes: bool = False,
+    shares: bool = False,
 ) -> tuple[LanguageModel, dict[str, bool]]:
     """The model with every exact shortcut on, and whether each that applies to it is on."""
     probe = Probe(model, anatomy, numerics.tolerance)
@@ -68,6 +73,8 @@ def tune(
         options["frozen_blocks"] = (replayed, [range(frozen), range(1, frozen)])
         if twin_decodes:
             options["twin_decoding"] = (decoded_as_twin, [True])
+    if shares:
+        options["shared_prompts"] = (continued, [True])
 
     active = {}
     for name, (route, values) in options.items():
@@ -76,8 +83,12 @@ def tune(
         active[name] = exact is not None
         shortcuts = exact or shortcuts
         if exact is None:
-            logger.warning(f"{name} is not exact for {type(model).__name__}: {_PLAIN_PATHS[name]}.")
+            warn_of_plain_path(name, model)
     return LanguageModel(model, anatomy, shortcuts), active
+
+
+def warn_of_plain_path(name: str, model: Any) -> None:
+    logger.warning(f"{name} is not exact for {type(model).__name__}: {_PLAIN_PATHS[name]}.")
 
 
 def frozen_parts(model: Any, anatomy: Anatomy) -> tuple[bool, int]:

@@ -42,7 +42,7 @@ def unstored_weights(weights: Mapping[str, Held], settings: ModelConfig) -> dict
     return {
         name: weight
         for name, weight in weights.items()
-        if weight.requires_grad or name.startswith(("mask_policy.", *drawn))
+        if weight.requires_grad or name.startswith(("mask_policy.", "q_heads.", *drawn))
     }
 
 

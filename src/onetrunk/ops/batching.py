@@ -33,6 +33,23 @@ def token_batches(lengths: Sequence[int], budget: int, tight: bool = True) -> li
     return batches
 
 
+def prompt_batches(prompts: Sequence[Ids], new_tokens: int, budget: int) -> list[list[int]]:
+    """For decoding. The rows of one prompt are parted only if they are too many for a batch."""
+    groups: dict[tuple[int, ...], list[int]] = {}
+    for index, prompt in enumerate(prompts):
+        groups.setdefault(tuple(prompt), []).append(index)
+    batches: list[list[int]] = []
+    room = 0
+    for ids in sorted(groups, key=len, reverse=True):
+        for at, index in enumerate(groups[ids]):
+            if room < (1 if at else len(groups[ids])):
+                batches.append([])
+                room = max(budget // (len(ids) + new_tokens), 1)
+            batches[-1].append(index)
+            room -= 1
+    return batches
+
+
 def pad(
     rows: Sequence[Ids],
     device: torch.device,

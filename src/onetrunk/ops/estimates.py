@@ -52,3 +52,10 @@ def generalised_advantages(
     for slot in reversed(range(mask.shape[1] - 1)):
         advantages[:, slot] += gamma * lam * advantages[:, slot + 1]
     return advantages
+
+
+def above_group(totals: PerSequence, size: int) -> Tensor:
+    """Each total less its group's mean, in a row for each group. Ties give exactly 0."""
+    groups = totals.view(-1, size)
+    offsets = groups - groups[:, :1]
+    return offsets - offsets.mean(-1, keepdim=True)

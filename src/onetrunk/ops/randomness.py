@@ -32,22 +32,23 @@ class Stream(IntEnum):
     BOOTSTRAP = 5
     USER_REWARDS = 6
     USER_METRICS = 7
+    REDRAWN_PROMPTS = 8
 
 
 def permutation(size: int, seed: int, stream: Stream, *where: int) -> list[int]:
     return np.random.default_rng([seed, stream, *where]).permutation(size).tolist()
 
 
-def sequence_keys(count: int, seed: int, stream: Stream, step: int) -> list[int]:
+def sequence_keys(count: int, seed: int, stream: Stream, *where: int) -> list[int]:
     """A key for each of a step's sequences. Key i does not depend on `count`."""
-    words = np.random.SeedSequence([seed, stream, step]).generate_state(count, np.uint64)
+    words = np.random.SeedSequence([seed, stream, *where]).generate_state(count, np.uint64)
     return words.view(np.int64).tolist()
 
 
 @contextmanager
-def seeded_globals(seed: int, stream: Stream, step: int) -> Iterator[None]:
+def seeded_globals(seed: int, stream: Stream, *where: int) -> Iterator[None]:
     """For users' functions, which may draw from the generators of Python, NumPy and torch."""
-    (word,) = np.random.SeedSequence([seed, stream, step]).generate_state(1).tolist()
+    (word,) = np.random.SeedSequence([seed, stream, *where]).generate_state(1).tolist()
     gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
     generators = {each: each.get_state() for each in (torch.default_generator, *gpus)}
     python, numpy = random.getstate(), np.random.get_state()

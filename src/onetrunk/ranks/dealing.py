@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from onetrunk.ops.batching import token_batches
+from onetrunk.ops.rounds import Piece, batches_of, groups_of, rounds_of, size_of
 from onetrunk.ranks.place import world
 
 Item = TypeVar("Item")
@@ -36,26 +36,46 @@ def _dealt(sizes: Sequence[int], count: int, homes: Sequence[int] | None) -> lis
     return [sorted(share) for share in shares]
 
 
+def shares_of(sizes: Sequence[int], homes: Sequence[int] | None = None) -> list[list[int]]:
+    return dealt(sizes, world.count, homes)
+
+
+def dealt_by_prompt(
+    pieces: Sequence[Piece], count: int, homes: Sequence[int] | None = None
+) -> list[list[int]]:
+    """A prompt's pieces go to one process, unless they are work enough for several."""
+    groups = groups_of(pieces, range(len(pieces)))
+    fair = max(sum(size_of(pieces, group) for group in groups), 1) / count
+    parts = []
+    for group in groups:
+        ways = min(max(round(size_of(pieces, group) / fair), 1), len(group))
+        parts += [group[start::ways] for start in range(ways)]
+    sizes = [size_of(pieces, part) for part in parts]
+    shares = dealt(sizes, count, homes and [homes[part[0]] for part in parts])
+    return [sorted(index for at in share for index in parts[at]) for share in shares]
+
+
 def equal_passes(
-    sizes: Sequence[int], shares: Sequence[Sequence[int]], budget: int
-) -> list[list[list[int]]]:
-    """For each process as many micro-batches. One that has too few rows gets empty ones."""
-    passes = [
-        [[share[at] for at in batch] for batch in token_batches([sizes[i] for i in share], budget)]
-        for share in shares
+    pieces: Sequence[Piece], shares: Sequence[list[int]], budget: int
+) -> list[list[list[list[int]]]]:
+    """For each round, as many micro-batches for each process. Too few rows leave some empty."""
+    rounds = _evened([rounds_of(pieces, share, budget) for share in shares])
+    return [
+        _evened([batches_of(pieces, groups, budget) for groups in together])
+        for together in zip(*rounds, strict=True)
     ]
-    most = max(map(len, passes))
-    for own in passes:
+
+
+def _evened(splits: list[list[list[Item]]]) -> list[list[list[Item]]]:
+    """Halves the largest parts until every process has as many."""
+    most = max(map(len, splits))
+    for own in splits:
         while len(own) < most:
             largest = max(own, key=len, default=[])
             half = (len(largest) + 1) // 2
             own.append(largest[half:])
             del largest[half:]
-    return passes
-
-
-def shares_of(sizes: Sequence[int], homes: Sequence[int] | None = None) -> list[list[int]]:
-    return dealt(sizes, world.count, homes)
+    return splits
 
 
 def in_order(parts: Sequence[tuple[list[int], Sequence[Item]]]) -> list[Item]:
@@ -65,7 +85,7 @@ def in_order(parts: Sequence[tuple[list[int], Sequence[Item]]]) -> list[Item]:
 
 def stacked(parts: Sequence[tuple[list[int], Tensor]]) -> Tensor:
     """In the order of the rows, and as wide as the widest."""
-    if len(parts) == 1:
+    if len(parts) == 1 and parts[0][0] == sorted(parts[0][0]):
         return parts[0][1]
     sizes = [max(sizes) for sizes in zip(*(part.shape[1:] for _, part in parts), strict=True)]
     whole = parts[0][1].new_zeros(sum(len(rows) for rows, _ in parts), *sizes)

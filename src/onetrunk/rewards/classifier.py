@@ -153,12 +153,10 @@ class ClassifierReward:
             with self._weights.visiting():
                 return self._classifier(Classifying(own, self._budget.plan.micro_batch_tokens))
 
-        def attempt(rows: Sequence[int]) -> Tensor:
-            return self._budget.attempt("scoring", partial(of, rows))
-
         if not self.is_divided:
-            return attempt(range(len(texts)))
-        return stacked(self._residence.read(shares_of(list(map(len, texts))), attempt))
+            return self._budget.attempt("scoring", partial(of, range(len(texts))))
+        shares = shares_of(list(map(len, texts)))
+        return stacked(self._residence.read(self._budget, "scoring", shares, of))
 
     def _score(self, logits: Tensor) -> Tensor:
         if self._label is None:

@@ -5,13 +5,21 @@ column from a missing one. `named` holds the standard columns that the config na
 """
 
 from collections.abc import Container
+from contextlib import suppress
 
 from onetrunk.errors import UsageError
 from onetrunk.rows.columns import as_text, missing_column, null_column
 from onetrunk.rows.record import REPLIES, Purpose, Row
 
+_LARGEST_REWARD = 1e38
+
 
 def complete_for(purpose: Purpose, row: Row, original: Row, named: Container[str]) -> None:
+    if purpose == "rewarded":
+        purpose = "pairs" if is_pair(row) else "demonstrations"
+        if purpose == "demonstrations":
+            _require(row, original, "reward")
+            row["reward"] = _as_reward(row["reward"])
     if purpose == "demonstrations" and "text" in named and "text" in row:
         row["text"] = as_text("text", row["text"])
         for outranking in ("messages", "completion"):
@@ -28,6 +36,24 @@ def complete_for(purpose: Purpose, row: Row, original: Row, named: Container[str
         _require(row, original, "prompt")
     if "prompt" in row:
         _require(row, original, *_nulls(original, *REPLIES))
+
+
+def is_pair(row: Row) -> bool:
+    """Of a row that may also be one text with its reward."""
+    has_own_reward = "reward" in row and ("completion" in row or "text" in row)
+    return ("chosen" in row or "rejected" in row) and not has_own_reward
+
+
+def rewards_of(row: Row) -> list[float]:
+    """Of each text of a row that was read for "rewarded"."""
+    return [1.0, -1.0] if is_pair(row) else [row["reward"]]
+
+
+def _as_reward(value: object) -> float:
+    with suppress(TypeError, ValueError, OverflowError):
+        if abs(number := float(value)) < _LARGEST_REWARD:  # type: ignore[arg-type]
+            return number
+    raise UsageError(f"'reward' should be a finite number, but is {value!r:.60}.")
 
 
 def _complete_demonstration(row: Row, original: Row, named: Container[str]) -> None:

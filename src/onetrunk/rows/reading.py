@@ -32,7 +32,9 @@ def read_rows(
     return _checked(key, describe(source), store, normalise)
 
 
-def read_splits(config: RowsConfig, purpose: Purpose) -> tuple[Rows, Rows | None]:
+def read_splits(
+    config: RowsConfig, purpose: Purpose, held_out_purpose: Purpose | None = None
+) -> tuple[Rows, Rows | None]:
     """The rows to train on, and those to evaluate on."""
     key, origin = "data.train", describe(config.train)
     normalise = Normaliser(config.columns, config.strip, purpose, config.template_fields)
@@ -40,6 +42,7 @@ def read_splits(config: RowsConfig, purpose: Purpose) -> tuple[Rows, Rows | None
     terms = choose_terms(key, splits, _named_split(config.train), held_out=False)
     train = _checked(key, origin, open_terms(splits, terms), normalise)
     if config.eval is not None:
+        purpose = held_out_purpose or purpose
         return train, read_rows("data.eval", config.eval, config, purpose, held_out=True)
     if config.held_out == "auto" and (name := spare_validation(splits, terms)):
         origin = f"the split {name!r} beside {key}"

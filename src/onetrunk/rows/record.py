@@ -6,7 +6,8 @@ from typing import Any, Literal, get_args
 Row = dict[str, Any]
 Messages = list[dict[str, Any]]
 
-Purpose = Literal["prompts", "demonstrations", "pairs"]
-Standard = Literal["prompt", "completion", "references", "chosen", "rejected", "messages", "text"]
-STANDARD_COLUMNS: tuple[str, ...] = get_args(Standard)
+Purpose = Literal["prompts", "demonstrations", "pairs", "rewarded"]
+_Textual = Literal["prompt", "completion", "references", "chosen", "rejected", "messages", "text"]
+Standard = Literal[_Textual, "reward"]
+STANDARD_COLUMNS: tuple[str, ...] = get_args(_Textual)  # those that hold text
 REPLIES = ("completion", "chosen", "rejected")

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from typing import Any, Literal
 
@@ -67,7 +68,8 @@ class Normaliser:
 
     def _is_complete(self, row: Row) -> bool:
         """Most rows are plain texts under the standard names, and need no recognition."""
-        texts = _PLAIN_TEXTS[self.purpose]
+        if (texts := _PLAIN_TEXTS.get(self.purpose)) is None:
+            return False
         for name in texts:
             if not isinstance(row.get(name), str):
                 return False
@@ -82,13 +84,26 @@ class Normaliser:
                     row[name] = row[folded(name)]
             if not self.columns:
                 return row
-            found = {name: first_present(row, name, paths) for name, paths in self.columns.items()}
+            found = {name: first_present(row, name, paths) for name, paths in self._named.items()}
             return row | {name: value for name, value in found.items() if value is not ABSENT}
         if self.purpose == "pairs":
             raise UsageError(f"a pair needs the columns chosen and rejected; found {item!r:.80}.")
+        if self.purpose == "rewarded":
+            raise UsageError(f"a row needs a text and its reward, or a pair; found {item!r:.80}.")
         if self.purpose == "prompts":
             return {"prompt": item}
         return {"messages" if isinstance(item, list) else "text": item}
+
+    @cached_property
+    def _named(self) -> Mapping[Standard, str | list[str]]:
+        """Rows that are only prompted with may lack their reward."""
+        paths = self.columns.get("reward")
+        if paths is None or self.purpose == "rewarded":
+            return self.columns
+        return {
+            **self.columns,
+            "reward": [*([paths] if isinstance(paths, str) else paths), "reward"],
+        }
 
     def _from_template_fields(self, row: Row) -> None:
         """A template that reads other columns needs no `prompt`. Rewards and logs get those."""

@@ -60,6 +60,7 @@ class MemoryConfig(Section):
     sampling_tokens: PositiveInt | Literal["auto"] = "auto"
     micro_batch_tokens: PositiveInt | Literal["auto"] = "auto"
     head_tokens: PositiveInt | Literal["auto"] = "auto"
+    share_prompts: bool | Literal["auto"] = "auto"
     cache_frozen: bool | Literal["auto"] = "auto"
     checkpointing: bool | Literal["auto"] = "auto"
     keep_gathered: bool | Literal["auto"] = "auto"

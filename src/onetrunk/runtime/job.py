@@ -25,6 +25,7 @@ class Plan:
     offload: tuple[Idle, ...]
     keep_gathered: bool = False
     engine: EngineKind = "none"
+    share_prompts: bool = False
 
     @property
     def is_sharded(self) -> bool:
@@ -35,6 +36,7 @@ class Texts(NamedTuple):
     rows: int
     extent: Extent
     group: int = 1  # rows that cannot be parted: a pair, or a prompt's beams
+    samples: int = 1  # rows that could share a prompt
 
 
 class Sampling(NamedTuple):
@@ -66,7 +68,7 @@ class Job:
     reference: int = 0  # bytes
     mask_policy: int = 0
     critic: GeneratorFootprint | None = None  # a separate one; a twin has the model's own
-    entropy: bool = False  # in the loss
+    head_extras: int = 0  # how many of entropy and unrestricted log-probs the loss reads
     has_8bit_optimizer: bool = False
     saves_merged: bool = False
     loaded: int = 0  # bytes of the model that are in use already, since it came as an object
@@ -86,6 +88,10 @@ class Job:
     def longest(self) -> int:
         """Tokens of the largest piece that a micro-batch must hold."""
         return self.texts[0].extent.longest * self.texts[0].group
+
+    @property
+    def has_shared_prompts(self) -> bool:
+        return self.batch is not None and self.batch.samples > 1
 
     @property
     def has_frozen_work(self) -> bool:

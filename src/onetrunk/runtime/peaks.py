@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from onetrunk.model.footprint import Footprint
 from onetrunk.model.generator_footprint import GeneratorFootprint
+from onetrunk.ops.rounds import PROMPT_COPY
 from onetrunk.runtime.config import Idle
 from onetrunk.runtime.hardware import Hardware
 from onetrunk.runtime.job import Job, Plan, Rater, Sampling, Texts
@@ -17,7 +18,8 @@ MIB = 2**20
 _CPU_RUNTIME, GPU_RUNTIME, _GPU_HOST_RUNTIME = 70 * MIB, 768 * MIB, 1024 * MIB
 
 # Vocabulary-wide fp32 tensors that are alive at once, for each position.
-_HEAD_COPIES, _ENTROPY_COPIES, _DRAW_COPIES, _SORT_COPIES = 3.25, 2, 7, 7
+_HEAD_COPIES, _EXTRA_COPIES, _DRAW_COPIES, _SORT_COPIES = 3.25, 2, 7, 7
+_Q_COPIES = 2
 
 _8BIT_STATE = 0.51  # two moments and their scales, as a share of the fp32 weights
 _UNFUSED_COPIES = 5  # of a weight, in the step of the 8-bit optimizer on a CPU
@@ -70,6 +72,8 @@ class Peaks:
             phases["sampling"] = self._peak(held + self._sampling(job.rollouts))
             phases["rewards"] = self._peak(held + self._rating(job.rollouts.texts))
             phases["reference"] = self._peak(held + self._referring(job.rollouts.texts))
+        elif job.batch and job.reference:
+            phases["reference"] = self._peak(self._referring(job.batch))
         if job.batch:
             held = self._held(job.rollouts) if job.rollouts else 0
             away = self._gradients * self._offloads_gradients
@@ -196,7 +200,7 @@ class Peaks:
 
     def _held(self, sampling: Sampling) -> int:
         """What sampling leaves for the passes after it."""
-        rows, extent, _ = sampling.texts
+        rows, extent, *_ = sampling.texts
         frozen = self._generator.frozen_states(extent) * self._plan.cache_frozen
         return self._share(rows) * frozen + rows * extent.response * sampling.set_bytes
 
@@ -208,7 +212,7 @@ class Peaks:
         # Short prompts leave room for more rows, and each has a whole vocabulary.
         shortest = sampling.prompts.shortest + extent.response
         fitting = min(plan.sampling_tokens // shortest, self._share(sampling.texts.rows))
-        copies = _DRAW_COPIES + _SORT_COPIES * sampling.sorts
+        copies = _DRAW_COPIES + _SORT_COPIES * sampling.sorts + _Q_COPIES * model.has_q_heads
         drawing = max(rows, fitting) * 4 * model.vocabulary * copies
         prefill = self._reading(model, Texts(ceil(rows), sampling.prompts._replace(response=1)))
         extra = self._visiting("mask_policy") * sampling.masked + self._network_gathered
@@ -235,26 +239,27 @@ class Peaks:
 
     def _referring(self, texts: Texts) -> float:
         passes = (self._reading(model, texts) + self._casts(model) for model in self._learners)
-        return (
-            max(*passes, self._head(texts)) + self._visiting("reference") + self._network_gathered
-        )
+        held = self._prefixes(texts) + self._visiting("reference") + self._network_gathered
+        return max(*passes, self._head(texts)) + held
 
     def _updating(self, batch: Texts) -> float:
         model, plan = self._job.model, self._plan
-        rows = self._rows(batch, plan.micro_batch_tokens)
-        padded = _is_padded(batch, rows)
+        rows = self._micro_batch_rows(batch)
+        padded = self._shares(batch) or _is_padded(batch, rows)
         costs = [own.learning(batch.extent, padded, plan.checkpointing) for own in self._learners]
         kept = rows * sum(cost.kept for cost in costs)
+        kept += 2 * self._prefixes(batch) * len(self._learners)  # with their gradients
         kept += sum(self._casts(own, all_blocks=not plan.checkpointing) for own in self._learners)
         # A weight's new gradient is whole before it is added to the sum.
         incoming = model.weights.largest_trainable
-        head = self._head(batch, _ENTROPY_COPIES * self._job.entropy)
+        head = self._head(batch, _EXTRA_COPIES * self._job.head_extras)
         if self._positions(batch) > plan.head_tokens:
             head += model.head_sum
         backward = rows * max(cost.backward for cost in costs) + model.weights.unpacked
         passing = max(kept + max(head, backward), self._reading(model, batch))
         gradients = 0 if "gradients" in self.parts or self._offloads_gradients else self._gradients
-        if rows == self._share(batch.rows) and batch.extent.shortest == batch.extent.longest:
+        is_even = batch.extent.shortest == batch.extent.longest
+        if is_even and rows == self._share(batch.rows) and not self._shares(batch):
             # In a single micro-batch, the gradients take the place of the activations.
             passing -= min(passing, gradients) / 2
         return gradients + max(passing + incoming + self._reducing(), self._stepping())
@@ -280,16 +285,17 @@ class Peaks:
         job, peaks = self._job, [0.0]
         if (sampling := job.held_out_responses) is not None:
             work = [self._sampling(sampling), self._rating(sampling.texts)]
-            if job.rollouts:
+            if job.rollouts or job.reference:
                 work.append(self._referring(sampling.texts))
             peaks.append(self._held(sampling) + max(work))
         if (texts := job.held_out_texts) is not None:
             reading = self._reading(job.model, texts) + self._casts(job.model)
-            peaks.append(max(reading, self._head(texts)) + self._network_gathered)
+            held = self._prefixes(texts) + self._visiting("reference") + self._network_gathered
+            peaks.append(max(reading, self._head(texts)) + held)
         return max(peaks)
 
     def _reading(self, model: Footprint, texts: Texts) -> float:
-        rows = self._rows(texts, self._plan.micro_batch_tokens)
+        rows = self._micro_batch_rows(texts)
         return rows * model.reading(texts.extent, _is_padded(texts, rows)) + model.weights.unpacked
 
     def _casts(self, model: Footprint, all_blocks: bool = False) -> int:
@@ -302,20 +308,46 @@ class Peaks:
 
     def _positions(self, texts: Texts) -> int:
         """The most response tokens in a micro-batch."""
-        rows = max(self._plan.micro_batch_tokens // texts.extent.shortest, 1)
+        tokens = self._plan.micro_batch_tokens
+        rows = max(tokens // texts.extent.shortest, texts.group)
+        if self._shares(texts):
+            rows = max(rows, (tokens - texts.extent.prompt) // ceil(_shared_row(texts)))
         return min(rows, self._share(texts.rows)) * texts.extent.response
 
     def _head(self, texts: Texts, more_copies: float = 0) -> float:
         if not isinstance(model := self._job.model, GeneratorFootprint):
             return 0
         positions = min(self._plan.head_tokens, self._positions(texts))
-        return positions * 4 * model.vocabulary * (_HEAD_COPIES + more_copies)
+        copies = _HEAD_COPIES + more_copies + _Q_COPIES * model.has_q_heads
+        return positions * 4 * model.vocabulary * copies
 
     def _rows(self, texts: Texts, budget: int) -> float:
         """In one piece, counted in sequences of the greatest length."""
-        _, extent, group = texts
+        _, extent, group, _ = texts
         fitting = min(budget / (extent.longest * group), budget // (extent.shortest * group))
         return min(max(fitting, 1) * group, self._share(texts.rows))
+
+    def _micro_batch_rows(self, texts: Texts) -> float:
+        tokens = self._plan.micro_batch_tokens
+        if not self._shares(texts):
+            return self._rows(texts, tokens)
+        rows, extent, group, samples = texts._replace(rows=self._share(texts.rows))
+        least = min(
+            extent.prompt + group * _shared_row(texts), group * extent.longest * (1 + PROMPT_COPY)
+        )
+        most = ceil(rows / samples) * extent.prompt + rows * _shared_row(texts)
+        return min(max(tokens, least), most) / extent.longest
+
+    def _prefixes(self, texts: Texts) -> int:
+        """What is kept of a round's prompts."""
+        if not self._shares(texts):
+            return 0
+        prompt, count = texts.extent.prompt, ceil(self._share(texts.rows) / texts.samples)
+        tokens = min(max(self._plan.micro_batch_tokens * 3 // 4, prompt), count * prompt)
+        return tokens * self._job.model.prefix
+
+    def _shares(self, texts: Texts) -> bool:
+        return self._plan.share_prompts and texts.samples > 1
 
     def _share(self, rows: int) -> int:
         return ceil(rows / self._hardware.processes)
@@ -324,6 +356,11 @@ class Peaks:
     def _generator(self) -> GeneratorFootprint:
         assert isinstance(self._job.model, GeneratorFootprint)
         return self._job.model
+
+
+def _shared_row(texts: Texts) -> float:
+    """In tokens, beside its prompt."""
+    return texts.extent.response + PROMPT_COPY * texts.extent.prompt
 
 
 def _is_padded(texts: Texts, rows: float) -> bool:

@@ -26,6 +26,7 @@ _OFFLOADING: dict[Idle, float] = {
 }
 _ENGINES: dict[EngineKind, float] = {"zero1": 0.02, "zero2": 0.05, "fsdp": 0.15, "zero3": 0.2}
 _GATHERING_EACH_TOKEN = 3.0
+_SHARING = 0.05  # its own passes and masks, which a short prompt does not repay
 # And what pieces of the useful size still add. It doubles as they halve.
 _MICRO_BATCHES, _HEAD_CHUNKS, _SAMPLING_BATCHES = 0.05, 0.02, 0.05
 
@@ -65,6 +66,7 @@ class Forecast:
             "sampling_tokens": job.samplings,
             "head_tokens": isinstance(job.model, GeneratorFootprint),
             "cache_frozen": job.has_frozen_work,
+            "share_prompts": job.has_shared_prompts,
             "offload": not self.hardware.is_cpu or self.plan.offload,
             "keep_gathered": self.plan.is_sharded and job.samplings,
             "engine": False,
@@ -119,9 +121,13 @@ class Planner:
 
     def leanest(self) -> Forecast:
         plans = [
-            Plan(**{key: values[-1] for key, values in options.items()} | {"checkpointing": on})
+            Plan(**{key: values[-1] for key, values in options.items()} | lean)
             for options in map(self._options, self._job.setup.engines)
-            for on in options["checkpointing"]  # it saves nothing where a single block trains
+            # Either can cost memory: where a single block trains, and where a row fits alone.
+            for lean in (
+                {"checkpointing": on, "share_prompts": shares}
+                for on, shares in product(options["checkpointing"], options["share_prompts"])
+            )
         ]
         return min(map(self._forecast, plans), key=lambda forecast: forecast.in_use_bytes)
 
@@ -141,6 +147,7 @@ class Planner:
             ],
             "head_tokens": _descending(useful.head_tokens, LEAST_HEAD_TOKENS, 1 / 2),
             "cache_frozen": [True, False] if job.has_frozen_work else [False],
+            "share_prompts": [True, False] if job.has_shared_prompts else [False],
             "checkpointing": [False, True] if job.batch else [False],
             "offload": offloads[:1] if self._hardware.is_cpu else offloads,
             "keep_gathered": [True, False] if engine in SHARDING and job.samplings else [False],
@@ -164,10 +171,18 @@ class Planner:
             + _HEAD_CHUNKS * useful.head_tokens / plan.head_tokens
             + _CHECKPOINTING * plan.checkpointing
             + _FROZEN_AGAIN * (self._job.has_frozen_work and not plan.cache_frozen)
+            + (_SHARING if plan.share_prompts else self._repeated_work)
             + sum(_OFFLOADING[part] for part in plan.offload)
             + _ENGINES.get(plan.engine, 0)
             + _GATHERING_EACH_TOKEN * gathers * (1 if self._job.rollouts else 1 / 20)
         )
+
+    @property
+    def _repeated_work(self) -> float:
+        """What reading a prompt with each of its rows adds."""
+        if (batch := self._job.batch) is None:
+            return 0
+        return 1 / (1 - batch.extent.prompt / batch.extent.longest * (1 - 1 / batch.samples)) - 1
 
     def _with_sampling(self, plan: Plan) -> tuple[Plan, float]:
         """The useful number of rows if that fits, and more where another phase needs the room."""
@@ -186,8 +201,10 @@ class Planner:
             return not forecast.fits or (rows > useful and forecast.in_use_bytes > paid_for)
 
         rows = max(bisect_left(range(1, max(counts) + 1), True, key=is_too_many), 1)
-        if rows < counts[0]:  # as many batches, but of equal size
-            rows = ceil(counts[0] / ceil(counts[0] / rows))
+        if rows < counts[0]:  # as many batches, but of equal size and of whole groups
+            samples = self._job.samplings[0].texts.samples
+            unit = samples if rows >= samples else 1
+            rows = unit * ceil(ceil(counts[0] / unit) / ceil(counts[0] / (rows // unit * unit)))
         return widened(rows), _SAMPLING_BATCHES * max(useful / rows - 1, 0)
 
     def _sampling_tokens(self, rows: int) -> int:
@@ -200,8 +217,8 @@ def _useful_sizes(job: Job, hardware: Hardware) -> _Useful:
         return _Useful(max(2**24 // job.model.width, 2048), 2048, 512)
     # Each new token reads every weight once for the whole batch. That counts for less, the more of
     # the step goes to reading prompts.
-    extent = (job.samplings[0].texts if job.samplings else job.texts[0]).extent
-    share = extent.response / extent.longest * (1 if job.rollouts else _PASSES_A_STEP)
+    _, extent, _, samples = job.samplings[0].texts if job.samplings else job.texts[0]
+    share = samples * extent.response / extent.longest * (1 if job.rollouts else _PASSES_A_STEP)
     return _Useful(1152, 256, ceil(48 * min(share, 1)))
 
 

@@ -1,20 +1,24 @@
 """Rollouts that several processes have sampled, as one set."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import fields, replace
+from operator import attrgetter, itemgetter
+from typing import Any
 
 from torch import Tensor
 
 from onetrunk import ranks
 from onetrunk.ranks.dealing import in_order, stacked
-from onetrunk.types import FrozenStates, Prompt, Rollouts, Sequences
+from onetrunk.types import AllowedSets, FrozenStates, Prompt, Rollouts, Scores, Sequences
 
 _ABSENT = FrozenStates(None, None)
+_RECORDS = Rollouts, Sequences, Scores
 
 
 def light(rollouts: Rollouts) -> Rollouts:
     """What the other processes get. Frozen states are large, and move only when they are needed."""
-    return replace(rollouts, rows=[], sequences=replace(rollouts.sequences, frozen=None))
+    sequences = replace(rollouts.sequences, frozen=None)
+    return replace(rollouts, rows=[{}] * len(rollouts.rows), sequences=sequences)
 
 
 def joined(
@@ -23,37 +27,49 @@ def joined(
     frozen: dict[int, FrozenStates] | None,
 ) -> Rollouts:
     """All rollouts, with the `frozen` states of those that this process sampled."""
-
-    def column(name: str) -> Tensor:
-        return stacked([(rows, getattr(part, name)) for rows, part in parts])
-
-    own = [(rows, part.sequences) for rows, part in parts]
-    allowed = parts[0][1].sequences.allowed
-    if allowed is not None:
-        packed = stacked([(rows, s.allowed.packed) for rows, s in own if s.allowed])
-        allowed = allowed._replace(packed=packed)
-    sequences = Sequences(
-        [prompt.ids for prompt in prompts],
-        in_order([(rows, s.responses) for rows, s in own]),
-        stacked([(rows, s.mask) for rows, s in own]),
-        allowed,
-    )
+    whole = interleaved(parts)
+    sequences = whole.sequences
     if frozen is not None:
         sequences = replace(
             sequences,
             frozen=[frozen.get(row, _ABSENT) for row in range(len(prompts))],
             homes=in_order([(rows, [rank] * len(rows)) for rank, (rows, _) in enumerate(parts)]),
         )
-    return Rollouts(
-        rows=[prompt.row for prompt in prompts],
-        completions=in_order([(rows, part.completions) for rows, part in parts]),
-        sequences=sequences,
-        finished=column("finished"),
-        logprobs=column("logprobs"),
-        unrestricted_logprobs=column("unrestricted_logprobs"),
-        entropy=column("entropy"),
-        values=None if parts[0][1].values is None else column("values"),
-    )
+    return replace(whole, rows=[prompt.row for prompt in prompts], sequences=sequences)
+
+
+def interleaved(parts: Sequence[tuple[list[int], Any]]) -> Any:
+    """One record from several of its kind, each with the places that its rows take."""
+    first = parts[0][1]
+
+    def of(part: Callable[[Any], Any]) -> Any:
+        return interleaved([(rows, part(record)) for rows, record in parts])
+
+    if any(record is None for _, record in parts):
+        return None
+    if isinstance(first, Tensor):
+        return stacked(parts)
+    if isinstance(first, AllowedSets):
+        return first._replace(packed=of(attrgetter("packed")))
+    if isinstance(first, dict):
+        return {name: of(itemgetter(name)) for name in first}
+    if isinstance(first, _RECORDS):
+        return replace(first, **{key.name: of(attrgetter(key.name)) for key in fields(first)})
+    return in_order(parts)
+
+
+def selected(record: Any, rows: list[int], width: int) -> Any:
+    """These rows of rollouts or scores, with so many response slots."""
+    if isinstance(record, Tensor):
+        return record[rows, :width] if record.ndim > 1 else record[rows]
+    if isinstance(record, AllowedSets):
+        return record._replace(packed=selected(record.packed, rows, width))
+    if isinstance(record, dict):
+        return {name: selected(part, rows, width) for name, part in record.items()}
+    if isinstance(record, _RECORDS):
+        own = {key.name: getattr(record, key.name) for key in fields(record)}
+        return replace(record, **selected(own, rows, width))
+    return record and [record[row] for row in rows]
 
 
 def brought_here(sequences: Sequences, shares: Sequence[Sequence[int]]) -> Sequences:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 from transformers import AutoModelForSequenceClassification
@@ -13,7 +12,12 @@ from onetrunk import ranks
 from onetrunk.data.config import TextFormat
 from onetrunk.data.judged import PairEncoder
 from onetrunk.model.centring import centred_weights, using
-from onetrunk.model.classifier import Classifying, readable_length
+from onetrunk.model.classifier import (
+    Classifier,
+    Classifying,
+    ClassifyingAfterPrompts,
+    readable_length,
+)
 from onetrunk.model.config import ModelConfig
 from onetrunk.model.footprint import ReaderFootprint
 from onetrunk.model.reward_model import BackboneSource, RewardModel
@@ -23,6 +27,7 @@ from onetrunk.ranks.dealing import shares_of, stacked
 from onetrunk.runtime.budget import Budget
 from onetrunk.runtime.config import OptimizerConfig
 from onetrunk.runtime.engines.starting import Loaded
+from onetrunk.trainees.base import Trainee
 from onetrunk.types import PerSequence, Text
 
 
@@ -38,7 +43,9 @@ def judge_footprint(
     return ReaderFootprint("model.precision", hollow, training, numerics)
 
 
-class Judge:
+class Judge(Trainee):
+    network: Classifier
+
     def __init__(
         self,
         source: BackboneSource,
@@ -47,19 +54,29 @@ class Judge:
     ) -> None:
         job = budget.forecast.job
         self.numerics = job.model.numerics
-        build = partial(RewardModel, source, trains=job.batch is not None)
+        shares = budget.plan.share_prompts
+        build = partial(RewardModel, source, trains=job.batch is not None, shares=shares)
         self._loaded = Loaded(build, self.numerics, budget.plan.is_sharded, source.is_given)
         self._reward_model = self._loaded.built
         self.network = self._reward_model.network
         self.engine = self._loaded.engine(optimizer, budget)
         self.budget = budget
-        self.model: Any = self._reward_model.model
+        self.model = self._reward_model.model
         self.tokenizer = source.tokenizer
-        self.fast_paths: dict[str, bool] = {}
+
+    @property
+    def fast_paths(self) -> dict[str, bool]:
+        return self._reward_model.fast_paths
+
+    @property
+    def learners(self) -> list[Classifier]:
+        return [self.network]
 
     def scores(self, texts: Sequence[Text]) -> PerSequence:
         """Of one micro-batch, with gradients."""
-        ids, tokens = [text.prompt for text in texts], self.budget.plan.micro_batch_tokens
+        if self.network.prefixes is not None:
+            return self.engine.forward(ClassifyingAfterPrompts(texts))[:, 0]
+        ids, tokens = [text.ids for text in texts], self.budget.plan.micro_batch_tokens
         calls = len(self.network.batches(ids, tokens))
         if self.budget.plan.is_sharded:
             calls = max(ranks.gathered_numbers(calls))
@@ -69,14 +86,11 @@ class Judge:
         """Of any number of texts, which the processes divide."""
 
         def of(rows: list[int]) -> Tensor:
-            ids = [texts[row].prompt for row in rows]
+            ids = [texts[row].ids for row in rows]
             return self.engine.forward(Classifying(ids, self.budget.plan.micro_batch_tokens))
 
-        parts = self.engine.residence.read(
-            shares_of([text.length for text in texts]),
-            lambda rows: self.budget.attempt("scoring", partial(of, rows)),
-        )
-        return stacked(parts)
+        shares = shares_of([text.length for text in texts])
+        return stacked(self.engine.residence.read(self.budget, "scoring", shares, of))
 
     def centring(self, texts: Sequence[Text]) -> dict[str, Tensor]:
         """The output weights under which these texts average 0."""
@@ -92,7 +106,6 @@ class Judge:
         self._with_whole(lambda model: model.save(folder))
 
     def save_skeleton(self, folder: Path) -> None:
-        """What the trained weights can be loaded into, so without their adapters merged."""
         self._with_whole(lambda model: model.save(folder, merge=False))
 
     def _with_whole(self, use: Callable[[RewardModel], None]) -> None:

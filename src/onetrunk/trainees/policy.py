@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor
 
 from onetrunk import ranks
 from onetrunk.decode.beams import BeamSearch
@@ -17,21 +18,27 @@ from onetrunk.decode.sampler import Sampler
 from onetrunk.decode.text import ResponseReader
 from onetrunk.errors import UsageError
 from onetrunk.model.generator import GeneratorSource
+from onetrunk.model.language_model import LanguageModel
 from onetrunk.model.mixed import keeping_casts
-from onetrunk.model.passes import Scoring, Values
+from onetrunk.model.network import Network
+from onetrunk.model.passes import Scoring, Values, Valuing
 from onetrunk.model.root import Forward
 from onetrunk.model.trunk import Needs, Trunk
 from onetrunk.model.twin import refresh
-from onetrunk.ops.batching import coordinates, token_batches
+from onetrunk.ops.batching import coordinates
 from onetrunk.ops.estimates import masked
-from onetrunk.ranks.dealing import in_order, shares_of, stacked
-from onetrunk.runtime.budget import Budget, Work
+from onetrunk.ops.rounds import Piece, pieces_of
+from onetrunk.ranks.dealing import dealt_by_prompt, in_order, stacked
+from onetrunk.runtime.budget import Budget
 from onetrunk.runtime.config import OptimizerConfig
 from onetrunk.runtime.engines.starting import Loaded
 from onetrunk.runtime.job import Sampling, Texts
 from onetrunk.runtime.offload import Parked, own_weights
+from onetrunk.trainees.base import Trainee
 from onetrunk.trainees.joining import brought_here, has_states, joined, light
 from onetrunk.types import (
+    ActionValues,
+    Example,
     Extent,
     FrozenStates,
     Ids,
@@ -57,13 +64,14 @@ def sampling_of(
     generation: GenerationConfig,
     mask: MaskConfig | None,
     vocabulary: int,
+    samples: int = 1,
 ) -> Sampling:
     """What the planner needs to know of responding to so many prompts at a time."""
     extent = prompts.continued(generation.min_new_tokens, generation.max_new_tokens)
     codec = Restrictions(generation, [0], vocabulary, mask).codec
     one_set = codec.pack(torch.ones(1, vocabulary, dtype=torch.bool)).nbytes if codec else 0
     return Sampling(
-        Texts(rows * generation.beams, extent, generation.beams),
+        Texts(rows * generation.beams, extent, generation.beams, samples),
         prompts,
         masked=mask is not None,
         sorts=bool(generation.top_p or (mask and mask.top_p)),
@@ -71,8 +79,10 @@ def sampling_of(
     )
 
 
-class Policy:
+class Policy(Trainee):
     """Several processes divide each job among them, and each gets the whole result."""
+
+    network: Network
 
     def __init__(
         self, source: GeneratorSource, needs: Needs, optimizer: OptimizerConfig, budget: Budget
@@ -80,6 +90,7 @@ class Policy:
         self.numerics = budget.forecast.job.model.numerics
         self.device = self.numerics.device
         self._source = source
+        needs = replace(needs, shared_prompts=budget.plan.share_prompts)
         self._loaded = Loaded(
             partial(Trunk, source, needs), self.numerics, budget.plan.is_sharded, source.is_given
         )
@@ -87,7 +98,7 @@ class Policy:
         self.network = network = self._trunk.network
         self.engine = self._loaded.engine(optimizer, budget)
         self.budget = budget
-        self.model: Any = self._trunk.model
+        self.model = self._trunk.model
         self.tokenizer = source.tokenizer
         self._reference, self._mask_policy = (
             Parked(
@@ -106,6 +117,14 @@ class Policy:
             name: exact and (self.budget.plan.cache_frozen or not name.startswith("frozen"))
             for name, exact in self._trunk.fast_paths.items()
         }
+
+    @property
+    def learners(self) -> list[LanguageModel]:
+        return [model for model in (self.network.policy, self.network.critic) if model is not None]
+
+    def pieces(self, examples: Sequence[Example]) -> list[Piece]:
+        """A critic that began as a reward model has shortcuts of its own."""
+        return pieces_of(examples, all(model.shortcuts.shared_prompts for model in self.learners))
 
     def reader(self, generation: GenerationConfig) -> ResponseReader:
         source = self._source
@@ -147,45 +166,55 @@ class Policy:
         assert self.network.mask_policy is not None
         refresh(self.network.mask_policy, self.network.policy, self.engine.residence.held)
 
-    def logprobs(self, texts: Sequence[Text]) -> tuple[PerToken, Mask]:
+    def sync_q_targets(self, rate: float) -> None:
+        assert self.network.q_heads is not None
+        with self.budget.unsplittable("while updating the Q targets"):
+            self.network.q_heads.sync_targets(rate, self.engine.residence.held)
+
+    def logprobs(self, texts: Sequence[Text], reference: bool = False) -> tuple[PerToken, Mask]:
         """Of one micro-batch of given responses."""
-        prompts, responses, given = map(list, zip(*texts, strict=True))
-        shape = len(texts), max(map(len, responses))
-        mask = torch.zeros(shape, dtype=torch.bool, device=self.device)
-        sequences = Sequences(prompts, responses, mask, given=given)
-        mask[coordinates(sequences.slots, self.device)] = True
-        work = Scoring(sequences, 1.0, self.budget.plan.head_tokens)
-        return self.engine.forward(work).logprobs, mask
+        sequences = self._sequences(texts)
+        work = Scoring(sequences, 1.0, self.budget.plan.head_tokens, reference=reference)
+        return self.engine.forward(work).logprobs, sequences.mask
 
-    def nats(self, texts: Sequence[Text]) -> list[float]:
-        """The loss of each given response."""
+    def action_values(self, texts: Sequence[Text]) -> tuple[ActionValues, Mask]:
+        """Of one micro-batch of given responses."""
+        sequences = self._sequences(texts)
+        return self.engine.forward(Valuing(sequences, self.budget.plan.head_tokens)), sequences.mask
 
-        def work(rows: list[int]) -> list[float]:
-            found, lengths = [], [texts[row].length for row in rows]
-            for batch in token_batches(lengths, self.budget.plan.micro_batch_tokens):
-                logprobs, mask = self.logprobs([texts[rows[at]] for at in batch])
-                found.append((batch, (-masked(logprobs, mask).sum(-1)).tolist()))
-            return in_order(found)
+    def totals(self, examples: Sequence[Example], reference: bool = False) -> Tensor:
+        """Each response's log-prob, in a row for each of one micro-batch's examples."""
+        logprobs, mask = self.logprobs([text for texts in examples for text in texts], reference)
+        return masked(logprobs, mask).sum(-1).view(len(examples), -1)
 
-        shares = shares_of([text.length for text in texts])
-        return in_order(self._read("scoring", shares, work))
+    def all_totals(self, examples: Sequence[Example], reference: bool = False) -> Tensor:
+        """Of any number of examples, without gradients."""
+
+        def of(batch: list[int]) -> Tensor:
+            return self.totals([examples[at] for at in batch], reference)
+
+        model = self.network.reference if reference else self.network.policy
+        assert model is not None
+        within = self._reference.visiting if reference else nullcontext
+        return stacked(self.read(self.pieces(examples), of, [model], within=within))
 
     def reference_logprobs(self, sequences: Sequences, temperature: float) -> PerToken:
         def of(part: Sequences) -> PerToken:
             work = Scoring(part, temperature, self.budget.plan.head_tokens, reference=True)
             return self.engine.forward(work).logprobs
 
-        return self._in_micro_batches(of, sequences, self._reference.visiting)
+        return self._of_rollouts(of, sequences, self.network.reference, self._reference.visiting)
 
     def values(self, sequences: Sequences) -> PerToken:
         """A separate critic's."""
-        return self._in_micro_batches(lambda part: self.engine.forward(Values(part)), sequences)
+        return self._of_rollouts(
+            lambda part: self.engine.forward(Values(part)), sequences, self.network.critic
+        )
 
     def save(self, folder: Path) -> None:
         self._with_whole(lambda trunk: trunk.save(folder))
 
     def save_skeleton(self, folder: Path) -> None:
-        """What the trained weights can be loaded into."""
         self._with_whole(lambda trunk: trunk.save(folder, critic={}))
 
     def _with_whole(self, use: Callable[[Trunk], None]) -> None:
@@ -222,37 +251,31 @@ class Policy:
 
         models = [self.network.policy, self.network.mask_policy if mask else None]
         keep = [model for model in models if model and self.budget.plan.keep_gathered]
-        shares = shares_of([len(prompt) + generation.max_new_tokens for prompt in prompts])
-        return self._read("sampling", shares, whole, keep)
+        pieces = [Piece(generation.max_new_tokens, prompt=tuple(prompt)) for prompt in prompts]
+        shares = dealt_by_prompt(pieces, ranks.world.count)
+        return self.engine.residence.read(self.budget, "sampling", shares, whole, keep)
 
-    def _in_micro_batches(
+    def _sequences(self, texts: Sequence[Text]) -> Sequences:
+        prompts, responses, given = map(list, zip(*texts, strict=True))
+        shape = len(texts), max(map(len, responses))
+        mask = torch.zeros(shape, dtype=torch.bool, device=self.device)
+        sequences = Sequences(prompts, responses, mask, given=given)
+        mask[coordinates(sequences.slots, self.device)] = True
+        return sequences
+
+    def _of_rollouts(
         self,
         of: Callable[[Sequences], PerToken],
         sequences: Sequences,
+        model: LanguageModel | None,
         within: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> PerToken:
-        shares = shares_of(sequences.lengths, sequences.homes)
-        sequences = brought_here(sequences, shares)
-
-        def whole(share: list[int]) -> PerToken:
-            own = sequences.select(share)
-            result = torch.zeros(own.mask.shape, device=self.device)
-            with within():
-                for rows in token_batches(own.lengths, self.budget.plan.micro_batch_tokens):
-                    result[rows] = of(own.select(rows))
-            return result
-
-        return stacked(self._read("scoring", shares, whole))
-
-    def _read(
-        self,
-        kind: Work,
-        shares: list[list[int]],
-        work: Callable[[list[int]], Result],
-        keep: Sequence[nn.Module] = (),
-    ) -> list[tuple[list[int], Result]]:
-        def attempt(rows: list[int]) -> Result:
-            return self.budget.attempt(kind, partial(work, rows))
-
-        with self.budget.unsplittable("while gathering weights"):
-            return self.engine.residence.read(shares, attempt, keep)
+        assert model is not None
+        pieces = self.pieces(sequences.examples)
+        shares = dealt_by_prompt(pieces, ranks.world.count, sequences.homes)
+        here = brought_here(sequences, shares)
+        return stacked(
+            self.read(
+                pieces, lambda rows: of(here.select(rows)), [model], shares, here.frozen, within
+            )
+        )

@@ -32,8 +32,7 @@ from onetrunk.runtime.budget import Budget
 from onetrunk.runtime.checkpoint import State
 from onetrunk.runtime.job import Job
 from onetrunk.runtime.schedule import lr_factor
-from onetrunk.trainees.judge import Judge
-from onetrunk.trainees.policy import Policy
+from onetrunk.trainees.base import Trainee
 from onetrunk.types import Metrics
 
 logger = logging.getLogger(__name__)
@@ -50,7 +49,7 @@ class Step(NamedTuple):
 class Training(ABC):
     """A constructor checks and prepares all that needs no weights. Those come with `load`."""
 
-    trainee: Policy | Judge
+    trainee: Trainee
     steps: int
     best: Best | None = None  # there is one if there are held-out rows
 
@@ -183,9 +182,11 @@ class Training(ABC):
     def _load_method_state(self, state: Mapping[str, Any]) -> None:
         assert not state
 
-    def _read(self, purpose: Purpose) -> tuple[Rows, Rows | None]:
+    def _read(
+        self, purpose: Purpose, held_out_purpose: Purpose | None = None
+    ) -> tuple[Rows, Rows | None]:
         config = self.config
-        train, held_out = read_splits(config.data, purpose)
+        train, held_out = read_splits(config.data, purpose, held_out_purpose)
         asking = [key for key in self._keys_for_evaluation() if config.is_set(key)]
         if held_out is None and asking and config.data.held_out == "auto":
             train, held_out = split_off(train, _LEAST_SHARE)  # however few the rows are

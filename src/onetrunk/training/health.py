@@ -4,7 +4,8 @@ import logging
 from collections import deque
 
 from onetrunk.decode.config import GenerationConfig
-from onetrunk.methods.ppo import ProximalConfig
+from onetrunk.methods.online import OnlineConfig
+from onetrunk.methods.policy_gradient import PolicyGradientConfig
 from onetrunk.types import Metrics
 
 logger = logging.getLogger(__name__)
@@ -16,7 +17,7 @@ _RUNAWAY_NATS_A_TOKEN = 1.0  # where there is no target
 
 
 class Health:
-    def __init__(self, method: ProximalConfig, generation: GenerationConfig) -> None:
+    def __init__(self, method: OnlineConfig, generation: GenerationConfig) -> None:
         self._method = method
         self._generation = generation
         self._is_kl_high: deque[bool] = deque([False] * _RUNAWAY_STEPS, maxlen=_RUNAWAY_STEPS)
@@ -34,6 +35,16 @@ class Health:
                 logger.warning(f"Step {metrics['step']}: {message}")
 
     def _constant_rewards(self, metrics: Metrics) -> str | None:
+        if (
+            metrics["reward_std"] > 0
+            and self._method.compares_samples
+            and metrics["tied_groups"] == 1
+        ):
+            return (
+                f"each prompt's samples all got one reward, and {self._method.name} learns from "
+                "how they differ. Raise method.samples_per_prompt or generation.temperature, or "
+                "use a reward with finer steps."
+            )
         if metrics["reward_std"] > 0 or self._method.rollouts == 1:
             return None
         return (
@@ -42,6 +53,8 @@ class Health:
         )
 
     def _runaway_kl(self, metrics: Metrics) -> str | None:
+        if not isinstance(self._method, PolicyGradientConfig):
+            return None  # nothing is meant to hold it back
         kl, target = metrics["kl"], self._method.kl.target
         if target is None:
             limit = _RUNAWAY_NATS_A_TOKEN * metrics["response_tokens"]

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from statistics import fmean
 
@@ -11,7 +11,9 @@ import numpy as np
 import torch
 
 from onetrunk import ranks
-from onetrunk.methods.base import Experience, OnlineMethod, Targets
+from onetrunk.decode.config import GenerationConfig
+from onetrunk.methods.base import Targets, Terms, rows_of
+from onetrunk.methods.online import Experience, OnlineMethod
 from onetrunk.model.passes import Scoring
 from onetrunk.ops.estimates import masked, sequence_kl
 from onetrunk.trainees.joining import brought_here
@@ -26,12 +28,15 @@ _CLEAR_GAP = 1.0  # nats, in any precision
 
 
 class Learner:
-    def __init__(self, policy: Policy, method: OnlineMethod, temperature: float) -> None:
+    def __init__(
+        self, policy: Policy, method: OnlineMethod, generation: GenerationConfig, batch_size: int
+    ) -> None:
         self._policy = policy
         self._engine = policy.engine
         self._budget = policy.budget
         self._method = method
-        self._temperature = temperature
+        self._generation = generation
+        self._batch_size = batch_size
         self._warned_of_gap = False
 
     @torch.no_grad()
@@ -41,19 +46,19 @@ class Learner:
         The scores are asked for last, since they may be on their way from another device.
         """
         sequences, values = rollouts.sequences, rollouts.values
-        reference = self._policy.reference_logprobs(sequences, self._temperature)
-        if values is None:
+        reference = self._policy.reference_logprobs(sequences, self._generation.temperature)
+        if values is None and self._method.reads.values:
             values = self._policy.values(sequences)
         kl = sequence_kl(rollouts, reference).mean().item()
         return Experience(rollouts, scores(), reference, values, kl)
 
-    def learn(self, experience: Experience, batches: Iterable[list[int]], lr: float) -> Metrics:
-        """Takes an optimizer step on each batch. The metrics are means over the batches."""
+    def learn(self, experience: Experience, epochs: Iterable[list[int]], lr: float) -> Metrics:
+        """Goes through the rollouts in each of these orders. Metrics are means over the batches."""
         before = self._method.state_dict()
         targets, metrics = self._method.targets(experience)
         history: defaultdict[str, list[float]] = defaultdict(list)
         updates = skipped = 0
-        for batch in batches:
+        for batch in self._batches(epochs, targets):
             logged = self._engine.gather(
                 partial(self._accumulate, experience.rollouts, targets, batch)
             )
@@ -68,30 +73,40 @@ class Learner:
             updates += 1
             for name, value in logged.items():
                 history[name].append(value)
-        self._check_gap(metrics["sampler_gap"])
+        self._check_gap(metrics.setdefault("sampler_gap", 0.0))
         if skipped and not updates:
             self._method.load_state_dict(before)  # such a step must not move the KL coefficient
         means = {name: fmean(values) for name, values in history.items()}
         counts = {"updates": updates, "skipped_updates": skipped}
-        return {"loss": math.nan, "grad_norm": math.nan, **means, **metrics, **counts}
+        unknown = dict.fromkeys(("loss", "grad_norm"), math.nan if skipped else 0.0)
+        return {**unknown, **means, **metrics, **counts}
+
+    def _batches(self, epochs: Iterable[list[int]], targets: Targets) -> Iterator[list[int]]:
+        for epoch, order in enumerate(epochs):
+            if (chosen := self._method.chosen(targets, epoch)) is not None:
+                order = [row for row in order if chosen[row]]
+            for start in range(0, len(order), self._batch_size):
+                yield order[start : start + self._batch_size]
 
     @torch.enable_grad()
     def _accumulate(self, rollouts: Rollouts, targets: Targets, batch: list[int]) -> Metrics:
         """The gradient of one optimizer batch, gathered over micro-batches of similar length."""
         whole = rollouts.sequences.select(batch)
-        divisor, tokens = self._method.divisor(whole.mask), self._budget.plan.micro_batch_tokens
-        gradient = Gradient(self._engine, divisor, whole.lengths, tokens, whole.homes)
+        divisor = self._method.divisor(whole.mask, self._generation.max_new_tokens)
+        gradient = Gradient(self._policy, whole.examples, divisor, whole.homes)
         whole = brought_here(whole, gradient.shares)
         gaps = []
-        for part in gradient.micro_batches():
+
+        def terms_of(part: list[int]) -> Terms:
             rows, sequences = [batch[at] for at in part], whole.select(part)
             outputs = self._engine.forward(self._scoring(sequences))
-            selected = {name: target[rows] for name, target in targets.items()}
-            gradient.add(self._method.loss(outputs, selected, sequences.mask))
             gap = outputs.logprobs.detach() - rollouts.logprobs[rows]
             gaps.append(masked(gap, sequences.mask).abs().max())
+            return self._method.loss(outputs, rows_of(targets, rows), sequences.mask)
+
+        logged = gradient.gather(terms_of, whole.frozen)
         largest = float(np.max(ranks.gathered(torch.stack(gaps).max().item())))  # NaN if any is
-        return gradient.means() | {"sampler_gap": largest}
+        return logged | {"sampler_gap": largest}
 
     def _check_gap(self, gap: float) -> None:
         if (
@@ -106,5 +121,5 @@ class Learner:
             )
 
     def _scoring(self, sequences: Sequences) -> Scoring:
-        wanted = {"entropy": self._method.needs_entropy, "values": True}
-        return Scoring(sequences, self._temperature, self._budget.plan.head_tokens, **wanted)
+        temperature, head_tokens = self._generation.temperature, self._budget.plan.head_tokens
+        return Scoring(sequences, temperature, head_tokens, **self._method.reads._asdict())

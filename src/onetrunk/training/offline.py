@@ -6,7 +6,8 @@ import torch
 
 from onetrunk.data.order import rows_for_step
 from onetrunk.data.store import TokenTable
-from onetrunk.methods.base import OfflineMethod
+from onetrunk.methods.base import OfflineMethod, Targets, Terms, rows_of
+from onetrunk.rows.table import Rows
 from onetrunk.runtime.job import Texts
 from onetrunk.training.base import Step, Training
 from onetrunk.training.gradient import Gradient
@@ -14,7 +15,8 @@ from onetrunk.types import Example, Metrics
 
 
 class OfflineTraining(Training):
-    def _learn_from(self, examples: TokenTable, method: OfflineMethod) -> None:
+    def _learn_from(self, rows: Rows, examples: TokenTable, method: OfflineMethod) -> None:
+        self._rows = rows
         self._examples = examples
         self._method = method
         self._steps_an_epoch = math.ceil(len(examples) / self.config.method.batch_size)
@@ -24,31 +26,38 @@ class OfflineTraining(Training):
             min(run.steps, by_epochs) if run.steps and run.epochs else run.steps or by_epochs
         )
 
-    def _batch(self) -> Texts:
+    def _batch(self, shares_prompts: bool) -> Texts:
         examples = self._examples
         size = min(self.config.method.batch_size, len(examples))
         piece = len(self._method.pieces([examples[0]])[0])
-        return Texts(size * examples.most_texts, examples.extent, piece)
+        samples = examples.most_texts if shares_prompts else 1
+        return Texts(size * examples.most_texts, examples.extent, piece, samples)
 
     def advance(self) -> Step:
         config, step, lr = self.config, self.step + 1, self.next_lr()
         rows = rows_for_step(len(self._examples), config.method.batch_size, config.run.seed, step)
         batch = [self._examples[row] for row in rows]
-        logged = self.trainee.engine.gather(lambda: self._accumulate(batch))
+        given = self._rows.select(self._examples.row_indices[rows].tolist())
+        targets = self._method.targets(self.trainee, batch, given)
+        logged = self.trainee.engine.gather(lambda: self._accumulate(batch, targets))
         with self._changing():
             norm = self.trainee.engine.step(lr)
             skipped = int(not math.isfinite(norm))
             self._count_step(1 - skipped, skipped)
+            if not skipped:
+                self._after_update()
         metrics = {"step": step, **logged, "grad_norm": norm, "skipped_updates": skipped}
         metrics |= {"lr": lr, "epoch": step / self._steps_an_epoch}
         return Step(metrics, sum(text.length for example in batch for text in example), [])
 
+    def _after_update(self) -> None:
+        pass
+
     @torch.enable_grad()
-    def _accumulate(self, batch: list[Example]) -> Metrics:
-        pieces = self._method.pieces(batch)
-        sizes = [len(piece) * max(text.length for text in piece) for piece in pieces]
-        tokens = self.trainee.budget.plan.micro_batch_tokens
-        gradient = Gradient(self.trainee.engine, self._method.divisor(batch), sizes, tokens)
-        for part in gradient.micro_batches():
-            gradient.add(self._method.terms(self.trainee, [pieces[at] for at in part]))
-        return gradient.means()
+    def _accumulate(self, batch: list[Example], targets: Targets) -> Metrics:
+        method, pieces = self._method, self._method.pieces(batch)
+
+        def terms_of(part: list[int]) -> Terms:
+            return method.terms(self.trainee, [pieces[at] for at in part], rows_of(targets, part))
+
+        return Gradient(self.trainee, pieces, method.divisor(batch)).gather(terms_of)

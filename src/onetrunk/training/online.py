@@ -8,19 +8,18 @@ import torch
 from onetrunk import ranks
 from onetrunk.config.schema import Config
 from onetrunk.data.examples import tokenised
-from onetrunk.data.order import optimizer_batches, prompts_for_step
+from onetrunk.data.order import epoch_order, prompts_for_step, redrawn_prompts
 from onetrunk.data.prompts import PromptEncoder
 from onetrunk.evaluation.best import Best
 from onetrunk.evaluation.panel import Panel
 from onetrunk.evaluation.policies import PolicyEvaluator
 from onetrunk.evaluation.result import Evaluation
-from onetrunk.methods.base import Experience
-from onetrunk.methods.ppo import ProximalConfig
-from onetrunk.model.config import ModelConfig
+from onetrunk.methods.actor_critic import ActorCriticConfig
+from onetrunk.methods.online import Experience, OnlineConfig
+from onetrunk.model.config import CriticKind, ModelConfig
 from onetrunk.model.critic import RewardCritic
 from onetrunk.model.generator import GeneratorSource
 from onetrunk.model.generator_footprint import GeneratorFootprint
-from onetrunk.model.trainable import has_adapter
 from onetrunk.model.trunk import Needs
 from onetrunk.ops.randomness import Stream, seeded_globals, sequence_keys
 from onetrunk.rewards.samples import Samples
@@ -32,6 +31,7 @@ from onetrunk.trainees.policy import Policy, check_stop_ids, sampling_of
 from onetrunk.training.base import Step, Training
 from onetrunk.training.health import Health
 from onetrunk.training.learner import Learner
+from onetrunk.training.redrawing import Drawn, redrawn
 from onetrunk.training.summary import readable, summarised
 from onetrunk.types import Metrics, Prompt, Rollouts, Scores, Text
 
@@ -42,7 +42,7 @@ _SAMPLES_A_STEP = 4
 class OnlineTraining(Training):
     trainee: Policy
 
-    def __init__(self, config: Config, method: ProximalConfig, device: torch.device) -> None:
+    def __init__(self, config: Config, method: OnlineConfig, device: torch.device) -> None:
         super().__init__(config, device)
         self._method = method
         self._algorithm = method.build()
@@ -56,10 +56,11 @@ class OnlineTraining(Training):
         check_stop_ids("generation", generation, source)
         mask = method.token_mask
         self._mask = mask = mask if mask and mask.excludes_any(source.vocabulary) else None
-        self._critic = RewardCritic(method.critic_from, source) if method.critic_from else None
+        self._critic = _critic_of(method, source)
+        self._drawn: tuple[Drawn, Metrics] | None = None  # what had to be scored in sampling
         self._encoder = PromptEncoder(data, source, generation.max_new_tokens)
         self._prompts = tokenised(self._rows, self._encoder, data.cache)
-        if self._critic:
+        if isinstance(self._critic, RewardCritic):
             longest = Text([0] * self._prompts.extent.prompt, [], [])
             self._critic.check(longest, generation.max_new_tokens)
 
@@ -83,8 +84,8 @@ class OnlineTraining(Training):
     def _job(self, model: ModelConfig) -> Job:
         method, source, numerics = self._method, self._source, model.numerics(self.device)
         policy = GeneratorFootprint(source, model, numerics)
-        critic = policy if method.critic == "separate" else None
-        if self._critic:
+        critic = policy if self._critic == "separate" else None
+        if isinstance(self._critic, RewardCritic):
             critic = GeneratorFootprint(self._critic.source, model, numerics)
         rollouts = sampling_of(
             method.rollouts,
@@ -92,25 +93,25 @@ class OnlineTraining(Training):
             self.config.generation,
             self._mask,
             source.vocabulary,
+            method.samples_per_prompt,
         )
-        has_trained_adapter = source.adapter or has_adapter(model.name)
+        samples, reads = min(method.samples_per_prompt, method.batch_size), self._algorithm.reads
         job = Job(
             policy,
-            Texts(method.batch_size, rollouts.texts.extent),
+            Texts(method.batch_size, rollouts.texts.extent, samples=samples),
             rollouts,
-            reference=policy.weights.snapshot if has_trained_adapter or not model.lora else 0,
+            reference=policy.reference,
             mask_policy=policy.weights.snapshot if self._mask else 0,
             critic=critic,
-            entropy=self._algorithm.needs_entropy,
+            head_extras=reads.entropy + (reads.unrestricted and rollouts.set_bytes > 0),
         )
         return job if self.best is None else self._evaluator.added_to(job)
 
     def _load(self, budget: Budget) -> None:
         config, method = self.config, self._method
-        critic = self._critic or method.critic
-        needs = Needs(reference=True, mask_policy=self._mask is not None, critic=critic)
+        needs = Needs(reference=True, mask_policy=self._mask is not None, critic=self._critic)
         self.trainee = Policy(self._source, needs, config.optimizer, budget)
-        self._learner = Learner(self.trainee, self._algorithm, config.generation.temperature)
+        self._learner = Learner(self.trainee, self._algorithm, config.generation, method.batch_size)
 
     def advance(self) -> Step:
         rollouts = self.generate(None)
@@ -121,17 +122,28 @@ class OnlineTraining(Training):
 
     def generate(self, given: Iterable[Any] | None) -> Rollouts:
         method, seed, step = self._method, self.config.run.seed, self.step + 1
+        size, self._drawn = len(self._rows), None
         if given is None:
             count = method.rollouts // method.samples_per_prompt
-            indices = prompts_for_step(len(self._rows), count, seed, step)
-            chosen = [Prompt(self._rows[i], self._prompts[i][0].prompt) for i in indices]
+            prompts = self._of_data(prompts_for_step(size, count, seed, step))
         else:
             listed = [given] if isinstance(given, str | Mapping) else list(given)
             rows = read_rows("prompts", listed, self.config.data, "prompts")
-            chosen = self._encoder.prompts(rows, cache=False)
-        repeated = [prompt for prompt in chosen for _ in range(method.samples_per_prompt)]
-        keys = sequence_keys(len(repeated), seed, Stream.ROLLOUTS, step)
-        return self.trainee.sample(repeated, keys, self.config.generation, self._mask)
+            prompts = self._encoder.prompts(rows, cache=False)
+        rollouts = self._sample(prompts)
+        if not method.redraws:
+            return rollouts
+
+        def draw(groups: list[int], turn: int) -> Drawn:
+            others = [prompts[group] for group in groups]
+            if given is None:
+                others = self._of_data(redrawn_prompts(size, len(groups), seed, step, turn))
+            new = self._sample(others, turn)
+            return Drawn(new, self._scoring(new, turn)())
+
+        first = Drawn(rollouts, self.score(rollouts))
+        self._drawn = redrawn(first, draw, method.samples_per_prompt, method.redraws)
+        return self._drawn[0].rollouts
 
     def score(self, rollouts: Rollouts) -> Scores:
         return self._scoring(rollouts)()
@@ -140,25 +152,36 @@ class OnlineTraining(Training):
         scores = ranks.by_first(lambda: scores)  # the user's own could differ between processes
         return self._learn(self._learner.experience(rollouts, lambda: scores))
 
-    def _scoring(self, rollouts: Rollouts) -> Callable[[], Scores]:
+    def _of_data(self, indices: list[int]) -> list[Prompt]:
+        return [Prompt(self._rows[index], self._prompts[index][0].prompt) for index in indices]
+
+    def _sample(self, prompts: list[Prompt], *turn: int) -> Rollouts:
+        repeated = [prompt for prompt in prompts for _ in range(self._method.samples_per_prompt)]
+        keys = sequence_keys(
+            len(repeated), self.config.run.seed, Stream.ROLLOUTS, self.step + 1, *turn
+        )
+        return self.trainee.sample(repeated, keys, self.config.generation, self._mask)
+
+    def _scoring(self, rollouts: Rollouts, *turn: int) -> Callable[[], Scores]:
+        if self._drawn is not None and (drawn := self._drawn[0]).rollouts is rollouts:
+            return lambda: drawn.scores
         limit = self.config.generation.max_new_tokens
         samples = Samples(rollouts.rows, rollouts.completions, rollouts.completion_ids, limit)
-        with seeded_globals(self.config.run.seed, Stream.USER_REWARDS, self.step + 1):
+        with seeded_globals(self.config.run.seed, Stream.USER_REWARDS, self.step + 1, *turn):
             return self._scorer.start(samples)
 
     def _learn(self, experience: Experience) -> Metrics:
         method, step, lr = self._method, self.step + 1, self.next_lr()
-        batches = optimizer_batches(
-            len(experience.rollouts.rows),
-            method.samples_per_prompt,
-            method.batch_size,
-            method.update_epochs,
-            self.config.run.seed,
-            step,
+        count, group = len(experience.rollouts.rows), method.samples_per_prompt
+        epochs = (
+            epoch_order(count, group, self.config.run.seed, step, epoch)
+            for epoch in range(method.update_epochs)
         )
-        metrics = {"step": step, **summarised(experience, method.samples_per_prompt)}
+        metrics = {"step": step, **summarised(experience, group)}
+        if self._drawn is not None:
+            metrics, self._drawn = metrics | self._drawn[1], None
         with self._changing():
-            learned = self._learner.learn(experience, batches, lr)
+            learned = self._learner.learn(experience, epochs, lr)
             self._count_step(learned["updates"], learned["skipped_updates"])
             if self._mask and step % self._mask.refresh_every == 0 and not self.non_finite_steps:
                 self.trainee.refresh_mask_policy()
@@ -173,3 +196,9 @@ class OnlineTraining(Training):
 
     def _load_method_state(self, state: Mapping[str, Any]) -> None:
         self._algorithm.load_state_dict(state)
+
+
+def _critic_of(method: OnlineConfig, source: GeneratorSource) -> CriticKind | RewardCritic | None:
+    if not isinstance(method, ActorCriticConfig):
+        return None
+    return RewardCritic(method.critic_from, source) if method.critic_from else method.critic

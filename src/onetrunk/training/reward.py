@@ -35,7 +35,7 @@ class RewardTraining(OfflineTraining):
         self._source = source = BackboneSource(config.model)
         self._record_format(rows, source)
         pairs = tokenised(rows, pair_encoder(source, data, keep_ties=False), data.cache)
-        self._learn_from(pairs, RewardModelling())
+        self._learn_from(rows, pairs, RewardModelling())
         drawn = permutation(len(pairs), config.run.seed, Stream.CENTRING)[: method.zero_point_pairs]
         self._zero_point = [t for index in drawn for t in pairs[index][: _SIDES[method.zero_point]]]
         self._centrings: dict[int, dict[str, Tensor]] = {}
@@ -45,7 +45,7 @@ class RewardTraining(OfflineTraining):
 
     def _job(self, model: ModelConfig) -> Job:
         footprint = judge_footprint(self._source, model, model.numerics(self.device))
-        job = Job(footprint, self._batch(), saves_merged=True)
+        job = Job(footprint, self._batch(self._source.is_causal), saves_merged=True)
         return job if self.best is None else self._evaluator.added_to(job)
 
     def _load(self, budget: Budget) -> None:

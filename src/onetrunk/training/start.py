@@ -4,6 +4,9 @@ import torch
 
 from onetrunk.config.schema import Config
 from onetrunk.launchers.squaring import squared
+from onetrunk.methods.dpo import DPOConfig
+from onetrunk.methods.ilql import ILQLConfig
+from onetrunk.methods.online import OnlineConfig
 from onetrunk.methods.reward import RewardModellingConfig
 from onetrunk.methods.sft import SFTConfig
 from onetrunk.runtime.hardware import default_device, device_named
@@ -12,7 +15,7 @@ from onetrunk.training.base import Training
 from onetrunk.training.fitting import fitted
 from onetrunk.training.online import OnlineTraining
 from onetrunk.training.reward import RewardTraining
-from onetrunk.training.supervised import SupervisedTraining
+from onetrunk.training.supervised import PreferenceTraining, QTraining, SupervisedTraining
 
 
 def prepared(config: Config, device: torch.device) -> Training:
@@ -22,7 +25,12 @@ def prepared(config: Config, device: torch.device) -> Training:
             return SupervisedTraining(config, device)
         case RewardModellingConfig() as method:
             return RewardTraining(config, method, device)
+        case DPOConfig() as method:
+            return PreferenceTraining(config, method, device)
+        case ILQLConfig() as method:
+            return QTraining(config, method, device)
         case method:
+            assert isinstance(method, OnlineConfig)
             return OnlineTraining(config, method, device)
 
 

@@ -4,7 +4,7 @@ import math
 from statistics import fmean, pstdev
 
 from onetrunk.evaluation.result import Sample
-from onetrunk.methods.base import Experience
+from onetrunk.methods.online import Experience
 from onetrunk.ops.estimates import masked_mean
 from onetrunk.types import Metrics, Rollouts, Scores
 
@@ -12,8 +12,7 @@ from onetrunk.types import Metrics, Rollouts, Scores
 def summarised(experience: Experience, group_size: int) -> Metrics:
     rollouts, scores = experience.rollouts, experience.scores
     totals = scores.total.tolist()
-    groups = [totals[at : at + group_size] for at in range(0, len(totals), group_size)]
-    tied = {"tied_groups": fmean(len(set(group)) == 1 for group in groups)}
+    tied = {"tied_groups": fmean(tied_groups(scores, group_size))}
     return {
         "reward": fmean(totals),
         "reward_std": pstdev(totals) if math.isfinite(sum(totals)) else math.nan,
@@ -24,6 +23,11 @@ def summarised(experience: Experience, group_size: int) -> Metrics:
         "response_tokens": fmean(map(len, rollouts.completion_ids)),
         "truncated": fmean((~rollouts.finished).tolist()),
     }
+
+
+def tied_groups(scores: Scores, group_size: int) -> list[bool]:
+    totals = scores.total.tolist()
+    return [len(set(totals[at : at + group_size])) == 1 for at in range(0, len(totals), group_size)]
 
 
 def readable(rollouts: Rollouts, scores: Scores) -> list[Sample]:

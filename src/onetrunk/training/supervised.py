@@ -1,20 +1,30 @@
-"""Supervised fine-tuning of a policy."""
+"""Training a policy on given responses: SFT, DPO and ILQL."""
+
+from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
 from onetrunk.config.schema import Config
+from onetrunk.data.compared import PreferenceEncoder, RewardedEncoder
 from onetrunk.data.demonstrations import DemonstrationEncoder
 from onetrunk.data.examples import tokenised
 from onetrunk.evaluation.best import Best
+from onetrunk.evaluation.losses import LossEvaluator
 from onetrunk.evaluation.panel import Panel
 from onetrunk.evaluation.policies import PolicyEvaluator
 from onetrunk.evaluation.result import Evaluation
+from onetrunk.methods.base import OfflineMethod
+from onetrunk.methods.dpo import DPO, DPOConfig
+from onetrunk.methods.ilql import ILQL, ILQLConfig
 from onetrunk.methods.sft import SFT
 from onetrunk.model.config import ModelConfig
 from onetrunk.model.generator import GeneratorSource
 from onetrunk.model.generator_footprint import GeneratorFootprint
 from onetrunk.model.trunk import Needs
 from onetrunk.rewards.scorer import Scorer
+from onetrunk.rows.reading import Purpose
+from onetrunk.rows.table import Rows
 from onetrunk.runtime.budget import Budget
 from onetrunk.runtime.job import Job
 from onetrunk.trainees.policy import Policy
@@ -22,44 +32,96 @@ from onetrunk.training.offline import OfflineTraining
 
 
 class SupervisedTraining(OfflineTraining):
-    trainee: Policy
+    """SFT as it stands. The others change the rows, the method and what is held out."""
 
-    def __init__(self, config: Config, device: torch.device) -> None:
+    trainee: Policy
+    _purpose: Purpose = "demonstrations"
+    _encoding: type[DemonstrationEncoder] = DemonstrationEncoder
+    _needs = Needs()
+    _figures: tuple[str, ...] = ("loss",)  # of held-out rows that are like those of training
+
+    def __init__(
+        self,
+        config: Config,
+        device: torch.device,
+        method: Callable[[Rows], OfflineMethod] = lambda _: SFT(),
+        holds_out_prompts: bool = False,
+    ) -> None:
         super().__init__(config, device)
         data = config.data
-        rows, held_out = self._read("demonstrations")
+        rows, held_out = self._read(self._purpose, "prompts" if holds_out_prompts else None)
         self._source = source = GeneratorSource(config.model)
         self._record_format(rows, source)
-        self._learn_from(tokenised(rows, DemonstrationEncoder(data, source), data.cache), SFT())
+        encoder = self._encoding(data, source)
+        examples = tokenised(rows, encoder, data.cache)
+        self._learn_from(rows, examples, method(rows.select(examples.row_indices.tolist())))
+        self._loss_evaluator = None
+        if held_out is None:
+            return
 
-        if held_out is not None:
-            scorer = Scorer(config.rewards, [held_out], device) if config.rewards else None
-            panel = Panel(config.evaluation.metrics, scorer, held_out, device)
-            generation = config.evaluation_generation
-            self._evaluator = PolicyEvaluator(
-                held_out,
-                panel,
-                source,
-                data,
-                generation,
-                config.run.seed,
-                loss=True,
-                samples=config.is_set("evaluation.generation"),
-            )
-            self.best = Best(config.evaluation, [*panel.figures, "loss"])
-            self._model_users = panel.model_users
+        imitates = self._purpose == "demonstrations"
+        scorer = Scorer(config.rewards, [held_out], device) if config.rewards else None
+        panel = Panel(config.evaluation.metrics, scorer, held_out, device)
+        self._evaluator = PolicyEvaluator(
+            held_out,
+            panel,
+            source,
+            data,
+            config.evaluation_generation,
+            config.run.seed,
+            loss=imitates,
+            samples=config.is_set("evaluation.generation"),
+        )
+        if not (imitates or holds_out_prompts):
+            table = tokenised(held_out, encoder, data.cache)
+            self._loss_evaluator = LossEvaluator(held_out, table, self._method)
+        figures = [*panel.figures, *(() if holds_out_prompts else self._figures)]
+        self.best = Best(config.evaluation, figures)
+        self._model_users = panel.model_users
 
     def _job(self, model: ModelConfig) -> Job:
-        job = Job(
-            GeneratorFootprint(self._source, model, model.numerics(self.device)), self._batch()
-        )
-        return job if self.best is None else self._evaluator.added_to(job)
+        numerics, needs = model.numerics(self.device), self._needs
+        policy = GeneratorFootprint(self._source, model, numerics, needs.q_heads)
+        batch = self._batch(shares_prompts=self._purpose != "demonstrations")
+        job = Job(policy, batch, reference=policy.reference * needs.reference)
+        job = job if self.best is None else self._evaluator.added_to(job)
+        return job if self._loss_evaluator is None else self._loss_evaluator.added_to(job)
 
     def _load(self, budget: Budget) -> None:
-        self.trainee = Policy(self._source, Needs(), self.config.optimizer, budget)
+        self.trainee = Policy(self._source, self._needs, self.config.optimizer, budget)
 
     def _evaluate(self) -> Evaluation:
-        return self._evaluator(self.trainee)
+        evaluation = self._evaluator(self.trainee)
+        if self._loss_evaluator is None:
+            return evaluation
+        found = evaluation.measurements | self._loss_evaluator(self.trainee)
+        return replace(evaluation, measurements=found)
 
     def _keys_for_evaluation(self) -> list[str]:
         return [*super()._keys_for_evaluation(), "rewards"]
+
+
+class PreferenceTraining(SupervisedTraining):
+    _purpose = "pairs"
+    _encoding = PreferenceEncoder
+    _needs = Needs(reference=True)
+    _figures = ("loss", "accuracy", "margin")
+
+    def __init__(self, config: Config, method: DPOConfig, device: torch.device) -> None:
+        super().__init__(config, device, lambda _: DPO(method))
+
+
+class QTraining(SupervisedTraining):
+    _purpose = "rewarded"
+    _encoding = RewardedEncoder
+    _needs = Needs(q_heads=True)
+
+    def __init__(self, config: Config, method: ILQLConfig, device: torch.device) -> None:
+        # Its loss says little, so where responses can be judged, held-out rows need only prompts.
+        is_judged = bool(config.rewards or config.evaluation.metrics)
+        super().__init__(config, device, lambda rows: ILQL(method, rows), is_judged)
+        self._settings = method
+
+    def _after_update(self) -> None:
+        if self.step % self._settings.target_sync_every == 0:
+            self.trainee.sync_q_targets(self._settings.target_rate)

@@ -30,7 +30,7 @@ from onetrunk.runtime.job import Job
 from onetrunk.trainees.judge import Judge, judge_footprint
 from onetrunk.using import settings
 from onetrunk.using.candidates import candidates
-from onetrunk.using.loading import budget_for, loaded_policy, policy_job
+from onetrunk.using.loading import budget_for, check_guidance, loaded_policy, policy_job
 from onetrunk.using.settings import Candidate, Use
 
 _PAIR_KEYS = (
@@ -88,6 +88,7 @@ def _of_policies(uses: list[Use]) -> list[Evaluation]:
         names = ("rouge1", "rouge2", "rougeL") if all(references) else ("repetition", "distinct2")
         metrics = [MetricConfig(metric=name) for name in names]
     sources = [GeneratorSource(use.model, "MODEL") for use in uses]
+    check_guidance(generation, sources)
     scorer = Scorer(first.rewards, [rows], device) if first.rewards else None
     panel = Panel(metrics, scorer, rows, device)
     evaluators = [

@@ -13,7 +13,7 @@ from onetrunk.rows.reading import read_rows
 from onetrunk.trainees.policy import check_stop_ids
 from onetrunk.using import settings
 from onetrunk.using.candidates import candidates
-from onetrunk.using.loading import budget_for, loaded_policy, policy_job
+from onetrunk.using.loading import budget_for, check_guidance, loaded_policy, policy_job
 from onetrunk.using.settings import Candidate
 
 
@@ -41,6 +41,7 @@ def _answers(
             f"{candidate.label} is a reward model or a classifier, which generates no text."
         )
     check_stop_ids("generation", generation, source)
+    check_guidance(generation, [source])
 
     if chat is None:
         stored = StoredFormat.kept_by(source.tokenizer) or StoredFormat()

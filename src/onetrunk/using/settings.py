@@ -9,6 +9,7 @@ from onetrunk.config.schema import RunConfig, Settings
 from onetrunk.config.writing import holds_placeholder
 from onetrunk.data.config import TextFormat
 from onetrunk.data.stored_format import StoredFormat
+from onetrunk.decode.config import GenerationConfig
 from onetrunk.errors import UsageError, suggest
 from onetrunk.model.config import ModelConfig
 from onetrunk.model.source import ModelSource
@@ -63,15 +64,25 @@ def shared_sections(runs: Sequence[dict[str, Any]], data: Any) -> dict[str, Any]
         name: list(dict.fromkeys([*([given] if isinstance(given, str) else given), name]))
         for name, given in theirs.get("columns", {}).items()
     }
-    sections = {
+    guided = next((run for run in runs if run["method"]["name"] == "ilql"), {})
+    guidance = {"guidance": _generation_of(guided).guidance}
+    sections: dict[str, Any] = {
         "data": {"train": data, "columns": columns, "strip": theirs.get("strip", [])},
-        "generation": first.get("generation", {}),
-        "evaluation": {"generation": first.get("evaluation", {}).get("generation", {})},
+        "generation": _generation_of(first).model_copy(update=guidance),
         "run": {"seed": first.get("run", {}).get("seed", 0)},
     }
-    sections["generation"] = load_sections(Use, sections | {"model": "-"}, ()).evaluation_generation
     sections["data"] |= {key: v for key, v in theirs.items() if key in TextFormat.model_fields}
     return sections | {"evaluation": {}}
+
+
+def _generation_of(run: dict[str, Any]) -> GenerationConfig:
+    """As in its evaluation."""
+    sections = {
+        "data": {"train": ["-"]},
+        "generation": run.get("generation", {}),
+        "evaluation": {"generation": run.get("evaluation", {}).get("generation", {})},
+    }
+    return load_sections(Settings, sections, ()).evaluation_generation
 
 
 def measures_of(runs: Sequence[dict[str, Any]]) -> tuple[list[Any], list[Any]]:

@@ -1,11 +1,11 @@
 """Forward, backward and optimizer steps in one process. The other engines change the hooks."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,8 +25,6 @@ from onetrunk.runtime.optimizer import (
     step_from_host,
 )
 from onetrunk.types import Metrics
-
-Part = TypeVar("Part")
 
 
 class Engine:
@@ -61,17 +59,21 @@ class Engine:
         with checkpointed(self._blocks if self._budget.plan.checkpointing else ()):
             return self._learning_pass(work)
 
+    @torch.no_grad()
+    def look_ahead(self, work: Pass[Result]) -> Result:
+        """A pass without gradients between those of a batch, which every process makes."""
+        self._pulse.count_meeting()
+        return self._learning_pass(work) if self._budget.plan.is_sharded else self._network(work)
+
     def backward(self, loss: Tensor) -> None:
         self._pulse.count_meeting()
         # Engines take the mean over the processes, and the loss is already divided for them all.
         factor = ranks.world.count * self._scale_value
         self._backward(loss if factor == 1 else loss * factor)
 
-    def in_turn(self, micro_batches: Sequence[Part]) -> Iterator[Part]:
+    def next_pass(self, is_last: bool) -> None:
         """Every process needs as many. Gradients are summed over the processes with the last."""
-        for number, micro_batch in enumerate(micro_batches, 1):
-            self._is_last_pass = number == len(micro_batches)
-            yield micro_batch
+        self._is_last_pass = is_last
 
     def gather(self, accumulate: Callable[[], Metrics]) -> Metrics:
         """One batch's gradient. It starts over if memory runs out or the loss scale overflows."""

@@ -13,6 +13,7 @@ from onetrunk import ranks
 from onetrunk.model.checkpointing import blocks_in
 from onetrunk.model.weights import Held
 from onetrunk.ranks.agreement import BrokenOff, in_step
+from onetrunk.runtime.budget import Budget, Work
 
 Result = TypeVar("Result")
 
@@ -33,6 +34,8 @@ class Residence:
 
     def read(
         self,
+        budget: Budget,
+        kind: Work,
         shares: Sequence[list[int]],
         work: Callable[[list[int]], Result],
         keep: Sequence[nn.Module] = (),
@@ -45,9 +48,10 @@ class Residence:
 
         def own() -> list[Result]:
             with self._reading(keep), torch.no_grad():
-                return [work(shares[world.rank])] if shares[world.rank] else []
+                share = shares[world.rank]
+                return [budget.attempt(kind, partial(work, share))] if share else []
 
-        with world.pulse.working():
+        with world.pulse.working(), budget.unsplittable("while gathering weights"):
             results = ranks.each(own)
         return [(share, r) for share, found in zip(shares, results, strict=True) for r in found]
 

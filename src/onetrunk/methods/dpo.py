@@ -1,0 +1,64 @@
+"""Direct preference optimisation, with the sigmoid loss or that of IPO."""
+
+from collections.abc import Sequence
+from typing import Literal, Protocol
+
+import torch
+import torch.nn.functional as F
+from pydantic import PositiveFloat
+from torch import Tensor
+
+from onetrunk.methods.base import (
+    GUIDANCE_KEYS,
+    HEAD_KEYS,
+    OfflineConfig,
+    PairwiseMethod,
+    Targets,
+    Terms,
+    won,
+)
+from onetrunk.section import Section
+from onetrunk.types import Example, Row
+
+
+class FixedKLConfig(Section):
+    coef: PositiveFloat = 0.1  # the paper's beta
+
+
+class DPOConfig(OfflineConfig):
+    unused_keys = ("memory.cache_frozen", *GUIDANCE_KEYS, *HEAD_KEYS)
+    default_lr = {"full": 5e-6, "top_layers": 2e-5, "lora": 5e-5}
+
+    name: Literal["dpo"]
+    loss: Literal["sigmoid", "ipo"] = "sigmoid"
+    kl: FixedKLConfig = FixedKLConfig()
+
+
+class Rates(Protocol):
+    def totals(self, examples: Sequence[Example]) -> Tensor: ...
+
+    def all_totals(self, examples: Sequence[Example], reference: bool) -> Tensor: ...
+
+
+class DPO(PairwiseMethod):
+    def __init__(self, config: DPOConfig) -> None:
+        self.config = config
+
+    def targets(self, model: Rates, batch: Sequence[Example], rows: Sequence[Row]) -> Targets:
+        return {"reference": model.all_totals(batch, reference=True)}
+
+    def terms(self, model: Rates, pieces: Sequence[Example], targets: Targets) -> Terms:
+        beta = self.config.kl.coef
+        chosen, rejected = (model.totals(pieces) - targets["reference"]).T
+        lead = chosen - rejected
+        if self.config.loss == "ipo":
+            loss = (lead - 1 / (2 * beta)).square()
+        else:
+            loss = -F.logsigmoid(beta * lead)
+        logged = {
+            "accuracy": won(lead),
+            "margin": beta * lead,
+            "chosen_score": beta * chosen,
+            "rejected_score": beta * rejected,
+        }
+        return Terms(loss, torch.ones_like(loss, dtype=torch.bool), logged)

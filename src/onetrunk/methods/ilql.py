@@ -1,0 +1,68 @@
+"""Implicit language Q-learning: values from rewarded texts, which then guide decoding."""
+
+from collections.abc import Iterable, Sequence
+from statistics import fmean, pstdev
+from typing import Annotated, Literal, Protocol
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field, NonNegativeFloat, PositiveInt
+
+from onetrunk.errors import UsageError
+from onetrunk.methods.base import Fraction, OfflineConfig, OfflineMethod, Targets, Terms
+from onetrunk.ops.estimates import last_token, masked, ratio_of
+from onetrunk.rows.needs import rewards_of
+from onetrunk.types import ActionValues, Example, Mask, Row, Text
+
+
+class ILQLConfig(OfflineConfig):
+    unused_keys = ("memory.cache_frozen",)
+    default_lr = {"full": 5e-5, "top_layers": 1e-4, "lora": 1e-4}
+
+    name: Literal["ilql"]
+    gamma: Fraction = 0.99
+    expectile: Annotated[float, Field(gt=0, lt=1)] = 0.7
+    cql_coef: NonNegativeFloat = 0.1
+    awac_coef: NonNegativeFloat = 1.0
+    awac_beta: NonNegativeFloat = 0.0
+    target_sync_every: PositiveInt = 5  # steps
+    target_rate: Annotated[float, Field(gt=0, le=1)] = 0.5
+
+
+class Values(Protocol):
+    device: torch.device
+
+    def action_values(self, texts: Sequence[Text]) -> tuple[ActionValues, Mask]: ...
+
+
+class ILQL(OfflineMethod):
+    def __init__(self, config: ILQLConfig, rows: Iterable[Row]) -> None:
+        """Rewards are standardised over these rows."""
+        self.config = config
+        rewards = [reward for row in rows for reward in rewards_of(row)]
+        self._mean, self._deviation = fmean(rewards), pstdev(rewards)
+        if self._deviation == 0:
+            raise UsageError(
+                f"data.train: every row has the reward {rewards[0]:g}, so ilql has nothing to "
+                "tell apart. To imitate the rows, use sft."
+            )
+
+    def targets(self, model: Values, batch: Sequence[Example], rows: Sequence[Row]) -> Targets:
+        returns = [(r - self._mean) / self._deviation for row in rows for r in rewards_of(row)]
+        return {"returns": torch.tensor(returns, device=model.device)}
+
+    def terms(self, model: Values, pieces: Sequence[Example], targets: Targets) -> Terms:
+        config = self.config
+        found, mask = model.action_values([text for (text,) in pieces])
+        rewards = targets["returns"][:, None] * last_token(mask)
+        following = F.pad(masked(found.values.detach(), mask)[:, 1:], (0, 1))
+        advantages = found.target_q - found.values
+        weights = torch.where(advantages < 0, 1 - config.expectile, config.expectile)
+        logged = {
+            "q_loss": (found.q - (rewards + config.gamma * following)[..., None]).square().sum(-1),
+            "value_loss": weights * advantages.square(),
+            "cql_loss": -found.q_logprobs.sum(-1),
+            "policy_loss": -ratio_of(config.awac_beta * advantages.detach()) * found.logprobs,
+        }
+        loss = logged["q_loss"] + logged["value_loss"] + config.cql_coef * logged["cql_loss"]
+        return Terms(loss + config.awac_coef * logged["policy_loss"], mask, logged)

@@ -1,0 +1,114 @@
+"""What the methods that learn from their own samples have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
+from torch import Tensor
+
+from onetrunk.decode.config import MaskConfig
+from onetrunk.methods.base import GUIDANCE_KEYS, HEAD_KEYS, MethodConfig, Targets, Terms
+from onetrunk.ops.estimates import last_token
+from onetrunk.types import Mask, Metrics, Outputs, PerToken, Rollouts, Scores
+
+
+def _default_batch_size(values: dict[str, Any]) -> int:
+    """About 16, in whole groups of a prompt's samples."""
+    group = values["samples_per_prompt"]
+    return min(max(16 // group, 1) * group, values["rollouts"])
+
+
+class OnlineConfig(MethodConfig):
+    unused_keys: ClassVar[tuple[str, ...]] = ("run.epochs", *GUIDANCE_KEYS, *HEAD_KEYS)
+    default_lr = {"full": 1e-5, "top_layers": 3e-5, "lora": 1e-4}
+    default_schedule = "constant"
+
+    rollouts: PositiveInt = 64
+    samples_per_prompt: PositiveInt = 1
+    batch_size: PositiveInt = Field(default_factory=_default_batch_size)
+    update_epochs: PositiveInt = 2
+    unfinished_penalty: NonNegativeFloat = 0.0
+
+    @property
+    def token_mask(self) -> MaskConfig | None:
+        """How a lagging copy of the policy restricts sampling, if one does."""
+        return None
+
+    @property
+    def compares_samples(self) -> bool:
+        """Whether it learns from how a prompt's samples differ."""
+        return False
+
+    @property
+    def redraws(self) -> int:
+        """How often the groups whose scores are tied make way for new ones."""
+        return 0
+
+    @abstractmethod
+    def build(self) -> "OnlineMethod": ...
+
+    @model_validator(mode="after")
+    def _sizes_agree(self) -> Self:
+        if self.rollouts % self.samples_per_prompt:
+            raise ValueError(
+                f"rollouts ({self.rollouts}) should be a multiple of samples_per_prompt "
+                f"({self.samples_per_prompt})"
+            )
+        if self.batch_size > self.rollouts:
+            raise ValueError(f"batch_size ({self.batch_size}) is above rollouts ({self.rollouts})")
+        if self.compares_samples and self.samples_per_prompt == 1:
+            raise ValueError("it compares a prompt's samples, so samples_per_prompt is at least 2")
+        return self
+
+
+class Experience(NamedTuple):
+    """All of a step's rollouts, so that statistics over them need no communication."""
+
+    rollouts: Rollouts
+    scores: Scores
+    reference_logprobs: PerToken
+    values: PerToken | None  # if the method has a critic
+    kl: float  # nats a sequence, as logged
+
+
+class Reads(NamedTuple):
+    """What a loss needs of the forward pass, beside the log-probs."""
+
+    entropy: bool = False
+    values: bool = False
+    unrestricted: bool = False
+
+
+class OnlineMethod(ABC):
+    reads: Reads
+
+    @abstractmethod
+    def targets(self, experience: Experience) -> tuple[Targets, Metrics]:
+        """Called once a step, before any update."""
+
+    @abstractmethod
+    def loss(self, outputs: Outputs, targets: Targets, mask: Mask) -> Terms: ...
+
+    def chosen(self, targets: Targets, epoch: int) -> list[bool] | None:
+        """Which rollouts an epoch learns from, if not from all."""
+        return None
+
+    def divisor(self, mask: Mask, max_new_tokens: int) -> Tensor | int:
+        """What the summed terms of one optimizer batch are divided by."""
+        return mask.sum()
+
+    def should_stop(self, logged: Metrics) -> bool:
+        """Whether to drop this batch's gradient and end the step's updates."""
+        return False
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        assert not state
+
+
+def penalised(scores: PerToken, rollouts: Rollouts, penalty: float) -> PerToken:
+    """Less the penalty, on the last token of each response that did not stop."""
+    return scores - penalty * (last_token(rollouts.mask) & ~rollouts.finished[:, None])

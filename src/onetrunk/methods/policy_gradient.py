@@ -1,0 +1,94 @@
+"""From scores to rewards, and from advantages to a loss, for the policy-gradient methods."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any, Generic, TypeVar
+
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat
+from torch import Tensor
+
+from onetrunk.methods.base import Targets, Terms
+from onetrunk.methods.online import Experience, OnlineConfig, OnlineMethod, Reads, penalised
+from onetrunk.methods.shaping import KLConfig, ScoreMoments, ScoreScaling, adapted_kl_coef, clipped
+from onetrunk.ops.estimates import k3, masked, ratio_of
+from onetrunk.types import Mask, Metrics, Outputs, PerToken
+
+_EARLY_STOP_MARGIN = 1.5
+
+
+class PolicyGradientConfig(OnlineConfig):
+    kl: KLConfig = KLConfig()
+    entropy_coef: NonNegativeFloat = 0.0
+    score_clip: PositiveFloat | None = None
+    score_scaling: ScoreScaling = "none"
+    update_kl_target: PositiveFloat | None = None  # nats a token
+
+
+class ClippedConfig(PolicyGradientConfig):
+    ratio_clip: PositiveFloat = 0.2
+    ratio_clip_high: PositiveFloat | None = None  # as ratio_clip
+
+    def surrogate(self, log_ratio: Tensor, advantages: Tensor) -> tuple[Tensor, Tensor]:
+        """The clipped loss, and 1 where the ratio is outside its range."""
+        ratio = ratio_of(log_ratio)
+        bounded = ratio.clamp(1 - self.ratio_clip, 1 + (self.ratio_clip_high or self.ratio_clip))
+        return -torch.minimum(ratio * advantages, bounded * advantages), (ratio != bounded).float()
+
+
+Config = TypeVar("Config", bound=PolicyGradientConfig)
+
+
+class PolicyGradient(OnlineMethod, Generic[Config]):
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.reads = Reads(entropy=config.entropy_coef > 0)
+        self._kl_coef = config.kl.coef
+        self._moments = ScoreMoments()
+
+    def targets(self, experience: Experience) -> tuple[Targets, Metrics]:
+        own = self._targets(experience, self._shaped_scores(experience))
+        metrics = {"kl_coef": self._kl_coef}
+        self._kl_coef = adapted_kl_coef(self._kl_coef, experience.kl, self.config.kl.target)
+        return {"logprobs": experience.rollouts.logprobs, **own}, metrics
+
+    def should_stop(self, logged: Metrics) -> bool:
+        target = self.config.update_kl_target
+        return target is not None and logged["update_kl"] > _EARLY_STOP_MARGIN * target
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"kl_coef": self._kl_coef, "score_moments": asdict(self._moments)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._kl_coef = state["kl_coef"]
+        self._moments = ScoreMoments(**state["score_moments"])
+
+    @abstractmethod
+    def _targets(self, experience: Experience, scores: PerToken) -> Targets: ...
+
+    def _kl_penalty(self, experience: Experience) -> PerToken:
+        log_ratio = experience.rollouts.logprobs - experience.reference_logprobs
+        return masked(self._kl_coef * log_ratio, experience.rollouts.mask)
+
+    def _terms(
+        self, loss: PerToken, outputs: Outputs, targets: Targets, mask: Mask, **logged: PerToken
+    ) -> Terms:
+        """With the bonus for entropy, and how far the policy has moved in this step."""
+        if outputs.entropy is not None:
+            loss = loss - self.config.entropy_coef * outputs.entropy
+        return Terms(
+            loss, mask, {**logged, "update_kl": k3(targets["logprobs"] - outputs.logprobs)}
+        )
+
+    def _shaped_scores(self, experience: Experience) -> PerToken:
+        config = self.config
+        scores = clipped(experience.scores.per_token, config.score_clip)
+        if config.score_scaling != "none":
+            if config.score_scaling == "running":
+                self._moments.add(scores.sum(-1))
+            elif self._moments.deviation is None:
+                self._moments = ScoreMoments()
+                self._moments.add(scores.sum(-1))
+            scores = scores / (self._moments.deviation or 1.0)
+        return penalised(scores, experience.rollouts, config.unfinished_penalty)

@@ -1,0 +1,46 @@
+"""REINFORCE++: PPO's clipped loss on whitened returns, with no critic."""
+
+from typing import Literal
+
+import torch
+from pydantic import PositiveInt
+
+from onetrunk.methods.base import Fraction, Targets, Terms
+from onetrunk.methods.online import Experience
+from onetrunk.methods.policy_gradient import ClippedConfig, PolicyGradient
+from onetrunk.ops.estimates import above_group, generalised_advantages, last_token, whiten
+from onetrunk.types import Mask, Outputs, PerToken
+
+
+class ReinforcePlusPlusConfig(ClippedConfig):
+    name: Literal["reinforce_pp"]
+    update_epochs: PositiveInt = 1
+    gamma: Fraction = 1.0
+    group_baseline: bool = False
+
+    @property
+    def compares_samples(self) -> bool:
+        return self.group_baseline
+
+    def build(self) -> "ReinforcePlusPlus":
+        return ReinforcePlusPlus(self)
+
+
+class ReinforcePlusPlus(PolicyGradient[ReinforcePlusPlusConfig]):
+    def _targets(self, experience: Experience, scores: PerToken) -> Targets:
+        config, mask = self.config, experience.rollouts.mask
+        if config.group_baseline:
+            totals = scores.sum(-1)
+            centred = above_group(totals, config.samples_per_prompt).flatten()
+            # In this order, so that a tied group is left with exactly 0.
+            scores = (
+                scores - totals[:, None] * last_token(mask) + centred[:, None] * last_token(mask)
+            )
+        rewards = scores - self._kl_penalty(experience)
+        returns = generalised_advantages(rewards, torch.zeros_like(rewards), mask, config.gamma, 1)
+        return {"advantages": whiten(returns, mask)}
+
+    def loss(self, outputs: Outputs, targets: Targets, mask: Mask) -> Terms:
+        log_ratio = outputs.logprobs - targets["logprobs"]
+        loss, clipped = self.config.surrogate(log_ratio, targets["advantages"])
+        return self._terms(loss, outputs, targets, mask, policy_loss=loss, clip_fraction=clipped)

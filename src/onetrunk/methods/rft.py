@@ -1,0 +1,62 @@
+"""Rejection fine-tuning: cross-entropy on each prompt's best samples, fewer in each epoch."""
+
+from typing import Literal
+
+import torch
+from pydantic import PositiveInt
+
+from onetrunk.methods.base import Fraction, Targets, Terms
+from onetrunk.methods.online import Experience, OnlineConfig, OnlineMethod, Reads, penalised
+from onetrunk.types import Mask, Metrics, Outputs
+
+_INSIDE = 1e-3
+
+
+class RFTConfig(OnlineConfig):
+    default_lr = {"full": 3e-5, "top_layers": 1e-4, "lora": 3e-4}
+
+    name: Literal["rft"]
+    samples_per_prompt: PositiveInt = 8
+    first_quantile: Fraction = 0.7
+    last_quantile: Fraction = 0.95
+
+    @property
+    def compares_samples(self) -> bool:
+        return True
+
+    def build(self) -> "RFT":
+        return RFT(self)
+
+
+class RFT(OnlineMethod):
+    reads = Reads(unrestricted=True)
+
+    def __init__(self, config: RFTConfig) -> None:
+        self.config = config
+
+    def targets(self, experience: Experience) -> tuple[Targets, Metrics]:
+        config, rollouts = self.config, experience.rollouts
+        scores = penalised(experience.scores.per_token, rollouts, config.unfinished_penalty)
+        groups = scores.sum(-1).view(-1, config.samples_per_prompt)
+        quantiles = torch.linspace(
+            config.first_quantile, config.last_quantile, config.update_epochs, device=scores.device
+        )
+        bars = groups.quantile(quantiles, dim=1).T  # for each prompt and epoch
+        # With few distinct scores, the prompts that have only failures then teach nothing.
+        bars = bars.clamp(bars.amin(0) + _INSIDE, bars.amax(0) - _INSIDE)
+        is_good = (groups[..., None] >= bars[:, None]) & (groups[..., None] > groups.min())
+
+        firsts: dict[tuple[int, ...], int] = {}
+        is_new = [
+            firsts.setdefault((at // config.samples_per_prompt, *ids), at) == at
+            for at, ids in enumerate(rollouts.completion_ids)
+        ]
+        kept = is_good.flatten(0, 1) & torch.tensor(is_new, device=scores.device)[:, None]
+        return {"kept": kept}, {"kept": kept.float().mean().item()}
+
+    def chosen(self, targets: Targets, epoch: int) -> list[bool]:
+        return targets["kept"][:, epoch].tolist()
+
+    def loss(self, outputs: Outputs, targets: Targets, mask: Mask) -> Terms:
+        assert outputs.unrestricted_logprobs is not None
+        return Terms(-outputs.unrestricted_logprobs, mask, {})
