@@ -169,7 +169,7 @@ class Config(Settings):
     def _method_uses_every_key(self) -> Self:
         for key in self.method.unused_keys:
             if self.is_set(key):
-                takers = [name for name, kind in METHODS.items() if key not in kind.unused_keys]
+                takers = [name for name, kind in METHODS.items() if kind.takes(key)]
                 raise ValueError(f"{key}: {for_other_methods(self.method.name, takers)}")
         return self
 

@@ -4,6 +4,8 @@ import inspect
 import json
 import os
 import re
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -40,8 +42,8 @@ def write_config(config: Config, folder: Path) -> None:
     """Writes `config.yaml`. Rows given in Python go beside it."""
     written = {key: plain(getattr(config, key)) for key in _ORDER}
     for key in config.method.unused_keys:
-        section, _, name = key.rpartition(".")
-        del (written[section] if section else written)[name]
+        *sections, name = key.split(".")
+        reduce(getitem, sections, written).pop(name, None)
     written["model"]["load_kwargs"].pop("token", None)  # run folders get shared
     for split, file in ROW_FILES.items():
         if isinstance(rows := written["data"][split], list):

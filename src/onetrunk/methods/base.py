@@ -27,6 +27,10 @@ class MethodConfig(Section):
 
     name: str
 
+    @classmethod
+    def takes(cls, key: str) -> bool:
+        return not any(f"{key}.".startswith(f"{unused}.") for unused in cls.unused_keys)
+
 
 class OfflineConfig(MethodConfig):
     default_schedule = "linear"

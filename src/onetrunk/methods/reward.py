@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from pydantic import PositiveInt
 from torch import Tensor
 
-from onetrunk.methods.base import GUIDANCE_KEYS, OfflineConfig, PairwiseMethod, Targets, Terms, won
+from onetrunk.methods.base import OfflineConfig, PairwiseMethod, Targets, Terms, won
 from onetrunk.types import Example, PerSequence, Text
 
 
@@ -22,7 +22,6 @@ class RewardModellingConfig(OfflineConfig):
         "memory.head_tokens",
         "memory.cache_frozen",
         "memory.keep_gathered",
-        *GUIDANCE_KEYS,
     )
     default_lr = {"full": 2e-5, "top_layers": 5e-5, "lora": 2e-4}
 

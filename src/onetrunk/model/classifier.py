@@ -36,7 +36,7 @@ class Classifier(Root):
         self._config = model.config.get_text_config()
         self._pad_id = getattr(self._config, "pad_token_id", None)
         self._tolerance = tolerance
-        self._caching = Caching.of(model)
+        self._caching = Caching.of(model.base_model)
         self.prefixes: Prefixes | None = None
         self._pads = self._ignores_padding()
         if not self._pads:
@@ -80,8 +80,13 @@ class Classifier(Root):
         rows = [text.ids[prefix_length(text.prompt) :] for text in texts]
         prompts, lengths = [text.prompt for text in texts], list(map(len, rows))
         cache, mask, positions = continuation(self.prefixes, prompts, lengths, self._depth)
-        options = self._caching.options(cache, positions)
-        return self._padded_logits(rows, attention_mask=mask, **options)
+        placed = {"position_ids": positions} if self._caching.takes_positions else {}
+        # Not every classifier hands positions on to its backbone.
+        with self.model.base_model.register_forward_pre_hook(
+            lambda _module, args, given: (args, given | placed),
+            with_kwargs=True,
+        ):
+            return self._padded_logits(rows, attention_mask=mask, **self._caching.options(cache))
 
     @torch.no_grad()
     def can_share_prompts(self) -> bool:
