@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-TRL_VENV ?= .venv-trl
+PEERS := .venv-trl/.installed .venv-trl-ppo/.installed
 
 .PHONY: setup demo check test test-full bench memory quality
 
@@ -11,9 +11,9 @@ setup: .venv/.installed
 	$(BIN)/pip install --quiet --requirement requirements.txt --editable '.[dev]'
 	touch $@
 
-$(TRL_VENV)/.installed: benchmarks/requirements-trl.txt
-	$(PYTHON) -m venv $(TRL_VENV)
-	$(TRL_VENV)/bin/pip install --quiet --requirement $<
+$(PEERS): .venv-%/.installed: benchmarks/requirements-%.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --requirement $<
 	touch $@
 
 demo: setup
@@ -32,8 +32,9 @@ test: setup
 test-full: test
 	$(BIN)/pytest -m full $(ARGS)
 
-bench: setup $(TRL_VENV)/.installed
-	$(BIN)/python -m benchmarks --trl-python $(TRL_VENV)/bin/python $(ARGS)
+bench: setup $(PEERS)
+	$(BIN)/python -m benchmarks --trl-python .venv-trl/bin/python \
+		--trl-ppo-python .venv-trl-ppo/bin/python $(ARGS)
 
 memory: setup
 	$(BIN)/python -m benchmarks.memory $(ARGS)

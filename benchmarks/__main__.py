@@ -30,7 +30,12 @@ def main() -> None:
         workload = WORKLOADS[name]
         return launch(python, side, workload, workload.prompts(options.data), options.steps)
 
-    peer_run = cache(lambda name: run(options.trl_python.absolute(), "trl_side", name))
+    @cache
+    def peer_run(name: str) -> Result | None:
+        is_ppo = WORKLOADS[name].method == "ppo"
+        python = options.trl_ppo_python if is_ppo else options.trl_python
+        return python and run(python.absolute(), "trl_ppo_side" if is_ppo else "trl_side", name)
+
     rate = matrix_product_rate()
     print(f"Matrix products: {rate / 1e9:.0f} GFLOP/s. Steps a run: {options.steps}.\n")
     _row(_COLUMNS)
@@ -40,8 +45,7 @@ def main() -> None:
         ours = run(Path(sys.executable), "onetrunk_side", name)
         share = step_flop(workload, ours.typical) / ours.typical.seconds / rate
         comparison = [""] * 4
-        if workload.peer and options.trl_python:
-            theirs = peer_run(workload.peer)
+        if workload.peer and (theirs := peer_run(workload.peer)):
             comparison = [
                 *_figures(theirs),
                 f"{theirs.typical.seconds / ours.typical.seconds:.2f}x",
@@ -54,7 +58,8 @@ def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOADS)} (default: all)")
     parser.add_argument("--trl-python", type=Path, help="an interpreter that has TRL")
-    parser.add_argument("--data", type=Path, help="the folder that holds defacto_summaries/")
+    parser.add_argument("--trl-ppo-python", type=Path, help="one that has TRL's last PPO")
+    parser.add_argument("--data", type=Path, help="the folder that holds the DeFacto sets")
     parser.add_argument("--steps", type=int, default=2, help="the first is not timed")
     options = parser.parse_args()
     if options.steps < 2:

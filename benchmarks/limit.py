@@ -24,7 +24,7 @@ def matrix_product_rate() -> float:
 
 
 def step_flop(workload: Workload, step: Step) -> float:
-    """2 FLOP a weight a token a pass, with the head at response positions only."""
+    """2 FLOP a weight a token a pass, with each prompt once and the head at responses only."""
     config = AutoConfig.from_pretrained(workload.model)
     auto = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
     with torch.device("meta"):
@@ -42,6 +42,7 @@ def step_flop(workload: Workload, step: Step) -> float:
 
     epochs = workload.update_epochs
     passes = 2 + 3 * epochs  # sampling, the reference, and forward and backward in each epoch
+    passes -= workload.method == "dpo"  # it does not sample
     frozen, head_passes = 0.0, passes
     if workload.top_layers:
         frozen = body * (1 - workload.top_layers / config.num_hidden_layers)

@@ -10,9 +10,7 @@ from onetrunk import Trainer
 
 
 def config_of(workload: Workload, prompts: list[str], folder: Path) -> dict[str, Any]:
-    # A refresh in every step: the mask policy runs all the same, so this is the most it can cost.
-    mask = {"mask": {"refresh_every": 1}} if workload.method == "nlpo" else {}
-    return {
+    config = {
         "model": {
             "name": workload.model,
             "top_layers": workload.top_layers,
@@ -28,27 +26,41 @@ def config_of(workload: Workload, prompts: list[str], folder: Path) -> dict[str,
         },
         "method": {
             "name": workload.method,
-            "rollouts": workload.rollouts,
             "batch_size": workload.batch_size,
-            "update_epochs": workload.update_epochs,
-            "critic": workload.critic,
             "kl": {"coef": KL_COEF},
-            **mask,
         },
-        "generation": {
-            "max_new_tokens": workload.new_tokens,
-            "min_new_tokens": 0 if workload.articles else workload.new_tokens,
-        },
-        "rewards": [{"metric": "repetition", "n": 1}],
-        "optimizer": {"lr": LEARNING_RATE},
+        "optimizer": {"lr": LEARNING_RATE, "schedule": "constant"},
         "memory": {"limit": workload.limit},
         "run": {"dir": str(folder)},
+    }
+    if workload.method == "dpo":
+        return config
+    keys = ["rollouts", "samples_per_prompt", "update_epochs"]
+    keys += ["critic"] * (workload.method != "grpo")
+    config["method"] |= {key: getattr(workload, key) for key in keys}
+    if workload.method == "nlpo":
+        # The mask policy runs all the same, so this is the most that a refresh can cost.
+        config["method"]["mask"] = {"refresh_every": 1}
+    least = 0 if workload.articles else workload.new_tokens
+    return config | {
+        "generation": {"max_new_tokens": workload.new_tokens, "min_new_tokens": least},
+        "rewards": [{"metric": "repetition", "n": 1}],
     }
 
 
 def run(workload: Workload, prompts: list[str], steps: int, folder: Path) -> list[Step]:
     trainer = Trainer(config_of(workload, prompts, folder))
-    return [_step(trainer) for _ in range(steps)]
+    return [(_epoch if workload.method == "dpo" else _step)(trainer) for _ in range(steps)]
+
+
+def _epoch(trainer: Trainer) -> Step:
+    pairs = trainer._training._examples
+    start = time.perf_counter()
+    for _ in range(len(pairs) // trainer.config.method.batch_size):
+        trainer.update()
+    seconds = time.perf_counter() - start
+    responses = sum(len(text.response) for pair in pairs for text in pair)
+    return Step(seconds, sum(len(chosen.prompt) for chosen, _ in pairs), responses)
 
 
 def _step(trainer: Trainer) -> Step:
@@ -57,7 +69,8 @@ def _step(trainer: Trainer) -> Step:
     trainer.update(rollouts, trainer.score(rollouts))
     seconds = time.perf_counter() - start
     sequences = rollouts.sequences
-    return Step(seconds, sum(map(len, sequences.prompts)), sum(map(len, sequences.responses)))
+    prompts = sequences.prompts[:: trainer.config.method.samples_per_prompt]
+    return Step(seconds, sum(map(len, prompts)), sum(map(len, sequences.responses)))
 
 
 if __name__ == "__main__":

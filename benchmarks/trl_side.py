@@ -1,76 +1,61 @@
-"""A workload in TRL's PPO. It runs in an environment of its own: see requirements-trl.txt."""
+"""A workload in TRL's GRPO or DPO. It runs in the environment of requirements-trl.txt."""
 
-import time
-from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 from datasets import Dataset
-from transformers import (
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForSequenceClassification,
-    AutoTokenizer,
-    TrainerCallback,
-)
-from trl.experimental.ppo import PPOConfig, PPOTrainer
+from transformers import AutoTokenizer
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
 
 from benchmarks.job import KL_COEF, LEARNING_RATE, Step, serve
+from benchmarks.trl_clock import Clock
 from benchmarks.workloads import Workload
 
 
-class Clock(TrainerCallback):
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def on_step_end(self, *_args: object, **_kwargs: object) -> None:
-        self.times.append(time.perf_counter())
-
-    on_train_begin = on_step_end
+def distinct_tokens(completion_ids: list[list[int]], **_: object) -> list[float]:
+    return [len(set(ids)) / len(ids) for ids in completion_ids]
 
 
-def run(workload: Workload, prompts: list[str], steps: int, folder: Path) -> list[Step]:
-    tokenizer = AutoTokenizer.from_pretrained(workload.model, padding_side="left")
-    # TRL masks by token value, so the pad id must be one that the model all but never samples.
-    tokenizer.pad_token = tokenizer.convert_ids_to_tokens(tokenizer.encode("\0"))[0]
-    ids = tokenizer(prompts, truncation=True, max_length=workload.prompt_tokens)["input_ids"]
-    batches = workload.rollouts // workload.batch_size
-    arguments = PPOConfig(
-        output_dir=str(folder),
-        total_episodes=workload.rollouts * steps,
-        per_device_train_batch_size=workload.batch_size,
-        gradient_accumulation_steps=batches,
-        num_mini_batches=batches,
-        num_ppo_epochs=workload.update_epochs,
-        response_length=workload.new_tokens,
-        stop_token="eos" if workload.articles else None,
-        temperature=1.0,
-        kl_coef=KL_COEF,
-        learning_rate=LEARNING_RATE,
-        bf16=False,
-        gradient_checkpointing=False,
-        num_sample_generations=0,
-        save_strategy="no",
-        report_to="none",
-    )
-    # TRL takes its reward from a model. One of this size costs nothing.
-    tiny = AutoConfig.from_pretrained(workload.model, n_layer=1, n_embd=4, n_head=1, num_labels=1)
-    clock = Clock()
-    trainer = PPOTrainer(
-        args=arguments,
-        processing_class=tokenizer,
-        model=AutoModelForCausalLM.from_pretrained(workload.model),
-        ref_model=None,
-        reward_model=AutoModelForSequenceClassification.from_config(tiny),
-        value_model=AutoModelForSequenceClassification.from_pretrained(
-            workload.model, num_labels=1
-        ),
-        train_dataset=Dataset.from_dict({"input_ids": ids}),
-        callbacks=[clock],
-    )
-    # Otherwise it would take one optimizer step an epoch, not one a batch.
-    trainer.accelerator.gradient_accumulation_steps = 1
-    trainer.train()
-    return [Step(end - start) for start, end in pairwise(clock.times)]
+def run(workload: Workload, given: list[Any], steps: int, folder: Path) -> list[Step]:
+    tokenizer = AutoTokenizer.from_pretrained(workload.model)
+    tokenizer.pad_token = tokenizer.eos_token
+    rows = [
+        row
+        | {"prompt": tokenizer.decode(tokenizer.encode(row["prompt"])[: workload.prompt_tokens])}
+        for row in (row if isinstance(row, dict) else {"prompt": row} for row in given)
+    ]
+    updates, clock = workload.rollouts // workload.batch_size, Clock()
+    options = {
+        "output_dir": str(folder),
+        "max_steps": steps * updates,
+        "per_device_train_batch_size": workload.batch_size,
+        "beta": KL_COEF,
+        "learning_rate": LEARNING_RATE,
+        "bf16": False,
+        "gradient_checkpointing": False,
+        "disable_dropout": True,
+        "pad_to_multiple_of": None,
+        "save_strategy": "no",
+        "report_to": "none",
+    }
+    parts = {
+        "model": workload.model,
+        "processing_class": tokenizer,
+        "train_dataset": Dataset.from_list(rows),
+        "callbacks": [clock],
+    }
+    if workload.method == "dpo":
+        DPOTrainer(args=DPOConfig(**options), **parts).train()
+    else:
+        tokenizer.padding_side = "left"
+        arguments = GRPOConfig(
+            num_generations=workload.samples_per_prompt,
+            max_completion_length=workload.new_tokens,
+            generation_kwargs={"min_new_tokens": workload.new_tokens},
+            **options,
+        )
+        GRPOTrainer(args=arguments, reward_funcs=distinct_tokens, **parts).train()
+    return clock.steps(updates)
 
 
 if __name__ == "__main__":

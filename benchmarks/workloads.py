@@ -1,21 +1,26 @@
-"""The jobs that are timed. One step is: sample, score, reference pass, all updates."""
+"""The jobs that are timed. One step is: sample, score, reference pass, all updates.
+
+For DPO it is one pass over the pairs.
+"""
 
 import json
 import random
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 _WORDS = ["the", "a", "film", "river", "old", "said", "of", "and", "town", "was", "in", "night"]
 
 
 @dataclass(frozen=True)
 class Workload:
-    rollouts: int
+    rollouts: int  # or pairs
     prompt_tokens: int
     new_tokens: int
     batch_size: int
     update_epochs: int = 2
+    samples_per_prompt: int = 1
     model: str = "distilbert/distilgpt2"
     top_layers: int | None = None
     lora_rank: int | None = None
@@ -27,14 +32,16 @@ class Workload:
     articles: str | None = None  # real prompts and free response lengths; otherwise both are forced
     peer: str | None = None  # the workload whose TRL run it is compared with
 
-    def prompts(self, data: Path | None) -> list[str]:
-        """One step's worth, so that every step of both sides sees the same ones."""
+    def prompts(self, data: Path | None) -> list[Any]:
+        """One step's worth, so that every step of both sides sees the same ones. DPO gets rows."""
+        count = self.rollouts // self.samples_per_prompt
         if self.articles is None:
             choose = random.Random(0).choices
-            return [" ".join(choose(_WORDS, k=self.prompt_tokens)) for _ in range(self.rollouts)]
+            return [" ".join(choose(_WORDS, k=self.prompt_tokens)) for _ in range(count)]
         assert data is not None
         with (data / self.articles).open(encoding="utf-8") as lines:
-            return [json.loads(line)["prompt"] for line in islice(lines, self.rollouts)]
+            rows = [json.loads(line) for line in islice(lines, count)]
+        return rows if self.method == "dpo" else [row["prompt"] for row in rows]
 
 
 _SHORT = Workload(rollouts=32, prompt_tokens=16, new_tokens=32, batch_size=8, peer="short")
@@ -53,4 +60,22 @@ WORKLOADS = {
     ),
     "seq2seq": _SEQ2SEQ,
     "seq2seq-nlpo": replace(_SEQ2SEQ, method="nlpo"),
+    "group": replace(
+        _LONG,
+        method="grpo",
+        rollouts=16,
+        samples_per_prompt=8,
+        batch_size=16,
+        update_epochs=1,
+        peer="group",
+    ),
+    "pairs": replace(
+        _LONG,
+        method="dpo",
+        rollouts=32,
+        batch_size=8,
+        update_epochs=1,
+        articles="defacto_preferences/train.jsonl",
+        peer="pairs",
+    ),
 }

@@ -1,9 +1,12 @@
 """Ways to drive a Trainer and look inside it."""
 
+import weakref
 from itertools import accumulate
 
 import torch
 from torch.profiler import ProfilerActivity, profile
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from onetrunk.model.passes import Scoring
 
@@ -70,3 +73,27 @@ def first_gradient(trainer, rollouts=None):
 def count_tokens(module, counter, name):
     """Adds up the positions that pass through a module."""
     module.register_forward_hook(lambda _m, x, _y: counter.update({name: x[0].shape[:-1].numel()}))
+
+
+class VocabularyRows(TorchDispatchMode):
+    """The most rows of vocabulary-wide numbers that are alive at once, backward pass included."""
+
+    WIDE = 1009  # a vocabulary that no other size can be mistaken for
+
+    def __init__(self):
+        super().__init__()
+        self.alive, self.peak = {}, 0
+
+    def __torch_dispatch__(self, function, _types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        for tensor in tree_leaves(result):
+            is_float = isinstance(tensor, torch.Tensor) and tensor.is_floating_point()
+            if (
+                is_float and tensor.shape[-1:] == (self.WIDE,) and tensor.shape[0] != 32
+            ):  # not a weight
+                storage = tensor.untyped_storage()
+                if id(storage) not in self.alive:
+                    self.alive[id(storage)] = tensor.numel() // self.WIDE
+                    weakref.finalize(storage, self.alive.pop, id(storage))
+        self.peak = max(self.peak, sum(self.alive.values()))
+        return result

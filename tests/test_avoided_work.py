@@ -1,46 +1,22 @@
 """Nothing is computed or stored twice. These tests count; they do not time."""
 
-import weakref
 from collections import Counter
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import tiny
-from driving import count_tokens, network, step
+from driving import VocabularyRows, count_tokens, network, step
 from onetrunk.model import decoding
 
-WIDE = 1009  # a vocabulary that no other size can be mistaken for
 FORCED = {"max_new_tokens": 10, "min_new_tokens": 10}
-
-
-class VocabularyRows(TorchDispatchMode):
-    """The most rows of vocabulary-wide numbers that are alive at once, backward pass included."""
-
-    def __init__(self):
-        super().__init__()
-        self.alive, self.peak = {}, 0
-
-    def __torch_dispatch__(self, function, _types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        for tensor in tree_leaves(result):
-            is_float = isinstance(tensor, torch.Tensor) and tensor.is_floating_point()
-            if is_float and tensor.shape[-1:] == (WIDE,) and tensor.shape[0] != 32:  # not a weight
-                storage = tensor.untyped_storage()
-                if id(storage) not in self.alive:
-                    self.alive[id(storage)] = tensor.numel() // WIDE
-                    weakref.finalize(storage, self.alive.pop, id(storage))
-        self.peak = max(self.peak, sum(self.alive.values()))
-        return result
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma2", "t5", "bart"])
 def test_no_batch_by_length_by_vocabulary_tensor_is_held(make_trainer, saved_model, family):
     def peak(head_tokens):
         trainer = make_trainer(
-            model={"name": saved_model(family, vocab_size=WIDE)},
+            model={"name": saved_model(family, vocab_size=VocabularyRows.WIDE)},
             method={"batch_size": 6, "entropy_coef": 0.01},
             generation={"max_new_tokens": 40, "min_new_tokens": 40},
             memory={"head_tokens": head_tokens},

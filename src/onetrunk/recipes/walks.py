@@ -1,0 +1,67 @@
+"""The task of the `randomwalks` recipes: reach node `a` of a directed graph in the fewest moves.
+
+`python -m onetrunk.recipes.walks` prints the recipes' data.
+"""
+
+import random
+from functools import cache
+from itertools import pairwise
+from string import ascii_lowercase
+
+NODES = ascii_lowercase[:21]  # a node's token id is its place here
+GOAL = 0
+MOST_MOVES = 10
+_EDGE_CHANCE = 0.1
+
+
+@cache
+def _graph() -> tuple[list[list[int]], dict[int, int]]:
+    """Each node's successors, and its distance from the goal."""
+    draw, nodes = random.Random(0).random, range(len(NODES))
+    while True:
+        edges = [[to for to in nodes if to != node and draw() < _EDGE_CHANCE] for node in nodes]
+        distances = {GOAL: 0}
+        for moves in range(1, MOST_MOVES):
+            arriving = [node for node in nodes if distances.keys() & edges[node]]
+            distances = dict.fromkeys(arriving, moves) | distances
+        if len(distances) == len(NODES):
+            return edges, distances
+
+
+def optimality(prompts: list[str], completion_ids: list[list[int]]) -> list[float]:
+    """1 for a shortest path, down to 0 for one of 10 moves. Leaving the graph's edges gives 0."""
+    distances = _graph()[1]
+    return [
+        max(MOST_MOVES - len(moves), 0) / (MOST_MOVES - distances[NODES.index(start)])
+        if moves[-1] == GOAL and not any(jumped)
+        else 0.0
+        for start, moves, jumped in zip(
+            prompts, completion_ids, jumps(prompts, completion_ids), strict=True
+        )
+    ]
+
+
+def jumps(prompts: list[str], completion_ids: list[list[int]]) -> list[list[float]]:
+    """1 for each move that follows no edge. A new model would hardly ever arrive without this."""
+    edges = dict(enumerate(_graph()[0]))
+    return [
+        [float(to not in edges.get(at, ())) for at, to in pairwise([NODES.index(start), *moves])]
+        for start, moves in zip(prompts, completion_ids, strict=True)
+    ]
+
+
+def random_walks(count: int = 1000) -> str:
+    """As CSV. Each takes edges at random, until it arrives or runs out of moves."""
+    draw, lines = random.Random(1).random, ["prompt,completion,reward"]
+    for number in range(count):
+        path = [1 + number % (len(NODES) - 1)]
+        while path[-1] != GOAL and len(path) <= MOST_MOVES:
+            onward = _graph()[0][path[-1]]
+            path.append(onward[int(draw() * len(onward))])
+        start, *moves = (NODES[node] for node in path)
+        lines.append(f"{start},{''.join(moves)},{optimality([start], [path[1:]])[0]:.4f}")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(random_walks())
