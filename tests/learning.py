@@ -3,7 +3,6 @@
 from statistics import fmean
 
 import tiny
-from driving import step
 
 HELD_OUT = [f"{word} {other}" for word in ("we", "go on", "not") for other in tiny.PROMPTS]
 SHORT = {"max_new_tokens": 6, "min_new_tokens": 6, "stop_ids": []}
@@ -29,5 +28,5 @@ def gap_closed(trainer, steps):
     """The share of the way to the best reward, on held-out prompts."""
     before = trainer.evaluate().metrics["eval/reward"]
     for _ in range(steps):
-        step(trainer)
+        trainer.update()
     return (trainer.evaluate().metrics["eval/reward"] - before) / (1 - before)

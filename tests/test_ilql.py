@@ -170,7 +170,7 @@ def test_generate_and_eval_are_guided_as_the_runs_evaluation_was(make_offline, c
 
     Path("prompts.txt").write_text("\n".join(tiny.PROMPTS))
     base = config["model"]["name"]
-    cli.main(["eval", base, "run", "--data", "prompts.txt", "--out", "compared.json"])
+    cli.main(["eval", base, "run", "--data", "prompts.txt", "--samples", "compared.json"])
     compared = Path("compared.json").read_text()
     assert all(json.dumps(text) in compared for text in expected)
     with pytest.raises(SystemExit):

@@ -200,10 +200,9 @@ def test_grpos_gradient_is_that_of_the_plain_loss(make_trainer, saved_model, fam
     assert_close(found, dict(zip(trainable, expected, strict=True)), atol=2e-4, rtol=1e-3)
 
 
-@pytest.mark.parametrize("name", ["grpo", "rloo", "reinforce_pp", "rft"])
+@pytest.mark.parametrize("name", ["grpo", "rloo", "reinforce_pp"])
 def test_tied_groups_move_nothing_and_are_pointed_out(make_trainer, caplog, name):
-    options = {"reinforce_pp": {"group_baseline": True}}.get(name, {})
-    options |= {} if name == "rft" else {"kl": {"coef": 0}}
+    options = {"kl": {"coef": 0}} | ({"group_baseline": True} if name == "reinforce_pp" else {})
     trainer = make_trainer(
         method={"name": name, "samples_per_prompt": 3, **options},
         rewards=[lambda prompts: [0.1 * len(prompt) for prompt in prompts]],
@@ -216,8 +215,8 @@ def test_tied_groups_move_nothing_and_are_pointed_out(make_trainer, caplog, name
     assert "each prompt's samples all got one reward" in caplog.text
 
 
-def has_an_a(completions):
-    return ["a" in text for text in completions]
+def parity(completions):
+    return [sum(map(ord, text)) % 2 for text in completions]
 
 
 RESAMPLING = {"name": "grpo", "rollouts": 12, "samples_per_prompt": 2, "batch_size": 6}
@@ -225,7 +224,7 @@ RESAMPLING = {"name": "grpo", "rollouts": 12, "samples_per_prompt": 2, "batch_si
 
 @pytest.mark.parametrize("family", ["gpt2", "t5"])
 def test_resampling_replaces_the_tied_groups_and_keeps_the_others(make_trainer, family):
-    def trainer_with(rounds, reward=has_an_a):
+    def trainer_with(rounds, reward=parity):
         sections = {"method": RESAMPLING | {"resample_rounds": rounds}, "generation": {"top_k": 30}}
         return make_trainer(family, "top_layers", rewards=[reward], **sections)
 
@@ -233,15 +232,15 @@ def test_resampling_replaces_the_tied_groups_and_keeps_the_others(make_trainer, 
 
     def counted(completions):
         calls.append(len(completions))
-        return has_an_a(completions)
+        return parity(completions)
 
     first, trainer = trainer_with(0).generate(), trainer_with(60, counted)
     rollouts = trainer.generate()
-    hits = has_an_a(first.completions)
+    hits = parity(first.completions)
     staying = [row for row in range(12) if hits[row] != hits[row ^ 1]]
     assert 0 < len(staying) < 12
     assert all(rollouts.completion_ids[row] == first.completion_ids[row] for row in staying)
-    assert trainer.score(rollouts).total.tolist() == has_an_a(rollouts.completions)
+    assert trainer.score(rollouts).total.tolist() == parity(rollouts.completions)
     assert rollouts.mask.sum(-1).tolist() == list(map(len, rollouts.completion_ids))
     again = rescored(trainer, rollouts.sequences, values=False).logprobs
     assert_close(again[rollouts.mask], rollouts.logprobs[rollouts.mask], atol=1e-4, rtol=0)

@@ -1,4 +1,4 @@
-# The graph of `randomwalks`, by ILQL from 1,000 random walks and their rewards. No download.
+# The graph of `randomwalks`, by ILQL from 4,000 random walks and their rewards. No download.
 model:
   name: data/walker
   random_init: true
@@ -9,16 +9,17 @@ data:
 method:
   name: ilql
   batch_size: 100
+  expectile: 0.9
 generation:
   max_new_tokens: 10
   stop_ids: [0]  # the goal, which is therefore left out of the completions that are shown
 rewards:
   - function: onetrunk.recipes.walks:optimality
 evaluation:
-  generation: {temperature: 0, guidance: 8}
+  generation: {temperature: 0, guidance: 4}
 optimizer:
-  lr: 2.0e-3
+  lr: 4.0e-3
   value_head_lr_scale: 1
 memory: {micro_batch_tokens: 8192, head_tokens: 8192}  # a model this small is best not split
 run:
-  steps: 600
+  steps: 400

@@ -10,18 +10,20 @@ method:
   name: ppo
   rollouts: 512
   batch_size: 128
-  entropy_coef: 0.02
+  gae_lambda: 0.8
+  entropy_coef: 0.1
   kl: {coef: 0.0}
 generation:
   max_new_tokens: 10
   stop_ids: [0]  # the goal, which is therefore left out of the completions that are shown
 rewards:
   - function: onetrunk.recipes.walks:optimality
-  - {function: onetrunk.recipes.walks:jumps, weight: -0.3}
+  # Without this hint, a new model would hardly ever arrive.
+  - {function: onetrunk.recipes.walks:jumps, weight: -1.0}
 evaluation:
   generation: {temperature: 0}
 optimizer:
-  lr: 2.0e-3
+  lr: 5.0e-3
   value_head_lr_scale: 1
   schedule: linear
 memory: {micro_batch_tokens: 8192, head_tokens: 8192}  # a model this small is best not split

@@ -42,15 +42,15 @@ def optimality(prompts: list[str], completion_ids: list[list[int]]) -> list[floa
 
 
 def jumps(prompts: list[str], completion_ids: list[list[int]]) -> list[list[float]]:
-    """1 for each move that follows no edge. A new model would hardly ever arrive without this."""
+    """The share of the moves that follow no edge, placed on those moves."""
     edges = dict(enumerate(_graph()[0]))
     return [
-        [float(to not in edges.get(at, ())) for at, to in pairwise([NODES.index(start), *moves])]
-        for start, moves in zip(prompts, completion_ids, strict=True)
+        [(to not in edges.get(at, ())) / len(moves) for at, to in pairwise([start, *moves])]
+        for start, moves in zip(map(NODES.index, prompts), completion_ids, strict=True)
     ]
 
 
-def random_walks(count: int = 1000) -> str:
+def random_walks(count: int = 4000) -> str:
     """As CSV. Each takes edges at random, until it arrives or runs out of moves."""
     draw, lines = random.Random(1).random, ["prompt,completion,reward"]
     for number in range(count):

@@ -45,7 +45,7 @@ def named_state(optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
     return {
         f"{name}/{entry}": _as_own_tensor(value)
         for name, weight in named_weights(optimizer).items()
-        for entry, value in optimizer.state.get(weight, {}).items()
+        for entry, value in sorted(optimizer.state.get(weight, {}).items())
     }
 
 

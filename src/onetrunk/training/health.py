@@ -53,7 +53,7 @@ class Health:
         )
 
     def _runaway_kl(self, metrics: Metrics) -> str | None:
-        if not isinstance(self._method, PolicyGradientConfig):
+        if not (isinstance(self._method, PolicyGradientConfig) and self._method.kl.coef):
             return None  # nothing is meant to hold it back
         kl, target = metrics["kl"], self._method.kl.target
         if target is None:

@@ -114,7 +114,7 @@ class FSDP(Engine):
         return {
             f"{name}/{entry}": scattered(value) if entry in MOMENTS else value
             for name, weight in named_weights(self._optimizer).items()
-            for entry, value in self._optimizer.state.get(weight, {}).items()
+            for entry, value in sorted(self._optimizer.state.get(weight, {}).items())
         }
 
     def _load_optimizer_state(self, stored: Mapping[str, Tensor]) -> None:

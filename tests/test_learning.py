@@ -1,0 +1,80 @@
+"""Every method learns a toy task, on three seeds: to write vowels, or to tell them apart."""
+
+import random
+
+import pytest
+
+import learning
+import tiny
+from onetrunk import Trainer
+from onetrunk.config.schema import METHODS
+
+GROUPS = {"samples_per_prompt": 4}
+ONLINE = {
+    "ppo": {},
+    "nlpo": {"mask": {"top_p": 0.9, "min_tokens": 1}},
+    "a2c": {"batch_size": 32, "whiten_advantages": True},
+    "grpo": GROUPS,
+    "rloo": GROUPS,
+    "reinforce_pp": {},
+    "rft": GROUPS,
+}
+OFFLINE = ("sft", "reward", "dpo", "ilql")
+assert {*ONLINE, *OFFLINE} == METHODS.keys()
+
+pytestmark = pytest.mark.parametrize("seed", [0, 1, 2])
+
+
+@pytest.mark.parametrize("name", ONLINE)
+def test_an_online_method_learns(make_trainer, name, seed):
+    task = learning.task(3e-3, seed, name=name, **ONLINE[name])
+    if name == "rft":
+        del task["method"]["kl"]
+    trainer = make_trainer(rewards=[learning.share_of_vowels], **task)
+    assert learning.gap_closed(trainer, 25) > 0.8
+
+
+def rows_for(name, prompts, seed):
+    """Random letters, of which about a fifth are vowels, except that SFT is shown only those."""
+    draw = random.Random(seed)
+
+    def text():
+        return "".join(
+            draw.choices("aeiou" if name == "sft" else "abcdefghijklmnopqrstuvwxyz", k=3)
+        )
+
+    def vowels(text):
+        return sum(map(text.count, "aeiou"))
+
+    if name in ("sft", "ilql"):
+        texts = [(prompt, text()) for prompt in prompts]
+        return [{"prompt": p, "completion": t, "reward": vowels(t)} for p, t in texts]
+    pairs = [(prompt, *sorted([text(), text()], key=vowels)) for prompt in prompts]
+    return [{"prompt": p, "chosen": b, "rejected": a} for p, a, b in pairs if vowels(a) < vowels(b)]
+
+
+def test_a_reward_model_learns(make_offline, seed):
+    data = {
+        "train": rows_for("reward", tiny.PROMPTS * 300, seed),
+        "eval": rows_for("reward", tiny.PROMPTS * 20, -1),
+    }
+    sections = {"optimizer": {"lr": 5e-3}, "run": {"seed": seed, "steps": 100}}
+    trainer = Trainer(make_offline("reward", data=data, **sections))
+    for _ in range(trainer.steps):
+        trainer.update()
+    assert trainer.evaluate().metrics["eval/accuracy"] > 0.85
+
+
+@pytest.mark.parametrize("name", ["sft", "dpo", "ilql"])
+def test_an_offline_method_learns(make_offline, name, seed):
+    sections = {
+        "data": {
+            "train": rows_for(name, tiny.PROMPTS * 300, seed),
+            "eval": rows_for(name, learning.HELD_OUT, -1),
+        },
+        "generation": {"max_new_tokens": 3, "min_new_tokens": 3} | ({"guidance": 8} if name == "ilql" else {}),
+        "optimizer": {"lr": 2e-3 if name == "ilql" else 5e-3},
+        "run": {"seed": seed, "steps": {"sft": 30, "dpo": 80, "ilql": 200}[name]},
+    }
+    trainer = Trainer(make_offline(name, rewards=[learning.share_of_vowels], **sections))
+    assert learning.gap_closed(trainer, trainer.steps) > 0.8
