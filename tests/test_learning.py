@@ -72,7 +72,8 @@ def test_an_offline_method_learns(make_offline, name, seed):
             "train": rows_for(name, tiny.PROMPTS * 300, seed),
             "eval": rows_for(name, learning.HELD_OUT, -1),
         },
-        "generation": {"max_new_tokens": 3, "min_new_tokens": 3} | ({"guidance": 8} if name == "ilql" else {}),
+        "generation": {"max_new_tokens": 3, "min_new_tokens": 3}
+        | ({"guidance": 8} if name == "ilql" else {}),
         "optimizer": {"lr": 2e-3 if name == "ilql" else 5e-3},
         "run": {"seed": seed, "steps": {"sft": 30, "dpo": 80, "ilql": 200}[name]},
     }

@@ -2,13 +2,16 @@
 
 import json
 import re
+import socket
 from pathlib import Path
 
 import pytest
 from datasets import Dataset
+from transformers import AutoTokenizer
 
 import tiny
 from onetrunk.cli import main
+from onetrunk.recipes import walks
 
 SHORT = "--run.steps 1 --data.max_prompt_tokens 40"
 POSTS = [f"post: {prompt}" for prompt in tiny.PROMPTS]
@@ -84,3 +87,47 @@ def test_a_metric_recipe_takes_local_files(saved_model, recipe, row, figure, is_
     sizes = "--method.rollouts 2 --generation.max_new_tokens 4"
     train(recipe, f"--model.name {saved_model('t5')} {data} {sizes} --run.dir out")
     assert {"reward", f"eval/{figure}"} <= set(last_line("out"))
+
+
+def test_the_bundled_walks_are_those_of_the_graph():
+    folder = Path(walks.__file__).parent / "data"
+    assert (folder / "walks.csv").read_text() == f"{walks.random_walks()}\n"
+    tokenizer = AutoTokenizer.from_pretrained(folder / "walker")
+    assert tokenizer.encode(walks.NODES) == list(range(21)) and tokenizer.eos_token_id == 21
+
+
+def test_a_walk_is_rated_by_its_detour(monkeypatch):
+    monkeypatch.setattr(walks, "_graph", lambda: ([[], [0, 2], [1]], {0: 0, 1: 1, 2: 2}))
+    starts, moves = ["b", "b", "c", "c", "c"], [[0], [2, 1, 0], [0], [1, 2], [1, 21]]
+    assert walks.optimality(starts, moves) == [1, 7 / 9, 0, 0, 0]
+    assert walks.jumps(starts, moves)[2:] == [[1], [0, 0], [0, 0.5]]
+
+
+@pytest.mark.parametrize(("recipe", "least"), [("randomwalks", 0.95), ("randomwalks-ilql", 0.9)])
+@pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_the_random_walks_are_learned_offline(monkeypatch, recipe, least, whole):
+    monkeypatch.setattr(socket.socket, "connect", None)
+    main(["train", recipe, "--run.dir", "out", *([] if whole else ["--run.steps", "20"])])
+    assert last_line("out")["eval/reward/optimality"] >= (least if whole else 0.25)
+
+
+@pytest.mark.parametrize("is_hub_shape", [True, False])
+def test_the_arithmetic_recipe_rewards_the_last_number(is_hub_shape):
+    tokens = [*tiny.TOKENS[:-10], *"0123456789"]
+    tiny.model("qwen2").save_pretrained("model")
+    tiny.tokenizer(tokens=tokens).save_pretrained("model")
+    row = {"question": "two and five", "answer": "2 + 5 = <<2+5=7>>7\n#### 7"}
+    if not is_hub_shape:
+        row = {"prompt": "two and five", "completion": "2 + 5, so 7"}
+    save_set("set", [row], ["train", "validation"])
+    sizes = "--method.rollouts 128 --generation.max_new_tokens 2 --data.max_prompt_tokens 90"
+    main(
+        [
+            "train",
+            "gsm8k-grpo",
+            *f"--model.name model --data.train set {sizes}".split(),
+            "--run.steps=1",
+            "--run.dir=out",
+        ]
+    )
+    assert 0 < last_line("out")["reward"] < 0.3

@@ -11,7 +11,8 @@ method:
   rollouts: 512
   batch_size: 128
   gae_lambda: 0.8
-  entropy_coef: 0.1
+  entropy_coef: 0.12
+  unfinished_penalty: 0.3  # or it is content to walk in circles
   kl: {coef: 0.0}
 generation:
   max_new_tokens: 10
@@ -25,6 +26,7 @@ evaluation:
 optimizer:
   lr: 5.0e-3
   value_head_lr_scale: 1
+  weight_decay: 0.5
   schedule: linear
 memory: {micro_batch_tokens: 8192, head_tokens: 8192}  # a model this small is best not split
 run:

@@ -11,7 +11,7 @@ from string import ascii_lowercase
 NODES = ascii_lowercase[:21]  # a node's token id is its place here
 GOAL = 0
 MOST_MOVES = 10
-_EDGE_CHANCE = 0.1
+_EDGE_CHANCE = 0.15
 
 
 @cache
