@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from onetrunk.model.footprint import Footprint
 from onetrunk.model.generator_footprint import GeneratorFootprint
-from onetrunk.ops.rounds import PROMPT_COPY
 from onetrunk.runtime.config import Idle
 from onetrunk.runtime.hardware import Hardware
 from onetrunk.runtime.job import Job, Plan, Rater, Sampling, Texts
 from onetrunk.runtime.offload import OPTIMIZER_PIECES
+from onetrunk.runtime.split import Split, is_padded
 from onetrunk.types import Extent
 
 MIB = 2**20
@@ -38,6 +38,7 @@ class Peaks:
         self._job = job
         self._plan = plan
         self._hardware = hardware
+        self._split = Split(plan, hardware.processes)
         self._learners = [job.model, *([job.critic] if job.critic else [])]
         self._trainable = sum(model.weights.trainable for model in self._learners)
         # The number of processes over which each kind of tensor is spread.
@@ -202,16 +203,16 @@ class Peaks:
         """What sampling leaves for the passes after it."""
         rows, extent, *_ = sampling.texts
         frozen = self._generator.frozen_states(extent) * self._plan.cache_frozen
-        return self._share(rows) * frozen + rows * extent.response * sampling.set_bytes
+        return self._split.own_rows(rows) * frozen + rows * extent.response * sampling.set_bytes
 
     def _sampling(self, sampling: Sampling) -> float:
         model, plan, extent = self._generator, self._plan, sampling.texts.extent
-        rows = self._rows(sampling.texts, plan.sampling_tokens)
+        rows = self._split.rows(sampling.texts, plan.sampling_tokens)
         readers = 1 + sampling.masked
         lasting = readers * model.cache(extent) + model.frozen_states(extent) * plan.cache_frozen
         # Short prompts leave room for more rows, and each has a whole vocabulary.
         shortest = sampling.prompts.shortest + extent.response
-        fitting = min(plan.sampling_tokens // shortest, self._share(sampling.texts.rows))
+        fitting = min(plan.sampling_tokens // shortest, self._split.own_rows(sampling.texts.rows))
         copies = _DRAW_COPIES + _SORT_COPIES * sampling.sorts + _Q_COPIES * model.has_q_heads
         drawing = max(rows, fitting) * 4 * model.vocabulary * copies
         prefill = self._reading(model, Texts(ceil(rows), sampling.prompts._replace(response=1)))
@@ -244,8 +245,8 @@ class Peaks:
 
     def _updating(self, batch: Texts) -> float:
         model, plan = self._job.model, self._plan
-        rows = self._micro_batch_rows(batch)
-        padded = self._shares(batch) or _is_padded(batch, rows)
+        rows = self._split.micro_batch_rows(batch)
+        padded = self._split.shares_prompts(batch) or is_padded(batch, rows)
         costs = [own.learning(batch.extent, padded, plan.checkpointing) for own in self._learners]
         kept = rows * sum(cost.kept for cost in costs)
         kept += 2 * self._prefixes(batch) * len(self._learners)  # with their gradients
@@ -253,13 +254,17 @@ class Peaks:
         # A weight's new gradient is whole before it is added to the sum.
         incoming = model.weights.largest_trainable
         head = self._head(batch, _EXTRA_COPIES * self._job.head_extras)
-        if self._positions(batch) > plan.head_tokens:
+        if self._split.positions(batch) > plan.head_tokens:
             head += model.head_sum
         backward = rows * max(cost.backward for cost in costs) + model.weights.unpacked
         passing = max(kept + max(head, backward), self._reading(model, batch))
         gradients = 0 if "gradients" in self.parts or self._offloads_gradients else self._gradients
         is_even = batch.extent.shortest == batch.extent.longest
-        if is_even and rows == self._share(batch.rows) and not self._shares(batch):
+        if (
+            is_even
+            and rows == self._split.own_rows(batch.rows)
+            and not self._split.shares_prompts(batch)
+        ):
             # In a single micro-batch, the gradients take the place of the activations.
             passing -= min(passing, gradients) / 2
         return gradients + max(passing + incoming + self._reducing(), self._stepping())
@@ -295,8 +300,8 @@ class Peaks:
         return max(peaks)
 
     def _reading(self, model: Footprint, texts: Texts) -> float:
-        rows = self._micro_batch_rows(texts)
-        return rows * model.reading(texts.extent, _is_padded(texts, rows)) + model.weights.unpacked
+        rows = self._split.micro_batch_rows(texts)
+        return rows * model.reading(texts.extent, is_padded(texts, rows)) + model.weights.unpacked
 
     def _casts(self, model: Footprint, all_blocks: bool = False) -> int:
         """A GPU rounds the head's weights too. Sharded, a block's are dropped with the block."""
@@ -306,62 +311,17 @@ class Peaks:
         is_rounded = model.numerics.is_mixed and not self._hardware.is_cpu
         return casts + model.trainable_head // 2 * is_rounded
 
-    def _positions(self, texts: Texts) -> int:
-        """The most response tokens in a micro-batch."""
-        tokens = self._plan.micro_batch_tokens
-        rows = max(tokens // texts.extent.shortest, texts.group)
-        if self._shares(texts):
-            rows = max(rows, (tokens - texts.extent.prompt) // ceil(_shared_row(texts)))
-        return min(rows, self._share(texts.rows)) * texts.extent.response
-
     def _head(self, texts: Texts, more_copies: float = 0) -> float:
         if not isinstance(model := self._job.model, GeneratorFootprint):
             return 0
-        positions = min(self._plan.head_tokens, self._positions(texts))
+        positions = min(self._plan.head_tokens, self._split.positions(texts))
         copies = _HEAD_COPIES + more_copies + _Q_COPIES * model.has_q_heads
         return positions * 4 * model.vocabulary * copies
 
-    def _rows(self, texts: Texts, budget: int) -> float:
-        """In one piece, counted in sequences of the greatest length."""
-        _, extent, group, _ = texts
-        fitting = min(budget / (extent.longest * group), budget // (extent.shortest * group))
-        return min(max(fitting, 1) * group, self._share(texts.rows))
-
-    def _micro_batch_rows(self, texts: Texts) -> float:
-        tokens = self._plan.micro_batch_tokens
-        if not self._shares(texts):
-            return self._rows(texts, tokens)
-        rows, extent, group, samples = texts._replace(rows=self._share(texts.rows))
-        least = min(
-            extent.prompt + group * _shared_row(texts), group * extent.longest * (1 + PROMPT_COPY)
-        )
-        most = ceil(rows / samples) * extent.prompt + rows * _shared_row(texts)
-        return min(max(tokens, least), most) / extent.longest
-
     def _prefixes(self, texts: Texts) -> int:
-        """What is kept of a round's prompts."""
-        if not self._shares(texts):
-            return 0
-        prompt, count = texts.extent.prompt, ceil(self._share(texts.rows) / texts.samples)
-        tokens = min(max(self._plan.micro_batch_tokens * 3 // 4, prompt), count * prompt)
-        return tokens * self._job.model.prefix
-
-    def _shares(self, texts: Texts) -> bool:
-        return self._plan.share_prompts and texts.samples > 1
-
-    def _share(self, rows: int) -> int:
-        return ceil(rows / self._hardware.processes)
+        return self._split.round_prompt_tokens(texts) * self._job.model.prefix
 
     @property
     def _generator(self) -> GeneratorFootprint:
         assert isinstance(self._job.model, GeneratorFootprint)
         return self._job.model
-
-
-def _shared_row(texts: Texts) -> float:
-    """In tokens, beside its prompt."""
-    return texts.extent.response + PROMPT_COPY * texts.extent.prompt
-
-
-def _is_padded(texts: Texts, rows: float) -> bool:
-    return rows > 1 and texts.extent.shortest < texts.extent.longest
