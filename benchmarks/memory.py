@@ -54,6 +54,11 @@ CASES = {
     "t5base-lora-512": _case(_T5_BASE, "lora", 512, 2),
     "t5base-lora-64-bf16": _case(_T5_BASE, "lora", 64, 2, precision="bf16"),
     "smol-lora-64-nf4": _case(_SMOL, "lora", 64, 2, quantization="nf4"),
+    "gpt-full-512-grpo": _case(_GPT, "full", 512, 16, method="grpo", samples_per_prompt=8),
+    "smol-lora-1024-grpo": _case(_SMOL, "lora", 1024, 8, method="grpo", samples_per_prompt=8),
+    "t5small-full-512-grpo": _case(_T5_SMALL, "full", 512, 16, method="grpo", samples_per_prompt=8),
+    "gpt-lora-512-dpo": _case(_GPT, "lora", 512, 4, method="dpo"),
+    "gpt-top2-128-ilql": _case(_GPT, "top2", 128, 8, method="ilql"),
 }
 SLOW_CASES = {
     "nlpo-base": _NLPO_BASE,

@@ -24,16 +24,14 @@ def config_of(workload: Workload, prompts: list[str], folder: Path) -> dict[str,
             "truncate": "end",
             "held_out": 0,
         },
-        "method": {
-            "name": workload.method,
-            "batch_size": workload.batch_size,
-            "kl": {"coef": KL_COEF},
-        },
+        "method": {"name": workload.method, "batch_size": workload.batch_size},
         "optimizer": {"lr": LEARNING_RATE, "schedule": "constant"},
         "memory": {"limit": workload.limit},
         "run": {"dir": str(folder)},
     }
-    if workload.method == "dpo":
+    if workload.method != "ilql":
+        config["method"]["kl"] = {"coef": KL_COEF}
+    if workload.has_pairs:
         return config
     keys = ["rollouts", "samples_per_prompt", "update_epochs"]
     keys += ["critic"] * (workload.method != "grpo")
@@ -50,7 +48,7 @@ def config_of(workload: Workload, prompts: list[str], folder: Path) -> dict[str,
 
 def run(workload: Workload, prompts: list[str], steps: int, folder: Path) -> list[Step]:
     trainer = Trainer(config_of(workload, prompts, folder))
-    return [(_epoch if workload.method == "dpo" else _step)(trainer) for _ in range(steps)]
+    return [(_epoch if workload.has_pairs else _step)(trainer) for _ in range(steps)]
 
 
 def _epoch(trainer: Trainer) -> Step:

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import trl.trainer.utils
 from datasets import Dataset
 from transformers import AutoTokenizer
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
@@ -17,6 +18,9 @@ def distinct_tokens(completion_ids: list[list[int]], **_: object) -> list[float]
 
 
 def run(workload: Workload, given: list[Any], steps: int, folder: Path) -> list[Step]:
+    if workload.compact:
+        assert hasattr(trl.trainer.utils, "_use_triton")
+        trl.trainer.utils._use_triton = lambda _device: True  # the kernels ask for themselves
     tokenizer = AutoTokenizer.from_pretrained(workload.model)
     tokenizer.pad_token = tokenizer.eos_token
     rows = [

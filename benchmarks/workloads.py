@@ -31,23 +31,42 @@ class Workload:
     limit: str = "auto"
     articles: str | None = None  # real prompts and free response lengths; otherwise both are forced
     peer: str | None = None  # the workload whose TRL run it is compared with
+    compact: bool = False  # TRL's head skips the prompt, which it otherwise does only on a GPU
+
+    @property
+    def has_pairs(self) -> bool:
+        return self.method in ("dpo", "ilql")
 
     def prompts(self, data: Path | None) -> list[Any]:
-        """One step's worth, so that every step of both sides sees the same ones. DPO gets rows."""
+        """One step's worth, so that every step of both sides sees the same ones. Or pairs."""
         count = self.rollouts // self.samples_per_prompt
         if self.articles is None:
             choose = random.Random(0).choices
-            return [" ".join(choose(_WORDS, k=self.prompt_tokens)) for _ in range(count)]
+            prompts = [" ".join(choose(_WORDS, k=self.prompt_tokens)) for _ in range(count)]
+            # EOS follows each side.
+            sides = {side: f" {side}" * (self.new_tokens - 1) for side in ("chosen", "rejected")}
+            return [{"prompt": p, **sides} for p in prompts] if self.has_pairs else prompts
         assert data is not None
         with (data / self.articles).open(encoding="utf-8") as lines:
             rows = [json.loads(line) for line in islice(lines, count)]
-        return rows if self.method == "dpo" else [row["prompt"] for row in rows]
+        return rows if self.has_pairs else [row["prompt"] for row in rows]
 
 
 _SHORT = Workload(rollouts=32, prompt_tokens=16, new_tokens=32, batch_size=8, peer="short")
 _LONG = Workload(rollouts=8, prompt_tokens=512, new_tokens=48, batch_size=4, peer="long")
 
 _SEQ2SEQ = replace(_LONG, model="google-t5/t5-small", peer=None)
+_GROUP = replace(
+    _LONG, method="grpo", rollouts=16, samples_per_prompt=8, batch_size=16, update_epochs=1
+)
+_PAIRS = replace(
+    _GROUP,
+    method="dpo",
+    rollouts=32,
+    samples_per_prompt=1,
+    batch_size=8,
+    articles="defacto_preferences/train.jsonl",
+)
 
 WORKLOADS = {
     "short": _SHORT,
@@ -60,22 +79,8 @@ WORKLOADS = {
     ),
     "seq2seq": _SEQ2SEQ,
     "seq2seq-nlpo": replace(_SEQ2SEQ, method="nlpo"),
-    "group": replace(
-        _LONG,
-        method="grpo",
-        rollouts=16,
-        samples_per_prompt=8,
-        batch_size=16,
-        update_epochs=1,
-        peer="group",
-    ),
-    "pairs": replace(
-        _LONG,
-        method="dpo",
-        rollouts=32,
-        batch_size=8,
-        update_epochs=1,
-        articles="defacto_preferences/train.jsonl",
-        peer="pairs",
-    ),
+    "group": replace(_GROUP, peer="group"),
+    "group-compact": replace(_GROUP, peer="group-compact", compact=True),
+    "pairs": replace(_PAIRS, peer="pairs"),
+    "pairs-compact": replace(_PAIRS, peer="pairs-compact", compact=True),
 }

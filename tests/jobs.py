@@ -45,6 +45,11 @@ _SECTIONS = {
     "ilql": _offline(tiny.REWARDED[:4] + tiny.PAIRS[:2], target_sync_every=2),
 }
 assert _SECTIONS.keys() == METHODS.keys(), "every method has to be resumed"
+# For slow tests. test_matrix.py resumes and exports the other methods too.
+EACH_METHOD = [
+    pytest.param(name, marks=() if name in ("ppo", "nlpo", "reward", "ilql") else pytest.mark.full)
+    for name in METHODS
+]
 
 
 def noisy_vowels(completions):

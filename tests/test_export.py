@@ -13,9 +13,8 @@ from transformers import AutoConfig, AutoTokenizer
 
 import onetrunk
 import tiny
-from jobs import changed, in_folder, job, killed_after, snapshot
+from jobs import EACH_METHOD, changed, in_folder, job, killed_after, snapshot
 from onetrunk import Trainer, cli
-from onetrunk.config.schema import METHODS
 
 IDS = torch.tensor([[tiny.BOS, *tiny.ids_of("the cat"), tiny.EOS]])
 
@@ -52,7 +51,7 @@ def assert_exports_as_if_it_had_ended_there(make):
     assert (ours("a b"), ours.chat_template) == (theirs("a b"), theirs.chat_template)
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", EACH_METHOD)
 @pytest.mark.parametrize(
     "family, way",
     [("gpt2", "lora"), ("t5", "top_layers"), pytest.param("t5", "full", marks=pytest.mark.full)],

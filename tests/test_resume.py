@@ -17,9 +17,18 @@ import onetrunk
 import tiny
 from benchmarks.soak import differences, soak
 from driving import budget, step, weights
-from jobs import changed, checkpoints, dying_in, in_folder, job, killed_after, lines, snapshot
+from jobs import (
+    EACH_METHOD,
+    changed,
+    checkpoints,
+    dying_in,
+    in_folder,
+    job,
+    killed_after,
+    lines,
+    snapshot,
+)
 from onetrunk import Trainer, UsageError, cli
-from onetrunk.config.schema import METHODS
 from onetrunk.runs import keeper
 
 _QUICK = {("gpt2", "full"), ("t5", "lora")}
@@ -35,7 +44,7 @@ def assert_resumes(config, after=3):
     assert all(line["grad_norm"] > 0 for line in whole.metrics)
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", EACH_METHOD)
 @pytest.mark.parametrize(
     "family, way",
     [
@@ -71,7 +80,7 @@ def test_a_critic_from_a_reward_model_goes_on_exactly(saved_model):
     assert_resumes(job("ppo", saved_model("gpt2"), "lora", **changes))
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", EACH_METHOD)
 def test_real_kills_in_other_processes_change_nothing(saved_model, method, monkeypatch):
     config = job(method, saved_model("gpt2"), run={"steps": 30, "save_every": 2, "eval_every": 7})
     Path("job.yaml").write_text(yaml.safe_dump(changed(config, data={"cache": False})))
