@@ -12,6 +12,10 @@ from onetrunk.model import decoding
 FORCED = {"max_new_tokens": 10, "min_new_tokens": 10}
 
 
+def lengths(sequences):
+    return [text.length for (text,) in sequences.examples]
+
+
 @pytest.mark.parametrize("family", ["gpt2", "gemma2", "t5", "bart"])
 def test_no_batch_by_length_by_vocabulary_tensor_is_held(make_trainer, saved_model, family):
     def peak(head_tokens):
@@ -42,7 +46,7 @@ def test_the_cache_is_allocated_once_at_the_size_of_the_request(make_trainer, mo
 
     trainer.model.transformer.ln_f.register_forward_hook(note)
     rollouts = trainer.generate()
-    positions = max(rollouts.sequences.lengths) - 1
+    positions = max(lengths(rollouts.sequences)) - 1
     assert [size for _, size in seen] == [6 * positions * 32 * 4]
 
 
@@ -52,7 +56,7 @@ def test_sampling_reads_each_token_once_and_finished_rows_leave(make_trainer):
     count_tokens(trainer.model.lm_head, tokens, "head")
     rollouts = trainer.generate()
     assert not rollouts.mask.all()
-    assert tokens == {"block": sum(rollouts.sequences.lengths) - 6, "head": rollouts.mask.sum()}
+    assert tokens == {"block": sum(lengths(rollouts.sequences)) - 6, "head": rollouts.mask.sum()}
 
 
 def test_long_prompts_are_read_in_pieces_within_the_token_budget(make_trainer):
@@ -80,7 +84,7 @@ def test_frozen_work_is_done_in_sampling_only(make_trainer, family, frozen, trai
     count_tokens(trainer.model.get_submodule(trained), tokens, "trained")
     trainer.update(rollouts, trainer.score(rollouts))
     sequences = rollouts.sequences
-    read = sum(sequences.lengths) - 6 if family == "gpt2" else sequences.mask.sum()
+    read = sum(lengths(sequences)) - 6 if family == "gpt2" else sequences.mask.sum()
     assert tokens == {"trained": 2 * read}  # once an epoch: the policy has no pass of its own
 
 

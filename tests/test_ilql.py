@@ -184,6 +184,40 @@ def test_a_new_run_goes_on_from_the_saved_heads(make_offline):
     assert_close(weights(second), weights(first), atol=0, rtol=0)
 
 
+def test_the_heads_are_loaded_with_the_weights_and_only_then(make_offline):
+    first = trained_a_little(make_offline("ilql"))
+    first.save("repository/inner")
+    model = {"name": "repository", "load_kwargs": {"subfolder": "inner"}}
+    assert_close(weights(Trainer(make_offline("ilql", model=model))), weights(first))
+    fresh = Trainer(make_offline("ilql", model={"name": "repository/inner", "random_init": True}))
+    assert not network(fresh).q_heads.first.output.weight.any()
+
+
+def test_a_chats_reward_is_for_its_last_reply(make_offline):
+    roles = ["user", "assistant"] * 2
+    chat = [{"role": role, "content": text} for role, text in zip(roles, "abcd", strict=True)]
+    rows = [
+        {"messages": chat, "reward": 0},
+        {"prompt": chat[:1], "completion": chat[1:], "reward": 1},
+        {"prompt": "a", "messages": chat, "reward": 2},
+        {"prompt": chat[:3], "completion": "d", "reward": 3},
+    ]
+    *others, last = Trainer(make_offline("ilql", data={"train": rows}))._training._examples
+    assert others == [last] * 3 and last[0].response == [*tiny.ids_of("d"), tiny.EOS]
+
+
+def test_a_named_reward_column_is_not_ignored_for_a_pair(make_offline):
+    data = {"train": [tiny.PAIRS[0] | {"score": 3}], "columns": {"reward": "score"}}
+    with pytest.raises(UsageError, match="does not apply to a pair"):
+        Trainer(make_offline("ilql", data=data))
+
+
+def test_the_best_model_can_be_chosen_by_one_of_the_losses(make_offline):
+    sections = {"data": {"eval": tiny.REWARDED}, "evaluation": {"best": "q_loss"}}
+    trainer = Trainer(make_offline("ilql", **sections))
+    assert trainer._training.best._sign == -1 and "eval/q_loss" in trainer.evaluate().metrics
+
+
 def test_rows_of_every_shape_keep_their_own_reward(make_offline):
     chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
     rows = [

@@ -19,6 +19,7 @@ ONLINE = {
     "reinforce_pp": {},
     "rft": GROUPS,
 }
+_CHARACTERS = tiny.TOKENS[len(tiny.SPECIAL) :]
 OFFLINE = ("sft", "reward", "dpo", "ilql")
 assert {*ONLINE, *OFFLINE} == METHODS.keys()
 
@@ -35,13 +36,14 @@ def test_an_online_method_learns(make_trainer, name, seed):
 
 
 def rows_for(name, prompts, seed):
-    """Random letters, of which about a fifth are vowels, except that SFT is shown only those."""
+    """Two random tokens, except that SFT is shown only vowels.
+
+    Any but the special ones may come, since DPO gives no signal for a token that it never sees.
+    """
     draw = random.Random(seed)
 
     def text():
-        return "".join(
-            draw.choices("aeiou" if name == "sft" else "abcdefghijklmnopqrstuvwxyz", k=3)
-        )
+        return "".join(draw.choices("aeiou" if name == "sft" else _CHARACTERS, k=2))
 
     def vowels(text):
         return sum(map(text.count, "aeiou"))

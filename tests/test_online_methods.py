@@ -156,6 +156,26 @@ def test_rft_learns_no_failure_where_rewards_have_two_values(scores, expected):
     assert kept(scores, first_quantile=0.5, update_epochs=1) == [expected]
 
 
+@pytest.mark.parametrize(("scale", "shift"), [(1, 0), (1e-4, 0), (1e-5, 0.999)])
+def test_rft_keeps_the_same_samples_at_any_scale_of_the_rewards(scale, shift):
+    scores = tensor([[0, 4, 1, 3, 2], [5, 1, 2, 3, 4]]) * scale + shift
+    assert kept(scores.tolist()) == [[1, 3, 5, 9], [1, 5]]
+
+
+def test_rft_learns_no_wrong_answer_for_being_better_than_an_unfinished_one():
+    assert kept([[0, 0, 0, 0, -1, 1], [0, 0, 0, 0, 0, -1]]) == [[5], [5]]
+
+
+def test_rloos_ratio_starts_at_one_in_bf16(make_trainer, saved_model):
+    model = saved_model("llama", max_position_embeddings=256, initializer_range=0.45)
+    metrics = make_trainer(
+        model={"name": model, "precision": "bf16"},
+        method={"name": "rloo", "rollouts": 8, "batch_size": 8, "ratio_clip": 0.02},
+        generation={"max_new_tokens": 120, "min_new_tokens": 120},
+    ).update()
+    assert metrics["sampler_gap"] > 0.02 and metrics["clip_fraction"] == 0
+
+
 def test_rft_keeps_equal_samples_of_a_prompt_once():
     responses = [[7], [7], [8], [7], [9], [9]]
     assert kept([[1, 1, 0], [1, 0, 0]], responses, update_epochs=1) == [[0, 3]]
@@ -219,6 +239,7 @@ def parity(completions):
     return [sum(map(ord, text)) % 2 for text in completions]
 
 
+_RFT = {"name": "rft", "samples_per_prompt": 3}
 RESAMPLING = {"name": "grpo", "rollouts": 12, "samples_per_prompt": 2, "batch_size": 6}
 
 
@@ -251,6 +272,24 @@ def test_resampling_replaces_the_tied_groups_and_keeps_the_others(make_trainer, 
     assert sum(calls) == 12 + 2 * metrics["resampled_groups"]  # nothing is scored twice
 
 
+def test_groups_are_tied_by_the_scores_that_are_learned_from():
+    rollouts = SimpleNamespace(mask=MASK, finished=tensor([True, True, True, False]))
+
+    def tied(**options):
+        return method("grpo", **PAIRED, **options).config.tied_groups(Scores(SCORES, {}), rollouts)
+
+    assert tied() == [False, True]
+    assert tied(unfinished_penalty=1) == [False, False]
+    assert tied(score_clip=1) == [True, True]
+
+
+def test_what_resampling_logs_stays_with_its_rollouts(make_trainer):
+    trainer = make_trainer(method=RESAMPLING | {"resample_rounds": 1}, rewards=[parity])
+    first, second = trainer.generate(["ab"]), trainer.generate(["cd"])
+    assert "first_reward" not in trainer.update(first)
+    assert "first_reward" in trainer.update(second)
+
+
 def test_resampling_gives_up_and_keeps_to_the_prompts_that_were_given(make_trainer):
     trainer = make_trainer(
         method=RESAMPLING | {"resample_rounds": 2}, rewards=[lambda prompts: [1] * len(prompts)]
@@ -267,11 +306,8 @@ def test_resampling_gives_up_and_keeps_to_the_prompts_that_were_given(make_train
         ({"method": {"name": "reinforce_pp", "group_baseline": True}}, "is at least 2"),
         ({"method": {"name": "rloo", "critic": "shared"}}, "It is for: ppo, nlpo, a2c"),
         ({"method": {"name": "grpo", "beta": 0.1}}, "is method.kl.coef"),
-        ({"generation": {"guidance": 2}}, "generation.guidance: ppo does not .* for: ilql"),
-        (
-            {"method": {"name": "reinforce_pp"}, "optimizer": {"value_head_lr_scale": 2}},
-            "It is for: reward, ppo, nlpo, a2c, ilql",
-        ),
+        ({"method": _RFT | {"first_quantile": 0.99}}, "is above last_quantile"),
+        ({"method": _RFT | {"update_epochs": 1, "last_quantile": 1}}, "a single update"),
     ],
 )
 def test_keys_that_cannot_apply_are_refused(make_trainer, sections, message):
@@ -283,3 +319,15 @@ def test_a_method_without_a_critic_has_and_saves_none(make_trainer):
     trainer = make_trainer(method={"name": "reinforce_pp"})
     assert network(trainer).value_head is None and trainer.generate().values is None
     assert not (trainer.save() / "critic").exists()
+
+
+@pytest.mark.parametrize(
+    ("section", "message"),
+    [
+        ({"name": "dpo", "kl": {"target": 1}}, "kl.target: dpo does not .* for: ppo, nlpo"),
+        ({"name": "ilql", "beta": 1}, "generation.guidance, .* method.awac_beta"),
+    ],
+)
+def test_another_papers_key_gets_a_pointer(make_config, section, message):
+    with pytest.raises(UsageError, match=message):
+        Trainer(make_config() | {"method": section})

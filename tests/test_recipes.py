@@ -6,6 +6,7 @@ import socket
 from pathlib import Path
 
 import pytest
+import yaml
 from datasets import Dataset
 from transformers import AutoTokenizer
 
@@ -109,6 +110,24 @@ def test_the_random_walks_are_learned_offline(monkeypatch, recipe, least, whole)
     monkeypatch.setattr(socket.socket, "connect", None)
     main(["train", recipe, "--run.dir", "out", *([] if whole else ["--run.steps", "20"])])
     assert last_line("out")["eval/reward/optimality"] >= (least if whole else 0.25)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "method", "idle"),
+    [
+        ("randomwalks", "grpo", "optimizer.value_head_lr_scale"),
+        ("randomwalks-ilql", "ppo", "evaluation.generation.guidance"),
+    ],
+)
+def test_a_recipe_takes_another_method_section(capsys, caplog, recipe, method, idle):
+    main(["recipes", recipe])
+    config = yaml.safe_load(capsys.readouterr().out) | {"method": {"name": method}}
+    Path("job.yaml").write_text(yaml.safe_dump(config))
+    main(["train", "job.yaml", "--run.steps=1", "--run.dir=out"])
+    assert f"{idle} has no effect: {method} does not" in caplog.text
+    main(["train", "job.yaml", "--run.steps=2", "--run.dir=out", "--resume"])
+    main(["train", "out", "--run.steps=3", "--resume"])
+    assert last_line("out")["step"] == 3
 
 
 @pytest.mark.parametrize("is_hub_shape", [True, False])

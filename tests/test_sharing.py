@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import plain
 import tiny
 from driving import count_tokens, first_update, perturb
-from onetrunk import Trainer
+from onetrunk import Trainer, UsageError
 from onetrunk.ops.batching import prompt_batches
 from onetrunk.ops.rounds import Piece
 from onetrunk.ranks.dealing import dealt_by_prompt, equal_passes
@@ -86,6 +86,28 @@ def test_one_pairs_prompt_and_anothers_response_may_exceed_the_context_together(
         {"prompt": "ab" * 34, "chosen": "cd" * 12, "rejected": "e"},
     ]
     assert_sharing_changes_nothing(make_offline("dpo", "gpt_neo", data={"train": rows}), {})
+
+
+def test_a_pair_with_nothing_in_common_may_fill_the_context(make_offline):
+    rows = [{"prompt": "", "chosen": "a" * 120, "rejected": "b" * 120}]
+    assert_sharing_changes_nothing(make_offline("reward", "gpt_neo", data={"train": rows}), {})
+
+
+@pytest.mark.parametrize("name", ["dpo", "reward"])
+def test_nothing_is_shared_across_the_length_that_rescales_positions(
+    make_offline, saved_model, name
+):
+    def trainer(length, **memory):
+        rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [8.0] * 4}
+        rope |= {"factor": 96 / length, "original_max_position_embeddings": length}
+        tiny.model("llama", rope_parameters=rope).save_pretrained(f"rope-{length}")
+        model = {"name": f"rope-{length}", "tokenizer": tiny.tokenizer()}
+        return Trainer(make_offline(name, model=model, memory=memory))
+
+    assert trainer(90).fast_paths["shared_prompts"]
+    assert "shared_prompts" not in trainer(48).fast_paths
+    with pytest.raises(UsageError, match="more than 48 tokens"):
+        trainer(48, share_prompts=True)
 
 
 def test_an_adapter_that_leaves_the_prompts_keys_alone_trains(make_config):

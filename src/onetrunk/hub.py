@@ -151,3 +151,13 @@ def context_length(config: Any, part: Part) -> int | None:
         if (length := getattr(part_config(config, part), name, None)) and length > 0:
             return length
     return None
+
+
+def rescaling_length(config: Any) -> int | None:
+    """The length beyond which LongRoPE gives every position of a text another encoding."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    return (
+        rope.get("original_max_position_embeddings")
+        if rope.get("rope_type") == "longrope"
+        else None
+    )

@@ -101,10 +101,6 @@ class Sequences:
     homes: list[int] | None = None  # the process that holds each one's frozen states
 
     @property
-    def lengths(self) -> list[int]:
-        return [len(p) + len(r) for p, r in zip(self.prompts, self.responses, strict=True)]
-
-    @property
     def examples(self) -> list[Example]:
         return [[Text(p, r, [])] for p, r in zip(self.prompts, self.responses, strict=True)]
 

@@ -1,8 +1,10 @@
 """From pydantic's errors to lines that name the key and the remedy."""
 
+from functools import reduce
+
 from pydantic_core import ErrorDetails
 
-from onetrunk.config.keys import all_keys, keys_under, types_at
+from onetrunk.config.keys import all_keys, keys_under, types_at, types_under
 from onetrunk.config.schema import METHODS, for_other_methods
 from onetrunk.errors import suggest
 from onetrunk.rows.spelling import folded
@@ -34,8 +36,13 @@ def _other_methods_key(error: ErrorDetails) -> str | None:
     match error["loc"]:
         case ("method", str(tag), "beta") if "kl" in METHODS[tag.strip("<>")].model_fields:
             return "unknown key. The weight of the KL penalty is method.kl.coef."
-        case ("method", str(tag), key):
-            takers = [name for name, kind in METHODS.items() if key in kind.model_fields]
+        case ("method", "<ilql>", "beta"):
+            return (
+                "unknown key. The beta of decoding is generation.guidance, and that of the "
+                "policy's loss is method.awac_beta."
+            )
+        case ("method", str(tag), *path):
+            takers = [name for name, kind in METHODS.items() if reduce(types_under, path, [kind])]
             return f"{for_other_methods(tag.strip('<>'), takers)}." if takers else None
     return None
 

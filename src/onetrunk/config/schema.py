@@ -23,7 +23,7 @@ from onetrunk.data.config import DataConfig
 from onetrunk.decode.config import GenerationConfig
 from onetrunk.evaluation.config import EvaluationConfig, is_perplexity
 from onetrunk.methods.a2c import A2CConfig
-from onetrunk.methods.base import MethodConfig, OfflineConfig
+from onetrunk.methods.base import GUIDANCE_KEYS, HEAD_KEYS, MethodConfig, OfflineConfig
 from onetrunk.methods.dpo import DPOConfig
 from onetrunk.methods.grpo import GRPOConfig
 from onetrunk.methods.ilql import ILQLConfig
@@ -144,9 +144,21 @@ class Config(Settings):
             for entry in self.rewards
         ]
         model = self.model.model_copy(update={"precision": self.model.numerics(device).precision})
-        return self.model_copy(
+        config = self.model_copy(
             update={"model": model, "rewards": rewards, "optimizer": self.resolved_optimizer}
         )
+        return reduce(_with_default, self.idle_keys, config)
+
+    @property
+    def idle_keys(self) -> dict[str, str]:
+        """Keys that are set although the method has no use for them, and what to say of each."""
+        return {
+            key: for_other_methods(
+                self.method.name, [name for name, kind in METHODS.items() if kind.takes(key)]
+            )
+            for key in self.method.unused_keys
+            if self.is_set(key)
+        }
 
     def models(self) -> dict[str, Any]:
         """Every model and tokenizer that the config names, by key."""
@@ -167,10 +179,9 @@ class Config(Settings):
 
     @model_validator(mode="after")
     def _method_uses_every_key(self) -> Self:
-        for key in self.method.unused_keys:
-            if self.is_set(key):
-                takers = [name for name, kind in METHODS.items() if kind.takes(key)]
-                raise ValueError(f"{key}: {for_other_methods(self.method.name, takers)}")
+        for key, reason in self.idle_keys.items():
+            if key not in (*GUIDANCE_KEYS, *HEAD_KEYS):
+                raise ValueError(f"{key}: {reason}")
         return self
 
     @model_validator(mode="after")
@@ -201,6 +212,13 @@ class Config(Settings):
 
 def for_other_methods(method: str, takers: list[str]) -> str:
     return f"{method} does not take this key. It is for: {', '.join(takers)}"
+
+
+def _with_default(section: Any, key: str) -> Any:
+    name, _, rest = key.partition(".")
+    default = type(section).model_fields[name].default
+    value = _with_default(getattr(section, name), rest) if rest else default
+    return section.model_copy(update={name: value})
 
 
 def _values(value: Any) -> Any:

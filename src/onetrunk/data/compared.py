@@ -37,6 +37,7 @@ class RewardedEncoder(PreferenceEncoder):
     def example(self, row: Row, notes: Notes) -> Example:
         if is_pair(row):
             return super().example(row, notes)
+        (row,) = self._sides(row)
         if "prompt" in row and "completion" in row:
             return [self._answer(row, row["completion"], notes)]
         texts = self._windows(row["text"], notes) if "text" in row else []
@@ -47,7 +48,13 @@ class RewardedEncoder(PreferenceEncoder):
     def _sides(self, row: Row) -> list[Row]:
         if is_pair(row):
             return super()._sides(row)
-        return [_answered(row, row["completion"]) if "completion" in row else row]
+        if "messages" not in row:
+            return [row]
+        chat = row["messages"]
+        replies = [at for at, turn in enumerate(chat) if at and turn["role"] == "assistant"]
+        if not replies:
+            return [{"messages": chat}]
+        return [{"prompt": chat[: replies[-1]], "completion": chat[replies[-1]]["content"]}]
 
 
 def _answered(row: Row, completion: str) -> Row:

@@ -72,7 +72,8 @@ class Display:
         step = int(metrics["step"])
         self._recent_seconds.append(metrics["seconds"])
         left = timedelta(seconds=round(fmean(self._recent_seconds) * (self._steps - step)))
-        names = ("reward", "kl") if "reward" in metrics else ("loss", "accuracy")
+        reward = "first_reward" if "first_reward" in metrics else "reward"  # before any resampling
+        names = (reward, "kl") if reward in metrics else ("loss", "accuracy")
         figures = "  ".join(f"{name} {metrics[name]:z.3f}" for name in names if name in metrics)
         line = (
             f"step {step}/{self._steps}  {figures}  "

@@ -11,7 +11,7 @@ from onetrunk.metrics.config import MetricConfig
 from onetrunk.rewards.config import entry_names
 from onetrunk.types import Metrics
 
-_LOWER_IS_BETTER = ("loss", "truncated")
+_LOWER_IS_BETTER = ("loss", "q_loss", "value_loss", "cql_loss", "policy_loss", "truncated")
 
 
 class Best:

@@ -77,7 +77,9 @@ def _sampled(
         if generation.temperature > 0:  # both are means over the policy's own draws
             facts["entropy"] = masked(rollouts.entropy, rollouts.mask).sum(-1).tolist()
             if policy.network.reference is not None:
-                reference = policy.reference_logprobs(rollouts.sequences, generation.temperature)
+                reference = policy.rescored(
+                    rollouts.sequences, generation.temperature, reference=True
+                )
                 facts["kl"] = sequence_kl(rollouts, reference).tolist()
         for at, index in enumerate(chunk):
             responses[index] = rollouts.completion_ids[at]

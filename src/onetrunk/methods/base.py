@@ -15,6 +15,7 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 # Tensors with a row for each rollout or piece. The loop hands the loss those of one micro-batch.
 Targets = Mapping[str, Tensor]
 
+# Without the heads that they tune, these get only a warning, so that one file suits every method.
 GUIDANCE_KEYS = ("generation.guidance", "evaluation.generation.guidance")
 HEAD_KEYS = ("optimizer.value_head_lr_scale",)
 

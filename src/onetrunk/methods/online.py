@@ -45,6 +45,18 @@ class OnlineConfig(MethodConfig):
         """How often the groups whose scores are tied make way for new ones."""
         return 0
 
+    def shaped(self, scores: Scores, rollouts: Rollouts, scale: float = 1.0) -> PerToken:
+        """Divided by `scale`, and less a penalty at the end of each response that did not stop."""
+        cut_off = last_token(rollouts.mask) & ~rollouts.finished[:, None]
+        return self.clipped(scores) / scale - self.unfinished_penalty * cut_off
+
+    def clipped(self, scores: Scores) -> PerToken:
+        return scores.per_token
+
+    def tied_groups(self, scores: Scores, rollouts: Rollouts) -> list[bool]:
+        groups = self.shaped(scores, rollouts).sum(-1).view(-1, self.samples_per_prompt)
+        return (groups == groups[:, :1]).all(-1).tolist()
+
     @abstractmethod
     def build(self) -> "OnlineMethod": ...
 
@@ -82,6 +94,8 @@ class Reads(NamedTuple):
 
 class OnlineMethod(ABC):
     reads: Reads
+    # Then the rounding gaps between sampling and training add up over a response.
+    multiplies_ratios = False
 
     @abstractmethod
     def targets(self, experience: Experience) -> tuple[Targets, Metrics]:
@@ -107,8 +121,3 @@ class OnlineMethod(ABC):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         assert not state
-
-
-def penalised(scores: PerToken, rollouts: Rollouts, penalty: float) -> PerToken:
-    """Less the penalty, on the last token of each response that did not stop."""
-    return scores - penalty * (last_token(rollouts.mask) & ~rollouts.finished[:, None])

@@ -10,10 +10,10 @@ from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
 from onetrunk.methods.base import Targets, Terms
-from onetrunk.methods.online import Experience, OnlineConfig, OnlineMethod, Reads, penalised
+from onetrunk.methods.online import Experience, OnlineConfig, OnlineMethod, Reads
 from onetrunk.methods.shaping import KLConfig, ScoreMoments, ScoreScaling, adapted_kl_coef, clipped
 from onetrunk.ops.estimates import k3, masked, ratio_of
-from onetrunk.types import Mask, Metrics, Outputs, PerToken
+from onetrunk.types import Mask, Metrics, Outputs, PerToken, Scores
 
 _EARLY_STOP_MARGIN = 1.5
 
@@ -24,6 +24,9 @@ class PolicyGradientConfig(OnlineConfig):
     score_clip: PositiveFloat | None = None
     score_scaling: ScoreScaling = "none"
     update_kl_target: PositiveFloat | None = None  # nats a token
+
+    def clipped(self, scores: Scores) -> PerToken:
+        return clipped(scores.per_token, self.score_clip)
 
 
 class ClippedConfig(PolicyGradientConfig):
@@ -82,13 +85,13 @@ class PolicyGradient(OnlineMethod, Generic[Config]):
         )
 
     def _shaped_scores(self, experience: Experience) -> PerToken:
-        config = self.config
-        scores = clipped(experience.scores.per_token, config.score_clip)
+        config, scale = self.config, 1.0
         if config.score_scaling != "none":
+            totals = config.clipped(experience.scores).sum(-1)
             if config.score_scaling == "running":
-                self._moments.add(scores.sum(-1))
+                self._moments.add(totals)
             elif self._moments.deviation is None:
                 self._moments = ScoreMoments()
-                self._moments.add(scores.sum(-1))
-            scores = scores / (self._moments.deviation or 1.0)
-        return penalised(scores, experience.rollouts, config.unfinished_penalty)
+                self._moments.add(totals)
+            scale = self._moments.deviation or 1.0
+        return config.shaped(experience.scores, experience.rollouts, scale)

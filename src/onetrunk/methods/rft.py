@@ -1,15 +1,15 @@
 """Rejection fine-tuning: cross-entropy on each prompt's best samples, fewer in each epoch."""
 
-from typing import Literal
+from typing import Literal, Self
 
 import torch
-from pydantic import PositiveInt
+from pydantic import PositiveInt, model_validator
 
 from onetrunk.methods.base import Fraction, Targets, Terms
-from onetrunk.methods.online import Experience, OnlineConfig, OnlineMethod, Reads, penalised
+from onetrunk.methods.online import Experience, OnlineConfig, OnlineMethod, Reads
 from onetrunk.types import Mask, Metrics, Outputs
 
-_INSIDE = 1e-3
+_LAST_QUANTILE = 0.95
 
 
 class RFTConfig(OnlineConfig):
@@ -18,7 +18,7 @@ class RFTConfig(OnlineConfig):
     name: Literal["rft"]
     samples_per_prompt: PositiveInt = 8
     first_quantile: Fraction = 0.7
-    last_quantile: Fraction = 0.95
+    last_quantile: Fraction = _LAST_QUANTILE
 
     @property
     def compares_samples(self) -> bool:
@@ -26,6 +26,14 @@ class RFTConfig(OnlineConfig):
 
     def build(self) -> "RFT":
         return RFT(self)
+
+    @model_validator(mode="after")
+    def _quantile_rises(self) -> Self:
+        if self.update_epochs > 1 and self.first_quantile > self.last_quantile:
+            raise ValueError(f"first_quantile is above last_quantile ({self.last_quantile})")
+        if self.update_epochs == 1 and self.last_quantile != _LAST_QUANTILE:
+            raise ValueError("a single update epoch uses first_quantile, and not last_quantile")
+        return self
 
 
 class RFT(OnlineMethod):
@@ -36,15 +44,15 @@ class RFT(OnlineMethod):
 
     def targets(self, experience: Experience) -> tuple[Targets, Metrics]:
         config, rollouts = self.config, experience.rollouts
-        scores = penalised(experience.scores.per_token, rollouts, config.unfinished_penalty)
+        scores = config.shaped(experience.scores, rollouts)
         groups = scores.sum(-1).view(-1, config.samples_per_prompt)
         quantiles = torch.linspace(
             config.first_quantile, config.last_quantile, config.update_epochs, device=scores.device
         )
         bars = groups.quantile(quantiles, dim=1).T  # for each prompt and epoch
-        # With few distinct scores, the prompts that have only failures then teach nothing.
-        bars = bars.clamp(bars.amin(0) + _INSIDE, bars.amax(0) - _INSIDE)
-        is_good = (groups[..., None] >= bars[:, None]) & (groups[..., None] > groups.min())
+        # With few distinct scores, the lowest bar is a failure, unless it is the best score too.
+        failing = torch.where(bars.amin(0) < groups.max(), bars.amin(0), groups.min())
+        is_good = (groups[..., None] >= bars[:, None]) & (groups[..., None] > failing)
 
         firsts: dict[tuple[int, ...], int] = {}
         is_new = [

@@ -25,6 +25,8 @@ class RLOOConfig(ClippedConfig):
 
 
 class RLOO(PolicyGradient[RLOOConfig]):
+    multiplies_ratios = True
+
     def _targets(self, experience: Experience, scores: PerToken) -> Targets:
         group, totals = self.config.samples_per_prompt, scores - self._kl_penalty(experience)
         # The distance from the mean of the others.

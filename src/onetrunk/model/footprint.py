@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from onetrunk import hub
 from onetrunk.errors import is_out_of_memory
 from onetrunk.model.checkpointing import blocks_in, checkpointed
 from onetrunk.model.classifier import probe_ids
@@ -47,6 +48,7 @@ class Footprint(ABC):
         check_range(key, model.config, numerics)
         self.numerics = numerics
         self.width: int = model.get_input_embeddings().weight.shape[1]
+        self.rescaling_length = hub.rescaling_length(model.config)
         self._model = model.eval()
         self._hollow = Hollow(model)
         self._on_cpu = Numerics(CPU, numerics.precision)

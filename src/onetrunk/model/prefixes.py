@@ -90,7 +90,7 @@ def continuation(
 ) -> tuple[Cache, Tensor, Tensor]:
     """The cache, attention mask and positions for rows of these lengths after these prompts."""
     rows, before = prefixes.rows_of(prompts), list(map(prefix_length, prompts))
-    width = max(*before, 1)
+    width = max(before)
     seen = length_mask([*before, width], rows.device)[:-1].flip(-1)
     mask = torch.cat([seen, length_mask(lengths, rows.device)], 1).long()
     cache = Cache(layers=[_Continuing(prefixes.states, n, rows, width) for n in range(layers)])
@@ -135,7 +135,9 @@ class _Continuing(DynamicLayer):
         known = self._states[self._layer, part]
         if not new.requires_grad:  # the same weights made both, so this layer is frozen
             known = known.detach()
-        return torch.cat([known[:, :, -self._width :].index_select(0, self._rows), new], 2)
+        return torch.cat(
+            [known[:, :, known.shape[2] - self._width :].index_select(0, self._rows), new], 2
+        )
 
 
 class ReadingPrompts:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from transformers import AutoConfig, GenerationConfig, PreTrainedTokenizerBase
+from transformers.utils.hub import cached_file
 from transformers.utils.peft_utils import find_adapter_config_file
 
 from onetrunk import hub
@@ -30,7 +31,7 @@ class ModelSource:
     def __init__(self, settings: ModelConfig, key: str = "model.name") -> None:
         self.key = key
         self.settings = settings
-        self.folder: Path | None = None  # where a saved critic may be
+        self._folder: Path | None = None
         self.adapter: str | None = None
         self._adapter_task: str | None = None
         options = hub.UNTRUSTING | settings.load_kwargs
@@ -40,7 +41,7 @@ class ModelSource:
         self._revision = settings.revision
         if isinstance(settings.name, str):
             self.name = self._base_name = hub.model_folder(settings.name)
-            self.folder = Path(self.name) if Path(self.name).is_dir() else None
+            self._folder = Path(self.name) if Path(self.name).is_dir() else None
             with hub.loading(self.key, self.name):
                 self._follow_adapter()
             with hub.loading(self.key, self._base_name):
@@ -93,6 +94,16 @@ class ModelSource:
     def base_files(self) -> ModelFiles:
         return ModelFiles(self._base_name, self._revision, self.settings.load_kwargs)
 
+    def beside_weights(self, file: Path) -> Path | None:
+        """A file that was saved with the weights, if it is there and those are to be loaded."""
+        if self.is_given or self.settings.random_init:
+            return None
+        with suppress(OSError):  # most models have no such file
+            options = {"revision": self.settings.revision, **self._file_options}
+            if found := cached_file(self.name, file.as_posix(), **options):
+                return Path(found)
+        return None
+
     def hollow_as(self, auto_class: Any) -> Any:
         """The model on the meta device, without any adapter."""
         config, given = deepcopy(self.config), self.settings.name
@@ -124,8 +135,8 @@ class ModelSource:
             with hub.loading(self.key, self.name):
                 model = auto_class.from_config(self.config, **options | self._trust)
             return model.to(numerics.device), set(model.state_dict())
-        if self.adapter and self.folder:
-            require_same_base(self.key, self.folder, self.base_files)
+        if self.adapter and self._folder:
+            require_same_base(self.key, self._folder, self.base_files)
         options |= {"config": self.config, "revision": self._revision, **self._hub_options}
         if numerics.quantization or numerics.device.type != "cpu":
             options["device_map"] = {"": numerics.device}

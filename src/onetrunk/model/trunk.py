@@ -69,7 +69,7 @@ class Trunk:
             q_heads,
         )
         self._critic_origin = needs.critic.name if isinstance(needs.critic, RewardCritic) else ""
-        if (needs.critic or needs.q_heads) and (file := _critic_file(source)):
+        if (needs.critic or needs.q_heads) and (file := source.beside_weights(CRITIC_FILE)):
             self._load_critic(file)
 
     @property
@@ -122,15 +122,10 @@ class Trunk:
 
 
 def has_q_heads(source: GeneratorSource) -> bool:
-    if (path := _critic_file(source)) is None:
+    if (path := source.beside_weights(CRITIC_FILE)) is None:
         return False
     with hub.loading(source.key, source.name), safe_open(path, "pt") as file:
         return any(name.startswith("q_heads.") for name in file.offset_keys())
-
-
-def _critic_file(source: GeneratorSource) -> Path | None:
-    path = source.folder and source.folder / CRITIC_FILE
-    return path if path and path.exists() else None
 
 
 def _critic(policy: LanguageModel, needs: Needs, numerics: Numerics) -> Critic | None:

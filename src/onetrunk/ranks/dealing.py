@@ -36,8 +36,8 @@ def _dealt(sizes: Sequence[int], count: int, homes: Sequence[int] | None) -> lis
     return [sorted(share) for share in shares]
 
 
-def shares_of(sizes: Sequence[int], homes: Sequence[int] | None = None) -> list[list[int]]:
-    return dealt(sizes, world.count, homes)
+def shares_of(sizes: Sequence[int]) -> list[list[int]]:
+    return dealt(sizes, world.count)
 
 
 def dealt_by_prompt(

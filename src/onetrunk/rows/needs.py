@@ -20,6 +20,11 @@ def complete_for(purpose: Purpose, row: Row, original: Row, named: Container[str
         if purpose == "demonstrations":
             _require(row, original, "reward")
             row["reward"] = _as_reward(row["reward"])
+        elif "reward" in named and "reward" in row:
+            raise UsageError(
+                "data.columns.reward does not apply to a pair, whose sides get 1 and -1. To rate "
+                "one text, name it in data.columns.completion."
+            )
     if purpose == "demonstrations" and "text" in named and "text" in row:
         row["text"] = as_text("text", row["text"])
         for outranking in ("messages", "completion"):

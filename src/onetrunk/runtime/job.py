@@ -91,7 +91,13 @@ class Job:
 
     @property
     def has_shared_prompts(self) -> bool:
-        return self.batch is not None and self.batch.samples > 1
+        return self.batch is not None and self.batch.samples > 1 and not self.is_rescaled
+
+    @property
+    def is_rescaled(self) -> bool:
+        """Whether a prompt's keys can depend on how long its response is."""
+        length = self.model.rescaling_length
+        return length is not None and any(texts.extent.longest > length for texts in self.texts)
 
     @property
     def has_frozen_work(self) -> bool:

@@ -8,6 +8,7 @@ from itertools import product
 from math import ceil, inf
 from typing import Any, NamedTuple
 
+from onetrunk.errors import UsageError
 from onetrunk.model.generator_footprint import GeneratorFootprint
 from onetrunk.runtime.config import EngineKind, Idle, MemoryConfig
 from onetrunk.runtime.hardware import Hardware
@@ -103,6 +104,11 @@ class Planner:
         self._hardware = hardware
         self._given: dict[str, Any] = {key: value for key, value in config if value != "auto"}
         self._useful = _useful_sizes(job, hardware)
+        if self._given.get("share_prompts") and job.is_rescaled:
+            raise UsageError(
+                "memory.share_prompts: this model encodes a prompt in another way once its text "
+                f"has more than {job.model.rescaling_length} tokens, as some do. Leave the key out."
+            )
 
     def best(self) -> Forecast:
         """Or else the leanest, which does not fit."""

@@ -27,7 +27,7 @@ from onetrunk.model.trunk import Needs, Trunk
 from onetrunk.model.twin import refresh
 from onetrunk.ops.batching import coordinates
 from onetrunk.ops.estimates import masked
-from onetrunk.ops.rounds import Piece, pieces_of
+from onetrunk.ops.rounds import Piece
 from onetrunk.ranks.dealing import dealt_by_prompt, in_order, stacked
 from onetrunk.runtime.budget import Budget
 from onetrunk.runtime.config import OptimizerConfig
@@ -113,18 +113,17 @@ class Policy(Trainee):
 
     @property
     def fast_paths(self) -> dict[str, bool]:
-        return {
+        paths = {
             name: exact and (self.budget.plan.cache_frozen or not name.startswith("frozen"))
             for name, exact in self._trunk.fast_paths.items()
         }
+        if "shared_prompts" in paths:  # a critic that began as a reward model has its own shortcuts
+            paths["shared_prompts"] = all(m.shortcuts.shared_prompts for m in self.learners)
+        return paths
 
     @property
     def learners(self) -> list[LanguageModel]:
         return [model for model in (self.network.policy, self.network.critic) if model is not None]
-
-    def pieces(self, examples: Sequence[Example]) -> list[Piece]:
-        """A critic that began as a reward model has shortcuts of its own."""
-        return pieces_of(examples, all(model.shortcuts.shared_prompts for model in self.learners))
 
     def reader(self, generation: GenerationConfig) -> ResponseReader:
         source = self._source
@@ -198,12 +197,18 @@ class Policy(Trainee):
         within = self._reference.visiting if reference else nullcontext
         return stacked(self.read(self.pieces(examples), of, [model], within=within))
 
-    def reference_logprobs(self, sequences: Sequences, temperature: float) -> PerToken:
+    def rescored(self, sequences: Sequences, temperature: float, reference: bool) -> PerToken:
+        """The log-probs of any number of rollouts, without gradients."""
+
         def of(part: Sequences) -> PerToken:
-            work = Scoring(part, temperature, self.budget.plan.head_tokens, reference=True)
+            work = Scoring(part, temperature, self.budget.plan.head_tokens, reference=reference)
             return self.engine.forward(work).logprobs
 
-        return self._of_rollouts(of, sequences, self.network.reference, self._reference.visiting)
+        if reference:
+            return self._of_rollouts(
+                of, sequences, self.network.reference, self._reference.visiting
+            )
+        return self._of_rollouts(of, sequences, self.network.policy)
 
     def values(self, sequences: Sequences) -> PerToken:
         """A separate critic's."""

@@ -61,6 +61,8 @@ class Training(ABC):
         self.non_finite_steps = 0  # in a row
         self.data: dict[str, Rows] = {}  # by key
         self._model_users: list[ClassifierReward | MetricReward] = []
+        for key, reason in config.idle_keys.items():
+            logger.warning(f"{key} has no effect: {reason}.")
         if config.optimizer.name == "adamw_8bit":
             require_package("optimizer.name: adamw_8bit", "bitsandbytes")
 

@@ -4,6 +4,7 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from statistics import fmean
 
@@ -46,7 +47,7 @@ class Learner:
         The scores are asked for last, since they may be on their way from another device.
         """
         sequences, values = rollouts.sequences, rollouts.values
-        reference = self._policy.reference_logprobs(sequences, self._generation.temperature)
+        reference = self._policy.rescored(sequences, self._generation.temperature, reference=True)
         if values is None and self._method.reads.values:
             values = self._policy.values(sequences)
         kl = sequence_kl(rollouts, reference).mean().item()
@@ -55,7 +56,7 @@ class Learner:
     def learn(self, experience: Experience, epochs: Iterable[list[int]], lr: float) -> Metrics:
         """Goes through the rollouts in each of these orders. Metrics are means over the batches."""
         before = self._method.state_dict()
-        targets, metrics = self._method.targets(experience)
+        targets, metrics = self._method.targets(self._as_in_training(experience))
         history: defaultdict[str, list[float]] = defaultdict(list)
         updates = skipped = 0
         for batch in self._batches(epochs, targets):
@@ -80,6 +81,15 @@ class Learner:
         counts = {"updates": updates, "skipped_updates": skipped}
         unknown = dict.fromkeys(("loss", "grad_norm"), math.nan if skipped else 0.0)
         return {**unknown, **means, **metrics, **counts}
+
+    @torch.no_grad()
+    def _as_in_training(self, experience: Experience) -> Experience:
+        """With log-probs that are rounded as the update will round them, where that matters."""
+        if not (self._method.multiplies_ratios and self._policy.numerics.is_mixed):
+            return experience
+        rollouts, temperature = experience.rollouts, self._generation.temperature
+        logprobs = self._policy.rescored(rollouts.sequences, temperature, reference=False)
+        return experience._replace(rollouts=replace(rollouts, logprobs=logprobs))
 
     def _batches(self, epochs: Iterable[list[int]], targets: Targets) -> Iterator[list[int]]:
         for epoch, order in enumerate(epochs):

@@ -142,7 +142,7 @@ class OnlineTraining(Training):
             return Drawn(new, self._scoring(new, turn)())
 
         first = Drawn(rollouts, self.score(rollouts))
-        self._drawn = redrawn(first, draw, method.samples_per_prompt, method.redraws)
+        self._drawn = redrawn(first, draw, method)
         return self._drawn[0].rollouts
 
     def score(self, rollouts: Rollouts) -> Scores:
@@ -177,8 +177,8 @@ class OnlineTraining(Training):
             epoch_order(count, group, self.config.run.seed, step, epoch)
             for epoch in range(method.update_epochs)
         )
-        metrics = {"step": step, **summarised(experience, group)}
-        if self._drawn is not None:
+        metrics = {"step": step, **summarised(experience, method)}
+        if self._drawn is not None and self._drawn[0].rollouts is experience.rollouts:
             metrics, self._drawn = metrics | self._drawn[1], None
         with self._changing():
             learned = self._learner.learn(experience, epochs, lr)

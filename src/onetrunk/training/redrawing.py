@@ -4,8 +4,8 @@ from collections.abc import Callable
 from statistics import fmean
 from typing import NamedTuple
 
+from onetrunk.methods.online import OnlineConfig
 from onetrunk.trainees.joining import interleaved, selected
-from onetrunk.training.summary import tied_groups
 from onetrunk.types import Metrics, Rollouts, Scores
 
 
@@ -15,12 +15,13 @@ class Drawn(NamedTuple):
 
 
 def redrawn(
-    drawn: Drawn, draw: Callable[[list[int], int], Drawn], group_size: int, turns: int
+    drawn: Drawn, draw: Callable[[list[int], int], Drawn], method: OnlineConfig
 ) -> tuple[Drawn, Metrics]:
     """`draw` gets the tied groups and the turn, from 1. What is still tied at the end stays."""
     metrics = {"first_reward": fmean(drawn.scores.total.tolist()), "resampled_groups": 0}
-    for turn in range(1, turns + 1):
-        is_tied = tied_groups(drawn.scores, group_size)
+    group_size = method.samples_per_prompt
+    for turn in range(1, method.redraws + 1):
+        is_tied = method.tied_groups(drawn.scores, drawn.rollouts)
         if not (groups := [group for group, tied in enumerate(is_tied) if tied]):
             break
         metrics["resampled_groups"] += len(groups)

@@ -4,30 +4,25 @@ import math
 from statistics import fmean, pstdev
 
 from onetrunk.evaluation.result import Sample
-from onetrunk.methods.online import Experience
+from onetrunk.methods.online import Experience, OnlineConfig
 from onetrunk.ops.estimates import masked_mean
 from onetrunk.types import Metrics, Rollouts, Scores
 
 
-def summarised(experience: Experience, group_size: int) -> Metrics:
+def summarised(experience: Experience, method: OnlineConfig) -> Metrics:
     rollouts, scores = experience.rollouts, experience.scores
     totals = scores.total.tolist()
-    tied = {"tied_groups": fmean(tied_groups(scores, group_size))}
+    tied = {"tied_groups": fmean(method.tied_groups(scores, rollouts))}
     return {
         "reward": fmean(totals),
         "reward_std": pstdev(totals) if math.isfinite(sum(totals)) else math.nan,
-        **(tied if group_size > 1 else {}),
+        **(tied if method.samples_per_prompt > 1 else {}),
         **{f"reward/{name}": fmean(own) for name, own in scores.by_name.items()},
         "kl": experience.kl,
         "entropy": masked_mean(rollouts.entropy, rollouts.mask).item(),
         "response_tokens": fmean(map(len, rollouts.completion_ids)),
         "truncated": fmean((~rollouts.finished).tolist()),
     }
-
-
-def tied_groups(scores: Scores, group_size: int) -> list[bool]:
-    totals = scores.total.tolist()
-    return [len(set(totals[at : at + group_size])) == 1 for at in range(0, len(totals), group_size)]
 
 
 def readable(rollouts: Rollouts, scores: Scores) -> list[Sample]:

@@ -105,7 +105,7 @@ class PreferenceTraining(SupervisedTraining):
     _purpose = "pairs"
     _encoding = PreferenceEncoder
     _needs = Needs(reference=True)
-    _figures = ("loss", "accuracy", "margin")
+    _figures = ("loss", "accuracy", "margin", "chosen_score", "rejected_score")
 
     def __init__(self, config: Config, method: DPOConfig, device: torch.device) -> None:
         super().__init__(config, device, lambda _: DPO(method))
@@ -115,6 +115,7 @@ class QTraining(SupervisedTraining):
     _purpose = "rewarded"
     _encoding = RewardedEncoder
     _needs = Needs(q_heads=True)
+    _figures = ("loss", "q_loss", "value_loss", "cql_loss", "policy_loss")
 
     def __init__(self, config: Config, method: ILQLConfig, device: torch.device) -> None:
         # Its loss says little, so where responses can be judged, held-out rows need only prompts.
