@@ -56,7 +56,8 @@ def test_sampling_reads_each_token_once_and_finished_rows_leave(make_trainer):
     count_tokens(trainer.model.lm_head, tokens, "head")
     rollouts = trainer.generate()
     assert not rollouts.mask.all()
-    assert tokens == {"block": sum(lengths(rollouts.sequences)) - 6, "head": rollouts.mask.sum()}
+    drawn = rollouts.mask.sum()
+    assert tokens == {"block": 4 + drawn - 6, "head": drawn}  # the six have one prompt
 
 
 def test_long_prompts_are_read_in_pieces_within_the_token_budget(make_trainer):

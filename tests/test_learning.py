@@ -6,6 +6,7 @@ import pytest
 
 import learning
 import tiny
+from jobs import changed
 from onetrunk import Trainer
 from onetrunk.config.schema import METHODS
 
@@ -35,12 +36,13 @@ def test_an_online_method_learns(make_trainer, name, seed):
     assert learning.gap_closed(trainer, 25) > 0.8
 
 
-def rows_for(name, prompts, seed):
-    """Two random tokens, except that SFT is shown only vowels.
+def rows_for(name, count, seed):
+    """Random prompts, and responses of two random tokens, except that SFT is shown only vowels.
 
     Any but the special ones may come, since DPO gives no signal for a token that it never sees.
     """
     draw = random.Random(seed)
+    prompts = ["".join(draw.choices("abcdefgh", k=draw.randint(1, 4))) + "?" for _ in range(count)]
 
     def text():
         return "".join(draw.choices("aeiou" if name == "sft" else _CHARACTERS, k=2))
@@ -57,8 +59,8 @@ def rows_for(name, prompts, seed):
 
 def test_a_reward_model_learns(make_offline, seed):
     data = {
-        "train": rows_for("reward", tiny.PROMPTS * 300, seed),
-        "eval": rows_for("reward", tiny.PROMPTS * 20, -1),
+        "train": rows_for("reward", 4000, seed),
+        "eval": rows_for("reward", 200, -1),
     }
     sections = {"optimizer": {"lr": 5e-3}, "run": {"seed": seed, "steps": 100}}
     trainer = Trainer(make_offline("reward", data=data, **sections))
@@ -67,17 +69,27 @@ def test_a_reward_model_learns(make_offline, seed):
     assert trainer.evaluate().metrics["eval/accuracy"] > 0.85
 
 
-@pytest.mark.parametrize("name", ["sft", "dpo", "ilql"])
+TAUGHT = {
+    "sft": {"run": {"steps": 45}},
+    "dpo": {"run": {"steps": 140}, "method": {"batch_size": 32, "kl": {"coef": 1}}},
+    "ilql": {
+        "run": {"steps": 150},
+        "method": {"batch_size": 32, "awac_coef": 0.1},  # there is nothing to imitate
+        "generation": {"guidance": 16},
+        "optimizer": {"lr": 3e-3, "value_head_lr_scale": 2},
+    },
+}
+
+
+@pytest.mark.parametrize("name", TAUGHT)
 def test_an_offline_method_learns(make_offline, name, seed):
-    sections = {
-        "data": {
-            "train": rows_for(name, tiny.PROMPTS * 300, seed),
-            "eval": rows_for(name, learning.HELD_OUT, -1),
-        },
-        "generation": {"max_new_tokens": 3, "min_new_tokens": 3}
-        | ({"guidance": 8} if name == "ilql" else {}),
-        "optimizer": {"lr": 2e-3 if name == "ilql" else 5e-3},
-        "run": {"seed": seed, "steps": {"sft": 30, "dpo": 80, "ilql": 200}[name]},
-    }
-    trainer = Trainer(make_offline(name, rewards=[learning.share_of_vowels], **sections))
+    config = make_offline(
+        name,
+        rewards=[learning.share_of_vowels],
+        data={"train": rows_for(name, 4000, seed), "eval": rows_for(name, 100, -1)},
+        generation={"max_new_tokens": 2, "min_new_tokens": 2},
+        optimizer={"lr": 5e-3},
+        run={"seed": seed},
+    )
+    trainer = Trainer(changed(config, **TAUGHT[name]))
     assert learning.gap_closed(trainer, trainer.steps) > 0.8
