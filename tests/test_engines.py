@@ -91,6 +91,13 @@ def test_every_option_works_on_the_engine(saved_model, engine):
     configs = {
         "lean": job("nlpo", saved_model("llama"), "lora", memory=lean, rewards=[judge]),
         "lean-t5": job("nlpo", saved_model("t5"), memory=lean, rewards=[judge]),
+        "dapo": job(
+            "grpo",
+            saved_model("llama"),
+            method={"resample_rounds": 2},
+            memory={"checkpointing": True, "share_prompts": True},
+            rewards=[lambda completions: [float("e" in text) for text in completions]],
+        ),
         "critic": job("ppo", saved_model("bart"), "lora", method={"critic": "separate"}),
         "beams": job("sft", saved_model("gemma2"), evaluation=beams, model={"random_init": True}),
         "object": job(
@@ -98,7 +105,8 @@ def test_every_option_works_on_the_engine(saved_model, engine):
         ),
         "groups": job("reward", saved_model("bart"), data={"train": uneven_ends, "cache": False}),
         "wide": job("sft", saved_model("gpt2", vocab_size=8192)),  # its head has its own kernel
-        "encoder": job("reward", saved_model("bert"), "lora"),
+        # Its two sides' states nearly cancel, and a faster head would magnify their rounding.
+        "encoder": job("reward", saved_model("bert"), "lora", optimizer={"value_head_lr_scale": 2}),
     }
     assert_as_alone([engine], configs)
 
