@@ -1,5 +1,6 @@
 """Rows and encoders without a training run."""
 
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import torch
@@ -19,8 +20,9 @@ def rows_of(items, purpose="prompts"):
 def loaded_scorer(configs, items, batch_tokens):
     plan = SimpleNamespace(micro_batch_tokens=batch_tokens, offload=(), is_sharded=False)
     scorer = Scorer(configs, [rows_of(items)], torch.device("cpu"))
+    budget = SimpleNamespace(plan=plan, attempt=lambda _, work: work(), unsplittable=nullcontext)
     for user in scorer.model_users:
-        user.load(SimpleNamespace(plan=plan, attempt=lambda _kind, work: work()), "fp32")
+        user.load(budget, "fp32")
     return scorer
 
 

@@ -50,7 +50,7 @@ def test_only_what_is_frozen_is_stored_rounded(make_trainer, family, way):
             assert weight.dtype == (torch.float32 if is_fp32 else torch.bfloat16)
 
     rollouts = trainer.generate()
-    outputs = rescored(trainer, rollouts.sequences, entropy=True)
+    outputs = rescored(trainer, rollouts.sequences, entropy=True, unrestricted=True)
     assert {part.dtype for part in (rollouts.logprobs, *outputs)} == {torch.float32}
     # The reference is stored rounded, and still gives the policy's very numbers.
     unrestricted = type(rollouts.sequences)(*list(vars(rollouts.sequences).values())[:3])
@@ -110,7 +110,8 @@ def test_logits_are_not_rounded(dtype, monkeypatch):
         found = layer(rows)
     expected = rows.float() @ layer.weight.float().T + layer.bias.float()
     assert_close(found, expected, atol=1e-4, rtol=0)
-    upstream, inputs = torch.randn(2, 3, 41), [rows, *layer.parameters()]
+    # Whole numbers, so that the order of a sum cannot show.
+    upstream, inputs = torch.randint(-3, 4, (2, 3, 41)).float(), [rows, *layer.parameters()]
     assert_close(*(torch.autograd.grad(logits, inputs, upstream) for logits in (found, expected)))
 
 

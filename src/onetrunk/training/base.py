@@ -168,7 +168,8 @@ class Training(ABC):
 
     def _count_step(self, updates: float, skipped: float) -> None:
         self.step += 1
-        self.non_finite_steps = self.non_finite_steps + 1 if skipped and not updates else 0
+        # A step that had nothing to learn from says nothing of the weights.
+        self.non_finite_steps = 0 if updates else self.non_finite_steps + bool(skipped)
         if skipped:
             logger.warning(
                 f"Step {self.step}: skipped {skipped} of {updates + skipped} updates, whose "

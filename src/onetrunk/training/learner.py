@@ -75,6 +75,8 @@ class Learner:
             for name, value in logged.items():
                 history[name].append(value)
         self._check_gap(metrics.setdefault("sampler_gap", 0.0))
+        if not (updates or skipped or math.isfinite(experience.kl)):
+            skipped = 1  # a broken model may sample nothing that is chosen to learn from
         if skipped and not updates:
             self._method.load_state_dict(before)  # such a step must not move the KL coefficient
         means = {name: fmean(values) for name, values in history.items()}
