@@ -152,7 +152,7 @@ def test_each_line_of_text_is_a_row():
         ("a.csv", "prompt,prompt\na,b", "line 1: the column 'prompt' appears twice"),
         ("a.csv", "prompt,id\na,1\nprompt,id\nb,2", "line 3: the header appears again"),
         ("a.csv", "Promt;ID\na;1", "line 2: no column 'prompt'.* are: Promt, ID. Did you mean"),
-        ("a.txt.gz", gzip.compress(b"a")[:-4], "not a whole gzip file"),
+        ("a.txt.gz", gzip.compress(b"a", mtime=0)[:-4], "not a whole gzip file"),
         ("a.parquet", "prompt", "cannot load 'a.parquet' as Parquet"),
         ("a.xlsx", "PK", "cannot tell the format of a.xlsx"),
     ],
