@@ -1,0 +1,1 @@
+"""Copying a run's metrics to TensorBoard, Weights & Biases and MLflow."""
