@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from onetrunk import recipes
+from onetrunk.config.converting import own_sections
 from onetrunk.config.mistakes import explain
 from onetrunk.config.overrides import apply_overrides
 from onetrunk.config.paths import anchor_paths
@@ -15,6 +16,7 @@ from onetrunk.config.schema import Config
 from onetrunk.config.writing import refuse_placeholders
 from onetrunk.config.yaml_text import read_sections
 from onetrunk.errors import UsageError
+from onetrunk.migration.conversion import settle_marks
 from onetrunk.rows.config import is_dataset
 from onetrunk.rows.limits import CONFIG
 from onetrunk.section import Section
@@ -29,7 +31,7 @@ def load_config(source: ConfigLike, overrides: Sequence[str] = ()) -> Config:
     if isinstance(source, Config | Mapping):
         return load_sections(Config, source, overrides)
     path = _find(os.fspath(source))
-    raw = read_sections(path)
+    raw = own_sections(os.fspath(source), read_sections(path))
     anchor_paths(raw, path.parent)
     return load_sections(Config, raw, overrides)
 
@@ -42,6 +44,7 @@ def load_sections(schema: type[Schema], sections: Any, overrides: Sequence[str])
         raw = _Copier().copied(raw)  # the limits are on the whole
     anchor_paths(raw, Path.cwd())
     refuse_placeholders(raw)
+    settle_marks(raw)
     try:
         return schema.model_validate(raw)
     except ValidationError as error:

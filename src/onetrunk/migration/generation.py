@@ -8,7 +8,7 @@ from onetrunk.migration.keys import Keys
 SIDES = {"left": "start", "right": "end"}  # of truncation
 
 _GREEDY = {"temperature": 0, "top_k": None, "top_p": None}
-_OFF = {"min_new_tokens": 0, "top_k": None, "top_p": None, "stop_ids": []}
+_OFF: dict[str, Any] = {"min_new_tokens": 0, "top_k": None, "top_p": None, "stop_ids": []}
 _NEUTRAL = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "num_return_sequences": 1}
 
 

@@ -1,0 +1,181 @@
+"""The rows of RL4LMs' data pools, made of those of the hub's sets.
+
+All but `repeated` are for `data.prepare`. They leave alone a row that has a `prompt`, or that lacks
+the set's own column, so that a user's rows can take the place of the set.
+"""
+
+import json
+from collections.abc import Callable, Mapping
+from functools import wraps
+from hashlib import sha256
+from itertools import accumulate
+from typing import Any, TypeVar, cast
+
+from onetrunk.errors import UsageError
+from onetrunk.rows.columns import as_text, as_texts
+from onetrunk.rows.record import Row
+
+_Prepare = TypeVar("_Prepare", bound=Callable[..., Any])
+
+_END_OF_TURN = "<EOU>"
+
+
+def _for_rows_with(column: str) -> Callable[[_Prepare], _Prepare]:
+    def decorate(prepare: _Prepare) -> _Prepare:
+        @wraps(prepare)
+        def guarded(row: Any, **args: Any) -> Any:
+            is_raw = isinstance(row, Mapping) and column in row and "prompt" not in row
+            return prepare(row, **args) if is_raw else row
+
+        return cast(_Prepare, guarded)
+
+    return decorate
+
+
+def repeated(prompt: str, count: int) -> dict[str, list[Row]]:
+    """A loader."""
+    return {split: [{"prompt": prompt}] * count for split in ("train", "validation")}
+
+
+@_for_rows_with("text")
+def review(row: Row, words: int | None = None) -> Row:
+    """Half of the words are the prompt. The completion is the rest, or so many `words` of it."""
+    text = as_text("text", row["text"])
+    parts = text.strip().split(" ")
+    half = max(len(parts) // 2, 1)
+    others = {name: value for name, value in row.items() if name != "text"}
+    completion = "".join(f" {word}" for word in parts[half:][:words])
+    return {"completion": completion, "references": [text], **others} | {
+        "prompt": " ".join(parts[:half])
+    }
+
+
+@_for_rows_with("text")
+def positive_review(row: Row, share: float = 1.0, words: int | None = None) -> Row | None:
+    """The reference is the second half. A review's hash decides whether it is in the `share`."""
+    label = str(row.get("label", 1)).strip()
+    if label not in ("0", "1"):
+        raise UsageError(f"'label' should be 1 for a positive review or else 0; found {label!r}.")
+    text = as_text("text", row["text"])
+    place = int.from_bytes(sha256(text.encode(errors="replace")).digest()[:4], "big") / 2**32
+    if label == "0" or place >= share:
+        return None
+    rest = review(row)["completion"].strip()
+    return review(row, words=words) | {"references": [rest], "reference": text}
+
+
+@_for_rows_with("article")
+def article(row: Row, words: int) -> Row:
+    return {**row, "article": " ".join(as_text("article", row["article"]).split()[:words])}
+
+
+@_for_rows_with("concepts")
+def concepts(row: Row, separator: str = " ") -> Row:
+    words = as_texts("concepts", _listed(row, "concepts"))
+    made = {**row, "concepts": words, "prompt": separator.join(words)}
+    return made | ({"completion": row["target"]} if "target" in row else {})
+
+
+@_for_rows_with("dialog")
+def turns(row: Row, context: int) -> list[Row]:
+    """A row for each turn that follows `context` others."""
+    said = as_texts("dialog", _listed(row, "dialog"))
+    names = {"emotion": "emotion", "act": "intent"}
+    labels = {ours: _listed(row, theirs) for theirs, ours in names.items() if theirs in row}
+    if any(len(values) != len(said) for values in labels.values()):
+        raise UsageError("'act' and 'emotion' should have an entry for each turn of 'dialog'.")
+    return [
+        {
+            "prompt": _END_OF_TURN.join(said[at - context : at]),
+            "completion": said[at] + _END_OF_TURN,
+            **{name: [values[at]] for name, values in labels.items()},
+        }
+        for at in range(context, len(said))
+    ]
+
+
+@_for_rows_with("question")
+def question(row: Row) -> Row:
+    """UnifiedQA's form: lower case, and a backslash and an n before the story's summary."""
+    summary = row["document"]["summary"]["text"]
+    return {
+        "prompt": f"{row['question']['text']} \\n {' '.join(summary.split())}".lower(),
+        "references": [text.strip().lower() for text in _field(row["answers"], "text")],
+    }
+
+
+@_for_rows_with("table")
+def table(row: Row, whole: bool = False) -> Row:
+    """ToTTo's markup for the highlighted cells or the `whole` table: bare, and then with titles."""
+    cells = _listed(row, "table")
+    marked = [(line, place) for line, place in _listed(row, "highlighted_cells")]
+    if not all(line < len(cells) and place < len(cells[line]) for line, place in marked):
+        raise UsageError("'highlighted_cells' names a cell that 'table' does not have.")
+    if whole:
+        parts = [_table_row(cells, line, marked) for line in range(len(cells))]
+    else:
+        parts = [_cell(cells, line, place, "cell") for line, place in marked]
+    markup = _tagged("table", *parts)
+    titles = [
+        _tagged(f"{part}_title", title)
+        for part in ("page", "section")
+        if (title := row.get(f"table_{part}_title"))
+    ]
+    return {
+        "prompt": markup + " ".join([*titles, markup]),
+        "references": _field(row["sentence_annotations"], "final_sentence"),
+        "raw_table": row,
+    }
+
+
+def _table_row(cells: list[list[Row]], line: int, marked: list[tuple[int, int]]) -> str:
+    tags = [
+        "highlighted_cell" if (line, at) in marked else "cell" for at in range(len(cells[line]))
+    ]
+    return _tagged("row", *(_cell(cells, line, at, tag) for at, tag in enumerate(tags)))
+
+
+def _cell(cells: list[list[Row]], line: int, place: int, tag: str) -> str:
+    """With the headers above it and those to its left."""
+    columns = _spans(cells[line])[place]
+    above = [
+        cell
+        for earlier in cells[:line]
+        for cell, span in zip(earlier, _spans(earlier), strict=True)
+        if span.start < columns.stop and columns.start < span.stop
+    ]
+    headers = [
+        _tagged(kind, cell["value"])
+        for kind, found in (("col_header", above), ("row_header", cells[line][:place]))
+        for cell in found
+        if cell["is_header"]
+    ]
+    return _tagged(tag, cells[line][place]["value"], *headers)
+
+
+def _spans(cells: list[Row]) -> list[range]:
+    edges = list(accumulate((cell["column_span"] for cell in cells), initial=0))
+    return list(map(range, edges, edges[1:]))
+
+
+def _tagged(tag: str, *parts: str) -> str:
+    return " ".join([f"<{tag}>", *parts, f"</{tag}>"])
+
+
+def _field(records: Any, name: str) -> list[str]:
+    """`datasets` stores some lists of records as a record of lists."""
+    return records[name] if isinstance(records, Mapping) else [one[name] for one in records]
+
+
+def _listed(row: Row, column: str) -> list[Any]:
+    """A CSV cell holds a list as JSON."""
+    value = row[column]
+    try:
+        value = json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, list | tuple):
+        raise UsageError(
+            f'{column!r} should be a list, as in ["a", "b"]; found {row[column]!r:.60}.'
+        )
+    return list(value)

@@ -1,0 +1,128 @@
+"""RL4LMs' data pools as hub sets. Rows with the standard columns can stand in for each."""
+
+from typing import Any
+
+from onetrunk.migration.conversion import given, marked
+from onetrunk.migration.keys import Keys
+from onetrunk.migration.rl4lms_measures import id_of, own_class
+
+_FUNCTIONS = "onetrunk.compat.pools"
+# The hub's own export of a set whose main branch holds a script, which `datasets` no longer runs.
+_EXPORT = "refs/convert/parquet"
+_ENGLISH_TO_GERMAN = {
+    "iwslt2017en_de": {"name": "IWSLT/iwslt2017", "config": "iwslt2017-de-en", "revision": _EXPORT},
+    "wmt14_processed_en_de": {"name": "stas/wmt14-en-de-pre-processed", "revision": _EXPORT},
+    "wmt16newsonly": {"name": "Helsinki-NLP/news_commentary", "config": "de-en"},
+}
+
+
+def pool_sections(pool: Keys, new_tokens: int | None) -> dict[str, dict[str, Any]]:
+    """`new_tokens` is the length of a rollout, if the method samples."""
+    name, args = id_of(pool), pool.section("args")
+    if name == "cnn_daily_mail":
+        return _articles(args)
+    if name in ("imdb", "imdb_seq2seq"):
+        data = _reviews(pool, args, new_tokens)
+    elif name in (*_ENGLISH_TO_GERMAN, "wmt16"):
+        data = _translations(name, args)
+    else:
+        data = _other(name, pool, args)
+    return {"data": data, "evaluation": {}}
+
+
+def _other(name: str, pool: Keys, args: Keys) -> dict[str, Any]:
+    match name:
+        case "commongen":
+            separator = args.text("concept_separator_token", " ")
+            ends = args.text("prefix", "summarize: "), args.text("concept_end_token", " ")
+            return given(
+                train={"name": "allenai/common_gen"},
+                prepare=_call("concepts", separator=separator),
+                template=_template(*ends),
+            )
+        case "totto":
+            is_whole = args.choice(
+                "representation", {"subtable": False, "fulltable": True}, "subtable"
+            )
+            return {
+                "train": {"name": "google-research-datasets/totto", "revision": _EXPORT},
+                "prepare": _call("table", whole=is_whole),
+            }
+        case "narrative_qa":
+            pool.note("id", "narrative_qa's prompts are made from the hub's set, not UnifiedQA's")
+            return {"train": {"name": "deepmind/narrativeqa"}, "prepare": _call("question")}
+        case "daily_dialog":
+            args.require("context_size")
+            return {
+                "train": {"name": "li2017dailydialog/daily_dialog", "revision": _EXPORT},
+                "prepare": _call("turns", context=args.count("context_size", None)),
+                "template": "{prompt} <EOU>",
+            }
+        case "dummy_pool":
+            args.require("prompt")
+            prompt, count = args.text("prompt", ""), args.count("n_samples", 100)
+            return {"train": _call("repeated", prompt=prompt, count=count)}
+    if ":" in name:
+        return {"train": own_class(pool, "pool"), "eval": own_class(pool, "pool")}
+    pool.note("id", f"onetrunk has no data pool {name}, so a place is marked for your own rows")
+    args.lose_the_rest(f"it belongs to {name}")
+    return {"train": marked(f"the rows of the pool {name}, with a prompt and its references")}
+
+
+def _articles(args: Keys) -> dict[str, dict[str, Any]]:
+    most, words = args.count("max_size", None), args.count("truncate_article", None)
+    if words:
+        args.note("truncate_article", "words are split at white space, not by nltk")
+    data = given(
+        train=given(name="abisee/cnn_dailymail", config="3.0.0", split=most and f"train[:{most}]"),
+        prepare=words and _call("article", words=words),
+        columns=_columns("article", "highlights"),
+        template=_affixes(args),
+    )
+    return {"data": data, "evaluation": given(max_rows=most)}
+
+
+def _reviews(pool: Keys, args: Keys, new_tokens: int | None) -> dict[str, Any]:
+    args.lost("seed", "held-out rows are chosen by their hash")
+    held_out = "at most 256 reviews are held out, not a fifth (see data.held_out)"
+    # In RL only perplexity reads the completion, and a whole review can exceed the context.
+    prepare = _call("review", words=new_tokens)
+    if id_of(pool) == "imdb_seq2seq":
+        share = args.number("positive_ratio", 1.0)
+        prepare = _call("positive_review", share=share, words=new_tokens)
+        held_out += ", and they too are positive"
+    pool.note("id", held_out)
+    return {"train": {"name": "stanfordnlp/imdb"}, "prepare": prepare}
+
+
+def _translations(name: str, args: Keys) -> dict[str, Any]:
+    source, target, train = "en", "de", _ENGLISH_TO_GERMAN.get(name)
+    if train is None:
+        args.require("wmt_id", "source_language", "target_language")
+        source, target = args.text("source_language", ""), args.text("target_language", "")
+        pair = sorted([source, target], key=lambda language: (language == "en", language == "de"))
+        wmt_id = args.text("wmt_id", "")
+        train = {"name": wmt_id if "/" in wmt_id else f"wmt/{wmt_id}", "config": "-".join(pair)}
+    return given(
+        train=dict(train),
+        eval={"name": "wmt/wmt16", "config": "de-en"} if name == "wmt16newsonly" else None,
+        columns=_columns(f"translation.{source}", f"translation.{target}"),
+        template=_affixes(args),
+    )
+
+
+def _call(function: str, **args: Any) -> dict[str, Any]:
+    return given(function=f"{_FUNCTIONS}:{function}", args=given(**args))
+
+
+def _columns(prompt: str, completion: str) -> dict[str, list[str]]:
+    return {"prompt": [prompt, "prompt"], "completion": [completion, "completion"]}
+
+
+def _affixes(args: Keys) -> str | None:
+    return _template(args.text("prompt_prefix", ""), args.text("prompt_suffix", ""))
+
+
+def _template(*ends: str) -> str | None:
+    literals = [end.replace("{", "{{").replace("}", "}}") for end in ends]
+    return "{prompt}".join(literals) if any(ends) else None
