@@ -18,7 +18,7 @@ from onetrunk.errors import UsageError
 
 logger = logging.getLogger(__name__)
 
-_WAIVER = "ONETRUNK_ALLOW_UNSUPPORTED"
+WAIVER = "ONETRUNK_ALLOW_UNSUPPORTED"
 _PROJECT_FILE = Path(__file__).parents[2] / "pyproject.toml"
 # Full MLflow pins its own mlflow-skinny, so where it is installed it is the one to upgrade.
 _SUPERSETS = {"mlflow-skinny": "mlflow"}
@@ -83,8 +83,8 @@ def _require(key: str, needed: list[Library], can_waive: bool) -> None:
     message = f"{key} needs {'; and '.join(map(str, wrong))}. Run: {remedy(wrong)}"
     if not can_waive:
         raise UsageError(message)
-    if os.environ.get(_WAIVER) != "1":
-        raise UsageError(f"{message}\nTo try it as it is, set {_WAIVER}=1.")
+    if os.environ.get(WAIVER) != "1":
+        raise UsageError(f"{message}\nTo try it as it is, set {WAIVER}=1.")
     logger.warning(message)
 
 

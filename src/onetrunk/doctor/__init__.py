@@ -1,0 +1,1 @@
+"""`onetrunk doctor`. Only its child processes import torch, which may be what is broken."""
