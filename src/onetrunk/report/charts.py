@@ -12,6 +12,7 @@ from onetrunk.report.numbers import Axis, figure, linear_axis, log_axis, step_ax
 from onetrunk.report.reading import LoggedRun
 
 Kind = Literal["training", "held-out", "measured", "planned"]
+Scale = Literal["linear", "from zero", "log if wide"]
 Place = tuple[int, int]
 Hint = tuple[int, int, str, str, str]  # a place, its steps, its value and a remark
 
@@ -46,7 +47,7 @@ class Chart(NamedTuple):
     traces: list[Trace]
 
 
-def by_step(name: str, title: str, note: str, series: list[Series], *, may_be_log: bool) -> Chart:
+def by_step(name: str, title: str, note: str, series: list[Series], scale: Scale) -> Chart:
     notes = [note]
     if broken := sum(int(np.isnan(own.curve.values).sum()) for own in series):
         notes.append(f"{broken:,} not finite")
@@ -54,7 +55,8 @@ def by_step(name: str, title: str, note: str, series: list[Series], *, may_be_lo
     if not len(values):
         return Chart(name, title, notes, "step", [], [], [])
     low, high = float(values.min()), float(values.max())
-    is_log = may_be_log and low > 0 and high / _WIDE_RATIO > low
+    is_log = scale == "log if wide" and low > 0 and high / _WIDE_RATIO > low
+    low = min(low, 0) if scale == "from zero" else low
     x = step_axis(max(own.run.step for own in series))
     y = log_axis(low, high) if is_log else linear_axis(low, high)
     traces = [_trace(own, x, y) for own in series]

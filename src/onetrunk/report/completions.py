@@ -79,7 +79,7 @@ def _training_pairs(log: SampleLog, step: int) -> list[_Pair]:
     first = {_prompt_key(sample): sample for sample in reversed(early)}
     last = {_prompt_key(sample): sample for sample in late}
     both = [key for key in first if key in last]
-    both.sort(key=lambda key: first[key]["step"] - last[key]["step"])
+    both.sort(key=lambda key: (first[key]["step"] - last[key]["step"], first[key]["step"]))
     if both:
         return [_Pair((key, 0), first[key], last[key]) for key in both[:_MOST_PROMPTS]]
     opening = _keyed([sample for sample in early if sample["step"] == early[0]["step"]])

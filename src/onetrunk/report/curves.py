@@ -2,19 +2,21 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from pydantic_core import from_json
+from xxhash import xxh3_128
 
 HELD_OUT = "eval/"
 
 _INITIAL = "eval/initial/"
-_LINES_AT_ONCE = 2048
+_LINES_AT_ONCE = 512
+_BYTES_AT_ONCE = 2**20
 _MOST_POINTS = 200
 _LARGEST = 1e300  # so that sums and differences stay finite
 
@@ -54,22 +56,50 @@ class Curve(NamedTuple):
         return [Point(*row) for row in zip(*(c.tolist() for c in columns), strict=True)]
 
 
-def read_curves(path: Path) -> dict[str, Curve]:
+class CurveReader:
+    """A training reports again and again, so what the last log began with is not parsed anew."""
+
+    def __init__(self) -> None:
+        self._known: tuple[int, bytes, dict[str, Curve]] = (0, b"", {})  # size, digest, curves
+
+    def __call__(self, path: Path) -> dict[str, Curve]:
+        with suppress(FileNotFoundError), path.open("rb") as file:
+            return self._read(file)
+        return {}
+
+    def _read(self, file: BinaryIO) -> dict[str, Curve]:
+        (size, digest, curves), hasher = self._known, xxh3_128()
+        for start in range(0, size, _BYTES_AT_ONCE):
+            hasher.update(file.read(min(_BYTES_AT_ONCE, size - start)))
+        if hasher.digest() != digest:  # another run's log, or one that a resume cut short
+            size, curves, hasher = file.seek(0), {}, xxh3_128()
+        pieces = defaultdict(list, {name: [curve] for name, curve in curves.items()})
+        whole = takewhile(lambda line: line.endswith(b"\n"), file)  # the last may be half written
+        while lines := list(islice(whole, _LINES_AT_ONCE)):
+            hasher.update(text := b"".join(lines))
+            size += len(text)
+            for name, piece in _pieces(lines):
+                pieces[name].append(piece)
+        curves = {name: _joined(own) for name, own in pieces.items()}
+        self._known = (size, hasher.digest(), curves)
+        return curves
+
+
+read_curves = CurveReader()
+
+
+def _pieces(lines: list[bytes]) -> Iterator[tuple[str, Curve]]:
     """Figures from before training join their `eval/` curves, at step 0."""
-    pieces: defaultdict[str, list[Curve]] = defaultdict(list)
-    with suppress(FileNotFoundError), path.open("rb") as file:
-        while lines := list(islice(file, _LINES_AT_ONCE)):
-            for names, rows in _by_names(lines).items():
-                columns = dict(zip(names, zip(*rows, strict=True), strict=True))
-                steps = np.array(columns.pop("step"))
-                for name, column in columns.items():
-                    if (values := _numbers(column)) is None:
-                        continue
-                    if name.startswith(_INITIAL):
-                        pieces[name.replace(_INITIAL, HELD_OUT, 1)].append(Curve(0 * steps, values))
-                    else:
-                        pieces[name].append(Curve(steps, values))
-    return {name: _joined(own) for name, own in pieces.items()}
+    for names, rows in _by_names(lines).items():
+        columns = dict(zip(names, zip(*rows, strict=True), strict=True))
+        steps = np.array(columns.pop("step"))
+        for name, column in columns.items():
+            if (values := _numbers(column)) is None:
+                continue
+            if name.startswith(_INITIAL):
+                yield name.replace(_INITIAL, HELD_OUT, 1), Curve(0 * steps, values)
+            else:
+                yield name, Curve(steps, values)
 
 
 def _by_names(lines: Iterable[bytes]) -> dict[tuple[str, ...], list[Iterable[Any]]]:
@@ -79,7 +109,7 @@ def _by_names(lines: Iterable[bytes]) -> dict[tuple[str, ...], list[Iterable[Any
         try:
             record = from_json(line)  # several times as fast as `json`
         except ValueError:
-            continue  # it is still being written
+            continue
         if isinstance(record, dict) and isinstance(record.get("step"), int):
             tables[tuple(record)].append(record.values())
     return tables

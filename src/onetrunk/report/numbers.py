@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 _MARGIN = 0.06  # of an axis, beyond the data at each end
-_STRIDES = (1, 2, 5, 10)
+_MOST_INTERVALS = 6.5
 
 
 def figure(value: float | None) -> str:
@@ -67,9 +67,9 @@ def log_axis(low: float, high: float) -> Axis:
 
 
 def _stride(span: float) -> float:
-    """The smallest round distance that makes at most five and a half intervals."""
-    unit = 10.0 ** math.floor(math.log10(span / 5.5))
-    return next(unit * times for times in _STRIDES if span <= 5.5001 * unit * times)
+    """The smallest round distance that makes at most `_MOST_INTERVALS`."""
+    unit = 10.0 ** math.floor(math.log10(span / _MOST_INTERVALS))
+    return unit * next((times for times in (1, 2, 5) if span <= _MOST_INTERVALS * unit * times), 10)
 
 
 def _ticks(low: float, high: float, stride: float) -> dict[float, str]:

@@ -1,6 +1,6 @@
 """Which charts the page has, and where each goes."""
 
-from onetrunk.report.charts import Chart, Kind, Series, against, by_step
+from onetrunk.report.charts import Chart, Kind, Scale, Series, against, by_step
 from onetrunk.report.curves import HELD_OUT, Curve
 from onetrunk.report.reading import LoggedRun
 
@@ -34,8 +34,8 @@ def charts_by_section(runs: list[LoggedRun]) -> dict[str, list[Chart]]:
             continue
         section, title, note = _KNOWN.get(name) or _placed(name, name in trained)
         series = _series(runs, {"training": name, "held-out": HELD_OUT + name})
-        chart = by_step(name, title, note, series, may_be_log=name.endswith(_MAY_EXPLODE))
-        sections.setdefault(section, []).append(chart)
+        scale: Scale = "log if wide" if name.endswith(_MAY_EXPLODE) else "linear"
+        sections.setdefault(section, []).append(by_step(name, title, note, series, scale))
     if trade := _reward_against_kl(runs):
         sections["reward"].insert(2, trade)
     if memory := _memory(runs):
@@ -74,4 +74,4 @@ def _memory(runs: list[LoggedRun]) -> Chart | None:
         own._replace(curve=Curve(own.curve.steps, own.curve.values / 2**30))
         for own in _series(runs, {"measured": MEASURED, "planned": PLANNED})
     ]
-    return by_step("memory", "Peak memory", "GiB", series, may_be_log=False) if series else None
+    return by_step("memory", "Peak memory", "GiB", series, "from zero") if series else None

@@ -18,10 +18,11 @@ _HEADLINES = {
     "loss": "Loss",
 }
 _MOST_HEADLINES = 3
+_ROUNDING = 1e-5  # a model's KL from itself comes out this far from 0
 
 
 class Shift(NamedTuple):
-    """A figure's first value, if it has more than one, and its last."""
+    """A figure's first value, if it has more than one, and its last. Either may be NaN."""
 
     first: float | None
     last: float
@@ -95,7 +96,10 @@ def _shift(run: LoggedRun, name: str) -> Shift | None:
     steps, values = run.curves[name]
     if len(steps) == 1:
         return Shift(None, float(values[0]), f"step {steps[0]:,}")
-    return Shift(float(values[0]), float(values[-1]), f"step {steps[0]:,} to {steps[-1]:,}")
+    first, last = float(values[0]), float(values[-1])
+    if name.removeprefix(HELD_OUT) == "kl" and abs(first) < _ROUNDING:
+        first = 0
+    return Shift(first, last, f"step {steps[0]:,} to {steps[-1]:,}")
 
 
 def _headlines(run: LoggedRun) -> dict[str, Shift]:
@@ -125,5 +129,7 @@ def _phases(run: LoggedRun) -> dict[str, float]:
 
 
 def _highest(run: LoggedRun, name: str) -> float | None:
-    values = run.curves[name].finite if name in run.curves else ()
-    return (float(max(values)) or None) if len(values) else None
+    if name not in run.curves:
+        return None
+    values = run.curves[name].finite
+    return (float(values.max()) or None) if len(values) else None

@@ -1,5 +1,6 @@
 """Putting the page together, and on the disk."""
 
+import os
 import re
 from base64 import b64encode
 from collections.abc import Sequence
@@ -13,12 +14,11 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from onetrunk.durable import write_text
 from onetrunk.errors import UsageError
+from onetrunk.layout import REPORT
 from onetrunk.report import numbers, tables
 from onetrunk.report.completions import completions
 from onetrunk.report.reading import LoggedRun, read_runs, run_folders
 from onetrunk.report.sections import charts_by_section
-
-REPORT = "report.html"
 
 _MARK = '<meta name="generator" content="onetrunk report">'
 _MARK_WITHIN = 256  # bytes from the start
@@ -34,13 +34,7 @@ def write_report(runs: Sequence[str | Path], destination: Path | None = None) ->
     folders = run_folders(runs)
     if destination is None:
         destination = folders[0] / REPORT if len(folders) == 1 else Path(REPORT)
-    if destination.is_dir():
-        raise UsageError(f"{destination} is a folder. Name a file, such as {destination / REPORT}.")
-    if (destination.exists() or destination.is_symlink()) and not is_report(destination):
-        raise UsageError(
-            f"{destination} exists, and is not a report of onetrunk's. Move it, or name another "
-            "file with `onetrunk report --output`."
-        )
+    _require_free(destination)
     try:
         page = _page(read_runs(folders))
     except OSError as error:
@@ -57,6 +51,19 @@ def is_report(path: Path) -> bool:
             return _MARK.encode() in file.read(_MARK_WITHIN)
     except OSError:
         return False
+
+
+def _require_free(path: Path) -> None:
+    remedy = "name another file with `onetrunk report --output`"
+    home = next(
+        folder for folder in (path.parent, *path.absolute().parents) if os.path.lexists(folder)
+    )
+    if not (os.access(home, os.W_OK | os.X_OK) and home.is_dir()):
+        raise UsageError(f"Cannot write in {home}. Make it a writable folder, or {remedy}.")
+    if path.is_dir():
+        raise UsageError(f"{path} is a folder. Name a file, such as {path / REPORT}.")
+    if os.path.lexists(path) and not is_report(path):
+        raise UsageError(f"{path} exists, and is not a report of onetrunk's. Move it, or {remedy}.")
 
 
 def _page(runs: list[LoggedRun]) -> str:
