@@ -23,6 +23,7 @@ _CONVERTERS = {"RL4LMs": rl4lms.converted, "trlX": trlx.converted}
 # Other files that lie beside those libraries' configs, by a key that only they have.
 _NEIGHBOURS = {
     "exp_manager": "a NeMo config. NeMo trainers are not supported",
+    "restore_from_path": "a NeMo config. NeMo trainers are not supported",
     "tune_config": "a trlX sweep, which is not supported. Convert the config that it varies",
     "compute_environment": "for Accelerate. Pass it to accelerate launch --config_file",
     "zero_optimization": "for DeepSpeed. Name it in distributed.deepspeed_config",

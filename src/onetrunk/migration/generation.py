@@ -21,7 +21,14 @@ def decoding(
     for name, neutral in _NEUTRAL.items():
         if kwargs.peek(name) == neutral:
             kwargs.needless(name, f"{neutral} changes nothing")
-    return given(**_lengths(kwargs, new_tokens), **_choice(kwargs, samples, top_k), **_ends(kwargs))
+    settings = _lengths(kwargs, new_tokens) | _choice(kwargs, samples, top_k)
+    ids = kwargs.value("eos_token_id", [])
+    if ids == -1:  # a way to ask for the full length
+        settings["min_new_tokens"] = settings["max_new_tokens"]
+        kwargs.note("eos_token_id", "became min_new_tokens, so EOS is banned and not passed over")
+    else:
+        settings["stop_ids"] = list(ids) if isinstance(ids, list | tuple) else [ids]
+    return given(**settings)
 
 
 def _lengths(kwargs: Keys, default: int) -> dict[str, Any]:
@@ -60,14 +67,6 @@ def _choice(kwargs: Keys, samples: bool, top_k: int) -> dict[str, Any]:
         return {"temperature": 0}
     penalty = kwargs.number("length_penalty", None)
     return {"temperature": 0, "beams": beams, "length_penalty": penalty}
-
-
-def _ends(kwargs: Keys) -> dict[str, Any]:
-    ids = kwargs.value("eos_token_id", [])
-    if ids == -1:
-        kwargs.note("eos_token_id", "left out. To pass over EOS, set generation.min_new_tokens")
-        return {}
-    return {"stop_ids": list(ids) if isinstance(ids, list | tuple) else [ids]}
 
 
 def for_rollouts(kwargs: Keys, settings: dict[str, Any]) -> dict[str, Any]:

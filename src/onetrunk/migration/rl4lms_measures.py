@@ -102,7 +102,11 @@ def _metrics(entry: Keys, args: Keys) -> list[Entry]:
         entry.note("id", "diversity became distinct1 to distinct3, without its other figures")
         return [{"metric": f"distinct{n}"} for n in (1, 2, 3)]
     if name == "causal_perplexity":
-        entry.note("id", "causal_perplexity is of each completion, given its prompt")
+        entry.note(
+            "id",
+            "causal_perplexity is of each row's completion, given its prompt. Remove the metric "
+            "if your rows have only prompts",
+        )
         args.lose_the_rest("perplexity reads each row on its own, with the policy's tokenizer")
         return [{"metric": "perplexity"}]
     if found := _shared(name, entry, "id", args):

@@ -29,7 +29,7 @@ def supervised_sections(keys: Keys) -> dict[str, Any]:
     for name in ("fsdp", "deepspeed"):
         args.lost(name, "the distributed section chooses an engine")
     for name in ("reward_fn", "env"):
-        keys.needless(name, "supervised training does not read it")
+        keys.section(name).lose_the_rest("supervised training does not read it")
     batch_size = args.count("per_device_train_batch_size", 8)
     batch_size *= args.count("gradient_accumulation_steps", 1)
     precisions = [name for name in ("bf16", "fp16") if args.switch(name, False)]

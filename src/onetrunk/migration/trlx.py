@@ -99,7 +99,7 @@ def _decoding(kwargs: Keys, name: str, new_tokens: int = 20) -> dict[str, Any]:
         settings = generation.decoding(kwargs, new_tokens=32, samples=True, top_k=20)
         return settings | {"guidance": kwargs.number("beta", 1.0)}
     settings = generation.decoding(kwargs, new_tokens=new_tokens, samples=name == "ppo")
-    if "min_new_tokens" in settings and "min_new_tokens" not in kwargs:
+    if "min_new_tokens" in settings and "min_length" in kwargs and "min_new_tokens" not in kwargs:
         kwargs.note("min_length", "became min_new_tokens, which counts no prompt")
     return settings
 
