@@ -338,8 +338,8 @@ def test_an_encoder_with_missing_weights_is_refused(tmp_path):
 
 
 def test_bertscore_says_what_to_install(monkeypatch):
-    monkeypatch.setitem(sys.modules, "bert_score", None)
-    with refusal("rewards.0: bertscore needs a package. Run: pip install bert-score"):
+    monkeypatch.setattr("onetrunk.versions.installed_version", lambda _name: None)
+    with refusal("rewards.0: bertscore needs bert-score>=0.3.13, but it is not installed"):
         build("bertscore")
 
 

@@ -98,8 +98,8 @@ def test_a_taken_port_is_found_before_the_model_is_looked_at(capsys):
 
 
 def test_a_missing_extra_is_named(monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "uvicorn", None)
-    assert "pip install 'onetrunk[server]'" in refusal("judge --port 0", capsys)
+    monkeypatch.setattr("onetrunk.versions.installed_version", {"fastapi": "99"}.get)
+    assert 'Run: pip install "uvicorn>=' in refusal("judge --port 0", capsys)
 
 
 @pytest.mark.parametrize(

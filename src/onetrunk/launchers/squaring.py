@@ -8,12 +8,13 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from onetrunk.config.schema import Config
-from onetrunk.errors import UsageError, require_package
+from onetrunk.errors import UsageError
 from onetrunk.launchers.accelerate import add_accelerate, deepspeed_file_in
 from onetrunk.launchers.deepspeed_file import DeepSpeedFile
 from onetrunk.launchers.wishes import Wish, Wishes
 from onetrunk.runtime.config import EngineKind, Idle
 from onetrunk.runtime.setup import SHARDING, Setup, offload_obstacle
+from onetrunk.versions import require_extra
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ def squared(config: Config, processes: int) -> tuple[Config, Setup]:
                 source, "false", origins.get("model.precision", "model.precision"), precision
             )
     if merged.distributed.asks_for_deepspeed:
-        require_package("distributed.engine: deepspeed", "deepspeed")
+        require_extra("distributed.engine: deepspeed", "deepspeed")
     offloads = _offloads(merged, wishes)
     setup = Setup(_engines(merged, processes, offloads), offloads, wishes.deepspeed)
     for line in wishes.left_out:
@@ -59,7 +60,7 @@ def _wishes(config: Config, processes: int) -> Wishes:
         source = "Accelerate's deepspeed_config_file"
         raise _conflict(source, files[1], "distributed.deepspeed_config", files[0])
     if files:
-        require_package("distributed.engine: deepspeed", "deepspeed")
+        require_extra("distributed.engine: deepspeed", "deepspeed")
         DeepSpeedFile(files[0]).add_to(wishes, processes)
     return wishes
 

@@ -4,10 +4,10 @@ from functools import partial
 
 import torch
 
-from onetrunk.errors import require_package
 from onetrunk.metrics import answers, surface
 from onetrunk.metrics.config import MetricConfig
 from onetrunk.metrics.measurement import Metric
+from onetrunk.versions import require_extra
 
 
 def build_metric(key: str, config: MetricConfig, device: torch.device) -> Metric:
@@ -34,7 +34,7 @@ def build_metric(key: str, config: MetricConfig, device: torch.device) -> Metric
 
             return Meteor(key)
         case "bertscore":
-            require_package(f"{key}: bertscore", "bert-score")
+            require_extra(f"{key}: bertscore", "bertscore")
             from onetrunk.metrics.bertscore import BertScore
 
             return BertScore(key, config, device)

@@ -12,7 +12,7 @@ from transformers.utils.hub import cached_file
 from transformers.utils.peft_utils import find_adapter_config_file
 
 from onetrunk import hub
-from onetrunk.errors import UsageError, require_package
+from onetrunk.errors import UsageError
 from onetrunk.layout import BASE_FOLDER
 from onetrunk.model.adapter_base import require_same_base
 from onetrunk.model.config import ModelConfig
@@ -21,6 +21,7 @@ from onetrunk.model.quantized import keep_differentiable, quantization_config
 from onetrunk.model.trainable import without_wrapper
 from onetrunk.ops.precision import Numerics
 from onetrunk.types import Ids
+from onetrunk.versions import require_extra
 
 _HUB_OPTIONS = ("token", "cache_dir", "local_files_only", "subfolder", "trust_remote_code")
 # A text that is longer than the window needs a mask, and so must the few tokens of a trace.
@@ -176,7 +177,7 @@ class ModelSource:
                 "and set quantization to nf4 or int8."
             )
         if self.settings.quantization:
-            require_package("quantization", "bitsandbytes")
+            require_extra("quantization", "bitsandbytes")
 
     def _follow_adapter(self) -> None:
         found = find_adapter_config_file(self.name, revision=self._revision, **self._file_options)

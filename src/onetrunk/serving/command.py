@@ -5,13 +5,13 @@ import logging
 import os
 import socket
 from collections.abc import Mapping
-from importlib.util import find_spec
 from typing import Any
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from onetrunk.errors import UsageError
 from onetrunk.rewards.protocol import TOKEN_VARIABLE, checked_token, is_loopback
+from onetrunk.versions import require_extra
 
 logger = logging.getLogger(__name__)
 
@@ -27,10 +27,7 @@ def serve(
     max_request_size: str,
 ) -> None:
     """`reward` and `memory` have the keys of a classifier reward and of the `memory` section."""
-    if not all(map(find_spec, ("fastapi", "uvicorn"))):
-        raise UsageError(
-            "serve-reward needs FastAPI and uvicorn. Run: pip install 'onetrunk[server]'"
-        )
+    require_extra("serve-reward", "server")
     limit, token = _request_bytes(max_request_size), _token(token)
     with listening(host, port) as listener:
         address, port = listener.getsockname()[:2]
