@@ -23,7 +23,7 @@ from xxhash import xxh3_128_hexdigest
 from onetrunk import cli
 from onetrunk.durable import unfinished
 
-MEASURED = ("seconds", "tokens_per_second", "peak_memory_bytes")
+_MEASURED = ("seconds", "tokens_per_second", "peak_memory_bytes", "planned_memory_bytes")
 
 # NLPO with all that has state switched on. `sentiment` gives the models and the prompts.
 _JOB = """sentiment --model.lora null --model.top_layers 2 --optimizer.lr 3e-5
@@ -32,6 +32,11 @@ _JOB = """sentiment --model.lora null --model.top_layers 2 --optimizer.lr 3e-5
 --evaluation.max_rows 8 --run.eval_every 5 --run.save_every 2 --run.steps 64"""
 _MOMENTS = ("step", "save", "step", "save", "start")
 _SAVE_SECONDS = 0.5  # how long after a save has begun the kill may come
+
+
+def is_measured(name: str) -> bool:
+    """Whether a logged figure depends on the machine."""
+    return name.partition("/")[0] in _MEASURED
 
 
 def soak(job: list[str], kills: int, seed: int, work: Path, context: Any) -> Counter[str]:
@@ -76,7 +81,7 @@ def differences(first: Path, second: Path) -> list[str]:
 
 def _contents(run: Path) -> dict[str, Any]:
     lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
-    metrics = [{name: v for name, v in line.items() if name not in MEASURED} for line in lines]
+    metrics = [{name: v for name, v in line.items() if not is_measured(name)} for line in lines]
     texts = {
         file: file.read_text()
         for file in (*run.glob("best/evaluation.json"), run / "samples.jsonl")

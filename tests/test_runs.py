@@ -11,12 +11,13 @@ from torch.testing import assert_close
 
 import onetrunk
 import tiny
+from benchmarks.soak import is_measured
 from driving import step
 from onetrunk import UsageError
 from onetrunk.config.reading import load_config
 from onetrunk.config.writing import write_config
 
-MEASURED = {"seconds", "tokens_per_second", "peak_memory_bytes"}
+MEASURED = {"seconds", "tokens_per_second", "peak_memory_bytes", "planned_memory_bytes"}
 REQUIRED = {"step", "loss", "grad_norm", "reward", "kl", "entropy", "response_tokens", "truncated"}
 
 
@@ -25,7 +26,7 @@ def lines(path):
 
 
 def results(metrics):
-    return [{key: line[key] for key in line.keys() - MEASURED} for line in metrics]
+    return [{key: line[key] for key in line if not is_measured(key)} for line in metrics]
 
 
 def saved(folder):

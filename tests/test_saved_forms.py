@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onetrunk import UsageError
+from onetrunk.calls import Call
 from onetrunk.rewards.function import FunctionReward
 from onetrunk.rewards.samples import Samples
 from onetrunk.rows import spool
@@ -166,7 +167,7 @@ def test_a_reward_function_takes_a_column_by_either_name():
 
     rows = read("PROMPT, Gold Answer ,Level\na,b,c\n")
     samples = Samples(list(rows), ["x"], [[1]], 1)
-    assert FunctionReward("key", reward, [rows])(samples) == ["b", "c"]
+    assert FunctionReward("key", Call(function=reward), [rows])(samples) == ["b", "c"]
     assert references_of(rows[0], "GOLD answer") == ["b"]
 
 

@@ -8,7 +8,7 @@ import pytest
 from safetensors.torch import load_file
 
 import onetrunk
-from benchmarks.soak import MEASURED
+from benchmarks.soak import is_measured
 from onetrunk import cli
 from onetrunk.runtime.checkpoint import FORMAT_VERSION
 
@@ -31,7 +31,7 @@ def test_it_resumes_to_the_end_that_it_would_have_had(run, capsys):
     metrics = onetrunk.train(run, resume=True).metrics
     assert "after step 3 of 6" in capsys.readouterr().out
     for line, known in zip(metrics, expected["metrics"], strict=True):
-        names = known.keys() - MEASURED
+        names = [name for name in known if not is_measured(name)]
         # Another CPU rounds otherwise.
         near = pytest.approx({name: known[name] for name in names}, rel=1e-3, abs=1e-5)
         assert {name: line[name] for name in names} == near

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 import jobs
 import onetrunk
+from benchmarks.soak import is_measured
 from onetrunk import ranks
 from onetrunk.ranks.launching import launch
 from onetrunk.runtime.checkpoint import Checkpoint
@@ -21,7 +22,6 @@ ENGINES = {
     "fsdp": {"engine": "fsdp"},
     **{f"zero{stage}": {"engine": "deepspeed", "zero_stage": stage} for stage in (1, 2, 3)},
 }
-_OF_THE_MACHINE = ("seconds", "tokens_per_second", "peak_memory_bytes", "sampler_gap")
 
 
 def in_processes(count, work, *args, timeout=600):
@@ -109,7 +109,7 @@ def assert_same_run(found, expected, tolerance=1e-5):
     runs = found / "run", expected / "run"
     for line, wanted in zip(*(jobs.lines(run / "metrics.jsonl") for run in runs), strict=True):
         assert line["grad_norm"] == pytest.approx(wanted["grad_norm"], rel=10 * tolerance), found
-        for key in _OF_THE_MACHINE:
+        for key in [*filter(is_measured, line | wanted), "sampler_gap"]:
             line.pop(key, None), wanted.pop(key, None)
         assert line == pytest.approx(wanted, rel=100 * tolerance, abs=10 * tolerance), found
     tensors, wanted = (state_of(run).tensors for run in runs)

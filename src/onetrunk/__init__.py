@@ -1,8 +1,11 @@
-"""RLHF for Hugging Face models. The names in `__all__` are public; every submodule is private."""
+"""RLHF for Hugging Face models. The names in `__all__` are public, as are `compat` and
+`extend`; every other submodule is private.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from onetrunk.callbacks.base import Callback
 from onetrunk.errors import TrainingError, UsageError
 
 if TYPE_CHECKING:
@@ -10,7 +13,7 @@ if TYPE_CHECKING:
     from onetrunk.loop import train
     from onetrunk.trainer import Trainer
 
-__all__ = ["Config", "Trainer", "TrainingError", "UsageError", "train"]
+__all__ = ["Callback", "Config", "Trainer", "TrainingError", "UsageError", "train"]
 
 # Imported on first use, so that `onetrunk --help` does not wait for torch.
 _HOMES = {"Config": "config.schema", "Trainer": "trainer", "train": "loop"}
@@ -19,4 +22,5 @@ _HOMES = {"Config": "config.schema", "Trainer": "trainer", "train": "loop"}
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    import_module(f"{__name__}.versions").require_supported_versions()
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
-from importlib.util import find_spec
 
 _ECHO = "_onetrunk_is_echo"
 
@@ -13,11 +12,6 @@ class UsageError(ValueError):
 
 class TrainingError(RuntimeError):
     """A run cannot go on, as when the disk is full. What it has saved is whole."""
-
-
-def require_package(key: str, package: str) -> None:
-    if find_spec(package.replace("-", "_")) is None:
-        raise UsageError(f"{key} needs a package. Run: pip install {package}")
 
 
 def is_out_of_memory(error: BaseException) -> bool:

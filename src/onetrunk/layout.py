@@ -7,6 +7,7 @@ MARKER = "run.json"  # tells a run folder from any other
 CONFIG = "config.yaml"
 SAVED_MODELS = ("model", "best")  # the folders in a run that hold a model
 CHECKPOINTS = "checkpoints"
+REPORT = "report.html"
 
 ADAPTER_CONFIG = "adapter_config.json"
 MODEL_CONFIGS = ("config.json", ADAPTER_CONFIG)  # saved last, so a folder with one is whole

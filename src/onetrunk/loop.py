@@ -19,6 +19,7 @@ from onetrunk.runs.signals import StopRequest
 from onetrunk.runtime.hardware import peak_bytes
 from onetrunk.training.base import Training
 from onetrunk.types import Metrics
+from onetrunk.watching import Watchers
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,12 @@ def train(config: ConfigLike, *, resume: bool = False, overwrite: bool = False) 
 
 @ranks.supervised()
 def _train(config: Config, resume: bool, overwrite: bool) -> Run:
+    watchers = Watchers(config)
     keeper = open_run(config, resume, overwrite)
     training, folder, stop = keeper.training, keeper.folder, StopRequest()
     try:
-        with stop.heard():
-            _run_or_save(keeper, stop)
+        with stop.heard(), watchers.following(keeper):
+            _run_or_save(keeper, stop, watchers)
         return Run(folder.path, ranks.by_first(folder.metrics.records))
     finally:
         if training.step == 0 and not (resume or overwrite) and folder.is_claimed:
@@ -55,12 +57,12 @@ def _train(config: Config, resume: bool, overwrite: bool) -> Run:
         folder.release()
 
 
-def _run_or_save(keeper: Keeper, stop: StopRequest) -> None:
+def _run_or_save(keeper: Keeper, stop: StopRequest, watchers: Watchers) -> None:
     training = keeper.training
     with Display(training.steps) as display:
         try:
             with stop.interrupting(training):
-                before, after = _run(keeper, stop, display)
+                before, after = _run(keeper, stop, display, watchers)
         except BaseException as error:
             if training.step > 0 and ranks.is_shared(error):
                 keeper.save_what_it_can()
@@ -70,7 +72,7 @@ def _run_or_save(keeper: Keeper, stop: StopRequest) -> None:
 
 
 def _run(
-    keeper: Keeper, stop: StopRequest, display: Display
+    keeper: Keeper, stop: StopRequest, display: Display, watchers: Watchers
 ) -> tuple[Evaluation | None, Evaluation | None]:
     """Returns the first evaluation and the last."""
     training, trainee = keeper.training, keeper.training.trainee
@@ -83,24 +85,30 @@ def _run(
         before = training.evaluate()
         training.best.figure(before)  # a wrong name should not wait for the end of training
         keeper.log_evaluation(before)
+        watchers.evaluated(before)
     training.require_progress()
-    while keeper.unlogged or training.step < training.steps:
+    while keeper.unlogged or (training.step < training.steps and not watchers.is_stopping):
         ranks.each(stop.obey)
         keeper.unlogged = keeper.unlogged or _step(training, before)
         after = training.evaluate() if keeper.unlogged["evaluates"] else None
-        display.stepped(keeper.complete_step(after))
+        line = keeper.complete_step(after)
+        display.stepped(line)
+        watchers.stepped(line, after)
         training.require_progress()
     return before, after
 
 
 def _step(training: Training, before: Evaluation | None) -> Unlogged:
+    training.clock.taken()  # the evaluation before training is no step's
     start = time.perf_counter()
     metrics, tokens, samples = training.advance()
     seconds = time.perf_counter() - start
     metrics |= {
         "seconds": seconds,
+        **training.clock.taken(),
         "tokens_per_second": tokens / seconds,
         "peak_memory_bytes": max(ranks.gathered_numbers(peak_bytes(training.device))),
+        "planned_memory_bytes": training.trainee.budget.forecast.peak_bytes,
     }
     step, steps = training.step, training.steps
     if before is not None and step == 1:

@@ -1,5 +1,6 @@
 """A run in parts: generate, score, update, evaluate, save."""
 
+import logging
 import os
 from collections.abc import Callable, Iterable
 from functools import wraps
@@ -17,6 +18,8 @@ from onetrunk.runs.keeper import Keeper
 from onetrunk.runs.opening import in_new_folder, join_run, loaded, open_run
 from onetrunk.training.online import OnlineTraining
 from onetrunk.types import Metrics, Rollouts, Scores
+
+logger = logging.getLogger(__name__)
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -48,6 +51,9 @@ class Trainer:
     ) -> None:
         self.config = config_to_train(config, in_place=resume or overwrite)
         self._keeper: Keeper | None = None  # a new run gets its folder when it first needs one
+        for key in ("trackers", "callbacks"):
+            if getattr(self.config, key):
+                logger.warning(f"{key} has no effect in a Trainer, where your own loop logs.")
         join_run(self.config.distributed)
         with ranks.supervised():
             if resume or overwrite:

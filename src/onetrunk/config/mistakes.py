@@ -5,8 +5,8 @@ from functools import reduce
 from pydantic_core import ErrorDetails
 
 from onetrunk.config.keys import all_keys, keys_under, types_at, types_under
-from onetrunk.config.schema import METHODS, for_other_methods
-from onetrunk.errors import suggest
+from onetrunk.config.schema import METHODS, OWN_METHOD, for_other_methods
+from onetrunk.errors import UsageError, suggest
 from onetrunk.rows.spelling import folded
 
 
@@ -24,16 +24,22 @@ def explain(errors: list[ErrorDetails]) -> str:
             problem = "this key is required" if name is None else f"there is no method {name!r}"
             message = f"{problem}. {suggest(str(name), METHODS)}"
         else:
-            while path and not types_at(path):  # the name of a union's alternative
+            is_own = OWN_METHOD in error["loc"]  # the schema does not know its keys
+            while path and not (is_own or types_at(path)):  # the name of a union's alternative
                 path.pop()
             message = _message(error)
         lines.setdefault(".".join(map(str, path)), message)
     # A fault that spans sections has no path, and names its own key.
-    return "\n".join(f"{key}: {message}" if key else message for key, message in lines.items())
+    return "\n".join(
+        message if not key or message.startswith(f"{key}.") else f"{key}: {message}"
+        for key, message in lines.items()
+    )
 
 
 def _other_methods_key(error: ErrorDetails) -> str | None:
     match error["loc"]:
+        case ("method", tag, *_) if tag == OWN_METHOD:
+            return None
         case ("method", str(tag), "beta") if "kl" in METHODS[tag.strip("<>")].model_fields:
             return "unknown key. The weight of the KL penalty is method.kl.coef."
         case ("method", "<ilql>", "beta"):
@@ -60,7 +66,8 @@ def _message(error: ErrorDetails) -> str:
     if error["type"] == "missing":
         return "this key is required."
     if error["type"] == "value_error":
-        return f"{error['ctx']['error']}."
+        message = str(error["ctx"]["error"])
+        return message if isinstance(error["ctx"]["error"], UsageError) else f"{message}."
     if error["type"] == "model_type":
         return f"should be a section with keys, but is {error['input']!r:.60}."
     found = error["input"]

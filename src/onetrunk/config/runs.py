@@ -11,6 +11,7 @@ from onetrunk.config.reading import ConfigLike, load_config
 from onetrunk.config.schema import Config
 from onetrunk.config.yaml_text import read_sections
 from onetrunk.errors import UsageError
+from onetrunk.importing import is_reference
 from onetrunk.layout import CONFIG, MARKER, SAVED_MODELS, holds_model
 
 FORMAT_VERSION = 1  # of the run folder
@@ -45,6 +46,19 @@ def sections_of(run: Path) -> dict[str, Any]:
     sections = read_sections(run / CONFIG)
     anchor_paths(sections, run.absolute())
     return sections
+
+
+def trains_reward_model(sections: dict[str, Any]) -> bool:
+    return _derives_from(sections["method"], "reward", its_key="zero_point")
+
+
+def trains_q_heads(sections: dict[str, Any]) -> bool:
+    return _derives_from(sections["method"], "ilql", its_key="expectile")
+
+
+def _derives_from(method: dict[str, Any], name: str, its_key: str) -> bool:
+    """A user's own method is told by its keys, so that using its model needs none of its code."""
+    return method["name"] == name or (is_reference(method["name"]) and its_key in method)
 
 
 def config_to_train(source: ConfigLike, overrides: Sequence[str] = (), *, in_place: bool) -> Config:

@@ -12,6 +12,7 @@ from pydantic import (
     Discriminator,
     Field,
     NonNegativeInt,
+    PlainValidator,
     PositiveFloat,
     PositiveInt,
     Tag,
@@ -19,9 +20,11 @@ from pydantic import (
     model_validator,
 )
 
+from onetrunk.callbacks.config import CallbackConfig
 from onetrunk.data.config import DataConfig
 from onetrunk.decode.config import GenerationConfig
 from onetrunk.evaluation.config import EvaluationConfig, is_perplexity
+from onetrunk.importing import is_reference
 from onetrunk.methods.a2c import A2CConfig
 from onetrunk.methods.base import GUIDANCE_KEYS, HEAD_KEYS, MethodConfig, OfflineConfig
 from onetrunk.methods.dpo import DPOConfig
@@ -29,6 +32,7 @@ from onetrunk.methods.grpo import GRPOConfig
 from onetrunk.methods.ilql import ILQLConfig
 from onetrunk.methods.nlpo import NLPOConfig
 from onetrunk.methods.online import OnlineConfig
+from onetrunk.methods.own import own_method
 from onetrunk.methods.ppo import PPOConfig
 from onetrunk.methods.reinforce_pp import ReinforcePlusPlusConfig
 from onetrunk.methods.reward import RewardModellingConfig
@@ -39,6 +43,7 @@ from onetrunk.model.config import ModelConfig
 from onetrunk.rewards.config import ClassifierRewardConfig, RewardConfig
 from onetrunk.runtime.config import DistributedConfig, MemoryConfig, OptimizerConfig
 from onetrunk.section import Section
+from onetrunk.tracking.config import TrackerConfig
 
 METHODS: dict[str, type[MethodConfig]] = {
     "sft": SFTConfig,
@@ -53,17 +58,20 @@ METHODS: dict[str, type[MethodConfig]] = {
     "dpo": DPOConfig,
     "ilql": ILQLConfig,
 }
+OWN_METHOD = "<file.py:Class>"
 
 
 def _method_tag(method: Any) -> str:
-    return f"<{method.get('name') if isinstance(method, Mapping) else getattr(method, 'name', '')}>"
+    name = method.get("name") if isinstance(method, Mapping) else getattr(method, "name", "")
+    return OWN_METHOD if is_reference(name) else f"<{name}>"
 
 
 if TYPE_CHECKING:
     Method = OnlineConfig | OfflineConfig
 else:
     Method = Annotated[
-        reduce(or_, (Annotated[kind, Tag(f"<{name}>")] for name, kind in METHODS.items())),
+        reduce(or_, (Annotated[kind, Tag(f"<{name}>")] for name, kind in METHODS.items()))
+        | Annotated[Any, PlainValidator(own_method), Tag(OWN_METHOD)],
         Discriminator(
             _method_tag,
             custom_error_type="method_name",
@@ -125,6 +133,8 @@ class Config(Settings):
     optimizer: OptimizerConfig = OptimizerConfig()
     distributed: DistributedConfig = DistributedConfig()
     run: RunConfig = RunConfig()
+    trackers: list[TrackerConfig] = []
+    callbacks: list[CallbackConfig] = []
 
     @property
     def resolved_optimizer(self) -> OptimizerConfig:
@@ -154,7 +164,7 @@ class Config(Settings):
         """Keys that are set although the method has no use for them, and what to say of each."""
         return {
             key: for_other_methods(
-                self.method.name, [name for name, kind in METHODS.items() if kind.takes(key)]
+                self.method.label, [name for name, kind in METHODS.items() if kind.takes(key)]
             )
             for key in self.method.unused_keys
             if self.is_set(key)

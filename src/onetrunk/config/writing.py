@@ -23,7 +23,7 @@ ROW_FILES = {"train": "data/train.jsonl", "eval": "data/eval.jsonl"}
 _PLACEHOLDER = "python_object"
 _ORDER = (
     *("model", "data", "method", "generation", "rewards"),
-    *("evaluation", "optimizer", "memory", "distributed", "run"),
+    *("evaluation", "optimizer", "memory", "distributed", "run", "trackers", "callbacks"),
 )
 
 
@@ -69,7 +69,7 @@ def plain(value: Any) -> Any:
         return [plain(item) for item in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if hasattr(value, "tolist"):
+    if hasattr(value, "tolist") and not inspect.isclass(value):
         return value.tolist()
     if isinstance(value, str | int | float | None):
         return value
@@ -77,9 +77,10 @@ def plain(value: Any) -> Any:
 
 
 def _import_path(value: Any) -> str | None:
-    """For a function at the top of a module. Importing a script would run it, so not for those."""
+    """For what is defined at the top of a module, unless that is a script, which would run."""
     module = inspect.getmodule(value)
-    if not inspect.isfunction(value) or module is None or module.__name__ == "__main__":
+    is_definition = inspect.isfunction(value) or inspect.isclass(value)
+    if not is_definition or module is None or module.__name__ == "__main__":
         return None
     name = value.__name__
     if getattr(module, name, None) is not value:
@@ -93,7 +94,7 @@ def is_placeholder(value: Any) -> bool:
 
 
 def holds_placeholder(entry: dict[str, Any]) -> bool:
-    return any(map(is_placeholder, entry.values()))
+    return any(map(is_placeholder, [*entry.values(), *entry.get("args", {}).values()]))
 
 
 def refuse_placeholders(value: Any, path: tuple[str, ...] = ()) -> None:

@@ -4,9 +4,10 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Discriminator, PositiveInt, Tag
 
+from onetrunk.calls import function_entry
 from onetrunk.decode.config import GenerationChanges
 from onetrunk.metrics.config import MetricConfig
-from onetrunk.rewards.config import FunctionConfig, entry_kind, function_entry
+from onetrunk.rewards.config import FunctionConfig, entry_kind
 from onetrunk.section import Section
 
 MetricEntry = Annotated[

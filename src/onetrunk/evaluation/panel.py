@@ -47,7 +47,7 @@ class Panel:
             elif isinstance(entry, MetricConfig):
                 self._metrics[name] = MetricReward(key, entry, [rows], device)
             else:
-                self._metrics[name] = FunctionReward(f"{key}.function", entry.function, [rows])
+                self._metrics[name] = FunctionReward(key, entry, [rows])
 
     @property
     def model_users(self) -> list[ClassifierReward | MetricReward]:

@@ -53,7 +53,7 @@ def respond(
     finished = [reader.has_ended(ids) for ids in responses]
     measurements["response_tokens"] = Measurement.mean([len(ids) for ids in responses])
     measurements["truncated"] = Measurement.mean([not ended for ended in finished])
-    samples = Samples(rows, texts, responses, generation.max_new_tokens)
+    samples = Samples(rows, texts, responses, generation.max_new_tokens, policy.tokenizer)
     return Responses(samples, finished, measurements)
 
 

@@ -28,6 +28,12 @@ class MethodConfig(Section):
 
     name: str
 
+    @property
+    def label(self) -> str:
+        """The name without a path: that of `file.py:MyConfig` is `my`."""
+        name = self.name.rpartition(":")[2]
+        return (name.removesuffix("Config") or name).lower()
+
     @classmethod
     def takes(cls, key: str) -> bool:
         return not any(f"{key}.".startswith(f"{unused}.") for unused in cls.unused_keys)
@@ -37,6 +43,10 @@ class OfflineConfig(MethodConfig):
     default_schedule = "linear"
 
     batch_size: PositiveInt = 16
+
+    @abstractmethod
+    def build(self, rows: Sequence[Row]) -> "OfflineMethod":
+        """`rows` are those that it will learn from."""
 
 
 class Terms(NamedTuple):

@@ -12,6 +12,7 @@ from onetrunk.methods.base import (
     GUIDANCE_KEYS,
     HEAD_KEYS,
     OfflineConfig,
+    OfflineMethod,
     PairwiseMethod,
     Targets,
     Terms,
@@ -32,6 +33,9 @@ class DPOConfig(OfflineConfig):
     name: Literal["dpo"]
     loss: Literal["sigmoid", "ipo"] = "sigmoid"
     kl: FixedKLConfig = FixedKLConfig()
+
+    def build(self, rows: Sequence[Row]) -> OfflineMethod:
+        return DPO(self)
 
 
 class Rates(Protocol):

@@ -28,6 +28,9 @@ class ILQLConfig(OfflineConfig):
     target_sync_every: PositiveInt = 5  # steps
     target_rate: Annotated[float, Field(gt=0, le=1)] = 0.5
 
+    def build(self, rows: Sequence[Row]) -> OfflineMethod:
+        return ILQL(self, rows)
+
 
 class Values(Protocol):
     device: torch.device

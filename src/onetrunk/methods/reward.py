@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from pydantic import PositiveInt
 from torch import Tensor
 
-from onetrunk.methods.base import OfflineConfig, PairwiseMethod, Targets, Terms, won
-from onetrunk.types import Example, PerSequence, Text
+from onetrunk.methods.base import OfflineConfig, OfflineMethod, PairwiseMethod, Targets, Terms, won
+from onetrunk.types import Example, PerSequence, Row, Text
 
 
 class RewardModellingConfig(OfflineConfig):
@@ -28,6 +28,9 @@ class RewardModellingConfig(OfflineConfig):
     name: Literal["reward"]
     zero_point: Literal["chosen", "both", "none"] = "chosen"  # whose scores average 0
     zero_point_pairs: PositiveInt = 512
+
+    def build(self, rows: Sequence[Row]) -> OfflineMethod:
+        return RewardModelling()
 
 
 class Scores(Protocol):

@@ -11,7 +11,7 @@ from onetrunk.methods.base import (
     Targets,
     Terms,
 )
-from onetrunk.types import Example, Mask, PerToken, Text
+from onetrunk.types import Example, Mask, PerToken, Row, Text
 
 
 class SFTConfig(OfflineConfig):
@@ -19,6 +19,9 @@ class SFTConfig(OfflineConfig):
     default_lr = {"full": 5e-5, "top_layers": 1e-4, "lora": 3e-4}
 
     name: Literal["sft"]
+
+    def build(self, rows: Sequence[Row]) -> OfflineMethod:
+        return SFT()
 
 
 class Predicts(Protocol):

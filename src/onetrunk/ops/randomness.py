@@ -33,6 +33,7 @@ class Stream(IntEnum):
     USER_REWARDS = 6
     USER_METRICS = 7
     REDRAWN_PROMPTS = 8
+    USER_ROWS = 9
 
 
 def permutation(size: int, seed: int, stream: Stream, *where: int) -> list[int]:

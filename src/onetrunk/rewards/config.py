@@ -1,7 +1,7 @@
 """The entries of the `rewards` section."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -13,12 +13,12 @@ from pydantic import (
     Discriminator,
     Field,
     NonNegativeInt,
-    PlainValidator,
     Tag,
     field_validator,
     model_validator,
 )
 
+from onetrunk.calls import Call, function_entry
 from onetrunk.errors import UsageError
 from onetrunk.layout import SAVED_MODELS
 from onetrunk.metrics.config import MetricConfig
@@ -29,12 +29,6 @@ from onetrunk.section import PathText, Section
 from onetrunk.template import Template
 
 _TOKEN_ELSEWHERE = f"Run folders get shared, so put a token in the environment, as {TOKEN_VARIABLE}"
-
-
-def _function(value: Any) -> str | Callable[..., Any]:
-    if callable(value) or (isinstance(value, str) and all(value.rpartition(":"))):
-        return value
-    raise ValueError("should be written as file.py:function or package.module:function")
 
 
 def _device(name: str) -> str:
@@ -71,26 +65,13 @@ def _reward_entry(entry: Any) -> Any:
     return {"url": entry} if isinstance(entry, str) and "://" in entry else function_entry(entry)
 
 
-def function_entry(entry: Any) -> Any:
-    is_function = callable(entry) or (isinstance(entry, str) and ":" in entry)
-    return {"function": entry} if is_function else entry
-
-
 class _Reward(Section):
     name: str | None = None
     weight: float = 1.0
 
 
-class FunctionConfig(Section):
+class FunctionConfig(Call):
     name: str | None = None
-    function: Annotated[str | Callable[..., Any], PlainValidator(_function)]
-
-    @property
-    def default_name(self) -> str:
-        if isinstance(self.function, str):
-            return self.function.rpartition(":")[2]
-        function = getattr(self.function, "func", self.function)  # looks through a partial
-        return getattr(function, "__name__", type(function).__name__).strip("<>")
 
 
 class FunctionRewardConfig(FunctionConfig, _Reward):

@@ -11,6 +11,7 @@ class Samples(NamedTuple):
     completions: list[str]
     completion_ids: list[Ids]
     max_new_tokens: int
+    tokenizer: Any = None  # that of the ids
 
 
 class Reward(Protocol):

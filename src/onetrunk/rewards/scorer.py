@@ -42,7 +42,7 @@ class Scorer:
         for index, (name, config) in enumerate(self._configs.items()):
             key = f"rewards.{index}"
             if isinstance(config, FunctionRewardConfig):
-                self._rewards[name] = FunctionReward(f"{key}.function", config.function, datasets)
+                self._rewards[name] = FunctionReward(key, config, datasets)
             elif isinstance(config, MetricRewardConfig):
                 self._rewards[name] = MetricReward(key, config, datasets, device)
             elif isinstance(config, UrlRewardConfig):

@@ -5,13 +5,21 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PlainSerializer, PlainValidator, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    field_validator,
+    model_validator,
+)
 
+from onetrunk.calls import Call, function_entry
 from onetrunk.rows.names import looks_like_hub_id
 from onetrunk.rows.record import Standard
 from onetrunk.section import Section
 
-__all__ = ["RowsConfig", "SetConfig", "Source", "is_dataset", "looks_like_hub_id"]
+__all__ = ["LoaderConfig", "RowsConfig", "SetConfig", "Source", "is_dataset", "looks_like_hub_id"]
 
 
 class SetConfig(Section):
@@ -26,6 +34,10 @@ class SetConfig(Section):
         return os.fspath(name) if isinstance(name, os.PathLike) else name
 
 
+class LoaderConfig(Call):
+    split: str | None = None
+
+
 def is_dataset(value: Any) -> bool:
     """Whether this is a Dataset or a DatasetDict. Whoever has one has imported `datasets`."""
     datasets = sys.modules.get("datasets")
@@ -33,14 +45,16 @@ def is_dataset(value: Any) -> bool:
 
 
 def _source(value: Any) -> Any:
-    if isinstance(value, SetConfig) or is_dataset(value):
+    if isinstance(value, SetConfig | LoaderConfig) or is_dataset(value):
         return value
+    if callable(value) or (isinstance(value, str) and value.rpartition(":")[0].endswith(".py")):
+        return LoaderConfig(function=value)
     if isinstance(value, str | os.PathLike) and value != "":
         return os.fspath(value)
     if isinstance(value, Mapping):
         if value and all(map(is_dataset, value.values())):  # a DatasetDict, copied as a dict
             return sys.modules["datasets"].DatasetDict(value)
-        return SetConfig.model_validate(dict(value))
+        return (LoaderConfig if "function" in value else SetConfig).model_validate(dict(value))
     if hasattr(value, "columns") and hasattr(value, "shape"):  # it would yield its column names
         raise ValueError("is a data frame. Pass its rows, as in frame.to_dict('records')")
     if isinstance(value, Iterable) and not isinstance(value, str | bytes):
@@ -53,13 +67,16 @@ def _as_it_is(source: Any) -> Any:
 
 
 Source = Annotated[
-    str | SetConfig | Iterable[Any], PlainValidator(_source), PlainSerializer(_as_it_is)
+    str | SetConfig | LoaderConfig | Iterable[Any],
+    PlainValidator(_source),
+    PlainSerializer(_as_it_is),
 ]
 
 
 class RowsConfig(Section):
     train: Source
     eval: Source | None = None
+    prepare: Annotated[Call, BeforeValidator(function_entry)] | None = None
     columns: dict[Standard, str | Annotated[list[str], Field(min_length=1)]] = {}
     strip: list[str] = []
     held_out: Annotated[float, Field(ge=0, lt=1)] | Literal["auto"] = "auto"

@@ -1,20 +1,25 @@
 """From the `data` section to checked rows."""
 
 import logging
+from dataclasses import replace
+from typing import Literal
 
 from onetrunk.errors import UsageError
-from onetrunk.rows.config import RowsConfig, SetConfig, Source
+from onetrunk.rows.config import RowsConfig, Source
 from onetrunk.rows.held_out import split_off
+from onetrunk.rows.own_code import Preparation
 from onetrunk.rows.record import Purpose
 from onetrunk.rows.shapes import Normaliser
 from onetrunk.rows.sources import describe, open_source
-from onetrunk.rows.splits import choose_terms, open_terms, spare_validation
+from onetrunk.rows.splits import Splits, Term, choose_terms, open_terms, spare_validation
 from onetrunk.rows.stores import Store
 from onetrunk.rows.table import Rows
 
-__all__ = ["Purpose", "read_rows", "read_splits"]
+__all__ = ["HeldOutPurpose", "Purpose", "read_rows", "read_splits"]
 
 logger = logging.getLogger(__name__)
+
+HeldOutPurpose = Literal["prompts", "judged"] | None
 
 
 def read_rows(
@@ -26,42 +31,63 @@ def read_rows(
     held_out: bool = False,
 ) -> Rows:
     """`held_out` prefers the validation split, where a source has several and names none."""
-    normalise = Normaliser(config.columns, config.strip, purpose, config.template_fields)
-    splits = open_source(key, source, normalise.known_columns)
-    store = open_terms(splits, choose_terms(key, splits, _named_split(source), held_out))
-    return _checked(key, describe(source), store, normalise)
+    return _Reader(config, purpose).rows(key, source, held_out)
 
 
 def read_splits(
-    config: RowsConfig, purpose: Purpose, held_out_purpose: Purpose | None = None
+    config: RowsConfig, purpose: Purpose, held_out_purpose: HeldOutPurpose = None
 ) -> tuple[Rows, Rows | None]:
-    """The rows to train on, and those to evaluate on."""
-    key, origin = "data.train", describe(config.train)
-    normalise = Normaliser(config.columns, config.strip, purpose, config.template_fields)
-    splits = open_source(key, config.train, normalise.known_columns)
-    terms = choose_terms(key, splits, _named_split(config.train), held_out=False)
-    train = _checked(key, origin, open_terms(splits, terms), normalise)
+    """The rows to train on, and those to evaluate on.
+
+    With a `held_out_purpose` of "judged", data.eval is read as prompts if it has no responses.
+    """
+    key, reader = "data.train", _Reader(config, purpose)
+    splits, terms = reader.chosen(key, config.train, held_out=False)
+    train = reader.checked(key, describe(config.train), open_terms(splits, terms))
     if config.eval is not None:
-        purpose = held_out_purpose or purpose
-        return train, read_rows("data.eval", config.eval, config, purpose, held_out=True)
+        purpose = "prompts" if held_out_purpose == "prompts" else purpose
+        reader = _Reader(config, purpose, or_prompts=held_out_purpose == "judged")
+        return train, reader.rows("data.eval", config.eval, held_out=True)
     if config.held_out == "auto" and (name := spare_validation(splits, terms)):
         origin = f"the split {name!r} beside {key}"
-        return train, _checked("data.eval", origin, splits[name](), normalise)
+        return train, reader.checked("data.eval", origin, splits[name]())
     return split_off(train, config.held_out)
 
 
-def _named_split(source: Source) -> str | None:
-    return source.split if isinstance(source, SetConfig) else None
+class _Reader:
+    def __init__(self, config: RowsConfig, purpose: Purpose, or_prompts: bool = False) -> None:
+        self._or_prompts = or_prompts
+        self._normalise = Normaliser(config.columns, config.strip, purpose, config.template_fields)
+        self._prepare = Preparation(config.prepare) if config.prepare else None
+
+    def rows(self, key: str, source: Source, held_out: bool) -> Rows:
+        return self.checked(key, describe(source), open_terms(*self.chosen(key, source, held_out)))
+
+    def chosen(self, key: str, source: Source, held_out: bool) -> tuple[Splits, list[Term]]:
+        splits, asked = open_source(key, source, self._normalise.known_columns, held_out)
+        return splits, choose_terms(key, splits, asked, held_out)
+
+    def checked(self, key: str, origin: str, store: Store) -> Rows:
+        if not len(store):
+            raise UsageError(f"{key}: {origin} has no rows.")
+        if self._prepare and not len(store := self._prepare(store)):
+            raise UsageError(f"{key}: data.prepare kept no row of {origin}. Does it return them?")
+        rows = Rows(key, store, self._normalise)
+        if self._or_prompts and not _starts_well(rows):
+            rows = Rows(key, store, replace(self._normalise, purpose="prompts"))
+            if _starts_well(rows):
+                logger.warning(f"{key} has prompts without responses, so there is no eval/loss.")
+        rows.check()
+        if rows.purpose == "pairs":
+            _warn_of_empty_prompts(rows)
+        return rows
 
 
-def _checked(key: str, origin: str, store: Store, normalise: Normaliser) -> Rows:
-    rows = Rows(key, store, normalise)
-    if not rows:
-        raise UsageError(f"{key}: {origin} has no rows.")
-    rows.check()
-    if normalise.purpose == "pairs":
-        _warn_of_empty_prompts(rows)
-    return rows
+def _starts_well(rows: Rows) -> bool:
+    try:
+        return bool(rows[0])
+    except UsageError:
+        return False
 
 
 def _warn_of_empty_prompts(rows: Rows) -> None:

@@ -5,29 +5,37 @@ from functools import partial
 from pathlib import Path
 
 from onetrunk.errors import UsageError
-from onetrunk.rows.config import SetConfig, Source, is_dataset
+from onetrunk.rows.config import LoaderConfig, SetConfig, Source, is_dataset
 from onetrunk.rows.files import read_file
 from onetrunk.rows.folders import declared_splits, declares_configs, is_saved_dataset, plain_splits
 from onetrunk.rows.names import looks_like_hub_id
+from onetrunk.rows.own_code import loaded_splits
 from onetrunk.rows.sets import load_saved, load_set, splits_of
 from onetrunk.rows.splits import Splits
 from onetrunk.rows.stores import Listed
 
 
-def open_source(key: str, source: Source, known: Container[str]) -> Splits:
+def open_source(
+    key: str, source: Source, known: Container[str], held_out: bool
+) -> tuple[Splits, str | None]:
+    """Also the split that the source asks for, if any."""
+    if isinstance(source, LoaderConfig):
+        return loaded_splits(key, source, held_out)
     if isinstance(source, str):
         source = SetConfig(name=source)
     if isinstance(source, SetConfig):
         try:
-            return _open_named(key, source, known)
+            return _open_named(key, source, known), source.split
         except OSError as error:
             raise UsageError(f"{key}: cannot read {source.name}: {error.strerror}.") from error
     if is_dataset(source):
-        return splits_of(key, source)
-    return {"train": partial(Listed, key, list(source))}
+        return splits_of(key, source), None
+    return {"train": partial(Listed, key, list(source))}, None
 
 
 def describe(source: Source) -> str:
+    if isinstance(source, LoaderConfig):
+        return f"what {source.default_name} returned"
     if isinstance(source, SetConfig):
         return source.name if source.split is None else f"{source.split} of {source.name}"
     if isinstance(source, str):

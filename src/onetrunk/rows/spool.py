@@ -8,6 +8,7 @@ import weakref
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from tempfile import SpooledTemporaryFile, gettempdir
+from types import ModuleType
 from typing import Any
 
 from onetrunk.errors import UsageError
@@ -18,9 +19,15 @@ _BLOCK = 2**16
 
 
 class Spool:
-    def __init__(self, origin: str, items: Iterable[tuple[int, Any]], unit: str = "line") -> None:
+    def __init__(
+        self,
+        origin: str,
+        items: Iterable[tuple[int, Any]],
+        unit: str = "line",
+        codec: ModuleType = marshal,  # the quickest, for the types that JSON has
+    ) -> None:
         """Each item comes with the number of the line, or the row, at which it starts."""
-        self._origin, self._unit = origin, unit
+        self._origin, self._unit, self._codec = origin, unit, codec
         self._numbers, self._edges = array("q"), array("q", [0])
         self._file = SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115 (it lives as long as the rows)
         weakref.finalize(self, self._file.close)
@@ -28,7 +35,7 @@ class Spool:
         for number, item in items:
             self._numbers.append(number)
             try:
-                block += marshal.dumps(item)
+                block += codec.dumps(item)
             except ValueError as error:
                 raise UsageError(f"{self.place(-1)}: {ROW.too_deep}") from error
             self._edges.append(size + len(block))
@@ -39,6 +46,9 @@ class Spool:
 
     def __len__(self) -> int:
         return len(self._numbers)
+
+    def number(self, index: int) -> int:
+        return self._numbers[index]
 
     def place(self, index: int) -> str:
         return f"{self._origin}, {self._unit} {self._numbers[index]}"
@@ -51,7 +61,7 @@ class Spool:
                 self._file.seek(start)
                 block = self._file.read(max(end - start, _BLOCK))
                 low, high = start, start + len(block)
-            yield marshal.loads(block[start - low : end - low])
+            yield self._codec.loads(block[start - low : end - low])
 
     def _write(self, block: bytearray) -> int:
         try:

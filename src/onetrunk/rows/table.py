@@ -32,6 +32,7 @@ class Rows(Sequence[Row]):
         indices: Sequence[int] | None = None,
     ) -> None:
         self.key = key
+        self.purpose = normalise.purpose
         self._store = store
         self._normalise = normalise
         self._indices = range(len(store)) if indices is None else indices

@@ -5,11 +5,12 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from onetrunk import hub
+from onetrunk.calls import Call
 from onetrunk.config.schema import Config
 from onetrunk.config.writing import plain
+from onetrunk.methods.base import MethodConfig
 from onetrunk.model.config import ModelConfig
 from onetrunk.model.identity import COMMIT, Identity, ModelFiles, differing, identity_of_object
-from onetrunk.rewards.config import FunctionConfig
 from onetrunk.rows.table import Rows
 from onetrunk.runs.row_digest import RowDigest
 from onetrunk.section import Section
@@ -21,11 +22,12 @@ _FREE = (
     *("run.save_every", "run.keep_checkpoints", "*.trust_remote_code"),
     *(f"model.load_kwargs.{key}" for key in ("token", "cache_dir", "local_files_only")),
     *(f"rewards.*.{key}" for key in ("url", "timeout", "retries", "token_env")),
+    *("trackers", "callbacks"),
 )
 # Keys that name an input. What counts is its content, so it may move.
 _INPUTS = (
     *("model.name", "model.tokenizer", "model.revision", "method.critic_from"),
-    *("data.train", "data.eval", "rewards.*.model", "evaluation.metrics.*.model"),
+    *("data.train", "data.eval", "data.prepare", "rewards.*.model", "evaluation.metrics.*.model"),
 )
 _MOST_SHOWN = 20
 
@@ -89,8 +91,10 @@ def _entries(key: str, value: Any) -> dict[str, Any] | None:
     if not isinstance(value, Section | dict):
         return None
     entries = dict(value)
-    if isinstance(value, FunctionConfig):  # its code may change: it may be why the run stopped
+    if isinstance(value, Call):  # its code may change: it may be why the run stopped
         entries["function"] = value.default_name
+    if isinstance(value, MethodConfig):
+        entries["name"] = value.label
     return {
         str(name): item
         for name, item in entries.items()

@@ -15,15 +15,16 @@ from onetrunk.config.schema import Config
 from onetrunk.config.writing import ROW_FILES, write_config
 from onetrunk.durable import remove, unfinished, vanish, write_text
 from onetrunk.errors import UsageError
-from onetrunk.layout import CHECKPOINTS, CONFIG, MARKER, RUNS, SAVED_MODELS, holds_model
+from onetrunk.layout import CHECKPOINTS, CONFIG, MARKER, REPORT, RUNS, SAVED_MODELS, holds_model
 from onetrunk.runs.checkpoints import Checkpoints
 from onetrunk.runs.logs import Log, finite
+from onetrunk.tracking.trackers import KEPT as TRACKED
 
 _LOCK = ".lock"
 _LOGS = ("metrics.jsonl", "samples.jsonl")
 _RECORDS = {"model": "step.json", "best": "evaluation.json"}
 # In the order of removal: with the checkpoints gone first, what a kill leaves cannot be resumed.
-_RESULTS = (CHECKPOINTS, *SAVED_MODELS, *_LOGS)
+_RESULTS = (CHECKPOINTS, *SAVED_MODELS, *_LOGS, REPORT, *TRACKED)
 _DESCRIPTION = (*ROW_FILES.values(), CONFIG, MARKER)
 
 

@@ -3,6 +3,7 @@
 import logging
 import shutil
 import time
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -39,6 +40,7 @@ class Keeper:
         self.training = training
         self.folder = folder
         self.unlogged: Unlogged | None = None
+        self.after_saving: Callable[[Path], None] = lambda _: None
         self._experiment = experiment
         self._keep = training.config.run.keep_checkpoints
         self._saved_at = time.monotonic()
@@ -65,6 +67,7 @@ class Keeper:
         training, best, step = self.training, self.training.best, self.unlogged
         assert step is not None
         metrics = step["metrics"] | (evaluation.metrics if evaluation else {})
+        metrics |= training.clock.taken()
         ranks.by_first(partial(self._log_samples, "train", step["samples"]))
         if evaluation:
             self.log_evaluation(evaluation)
@@ -88,7 +91,7 @@ class Keeper:
         if not ranks.by_first(checkpoints.shared.exists):
             with appearing_for_all(checkpoints.shared) as stage:
                 training.save_shared(stage)
-        if not ranks.by_first(folder.exists):
+        if is_new := not ranks.by_first(folder.exists):
             for log in (self.folder.metrics, self.folder.samples):
                 ranks.by_first(log.sync)  # no checkpoint may be ahead of the logs
             with training.trainee.budget.unsplittable("while saving"):
@@ -97,6 +100,8 @@ class Keeper:
         if not training.non_finite_steps:
             ranks.by_first(partial(checkpoints.prune, self._keep, self._best_step))
         self._saved_at = time.monotonic()
+        if is_new:
+            self.after_saving(folder)
         return folder
 
     def save_model(self) -> Path:
@@ -203,6 +208,7 @@ class Keeper:
     def _save(self, place: Path, record: dict[str, Any]) -> Path:
         self.training.save(place)
         ranks.by_first(partial(self.folder.mark, place, record))
+        self.after_saving(place)
         return place
 
     def _log_samples(self, split: str, samples: list[Sample]) -> None:

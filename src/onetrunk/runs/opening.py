@@ -61,7 +61,7 @@ def open_run(config: Config, resume: bool = False, overwrite: bool = False) -> K
         raise UsageError("--resume continues a run and --overwrite replaces it. Choose one.")
     if overwrite and config.run.dir is None:
         raise UsageError("--overwrite needs the folder to replace. Name it with --run.dir.")
-    path = config.run.dir or (latest_run(config.method.name) if resume else None)
+    path = config.run.dir or (latest_run(config.method.label) if resume else None)
     with _claimed(path, config, is_new=not (resume or overwrite)) as folder:
         checkpoint = relayed(partial(to_resume, folder)) if resume else None
         if overwrite:
@@ -110,7 +110,7 @@ def in_new_folder(training: Training, experiment: Experiment | None) -> Keeper:
 
 @contextmanager
 def _claimed(path: Path | None, config: Config, is_new: bool) -> Iterator[RunFolder]:
-    folder = ranks.by_first(partial(RunFolder.claimed, path, config.method.name))
+    folder = ranks.by_first(partial(RunFolder.claimed, path, config.method.label))
     try:
         if is_new:
             ranks.by_first(partial(require_unused, folder.path))

@@ -14,7 +14,7 @@ from transformers import set_seed
 from onetrunk import ranks
 from onetrunk.config.schema import Config
 from onetrunk.data.stored_format import StoredFormat
-from onetrunk.errors import TrainingError, require_package
+from onetrunk.errors import TrainingError
 from onetrunk.evaluation.best import Best
 from onetrunk.evaluation.config import EvaluationConfig
 from onetrunk.evaluation.held_out import spread_over
@@ -26,14 +26,16 @@ from onetrunk.ops.randomness import Stream, seeded_globals
 from onetrunk.rewards.classifier import ClassifierReward
 from onetrunk.rewards.metric import MetricReward
 from onetrunk.rows.held_out import split_off
-from onetrunk.rows.reading import Purpose, read_splits
+from onetrunk.rows.reading import HeldOutPurpose, Purpose, read_splits
 from onetrunk.rows.table import Rows
 from onetrunk.runtime.budget import Budget
 from onetrunk.runtime.checkpoint import State
 from onetrunk.runtime.job import Job
 from onetrunk.runtime.schedule import lr_factor
 from onetrunk.trainees.base import Trainee
+from onetrunk.training.clock import Clock
 from onetrunk.types import Metrics
+from onetrunk.versions import require_extra
 
 logger = logging.getLogger(__name__)
 
@@ -56,6 +58,7 @@ class Training(ABC):
     def __init__(self, config: Config, device: torch.device) -> None:
         self.config = config
         self.device = device
+        self.clock = Clock()
         self.step = 0  # updates that are done
         self.is_between_steps = True  # otherwise no checkpoint could continue it exactly
         self.non_finite_steps = 0  # in a row
@@ -64,7 +67,7 @@ class Training(ABC):
         for key, reason in config.idle_keys.items():
             logger.warning(f"{key} has no effect: {reason}.")
         if config.optimizer.name == "adamw_8bit":
-            require_package("optimizer.name: adamw_8bit", "bitsandbytes")
+            require_extra("optimizer.name: adamw_8bit", "bitsandbytes")
 
     def job(self, config: Config) -> Job:
         """For the planner. The config may train the model in another way than this training."""
@@ -98,7 +101,8 @@ class Training(ABC):
     def _evaluate(self) -> Evaluation: ...
 
     def evaluate(self) -> Evaluation:
-        with seeded_globals(self.config.run.seed, Stream.USER_METRICS, self.step):
+        seeded = seeded_globals(self.config.run.seed, Stream.USER_METRICS, self.step)
+        with self.clock.timing("evaluation"), seeded:
             return self._evaluate()
 
     @property
@@ -186,7 +190,7 @@ class Training(ABC):
         assert not state
 
     def _read(
-        self, purpose: Purpose, held_out_purpose: Purpose | None = None
+        self, purpose: Purpose, held_out_purpose: HeldOutPurpose = None
     ) -> tuple[Rows, Rows | None]:
         config = self.config
         train, held_out = read_splits(config.data, purpose, held_out_purpose)

@@ -6,7 +6,7 @@ import torch
 
 from onetrunk.data.order import rows_for_step
 from onetrunk.data.store import TokenTable
-from onetrunk.methods.base import OfflineMethod, Targets, Terms, rows_of
+from onetrunk.methods.base import OfflineConfig, Targets, Terms, rows_of
 from onetrunk.rows.table import Rows
 from onetrunk.runtime.job import Texts
 from onetrunk.training.base import Step, Training
@@ -15,10 +15,14 @@ from onetrunk.types import Example, Metrics
 
 
 class OfflineTraining(Training):
-    def _learn_from(self, rows: Rows, examples: TokenTable, method: OfflineMethod) -> None:
+    _targets_phase = "update"
+
+    def _learn_from(self, rows: Rows, examples: TokenTable) -> None:
+        settings = self.config.method
+        assert isinstance(settings, OfflineConfig)
         self._rows = rows
         self._examples = examples
-        self._method = method
+        self._method = settings.build(rows.select(examples.row_indices.tolist()))
         self._steps_an_epoch = math.ceil(len(examples) / self.config.method.batch_size)
         run = self.config.run
         by_epochs = math.ceil((run.epochs or 1) * self._steps_an_epoch)
@@ -38,9 +42,11 @@ class OfflineTraining(Training):
         rows = rows_for_step(len(self._examples), config.method.batch_size, config.run.seed, step)
         batch = [self._examples[row] for row in rows]
         given = self._rows.select(self._examples.row_indices[rows].tolist())
-        targets = self._method.targets(self.trainee, batch, given)
-        logged = self.trainee.engine.gather(lambda: self._accumulate(batch, targets))
-        with self._changing():
+        with self.clock.timing(self._targets_phase):
+            targets = self._method.targets(self.trainee, batch, given)
+        with self.clock.timing("update"):
+            logged = self.trainee.engine.gather(lambda: self._accumulate(batch, targets))
+        with self.clock.timing("update"), self._changing():
             norm = self.trainee.engine.step(lr)
             skipped = int(not math.isfinite(norm))
             self._count_step(1 - skipped, skipped)

@@ -115,8 +115,10 @@ class OnlineTraining(Training):
 
     def advance(self) -> Step:
         rollouts = self.generate(None)
-        experience = self._learner.experience(rollouts, self._scoring(rollouts))
-        metrics = self._learn(experience)
+        with self.clock.timing("reference"):
+            experience = self._learner.experience(rollouts, self._scoring(rollouts))
+        with self.clock.timing("update"):
+            metrics = self._learn(experience)
         tokens = sum(map(len, rollouts.completion_ids))
         return Step(metrics, tokens, readable(rollouts, experience.scores)[:_SAMPLES_A_STEP])
 
@@ -128,7 +130,8 @@ class OnlineTraining(Training):
             prompts = self._of_data(prompts_for_step(size, count, seed, step))
         else:
             listed = [given] if isinstance(given, str | Mapping) else list(given)
-            rows = read_rows("prompts", listed, self.config.data, "prompts")
+            as_given = self.config.data.model_copy(update={"prepare": None})
+            rows = read_rows("prompts", listed, as_given, "prompts")
             prompts = self._encoder.prompts(rows, cache=False)
         rollouts = self._sample(prompts)
         if not method.redraws:
@@ -160,15 +163,19 @@ class OnlineTraining(Training):
         keys = sequence_keys(
             len(repeated), self.config.run.seed, Stream.ROLLOUTS, self.step + 1, *turn
         )
-        return self.trainee.sample(repeated, keys, self.config.generation, self._mask)
+        with self.clock.timing("sampling"):
+            return self.trainee.sample(repeated, keys, self.config.generation, self._mask)
 
     def _scoring(self, rollouts: Rollouts, *turn: int) -> Callable[[], Scores]:
         if self._drawn is not None and (drawn := self._drawn[0]).rollouts is rollouts:
             return lambda: drawn.scores
-        limit = self.config.generation.max_new_tokens
-        samples = Samples(rollouts.rows, rollouts.completions, rollouts.completion_ids, limit)
-        with seeded_globals(self.config.run.seed, Stream.USER_REWARDS, self.step + 1, *turn):
-            return self._scorer.start(samples)
+        limit, tokenizer = self.config.generation.max_new_tokens, self._source.tokenizer
+        samples = Samples(
+            rollouts.rows, rollouts.completions, rollouts.completion_ids, limit, tokenizer
+        )
+        seeded = seeded_globals(self.config.run.seed, Stream.USER_REWARDS, self.step + 1, *turn)
+        with self.clock.timing("rewards"), seeded:
+            return self.clock.timing("rewards")(self._scorer.start(samples))
 
     def _learn(self, experience: Experience) -> Metrics:
         method, step, lr = self._method, self.step + 1, self.next_lr()

@@ -12,7 +12,7 @@ from onetrunk.data.examples import tokenised
 from onetrunk.evaluation.best import Best
 from onetrunk.evaluation.judges import FIGURES, JudgeEvaluator
 from onetrunk.evaluation.result import Evaluation
-from onetrunk.methods.reward import RewardModelling, RewardModellingConfig
+from onetrunk.methods.reward import RewardModellingConfig
 from onetrunk.model.centring import write_zero_point
 from onetrunk.model.config import ModelConfig
 from onetrunk.model.reward_model import BackboneSource
@@ -35,7 +35,7 @@ class RewardTraining(OfflineTraining):
         self._source = source = BackboneSource(config.model)
         self._record_format(rows, source)
         pairs = tokenised(rows, pair_encoder(source, data, keep_ties=False), data.cache)
-        self._learn_from(rows, pairs, RewardModelling())
+        self._learn_from(rows, pairs)
         drawn = permutation(len(pairs), config.run.seed, Stream.CENTRING)[: method.zero_point_pairs]
         self._zero_point = [t for index in drawn for t in pairs[index][: _SIDES[method.zero_point]]]
         self._centrings: dict[int, dict[str, Tensor]] = {}

@@ -25,8 +25,8 @@ def prepared(config: Config, device: torch.device) -> Training:
             return SupervisedTraining(config, device)
         case RewardModellingConfig() as method:
             return RewardTraining(config, method, device)
-        case DPOConfig() as method:
-            return PreferenceTraining(config, method, device)
+        case DPOConfig():
+            return PreferenceTraining(config, device)
         case ILQLConfig() as method:
             return QTraining(config, method, device)
         case method:

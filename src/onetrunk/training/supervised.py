@@ -1,6 +1,5 @@
 """Training a policy on given responses: SFT, DPO and ILQL."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -14,17 +13,13 @@ from onetrunk.evaluation.losses import LossEvaluator
 from onetrunk.evaluation.panel import Panel
 from onetrunk.evaluation.policies import PolicyEvaluator
 from onetrunk.evaluation.result import Evaluation
-from onetrunk.methods.base import OfflineMethod
-from onetrunk.methods.dpo import DPO, DPOConfig
-from onetrunk.methods.ilql import ILQL, ILQLConfig
-from onetrunk.methods.sft import SFT
+from onetrunk.methods.ilql import ILQLConfig
 from onetrunk.model.config import ModelConfig
 from onetrunk.model.generator import GeneratorSource
 from onetrunk.model.generator_footprint import GeneratorFootprint
 from onetrunk.model.trunk import Needs
 from onetrunk.rewards.scorer import Scorer
-from onetrunk.rows.reading import Purpose
-from onetrunk.rows.table import Rows
+from onetrunk.rows.reading import HeldOutPurpose, Purpose
 from onetrunk.runtime.budget import Budget
 from onetrunk.runtime.job import Job
 from onetrunk.trainees.policy import Policy
@@ -37,29 +32,28 @@ class SupervisedTraining(OfflineTraining):
     trainee: Policy
     _purpose: Purpose = "demonstrations"
     _encoding: type[DemonstrationEncoder] = DemonstrationEncoder
+    _if_judged: HeldOutPurpose = "judged"  # what held-out rows need where responses are scored
     _needs = Needs()
     _figures: tuple[str, ...] = ("loss",)  # of held-out rows that are like those of training
 
-    def __init__(
-        self,
-        config: Config,
-        device: torch.device,
-        method: Callable[[Rows], OfflineMethod] = lambda _: SFT(),
-        holds_out_prompts: bool = False,
-    ) -> None:
+    def __init__(self, config: Config, device: torch.device) -> None:
         super().__init__(config, device)
         data = config.data
-        rows, held_out = self._read(self._purpose, "prompts" if holds_out_prompts else None)
+        is_judged = bool(config.rewards or config.evaluation.metrics)
+        rows, held_out = self._read(self._purpose, self._if_judged if is_judged else None)
         self._source = source = GeneratorSource(config.model)
         self._record_format(rows, source)
         encoder = self._encoding(data, source)
         examples = tokenised(rows, encoder, data.cache)
-        self._learn_from(rows, examples, method(rows.select(examples.row_indices.tolist())))
+        self._learn_from(rows, examples)
         self._loss_evaluator = None
         if held_out is None:
             return
 
-        imitates = self._purpose == "demonstrations"
+        imitates = held_out.purpose == "demonstrations"
+        holds_out_prompts = held_out.purpose == "prompts" or (
+            is_judged and self._if_judged == "prompts"
+        )
         scorer = Scorer(config.rewards, [held_out], device) if config.rewards else None
         panel = Panel(config.evaluation.metrics, scorer, held_out, device)
         self._evaluator = PolicyEvaluator(
@@ -106,21 +100,18 @@ class PreferenceTraining(SupervisedTraining):
     _encoding = PreferenceEncoder
     _needs = Needs(reference=True)
     _figures = ("loss", "accuracy", "margin", "chosen_score", "rejected_score")
-
-    def __init__(self, config: Config, method: DPOConfig, device: torch.device) -> None:
-        super().__init__(config, device, lambda _: DPO(method))
+    _targets_phase = "reference"
 
 
 class QTraining(SupervisedTraining):
     _purpose = "rewarded"
     _encoding = RewardedEncoder
+    _if_judged = "prompts"  # its loss says little
     _needs = Needs(q_heads=True)
     _figures = ("loss", "q_loss", "value_loss", "cql_loss", "policy_loss")
 
     def __init__(self, config: Config, method: ILQLConfig, device: torch.device) -> None:
-        # Its loss says little, so where responses can be judged, held-out rows need only prompts.
-        is_judged = bool(config.rewards or config.evaluation.metrics)
-        super().__init__(config, device, lambda rows: ILQL(method, rows), is_judged)
+        super().__init__(config, device)
         self._settings = method
 
     def _after_update(self) -> None:

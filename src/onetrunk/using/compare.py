@@ -113,7 +113,7 @@ def _of_policies(uses: list[Use]) -> list[Evaluation]:
 
     texts, tokenizer = [text for (text,) in references], sources[0].tokenizer
     ids = [[*tokenizer.encode(t, add_special_tokens=False), tokenizer.eos_token_id] for t in texts]
-    rivals = scorer(Samples(list(rows), texts, ids, generation.max_new_tokens)).by_name
+    rivals = scorer(Samples(list(rows), texts, ids, generation.max_new_tokens, tokenizer)).by_name
     return [_with_win_rate(evaluation, rivals, scorer.judges) for evaluation in evaluations]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from onetrunk.config.reading import load_sections
-from onetrunk.config.runs import sections_of
+from onetrunk.config.runs import sections_of, trains_reward_model
 from onetrunk.config.writing import is_placeholder
 from onetrunk.errors import UsageError
 from onetrunk.model.centring import centred_weights, read_zero_point, using
@@ -35,7 +35,7 @@ def rebuild(run: Path, checkpoint: Checkpoint, target: Path, flags: Sequence[str
     if not shared.is_dir():
         raise UsageError(f"{shared} is missing. Resuming the run writes it again.")
     settings = _base_settings(sections["model"], shared, checkpoint, flags)
-    if sections["method"]["name"] == "reward":
+    if trains_reward_model(sections):
         _reward_model(settings, shared, checkpoint, target)
     else:
         _policy(settings, sections["method"].get("critic_from") or "", checkpoint, target)

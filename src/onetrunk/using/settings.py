@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from onetrunk.config.reading import load_sections
+from onetrunk.config.runs import trains_q_heads
 from onetrunk.config.schema import RunConfig, Settings
 from onetrunk.config.writing import holds_placeholder
 from onetrunk.data.config import TextFormat
@@ -26,7 +27,7 @@ GENERATING_KEYS = (
 )
 EVALUATING_KEYS = (
     *GENERATING_KEYS,
-    *(f"data.{key}" for key in ("columns", "strip", "max_completion_tokens", "cache")),
+    *(f"data.{key}" for key in ("prepare", "columns", "strip", "max_completion_tokens", "cache")),
     *("rewards", "evaluation.metrics", "evaluation.max_rows"),
 )
 
@@ -64,7 +65,7 @@ def shared_sections(runs: Sequence[dict[str, Any]], data: Any) -> dict[str, Any]
         name: list(dict.fromkeys([*([given] if isinstance(given, str) else given), name]))
         for name, given in theirs.get("columns", {}).items()
     }
-    guided = next((run for run in runs if run["method"]["name"] == "ilql"), {})
+    guided = next((run for run in runs if trains_q_heads(run)), {})
     guidance = {"guidance": _generation_of(guided).guidance}
     sections: dict[str, Any] = {
         "data": {"train": data, "columns": columns, "strip": theirs.get("strip", [])},
@@ -72,6 +73,10 @@ def shared_sections(runs: Sequence[dict[str, Any]], data: Any) -> dict[str, Any]
         "run": {"seed": first.get("run", {}).get("seed", 0)},
     }
     sections["data"] |= {key: v for key, v in theirs.items() if key in TextFormat.model_fields}
+    if (prepare := theirs.get("prepare")) and holds_placeholder(prepare):
+        logger.warning("data.prepare, which the run got as a Python object, is left out.")
+    else:
+        sections["data"]["prepare"] = prepare
     return sections | {"evaluation": {}}
 
 

@@ -1,0 +1,1 @@
+"""The user's own code at the events of a run."""

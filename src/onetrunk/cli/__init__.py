@@ -1,0 +1,38 @@
+"""The command line. Nothing heavy is imported until a command runs."""
+
+import os
+import signal
+import sys
+import time
+from collections.abc import Sequence
+
+from onetrunk.errors import TrainingError, UsageError, is_echo
+from onetrunk.versions import require_supported_versions
+
+_ECHO_SECONDS = 4
+
+
+def _report(error: Exception) -> None:
+    """A launcher ends all its processes when one exits, so the first to speak is the only one."""
+    if is_echo(error) or os.environ.get("LOCAL_RANK", "0") != "0":
+        time.sleep(_ECHO_SECONDS * (1 + is_echo(error)))
+    print(f"error: {error}", file=sys.stderr)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    if arguments and arguments[0].startswith("--local_rank="):  # the deepspeed launcher adds it
+        del arguments[0]
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        if arguments[:1] != ["doctor"]:  # it has its own way to say so
+            require_supported_versions()
+        from onetrunk.cli.app import run
+
+        run(arguments)
+    except (UsageError, TrainingError) as error:
+        _report(error)
+        sys.exit(1 if isinstance(error, TrainingError) else 2)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

@@ -1,0 +1,51 @@
+"""The commands, in the order of a project."""
+
+import sys
+from collections.abc import Sequence
+
+from cyclopts import App, CycloptsError
+
+from onetrunk.cli import serving, training, using
+from onetrunk.cli.arguments import AsJson, Switch, with_keys_as_changes
+from onetrunk.errors import UsageError
+
+
+def doctor(*, as_json: AsJson = False, quick: Switch = False) -> None:
+    """Show versions and devices, and try whether each precision and engine works here.
+
+    Parameters
+    ----------
+    as_json
+        Print the findings as JSON.
+    quick
+        Leave the trial runs out.
+    """
+    from onetrunk.doctor import command
+
+    if not command.doctor(as_json, quick):
+        sys.exit(1)
+
+
+app = App(name="onetrunk", help="RLHF for Hugging Face models.", result_action="return_none")
+app.command(training.show_recipes, name="recipes")
+app.command(training.convert)
+app.command(training.plan)
+app.command(training.train)
+app.command(using.report)
+app.command(using.evaluate, name="eval")
+app.command(using.generate)
+app.command(using.export)
+app.command(serving.serve_reward)
+app.command(doctor)
+
+
+def parseable(arguments: Sequence[str]) -> list[str]:
+    takes_changes = list(arguments[:1]) in (["plan"], ["eval"], ["generate"], ["export"])
+    return list(with_keys_as_changes(arguments) if takes_changes else arguments)
+
+
+def run(arguments: Sequence[str]) -> None:
+    try:
+        app(parseable(arguments), exit_on_error=False, print_error=False)
+    except CycloptsError as error:
+        raise UsageError(str(error)) from None

@@ -1,0 +1,29 @@
+"""Arguments that several commands take."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from onetrunk.errors import UsageError
+
+AsJson = Annotated[bool, Parameter(name="--json", negative="")]
+Changes = Annotated[tuple[str, ...], Parameter(name="--set", show=False)]
+Switch = Annotated[bool, Parameter(negative="")]
+
+
+def with_keys_as_changes(arguments: Sequence[str]) -> Iterator[str]:
+    """The parser would take `--data.template` for a part of `--data`."""
+    remaining = iter(arguments)
+    for argument in remaining:
+        if argument == "--":
+            yield from (argument, *remaining)
+        elif not re.match(r"--(\w+\.|(rewards|generation|model)(=|$))", argument):
+            yield argument
+        elif "=" in argument:
+            yield f"--set={argument[2:]}"
+        elif (value := next(remaining, None)) is not None:
+            yield f"--set={argument[2:]}={value}"
+        else:
+            raise UsageError(f"{argument} needs a value.")

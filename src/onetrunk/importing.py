@@ -1,0 +1,59 @@
+"""The user's own code, by `file.py:name` or `package.module:name`."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from onetrunk.errors import UsageError, suggest
+
+
+def is_reference(value: Any) -> bool:
+    return isinstance(value, str) and all(value.rpartition(":"))
+
+
+def imported(key: str, reference: str) -> Callable[..., Any]:
+    """A function or a class. A file is run anew each time, since it may have been edited."""
+    where, _, name = reference.rpartition(":")
+    module = _import_file(key, Path(where)) if where.endswith(".py") else _import_module(key, where)
+    found = getattr(module, name, None)
+    if not callable(found):
+        names = [known for known, value in vars(module).items() if callable(value)]
+        raise UsageError(
+            f"{key}: {where} has no function or class {name!r}. {suggest(name, names)}"
+        )
+    return found
+
+
+def _import_file(key: str, path: Path) -> ModuleType:
+    if not path.is_file():
+        raise UsageError(f"{key}: there is no file {path}.")
+    spec = importlib.util.spec_from_file_location(f"_onetrunk_file_{path.stem}", path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    with _importing_from(path.parent):
+        spec.loader.exec_module(module)
+    return module
+
+
+def _import_module(key: str, name: str) -> ModuleType:
+    try:
+        with _importing_from(Path.cwd()):
+            return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise  # the module is there, and its own traceback says what it lacks
+        raise UsageError(f"{key}: there is no module {name!r}. A file ends in .py.") from error
+
+
+@contextmanager
+def _importing_from(folder: Path) -> Iterator[None]:
+    sys.path.insert(0, str(folder))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
