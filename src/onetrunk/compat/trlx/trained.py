@@ -1,0 +1,51 @@
+"""What `train` returns in place of trlX's trainer."""
+
+import os
+import shutil
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import peft
+import transformers
+
+from onetrunk.compat.trlx.configs import ILQLConfig, TRLConfig
+from onetrunk.errors import UsageError
+from onetrunk.layout import holds_adapter
+from onetrunk.loop import Run
+from onetrunk.runtime.hardware import default_device
+
+
+@dataclass
+class Trained:
+    config: TRLConfig
+    run: Run
+    tokenizer: Any
+    is_seq2seq: bool
+
+    @cached_property
+    def model(self) -> Any:
+        """The saved one, loaded on first use."""
+        folder, task = self.run.dir / "model", "Seq2SeqLM" if self.is_seq2seq else "CausalLM"
+        if holds_adapter(folder):
+            kind = getattr(peft, f"AutoPeftModelFor{task}")
+        else:
+            kind = getattr(transformers, f"AutoModelFor{task}")
+        return kind.from_pretrained(folder).to(default_device())
+
+    def generate(self, input_ids: Any, attention_mask: Any = None, **kwargs: Any) -> Any:
+        if isinstance(self.config.method, ILQLConfig):
+            raise UsageError(
+                f"ILQL decodes with its Q heads. Run: onetrunk generate {self.run.dir} PROMPT"
+            )
+        device = self.model.device
+        mask = None if attention_mask is None else attention_mask.to(device)
+        settings = self.config.method.gen_kwargs | kwargs
+        return self.model.generate(input_ids=input_ids.to(device), attention_mask=mask, **settings)
+
+    generate_eval = generate
+
+    def save_pretrained(self, directory: str | os.PathLike[str] | None = None) -> None:
+        """The run folder has the model already, so without a directory nothing is left to do."""
+        if directory is not None:
+            shutil.copytree(self.run.dir / "model", directory, dirs_exist_ok=True)

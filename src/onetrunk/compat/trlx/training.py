@@ -1,0 +1,146 @@
+"""`trlx.train`."""
+
+import logging
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from onetrunk import loop
+from onetrunk.compat.trlx import defaults
+from onetrunk.compat.trlx.configs import TRLConfig
+from onetrunk.compat.trlx.rows import prompt_rows, sample_rows
+from onetrunk.compat.trlx.scoring import ScriptsFunction, Texts
+from onetrunk.compat.trlx.trained import Trained
+from onetrunk.config.reading import load_sections
+from onetrunk.config.runs import is_run
+from onetrunk.errors import UsageError
+from onetrunk.migration.trlx import converted
+from onetrunk.model.source import ModelSource
+from onetrunk.ranks.joining import launched_count
+from onetrunk.types import Row
+from onetrunk.using.rebuilding import Base
+
+logger = logging.getLogger(__name__)
+
+Function = Callable[..., Any]
+
+
+def train(
+    model_path: str | None = None,
+    reward_fn: Function | None = None,
+    dataset: tuple[Any, Any] | None = None,
+    samples: Iterable[Any] | None = None,
+    rewards: Any = None,
+    prompts: Iterable[Any] | None = None,
+    eval_prompts: Iterable[Any] | None = None,
+    metric_fn: Function | None = None,
+    config: TRLConfig | None = None,
+    stop_sequences: list[str] | None = None,
+) -> Trained:
+    if dataset is not None:
+        samples, rewards = dataset
+    config = config or _default_config(reward_fn, rewards)
+    config = config.evolve(model={"model_path": model_path}) if model_path else config
+    sections, resume = _sections(config)
+    _require_arguments(sections["method"]["name"], reward_fn, prompts, samples, rewards)
+
+    source = ModelSource(load_sections(Base, {"model": sections["model"]}, ()).model)
+    tokenizer, is_seq2seq = source.tokenizer, source.config.is_encoder_decoder
+    opening = tokenizer.bos_token or tokenizer.eos_token
+    openings = [opening] * sections["method"]["batch_size"]
+    if samples is None:
+        prompts = openings if prompts is None else list(prompts)
+        rows = prompt_rows("prompts", prompts, is_rollout=True)
+        eval_prompts = prompts[: len(openings)] if eval_prompts is None else eval_prompts
+    else:
+        rows = sample_rows(list(samples), rewards, opening)
+        is_judged = reward_fn is not None or metric_fn is not None
+        eval_prompts = openings if eval_prompts is None and is_judged else eval_prompts
+    held_out = prompt_rows("eval_prompts", () if eval_prompts is None else eval_prompts, False)
+    sections["data"] |= {"train": rows, **({"eval": held_out} if held_out else {"held_out": 0})}
+
+    generation = sections["generation"]
+    generation["stop"] = list(stop_sequences or [])
+    texts = Texts(tokenizer, is_seq2seq, generation["stop"], generation["max_new_tokens"])
+    _add_functions(sections, reward_fn, metric_fn, texts, rows if samples is None else [], held_out)
+    return Trained(config, loop.train(sections, resume=resume), tokenizer, is_seq2seq)
+
+
+def _default_config(reward_fn: Function | None, rewards: Any) -> TRLConfig:
+    if reward_fn is not None:
+        return defaults.default_ppo_config()
+    return defaults.default_sft_config() if rewards is None else defaults.default_ilql_config()
+
+
+def _sections(config: TRLConfig) -> tuple[dict[str, Any], bool]:
+    """Also whether the run is one that goes on."""
+    given, processes = config.to_dict(), launched_count() or 1
+    for section, size in (("train", "batch_size"), ("method", "num_rollouts")):
+        if isinstance(given[section].get(size), int):  # trlX's sizes are those of one process
+            given[section][size] *= processes
+    if earlier := given["train"].pop("resume_from_checkpoint", None):
+        if not is_run(Path(earlier)):
+            raise UsageError(
+                f"train.resume_from_checkpoint: {earlier} should be a run folder of onetrunk's. To "
+                "start from a model that trlX saved, name that in model.model_path."
+            )
+        given["train"]["checkpoint_dir"] = None
+    conversion = converted(given)
+    for note in conversion.notes:
+        logger.warning(note)
+    run = conversion.sections["run"]
+    if earlier:
+        run["dir"] = earlier
+    elif "dir" in run and processes == 1 and is_run(Path(run["dir"])):
+        raise UsageError(
+            f"train.checkpoint_dir: {run['dir']} already holds a run. Choose another folder, or "
+            "continue it with train.resume_from_checkpoint."
+        )
+    return conversion.sections, bool(earlier)
+
+
+def _require_arguments(
+    method: str, reward_fn: Function | None, prompts: Any, samples: Any, rewards: Any
+) -> None:
+    given = {"reward_fn": reward_fn, "prompts": prompts, "samples": samples, "rewards": rewards}
+    needed, refused = {
+        "sft": (["samples"], ["prompts", "rewards"]),
+        "ilql": (["samples", "rewards"], ["prompts"]),
+    }.get(method, (["reward_fn"], ["samples", "rewards"]))
+    for name in needed:
+        if given[name] is None:
+            raise UsageError(f"train() needs {name}, since the config is one for {method}.")
+    for name in refused:
+        if given[name] is not None:
+            raise UsageError(f"train() has no use for {name}, since the config is for {method}.")
+
+
+def _add_functions(
+    sections: dict[str, Any],
+    reward_fn: Function | None,
+    metric_fn: Function | None,
+    texts: Texts,
+    prompts: list[Row],
+    held_out: list[Row],
+) -> None:
+    if metric_fn is not None and not held_out:
+        raise UsageError("metric_fn has nothing to read, since eval_prompts is empty.")
+    if not held_out:
+        sections.pop("evaluation", None)
+        sections["run"].pop("eval_every", None)
+    if reward_fn is not None:
+        reward = ScriptsFunction(reward_fn, texts, is_reward=True)
+        for rows in filter(None, (prompts, held_out)):
+            reward.check("reward_fn", rows)
+        sections["rewards"] = [{"function": reward, "name": "reward_fn"}]
+    elif held_out and metric_fn is None:  # then responses are sampled only to be read
+        metric_fn = _lengths
+    if metric_fn is not None:
+        metric = ScriptsFunction(metric_fn, texts, is_reward=False)
+        metric.check("metric_fn", held_out)
+        entry = {"function": metric, "name": "metrics"}
+        sections["evaluation"] = sections.get("evaluation", {}) | {"metrics": [entry]}
+
+
+def _lengths(outputs: list[str]) -> dict[str, list[int]]:
+    return {"characters": list(map(len, outputs))}
