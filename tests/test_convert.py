@@ -1,5 +1,6 @@
 """`onetrunk convert`, and training on another library's file."""
 
+import io
 import json
 from contextlib import suppress
 from copy import deepcopy
@@ -103,6 +104,13 @@ def test_text_survives_printing(prefix):
     Path("theirs.yml").write_text(json.dumps(task(datapool=pool)))
     Path("ours.yaml").write_text(convert_file("theirs.yml"), "utf-8")
     assert load_config("ours.yaml").data.train.args["prompt"] == prefix
+
+
+def test_output_that_is_not_utf8_gets_escapes(monkeypatch):
+    pool = {"id": "dummy_pool", "args": {"prompt": "Zoë"}}
+    assert "Zoë" in convert_file(saved(task(datapool=pool)))
+    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert r"Zo\xEB" in convert_file("theirs.yml")
 
 
 def test_convert_warns_of_marked_places_and_train_refuses_them(capsys, caplog):

@@ -241,6 +241,7 @@ def test_a_tracker_is_on_only_if_it_is_named():
         ({"train__batch_size": 0}, "train.batch_size: should be a whole number of at least 1"),
         ({"method__gamma": "high"}, "method.gamma: should be a number"),
         ({"method__num_rollouts": None}, "method.num_rollouts: this key is required"),
+        ({"optimizer": None}, "optimizer: this section is required. Early configs"),
         ({"scheduler": "cosine"}, "scheduler: should be a section"),
     ],
 )

@@ -1,6 +1,7 @@
 """Recognising the config of RL4LMs or trlX, and reading it as onetrunk's."""
 
 import logging
+import sys
 from collections.abc import Mapping
 from copy import deepcopy
 from pathlib import Path
@@ -61,8 +62,11 @@ def convert_file(path: str) -> str:
         header += f"# Before training, put your own function or data in place of each {MARK}.\n"
     for line in requests:
         logger.warning(line)
-    written = yaml.dump(sections, Dumper=_Readable, sort_keys=False, allow_unicode=True, width=1000)
-    return header + written
+    # Elsewhere, as when Windows redirects the output, escapes keep the text whole.
+    is_utf8 = (sys.stdout.encoding or "utf-8").lower() == "utf-8"
+    return header + yaml.dump(
+        sections, Dumper=_Readable, sort_keys=False, allow_unicode=is_utf8, width=1000
+    )
 
 
 def own_sections(path: str, raw: dict[str, Any]) -> dict[str, Any]:

@@ -29,7 +29,13 @@ def converted(sections: Mapping[str, Any]) -> Conversion:
     keys = Keys(sections)
     train = keys.section("train")
     name = _method_name(keys)
-    keys.require("model", "optimizer")
+    keys.require("model")
+    if "optimizer" not in keys:
+        keys.refuse(
+            "optimizer",
+            "this section is required. Early configs, which have the learning rate under train, "
+            "are not supported, so move it to optimizer.kwargs.lr",
+        )
     train.require("seq_length", "epochs", "total_steps", "batch_size")
     method, pace = METHODS[name](keys.section("method"), train)
     is_online = name in ("ppo", "rft")
