@@ -248,6 +248,6 @@ def test_what_cannot_work_is_refused(make_offline, make_trainer, sections, messa
     "sections", [{"model": {"quantization": "int8"}}, {"optimizer": {"name": "adamw_8bit"}}]
 )
 def test_a_missing_extra_is_named(make_trainer, monkeypatch, sections):
-    monkeypatch.setattr("onetrunk.errors.find_spec", lambda _name: None)
-    with pytest.raises(UsageError, match="pip install bitsandbytes"):
+    monkeypatch.setattr("onetrunk.versions.installed_version", lambda _name: None)
+    with pytest.raises(UsageError, match='pip install "bitsandbytes>='):
         make_trainer(way="lora", **sections)

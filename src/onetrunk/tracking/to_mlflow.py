@@ -24,10 +24,11 @@ _openings = count()
 
 class MlflowTracker:
     def __init__(self, config: MlflowConfig, start: Start) -> None:
-        uri = config.uri or (None if mlflow.is_tracking_uri_set() else _own_store(start.folder))
+        is_own = config.uri is None and not mlflow.is_tracking_uri_set()
+        uri = _own_store(start.folder) if is_own else config.uri
         self._client = client = mlflow.MlflowClient(uri)
         name = config.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or PROJECT
-        experiment = self._experiment(name, start.folder if uri != config.uri else None)
+        experiment = self._experiment(name, start.folder if is_own else None)
         run = self._earlier(start.identity.get("id"), experiment) or client.create_run(experiment)
         self._id = run.info.run_id
         self.identity: dict[str, Any] = {"id": self._id}
