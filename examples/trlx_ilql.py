@@ -26,8 +26,8 @@ def main(hparams):
     config = default_ilql_config().evolve(
         model={"model_path": "distilbert/distilgpt2"},
         tokenizer={"tokenizer_path": "distilbert/distilgpt2"},
-        train={"total_steps": 150, "batch_size": 32},
-        scheduler={"kwargs": {"T_max": 150, "eta_min": 0}},
+        train={"total_steps": 400, "batch_size": 32},
+        scheduler={"kwargs": {"T_max": 400, "eta_min": 0}},
         method={
             "alpha": 0.5,
             "awac_scale": 0.1,  # the samples are random, so there is little to imitate

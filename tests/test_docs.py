@@ -49,6 +49,7 @@ def project(tmp_path_factory, saved_model):
     algorithm = {
         "id": "ppo",
         "args": {"n_steps": 12, "n_epochs": 1},
+        "kl_div": {"coeff": 0.1},
         "policy": {"id": "causal_lm_actor_critic_policy", "args": policy},
     }
     trlx = default_ppo_config().evolve(

@@ -58,6 +58,11 @@ def test_each_row_counts_once_whatever_the_batch(make_trainer, family, generatio
     assert ("eval/kl" in figures) == (not generation)
 
 
+def test_perplexity_needs_more_than_prompts(make_trainer):
+    with pytest.raises(UsageError, match=r"perplexity is of each row's completion, and data\.eval"):
+        make_trainer(data={"eval": ["so"]}, evaluation={"metrics": ["perplexity"]})
+
+
 def test_perplexity_is_of_the_references_tokens(make_trainer, saved_model):
     rows = [{"prompt": "ab", "references": ["cde", "x"]}, {"prompt": "f", "completion": "g"}]
     trainer = make_trainer(data={"eval": rows}, evaluation={"metrics": ["perplexity"]})

@@ -7,7 +7,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import datasets
 import pytest
@@ -285,6 +285,17 @@ def test_a_hub_id_is_loaded_with_its_options(monkeypatch):
     load.side_effect = ConnectionError("No route.")
     with pytest.raises(UsageError, match=r"'owner/set' as a hub id .* No route"):
         read("owner/set")
+
+
+def test_a_config_of_the_hubs_parquet_export_is_a_folder():
+    for config in ("de-en", "fr-en"):
+        for name in ("train", "validation"):
+            rows = datasets.Dataset.from_list([{"prompt": f"{config} {name}"}])
+            rows.to_parquet(f"set/{config}/{name}/0000.parquet")
+    source = {"name": "owner/set", "config": "fr-en", "revision": "refs/convert/parquet"}
+    real = datasets.load_dataset
+    with patch.object(datasets, "load_dataset", lambda _, *a, **k: real("set", *a, **k)):
+        assert split(source) == (["fr-en train"], ["fr-en validation"])
 
 
 @pytest.mark.parametrize(

@@ -146,7 +146,9 @@ def test_a_resumed_run_goes_on_in_each_tracker(saved_model, store):
     assert Path("run/trackers.json").read_text() == identities
     assert_mirrors(stored("tensorboard"), logged)
     for name in ("wandb", "mlflow"):  # these keep the first pass of a step
-        assert_mirrors(stored(name, store), logged, but=("seconds", "tokens_per", "peak_", "planned_"))
+        assert_mirrors(
+            stored(name, store), logged, but=("seconds", "tokens_per", "peak_", "planned_")
+        )
 
     assert b"name: ppo" in events().Tensors("config")[-1].tensor_proto.string_val[0]
     first, second = wandb_records("run")

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from onetrunk.config.mistakes import explain
 from onetrunk.config.schema import Config
-from onetrunk.config.writing import _Dumper
+from onetrunk.config.writing import QuotingDumper
 from onetrunk.config.yaml_text import read_sections
 from onetrunk.errors import UsageError
 from onetrunk.migration import rl4lms, trlx
@@ -31,7 +31,7 @@ _NEIGHBOURS = {
 }
 
 
-class _Readable(_Dumper):
+class _Readable(QuotingDumper):
     def ignore_aliases(self, _data: Any) -> bool:
         return True
 

@@ -27,7 +27,7 @@ _ORDER = (
 )
 
 
-class _Dumper(yaml.SafeDumper):
+class QuotingDumper(yaml.SafeDumper):
     """Quotes whatever might be read as something else, such as `1e-5` or an odd space."""
 
     def represent_str(self, data: str) -> yaml.ScalarNode:
@@ -35,7 +35,7 @@ class _Dumper(yaml.SafeDumper):
         return self.represent_scalar("tag:yaml.org,2002:str", data, None if is_word else '"')
 
 
-_Dumper.add_representer(str, _Dumper.represent_str)
+QuotingDumper.add_representer(str, QuotingDumper.represent_str)
 
 
 def write_config(config: Config, folder: Path) -> None:
@@ -54,7 +54,8 @@ def write_config(config: Config, folder: Path) -> None:
             written["data"][split] = file
             write_text(folder / file, lines)
     write_text(
-        folder / CONFIG, yaml.dump(written, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+        folder / CONFIG,
+        yaml.dump(written, Dumper=QuotingDumper, sort_keys=False, allow_unicode=True),
     )
 
 

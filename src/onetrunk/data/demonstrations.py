@@ -144,6 +144,10 @@ class DemonstrationEncoder:
         return response[:limit]
 
 
+def has_lesson(row: Row) -> bool:
+    return bool(_lesson(row)[1])
+
+
 def _lesson(row: Row) -> tuple[str, Any]:
     """Rows that were read as prompts, for perplexity, may have a reference or nothing."""
     kind = demonstration_kind(row)

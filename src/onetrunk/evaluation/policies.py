@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from onetrunk.data.config import DataConfig
-from onetrunk.data.demonstrations import DemonstrationEncoder
+from onetrunk.data.demonstrations import DemonstrationEncoder, has_lesson
 from onetrunk.data.examples import tokenised
 from onetrunk.data.prompts import PromptEncoder
 from onetrunk.data.store import TokenTable
@@ -50,6 +50,11 @@ class PolicyEvaluator:
         self._vocabulary = source.vocabulary
         self._demonstrations: TokenTable | None = None
         self.prompts: list[Prompt] = []
+        if panel.perplexities and not any(map(has_lesson, rows)):
+            raise UsageError(
+                f"evaluation.metrics: perplexity is of each row's completion, and {rows.key} has "
+                "prompts only. Remove the metric, or name the column in data.columns."
+            )
         if loss or panel.perplexities:
             encoder = DemonstrationEncoder(data, source)
             self._demonstrations = tokenised(rows, encoder, data.cache)

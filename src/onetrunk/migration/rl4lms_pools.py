@@ -5,13 +5,16 @@ from typing import Any
 from onetrunk.migration.conversion import given, marked
 from onetrunk.migration.keys import Keys
 from onetrunk.migration.rl4lms_measures import id_of, own_class
+from onetrunk.rows.config import PARQUET_EXPORT
 
 _FUNCTIONS = "onetrunk.compat.pools"
-# The hub's own export of a set whose main branch holds a script, which `datasets` no longer runs.
-_EXPORT = "refs/convert/parquet"
 _ENGLISH_TO_GERMAN = {
-    "iwslt2017en_de": {"name": "IWSLT/iwslt2017", "config": "iwslt2017-de-en", "revision": _EXPORT},
-    "wmt14_processed_en_de": {"name": "stas/wmt14-en-de-pre-processed", "revision": _EXPORT},
+    "iwslt2017en_de": {
+        "name": "IWSLT/iwslt2017",
+        "config": "iwslt2017-de-en",
+        "revision": PARQUET_EXPORT,
+    },
+    "wmt14_processed_en_de": {"name": "stas/wmt14-en-de-pre-processed", "revision": PARQUET_EXPORT},
     "wmt16newsonly": {"name": "Helsinki-NLP/news_commentary", "config": "de-en"},
 }
 
@@ -45,7 +48,7 @@ def _other(name: str, pool: Keys, args: Keys) -> dict[str, Any]:
                 "representation", {"subtable": False, "fulltable": True}, "subtable"
             )
             return {
-                "train": {"name": "google-research-datasets/totto", "revision": _EXPORT},
+                "train": {"name": "google-research-datasets/totto", "revision": PARQUET_EXPORT},
                 "prepare": _call("table", whole=is_whole),
             }
         case "narrative_qa":
@@ -54,7 +57,7 @@ def _other(name: str, pool: Keys, args: Keys) -> dict[str, Any]:
         case "daily_dialog":
             args.require("context_size")
             return {
-                "train": {"name": "li2017dailydialog/daily_dialog", "revision": _EXPORT},
+                "train": {"name": "li2017dailydialog/daily_dialog", "revision": PARQUET_EXPORT},
                 "prepare": _call("turns", context=args.count("context_size", None)),
                 "template": "{prompt} <EOU>",
             }

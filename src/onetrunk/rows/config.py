@@ -21,6 +21,9 @@ from onetrunk.section import Section
 
 __all__ = ["LoaderConfig", "RowsConfig", "SetConfig", "Source", "is_dataset", "looks_like_hub_id"]
 
+# The hub's own export of a set whose main branch holds a script, which `datasets` no longer runs.
+PARQUET_EXPORT = "refs/convert/parquet"
+
 
 class SetConfig(Section):
     name: str = Field(min_length=1)  # a hub id or a folder

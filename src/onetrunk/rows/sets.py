@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from onetrunk.errors import UsageError
-from onetrunk.rows.config import SetConfig
+from onetrunk.rows.config import PARQUET_EXPORT, SetConfig
 from onetrunk.rows.splits import Splits
 from onetrunk.rows.stores import Listed, Mapped, Store
 
@@ -32,7 +32,11 @@ def load_set(key: str, source: SetConfig) -> Splits:
 
     is_folder = Path(source.name).is_dir()
     where = _FOLDER if is_folder else "a hub id (there is no such file or folder)"
-    load = partial(datasets.load_dataset, source.name, source.config, revision=source.revision)
+    load = partial(datasets.load_dataset, source.name, revision=source.revision)
+    if source.revision == PARQUET_EXPORT:  # it declares no configs, and has a folder for each
+        load = partial(load, data_dir=source.config)
+    else:
+        load = partial(load, source.config)
     with _loading(key, source.name, where):
         if is_folder:
             cache = Path(datasets.config.HF_DATASETS_CACHE, "onetrunk", _state(Path(source.name)))

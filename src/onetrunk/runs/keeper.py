@@ -12,6 +12,7 @@ from typing import Any, TypedDict
 from onetrunk import ranks
 from onetrunk.errors import TrainingError
 from onetrunk.evaluation.result import Evaluation, Sample
+from onetrunk.runs.card import write_card
 from onetrunk.runs.experiment import Experiment
 from onetrunk.runs.folder import RunFolder
 from onetrunk.runtime.checkpoint import Checkpoint, State, appearing_for_all, write_checkpoint
@@ -207,9 +208,13 @@ class Keeper:
 
     def _save(self, place: Path, record: dict[str, Any]) -> Path:
         self.training.save(place)
-        ranks.by_first(partial(self.folder.mark, place, record))
+        ranks.by_first(partial(self._describe, place, record))
         self.after_saving(place)
         return place
+
+    def _describe(self, place: Path, record: dict[str, Any]) -> None:
+        write_card(place, self.training.config, record, self.folder.metrics.records())
+        self.folder.mark(place, record)
 
     def _log_samples(self, split: str, samples: list[Sample]) -> None:
         self.folder.samples.append(

@@ -86,7 +86,7 @@ def _sections(config: TRLConfig) -> tuple[dict[str, Any], bool]:
             )
         given["train"]["checkpoint_dir"] = None
     conversion = converted(given)
-    for note in conversion.notes:
+    for note in conversion.changes:
         logger.warning(note)
     run = conversion.sections["run"]
     if earlier:
