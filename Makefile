@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-trl/.installed .venv-trl-ppo/.installed
 
-.PHONY: setup demo check test test-full bench memory quality
+.PHONY: setup demo check test test-full bench memory quality reference
 
 setup: .venv/.installed
 
@@ -41,3 +41,6 @@ memory: setup
 
 quality: setup
 	$(BIN)/python -m benchmarks.quality $(ARGS)
+
+reference: setup
+	$(BIN)/python -m tools.reference

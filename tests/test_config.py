@@ -6,7 +6,6 @@ import pytest
 import yaml
 
 from onetrunk import UsageError, recipes
-from onetrunk.config.keys import all_keys
 from onetrunk.config.reading import load_config
 
 MINIMAL = {
@@ -144,12 +143,3 @@ def test_the_demo_holds_out_other_prompts_than_it_trains_on():
     data = load_config("sentiment").data
     train, held_out = (Path(file).read_text() for file in (data.train, data.eval))
     assert not set(train.splitlines()) & set(held_out.splitlines())
-
-
-def test_every_key_is_in_the_manual():
-    manual = "".join(page.read_text() for page in Path(__file__).parents[1].glob("docs/*.md"))
-    # These sections have the keys of a source or of `generation`, which are listed once.
-    reused = {("data", "train"), ("data", "eval"), ("evaluation", "generation")}
-    keys = [key for key in all_keys() if len(key) > 1]
-    names = [".".join(key[2:] if key[:-1] in reused else key[1:]) for key in keys]
-    assert [name for name in names if f"`{name}`" not in manual and f"`{name}." not in manual] == []

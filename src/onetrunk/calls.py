@@ -26,7 +26,9 @@ def function_entry(entry: Any) -> Any:
 
 class Call(Section):
     function: Annotated[str | Callable[..., Any], PlainValidator(_function)]
+    """`file.py:name` or `package.module:name`. In Python, also the callable itself."""
     args: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
+    """Keywords for each call. A class is instead built once with them, and then called."""
 
     @property
     def default_name(self) -> str:

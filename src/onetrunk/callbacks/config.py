@@ -27,7 +27,10 @@ def _callback(value: Any) -> Any:
 
 class CallbackConfig(Section):
     callback: Annotated[str | Callback | type[Callback], PlainValidator(_callback)]
+    """A subclass of `onetrunk.Callback`, as `file.py:Class` or `module:Class`. In Python, also the
+    class or an instance. On its own, it stands for an entry."""
     args: dict[str, Any] = {}
+    """Keywords with which the class is built."""
 
     @model_validator(mode="before")
     @classmethod

@@ -81,14 +81,24 @@ else:
 
 
 class RunConfig(Section):
-    dir: Annotated[Path, AfterValidator(Path.expanduser)] | None = None  # a new folder under runs/
-    steps: PositiveInt | None = None  # by the method
+    dir: Annotated[Path, AfterValidator(Path.expanduser)] | None = None
+    """The run folder; by default a new `runs/METHOD-N`. One that already holds a run needs
+    `--resume` or `--overwrite`."""
+    steps: PositiveInt | None = None
+    """Rounds of sampling and updates, 100 by default. For an offline method, optimizer steps."""
     epochs: PositiveFloat | None = None
+    """For offline methods; 1 without `steps`. With both keys, the first that is reached ends the
+    run."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
-    eval_every: PositiveInt | None = None  # there is always one after training
-    save_every: PositiveInt | None = None  # by the clock
-    keep_checkpoints: NonNegativeInt = 2  # and the best
+    """Decides new weights, the order of the rows and every draw."""
+    eval_every: PositiveInt | None = None
+    """Steps between evaluations. There is also one before and one after training."""
+    save_every: PositiveInt | None = None
+    """Steps between checkpoints. By default there is one every 15 minutes."""
+    keep_checkpoints: NonNegativeInt = 2
+    """The newest so many stay, and that of the best evaluation. 0 writes none."""
     max_non_finite_steps: PositiveInt = 5
+    """So many steps in a row without a finite gradient stop the run."""
 
     @model_validator(mode="after")
     def _keeps_what_it_saves(self) -> Self:
@@ -101,10 +111,15 @@ class Settings(Section):
     """The sections that using a model needs as much as training it."""
 
     data: DataConfig
+    """The rows, and how they become text. See [Data](data.md)."""
     rewards: list[RewardConfig] = []
+    """A list whose entries are summed by their weights. See [Rewards](rewards.md)."""
     generation: GenerationConfig = GenerationConfig()
+    """How responses are sampled."""
     evaluation: EvaluationConfig = EvaluationConfig()
+    """What is measured on held-out rows. See [Evaluation](evaluation.md)."""
     memory: MemoryConfig = MemoryConfig()
+    """How the work is split. See [Memory](memory.md#the-memory-section)."""
 
     @property
     def evaluation_generation(self) -> GenerationConfig:
@@ -129,12 +144,19 @@ class Settings(Section):
 
 class Config(Settings):
     model: ModelConfig
+    """The model, and which of its weights train. See [Config](config.md#model)."""
     method: Method
+    """What is learned, and how. [Methods](methods.md) has the mathematics and its symbols."""
     optimizer: OptimizerConfig = OptimizerConfig()
+    """The rate, its schedule and AdamW's settings."""
     distributed: DistributedConfig = DistributedConfig()
+    """The processes, and what they divide. See [Many devices](many-devices.md)."""
     run: RunConfig = RunConfig()
+    """How long it trains, and what it keeps. See [Checkpoints](checkpoints.md)."""
     trackers: list[TrackerConfig] = []
+    """A list of services that get the metrics too. See [Trackers](trackers.md)."""
     callbacks: list[CallbackConfig] = []
+    """A list of your own hooks. See [Extending](extending.md#callbacks)."""
 
     @property
     def resolved_optimizer(self) -> OptimizerConfig:

@@ -15,9 +15,14 @@ class TextFormat(Section):
     """How a row is written out for a model. A reward model keeps its own."""
 
     template: str | None = None
+    """Such as `"{prompt} TL;DR: {completion}"`. Any column can be a place, and rows then need no
+    `prompt`. Write a brace as `{{` or `}}`."""
     max_prompt_tokens: PositiveInt | None = None
+    """The longest prompt, with its template, chat markers and special tokens."""
     max_completion_tokens: PositiveInt | None = None
+    """The longest of the data's own responses. Longer ones lose their end."""
     truncate: Side | Literal["auto"] = "auto"
+    """The part that a long prompt field loses. `auto` is `end` with a template, else `middle`."""
 
     @field_validator("template")
     @classmethod
@@ -39,6 +44,7 @@ class TextFormat(Section):
 
 class DataConfig(TextFormat, RowsConfig):
     cache: bool = True
+    """Keep token ids on disk, for later runs too. Otherwise they stay in memory."""
 
     @property
     def template_fields(self) -> list[str] | None:

@@ -13,15 +13,26 @@ StopString = Annotated[str, Field(min_length=1)]
 
 class GenerationConfig(Section):
     max_new_tokens: PositiveInt = 48
+    """The longest response. The stop token counts."""
     min_new_tokens: NonNegativeInt = 0
-    temperature: NonNegativeFloat = 1.0  # 0 takes the likeliest token
+    """No stop ends a response before it has this many tokens."""
+    temperature: NonNegativeFloat = 1.0
+    """It divides the logits of policy and reference alike. 0 is greedy, which RL takes only in
+    evaluation."""
     top_k: PositiveInt | None = None
+    """Sample among so many of the likeliest tokens."""
     top_p: Mass | None = None
+    """Sample among the likeliest tokens that have this mass, after the temperature and `top_k`."""
     stop: list[StopString] = []
+    """Strings that end a response. They are cut from the completion."""
     stop_ids: list[NonNegativeInt] = []
+    """Token ids that end a response, beside every EOS that the model or tokenizer declares."""
     beams: PositiveInt = 1
-    length_penalty: float = 1.0  # a finished beam's log-prob is divided by its length to this power
-    guidance: NonNegativeFloat = 1.0  # the weight of the Q heads, if the model has them
+    """Above 1, beam search, which needs `temperature: 0`."""
+    length_penalty: float = 1.0
+    """A finished beam's log-prob is divided by its length to this power, as in transformers."""
+    guidance: NonNegativeFloat = 1.0
+    """The weight of ILQL's Q heads, if the model has them."""
 
     @model_validator(mode="after")
     def _minimum_is_reachable(self) -> Self:
@@ -45,10 +56,16 @@ class GenerationConfig(Section):
 
 class MaskConfig(Section):
     top_k: PositiveInt | None = None
+    """Allow so many of the mask policy's likeliest tokens, in place of `top_p`."""
     top_p: Mass | None = Field(default_factory=lambda values: None if values["top_k"] else 0.9)
+    """Allow the fewest of its likeliest tokens that have this mass; 0.9 without `top_k`. At 1, NLPO
+    is PPO."""
     min_tokens: PositiveInt = Field(default_factory=lambda values: min(values["top_k"] or 100, 100))
-    refresh_every: PositiveInt = 5  # steps
+    """The fewest tokens that a mask keeps: 100, or `top_k` if that is less."""
+    refresh_every: PositiveInt = 5
+    """The mask policy takes the policy's weights after every so many steps."""
     in_evaluation: bool = False
+    """Evaluate through the mask, with beams too."""
 
     @model_validator(mode="after")
     def _is_of_one_kind(self) -> Self:

@@ -23,11 +23,19 @@ MetricEntry = Annotated[
 
 class EvaluationConfig(Section):
     metrics: list[MetricEntry] = []
+    """Each is logged as `eval/<name>`. A name or a function on its own stands for an entry."""
     generation: GenerationChanges = GenerationChanges()
+    """Those keys of `generation` that differ from training. `temperature: 0` is greedy; `beams`
+    implies it, and both turn `top_k` and `top_p` off."""
     max_rows: PositiveInt | None = None
+    """Evaluate on this many rows, evenly spread. By default, on all."""
     before_training: bool = True
-    best: str | None = None  # the figure by which `best/` is chosen; by the method
+    """Also evaluate the model as it was loaded."""
+    best: str | None = None
+    """The figure by which `best/` is chosen. By default `reward` where there are rewards, else the
+    first metric that reads the text, else the loss. For a reward model, `accuracy`."""
     best_is: Literal["auto", "highest", "lowest"] = "auto"
+    """`auto` is lowest for `loss`, `truncated`, `ter`, `repetition` and `perplexity`."""
 
 
 def is_perplexity(entry: MetricConfig | FunctionConfig) -> bool:

@@ -16,14 +16,21 @@ from onetrunk.types import PerToken
 class ActorCriticConfig(PolicyGradientConfig):
     unused_keys = ("run.epochs", *GUIDANCE_KEYS)
 
-    critic_from: PathText | None = None  # a reward model
+    critic_from: PathText | None = None
+    """A reward model whose backbone and head become the separate critic."""
     critic: CriticKind = Field(
         default_factory=lambda values: "separate" if values["critic_from"] else "shared"
     )
+    """`shared`, the default without `critic_from`, is a head on the policy's trunk. `separate` is a
+    head on its own copy of the trainable weights."""
     gamma: Fraction = 1.0
+    """The discount for each token."""
     gae_lambda: Fraction = 0.95
+    """λ. At 0 an advantage trusts the next value, and at 1 only the rewards."""
     whiten_advantages: bool = True
+    """Give them mean 0 and variance 1 over all of the step's response tokens."""
     value_coef: NonNegativeFloat = 0.5
+    """cᵥ, the weight of the value loss."""
 
     @model_validator(mode="after")
     def _critic_can_start_elsewhere(self) -> Self:

@@ -27,6 +27,7 @@ class MethodConfig(Section):
     default_schedule: ClassVar[str]
 
     name: str
+    """The method. One [of your own](extending.md#methods) is `file.py:Class`."""
 
     @property
     def label(self) -> str:
@@ -43,6 +44,7 @@ class OfflineConfig(MethodConfig):
     default_schedule = "linear"
 
     batch_size: PositiveInt = 16
+    """Rows, or pairs, in an optimizer step."""
 
     @abstractmethod
     def build(self, rows: Sequence[Row]) -> "OfflineMethod":

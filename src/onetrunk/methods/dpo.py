@@ -23,7 +23,8 @@ from onetrunk.types import Example, Row
 
 
 class FixedKLConfig(Section):
-    coef: PositiveFloat = 0.1  # the paper's beta
+    coef: PositiveFloat = 0.1
+    """β. The higher it is, the nearer the policy stays to the reference."""
 
 
 class DPOConfig(OfflineConfig):
@@ -32,7 +33,9 @@ class DPOConfig(OfflineConfig):
 
     name: Literal["dpo"]
     loss: Literal["sigmoid", "ipo"] = "sigmoid"
+    """For `ipo`, h is a sum as in the paper, and not a mean over tokens."""
     kl: FixedKLConfig = FixedKLConfig()
+    """What holds the policy near the reference."""
 
     def build(self, rows: Sequence[Row]) -> OfflineMethod:
         return DPO(self)

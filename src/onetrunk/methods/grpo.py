@@ -20,8 +20,11 @@ class GRPOConfig(ClippedConfig):
     samples_per_prompt: PositiveInt = 8
     update_epochs: PositiveInt = 1
     scale_advantages: bool = True
+    """Divide by the group's standard deviation, which has G - 1 degrees of freedom."""
     loss_divisor: Literal["tokens", "constant"] = "tokens"
+    """The batch's response tokens, or its sequences times `generation.max_new_tokens`."""
     resample_rounds: NonNegativeInt = 0
+    """Tied groups are replaced with groups for other prompts, up to so many times a step."""
 
     @property
     def compares_samples(self) -> bool:

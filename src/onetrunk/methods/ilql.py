@@ -21,12 +21,19 @@ class ILQLConfig(OfflineConfig):
 
     name: Literal["ilql"]
     gamma: Fraction = 0.99
+    """The discount for each token."""
     expectile: Annotated[float, Field(gt=0, lt=1)] = 0.7
+    """τ. The higher it is, the more V follows the best actions in the data."""
     cql_coef: NonNegativeFloat = 0.1
+    """The weight of the loss that lowers Q for tokens which are not in the data."""
     awac_coef: NonNegativeFloat = 1.0
+    """The weight of the policy's loss."""
     awac_beta: NonNegativeFloat = 0.0
-    target_sync_every: PositiveInt = 5  # steps
+    """b. At 0 the policy imitates the data, and all the gain is in decoding."""
+    target_sync_every: PositiveInt = 5
+    """Steps between moves of the target Q heads."""
     target_rate: Annotated[float, Field(gt=0, le=1)] = 0.5
+    """The share of the way to its Q that a target moves."""
 
     def build(self, rows: Sequence[Row]) -> OfflineMethod:
         return ILQL(self, rows)

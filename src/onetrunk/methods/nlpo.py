@@ -13,6 +13,7 @@ from onetrunk.methods.ppo import ProximalConfig
 class NLPOConfig(ProximalConfig):
     name: Literal["nlpo"]
     mask: MaskConfig = MaskConfig()
+    """Which tokens the lagging copy of the policy allows. See [NLPO](nlpo.md)."""
 
     @property
     def token_mask(self) -> MaskConfig:

@@ -25,10 +25,16 @@ class OnlineConfig(MethodConfig):
     default_schedule = "constant"
 
     rollouts: PositiveInt = 64
+    """Sequences sampled in a step."""
     samples_per_prompt: PositiveInt = 1
+    """It has to divide `rollouts`. A method that compares samples needs at least 2."""
     batch_size: PositiveInt = Field(default_factory=_default_batch_size)
+    """Sequences in an optimizer step: by default about 16, and for `a2c` all. A prompt's samples
+    stay together if this is a multiple of `samples_per_prompt`, as the default is."""
     update_epochs: PositiveInt = 2
+    """Passes over a step's rollouts. A pass's last batch may be smaller."""
     unfinished_penalty: NonNegativeFloat = 0.0
+    """Subtracted when a response reaches `max_new_tokens` without a stop."""
 
     @property
     def token_mask(self) -> MaskConfig | None:

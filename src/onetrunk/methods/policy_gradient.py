@@ -20,10 +20,17 @@ _EARLY_STOP_MARGIN = 1.5
 
 class PolicyGradientConfig(OnlineConfig):
     kl: KLConfig = KLConfig()
+    """What holds the policy near the reference."""
     entropy_coef: NonNegativeFloat = 0.0
+    """cₑ, the weight of the bonus for entropy."""
     score_clip: PositiveFloat | None = None
+    """Limits each response's total score to ± this. Per-token scores shrink in proportion."""
     score_scaling: ScoreScaling = "none"
-    update_kl_target: PositiveFloat | None = None  # nats a token
+    """Divides scores by their standard deviation over all steps so far, or over the first step in
+    which they vary. They are not centred."""
+    update_kl_target: PositiveFloat | None = None
+    """In nats a token. A batch whose `update_kl` exceeds 1.5 times this is dropped, and the step's
+    updates end."""
 
     def clipped(self, scores: Scores) -> PerToken:
         return clipped(scores.per_token, self.score_clip)
@@ -31,7 +38,9 @@ class PolicyGradientConfig(OnlineConfig):
 
 class ClippedConfig(PolicyGradientConfig):
     ratio_clip: PositiveFloat = 0.2
-    ratio_clip_high: PositiveFloat | None = None  # as ratio_clip
+    """ε. The ratio of new to old probability is clipped to 1 ± this."""
+    ratio_clip_high: PositiveFloat | None = None
+    """Another ε for ratios above 1."""
 
     def surrogate(self, log_ratio: Tensor, advantages: Tensor) -> tuple[Tensor, Tensor]:
         """The clipped loss, and 1 where the ratio is outside its range."""

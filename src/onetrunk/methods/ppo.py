@@ -15,6 +15,7 @@ class ProximalConfig(ActorCriticConfig, ClippedConfig):
     """The keys of PPO, which NLPO has too."""
 
     value_clip: PositiveFloat | None = 0.2
+    """εᵥ, how far a value may move in a step. `null` turns clipping off."""
 
     def build(self) -> "PPO":
         return PPO(self)

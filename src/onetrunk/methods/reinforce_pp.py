@@ -16,7 +16,9 @@ class ReinforcePlusPlusConfig(ClippedConfig):
     name: Literal["reinforce_pp"]
     update_epochs: PositiveInt = 1
     gamma: Fraction = 1.0
+    """The discount for each token."""
     group_baseline: bool = False
+    """First subtract the mean score of the prompt's samples."""
 
     @property
     def compares_samples(self) -> bool:

@@ -26,8 +26,10 @@ class RewardModellingConfig(OfflineConfig):
     default_lr = {"full": 2e-5, "top_layers": 5e-5, "lora": 2e-4}
 
     name: Literal["reward"]
-    zero_point: Literal["chosen", "both", "none"] = "chosen"  # whose scores average 0
+    zero_point: Literal["chosen", "both", "none"] = "chosen"
+    """The responses whose scores average 0."""
     zero_point_pairs: PositiveInt = 512
+    """The most training pairs over which that average is taken."""
 
     def build(self, rows: Sequence[Row]) -> OfflineMethod:
         return RewardModelling()

@@ -18,7 +18,10 @@ class RFTConfig(OnlineConfig):
     name: Literal["rft"]
     samples_per_prompt: PositiveInt = 8
     first_quantile: Fraction = 0.7
+    """A step's first epoch learns from samples at or above this quantile of their prompt's
+    scores."""
     last_quantile: Fraction = _LAST_QUANTILE
+    """The same for its last epoch, if there are several."""
 
     @property
     def compares_samples(self) -> bool:

@@ -18,7 +18,9 @@ _SMALLEST_DEVIATION = 1e-6
 
 class KLConfig(Section):
     coef: NonNegativeFloat = 0.05
-    target: PositiveFloat | None = None  # nats a sequence
+    """β. The higher it is, the nearer the policy stays to the reference."""
+    target: PositiveFloat | None = None
+    """In nats a sequence. With it, β adapts."""
 
     @model_validator(mode="after")
     def _can_adapt(self) -> Self:

@@ -44,15 +44,28 @@ _OPTIONS = sorted({option for traits in METRICS.values() for option in traits.op
 
 class MetricConfig(Section):
     metric: str
+    """One of the [metrics](metrics.md), such as `rougeL`."""
     name: str | None = None
+    """The name in the logs. By default, the metric's."""
     column: str | None = None
+    """For a metric that reads references: the data column that holds them."""
     stem: bool | None = None
+    """For ROUGE: Porter stemming, which is on by default."""
     tokenize: str | None = None
+    """For `bleu`: sacrebleu's tokenizer. `13a` (the default), `intl`, `char`, `zh` or `none`; with
+    extra packages `ja-mecab` or `ko-mecab`; with a download too, `flores101` or `flores200`."""
     word_order: NonNegativeInt | None = None
+    """For `chrf`: the longest word n-grams. 0 by default, and 2 gives chrF++."""
     model: str | None = None
+    """For `bertscore`: the encoder's hub id or folder. By default `FacebookAI/roberta-large`."""
     layer: NonNegativeInt | None = None
+    """For `bertscore`: the layer to compare. By default bert-score's choice, for the models that it
+    lists."""
     rescale: bool | None = None
+    """For `bertscore`: rescale with its English baseline, so that unrelated texts score about 0 and
+    worse ones, such as an empty completion, below it. Off by default."""
     n: PositiveInt | None = None
+    """For `repetition`: the words in an n-gram. 3 by default."""
 
     @model_validator(mode="before")
     @classmethod

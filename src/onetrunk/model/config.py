@@ -34,20 +34,34 @@ NameOrObject = Annotated[str | Any, PlainValidator(_name_or_object)]
 
 class LoraConfig(Section):
     rank: PositiveInt = 16
-    alpha: PositiveFloat | None = None  # twice the rank
-    targets: Annotated[list[str], Field(min_length=1)] | None = None  # every linear layer
+    """The adapters' inner width."""
+    alpha: PositiveFloat | None = None
+    """An adapter's output is scaled by alpha / rank. By default, twice the rank."""
+    targets: Annotated[list[str], Field(min_length=1)] | None = None
+    """Layer names, such as `[q_proj, v_proj]`. By default, every linear layer but the head."""
 
 
 class ModelConfig(Section):
     name: NameOrObject
+    """A hub id, or the folder of a model, an adapter or a run; `runs/NAME` is never asked of the
+    hub. In Python also a loaded model, which is trained in place."""
     tokenizer: NameOrObject | None = None
+    """A hub id, a folder or, in Python, a tokenizer. By default, the model's."""
     revision: str | None = None
+    """A hub branch, tag or commit."""
     load_kwargs: dict[str, Any] = {}
+    """Passed to `from_pretrained`, such as `attn_implementation`."""
     random_init: bool = False
+    """Read only the model's config, and start from random weights."""
     top_layers: PositiveInt | None = None
+    """Train only so many top decoder blocks and the final norm. Embeddings, head and encoder
+    freeze."""
     lora: LoraConfig | None = None
+    """Train adapters. With `top_layers`, in those blocks only."""
     precision: Precision = "auto"
+    """`auto` is bf16 on a GPU that has it natively, and otherwise fp32."""
     quantization: Quantization | None = None
+    """For the frozen linear layers under `lora`."""
 
     @property
     def way_of_training(self) -> str:

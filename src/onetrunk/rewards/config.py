@@ -67,11 +67,14 @@ def _reward_entry(entry: Any) -> Any:
 
 class _Reward(Section):
     name: str | None = None
+    """The name in the logs. By default the model's, and `url` for a server."""
     weight: float = 1.0
+    """Its factor in the sum of the rewards."""
 
 
 class FunctionConfig(Call):
     name: str | None = None
+    """The name in the logs. By default, the function's."""
 
 
 class FunctionRewardConfig(FunctionConfig, _Reward):
@@ -80,13 +83,25 @@ class FunctionRewardConfig(FunctionConfig, _Reward):
 
 class ClassifierRewardConfig(_Reward):
     model: PathText
+    """The run folder of a reward model, or the hub id or folder of any sequence classifier."""
     label: str | int | None = None
+    """The name or index of the class whose probability is the score. Leave it out for a one-output
+    model, which gives its raw score."""
     template: str | None = None
+    """The text to read, in which any column can be a place. By default a reward model's own, or
+    else `{prompt}{completion}`."""
     subtract_reference: bool = False
-    device: Annotated[str, AfterValidator(_device)] | None = None  # the policy's
-    precision: Precision | None = None  # model.precision
+    """Subtract the score of the row's first reference or `completion`. That removes what a score
+    owes to the prompt, and reads twice the text."""
+    device: Annotated[str, AfterValidator(_device)] | None = None
+    """`cpu`, `cuda` or a GPU such as `cuda:1`; by default the policy's. With several processes, one
+    copy there serves all."""
+    precision: Precision | None = None
+    """By default `model.precision`. The score itself is fp32."""
     quantization: Quantization | None = None
+    """For its linear layers, with bitsandbytes."""
     trust_remote_code: bool = False
+    """Lets the model's own code run."""
 
     def numerics(self, policy_device: torch.device, policy_precision: Precision) -> Numerics:
         device = device_named(self.device, policy_device)
@@ -115,9 +130,14 @@ class MetricRewardConfig(MetricConfig, _Reward):
 
 class UrlRewardConfig(_Reward):
     url: Annotated[str, AfterValidator(_url)]
-    timeout: Annotated[float, Field(gt=0, le=24 * 3600)] = 300.0  # seconds, for one request
+    """The address of a [reward server](reward-server.md)."""
+    timeout: Annotated[float, Field(gt=0, le=24 * 3600)] = 300.0
+    """Seconds to wait for the answer to one request."""
     retries: NonNegativeInt = 8
+    """Further tries after a connection error, a time-out, or status 429 or 5xx."""
     token_env: Annotated[str, AfterValidator(_token_variable)] | None = None
+    """The environment variable with this server's token, if that is not `ONETRUNK_REWARD_TOKEN`.
+    Its name starts with `ONETRUNK_`."""
 
     @property
     def default_name(self) -> str:

@@ -26,10 +26,14 @@ PARQUET_EXPORT = "refs/convert/parquet"
 
 
 class SetConfig(Section):
-    name: str = Field(min_length=1)  # a hub id or a folder
+    name: str = Field(min_length=1)
+    """The hub id or folder of a data set."""
     config: str | None = None
+    """One of the configs that the set declares."""
     split: str | None = None
+    """Such as `test`, `train[:1000]`, `train[10%:]` or `train+validation`."""
     revision: str | None = None
+    """A hub branch, tag or commit."""
 
     @field_validator("name", mode="before")
     @classmethod
@@ -39,6 +43,7 @@ class SetConfig(Section):
 
 class LoaderConfig(Call):
     split: str | None = None
+    """Passed to a function that takes `split`. Otherwise it chooses from what is returned."""
 
 
 def is_dataset(value: Any) -> bool:
@@ -78,11 +83,19 @@ Source = Annotated[
 
 class RowsConfig(Section):
     train: Source
+    """A file, a folder, a hub id, a list of rows, or a section with either `name` or
+    `function`."""
     eval: Source | None = None
+    """The rows to evaluate on, with the keys of `train`. By default, see `held_out`."""
     prepare: Annotated[Call, BeforeValidator(function_entry)] | None = None
+    """A function of your own that rewrites, splits or drops each row."""
     columns: dict[Standard, str | Annotated[list[str], Field(min_length=1)]] = {}
+    """For each standard column, the data's own name or a list of candidates."""
     strip: list[str] = []
+    """Markers to remove from both ends of text, such as `["TL;DR:"]`."""
     held_out: Annotated[float, Field(ge=0, lt=1)] | Literal["auto"] = "auto"
+    """The share of `train` to evaluate on when there is no `eval`. `auto` is its validation split,
+    or else 5% and at most 256 rows."""
 
     @property
     def template_fields(self) -> list[str] | None:

@@ -42,29 +42,51 @@ Size = Annotated[int | Literal["auto"], PlainValidator(_size)]
 
 class OptimizerConfig(Section):
     name: Literal["adamw", "adamw_8bit"] = "adamw"
-    lr: NonNegativeFloat | None = None  # by the method and the way of training
+    """Fused AdamW, or that of bitsandbytes with a quarter of the state."""
+    lr: NonNegativeFloat | None = None
+    """The learning rate. Its default depends on the method and on what trains."""
     value_head_lr_scale: NonNegativeFloat = 10.0
+    """A value head, a reward head and ILQL's heads learn at this multiple of `lr`."""
     betas: tuple[Decay, Decay] = (0.9, 0.95)
+    """How slowly the means of the gradient and of its square change."""
     eps: PositiveFloat = 1e-8
+    """Added to the denominator of an update."""
     weight_decay: NonNegativeFloat = 0.0
+    """For matrices, except those of the heads above."""
     max_grad_norm: PositiveFloat | None = 1.0
-    schedule: Schedule | None = None  # by the method
+    """A longer gradient is scaled down to this. `null` turns clipping off."""
+    schedule: Schedule | None = None
+    """Its default depends on the method. `linear` and `cosine` reach 0 just after the last step."""
     warmup_steps: NonNegativeInt = 0
+    """Counts steps of the run, not optimizer steps."""
 
 
 class MemoryConfig(Section):
     """How work is split. None of it changes the result beyond rounding."""
 
     limit: Size = "auto"
+    """The device's peak, in bytes or as in `6GiB`; on a CPU, the process's. `auto` is what is free,
+    within the container's limit, and a run never counts on more than that."""
     host_limit: Size = "auto"
+    """The same for host memory beside a GPU."""
     sampling_tokens: PositiveInt | Literal["auto"] = "auto"
+    """Prompt and new tokens of the rows that are sampled together. It sizes the cache."""
     micro_batch_tokens: PositiveInt | Literal["auto"] = "auto"
+    """Padded tokens in one pass. A longer sequence or pair goes alone. A shared prompt counts once,
+    and an eighth of it for each row."""
     head_tokens: PositiveInt | Literal["auto"] = "auto"
+    """Positions whose logits exist at once, outside sampling."""
     share_prompts: bool | Literal["auto"] = "auto"
+    """Read a prompt once for all its responses, in the reference pass and the update. `auto` does
+    so unless prompts are under about a twentieth of the work. Sampling always does."""
     cache_frozen: bool | Literal["auto"] = "auto"
+    """Keep the output of frozen blocks or a frozen encoder for the whole step."""
     checkpointing: bool | Literal["auto"] = "auto"
+    """Keep only each block's input, and run the block again in the backward pass."""
     keep_gathered: bool | Literal["auto"] = "auto"
+    """Gather sharded weights once for a step's sampling, not for each token."""
     offload: list[Idle] | Literal["auto"] = "auto"
+    """What waits in host memory while it is idle. `weights` is for sharded ones only."""
 
     @property
     def by_hand(self) -> dict[str, Any]:
@@ -73,11 +95,18 @@ class MemoryConfig(Section):
 
 
 class DistributedConfig(Section):
-    processes: PositiveInt = 1  # a launcher's count takes the place of 1
+    processes: PositiveInt = 1
+    """So many are started on this machine, one for each GPU. Under a launcher, leave it at 1 or
+    give the launcher's count."""
     engine: Literal["auto", "ddp", "fsdp", "deepspeed"] = "auto"
+    """`fsdp` is FSDP2, and `deepspeed` needs the extra of that name. A named engine also runs a
+    single process."""
     zero_stage: Literal["auto", 1, 2, 3] = "auto"
+    """DeepSpeed's stage. A number implies that engine."""
     deepspeed_config: PathText | None = None
-    timeout: Annotated[float, Field(ge=1)] = 600  # seconds
+    """A DeepSpeed JSON file. It implies that engine."""
+    timeout: Annotated[float, Field(ge=1)] = 600
+    """Seconds without progress after which a stalled process is named."""
 
     @property
     def asks_for_deepspeed(self) -> bool:
