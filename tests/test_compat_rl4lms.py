@@ -41,7 +41,8 @@ def scored(kind):
 
 def test_a_pool_a_reward_and_a_metric_train_from_a_file(make_config):
     def adapted(adapter, name, **args):
-        return {"function": f"onetrunk.compat.rl4lms:{adapter}", "args": {"name": name, **args}}
+        args = {"wraps": name, "args": args}
+        return {"function": f"onetrunk.compat.rl4lms:{adapter}", "args": args}
 
     config = make_config(rewards=[adapted("Reward", "old.py:Long", scale=2)], run={"steps": 1})
     config["data"] = {key: adapted("pool", "old.py:Words", size=3) for key in ("train", "eval")}
@@ -87,6 +88,19 @@ def test_a_batched_reward_gets_an_entry_for_each_token():
     assert scored(Batched) == [[1, 1, 11], [12]]
 
 
+def test_a_class_reads_the_prompt_in_its_template_and_only_the_datas_columns():
+    class Seeing(rl4lms.BaseMetric):
+        def __init__(self, name):
+            self.name = name
+
+        def compute(self, prompts, generated, references, meta_infos=None, model=None, split=None):
+            return {self.name: (None, (prompts, meta_infos))}
+
+    metric = rl4lms.Metric(Seeing, {"name": "seen"}, template="say: {prompt}.")
+    (prompts, metas) = metric(["p"], ["a"], completion_ids=[[1]], level=[2])["seen"]
+    assert (prompts, metas) == (["say: p."], [{"level": 2}])
+
+
 def test_faults_are_named():
     class PerSample(rl4lms.BatchedRewardFunction):
         def __call__(self, *_):
@@ -94,5 +108,5 @@ def test_faults_are_named():
 
     with pytest.raises(UsageError, match="returned 2 scores for 4 tokens"):
         scored(PerSample)
-    with pytest.raises(UsageError, match=r"args.name: 'rouge' should be written as file.py:Class"):
+    with pytest.raises(UsageError, match=r"args.wraps: 'rouge' should be written as file.py:Class"):
         rl4lms.Reward("rouge")

@@ -3,13 +3,16 @@
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
+from transformers import AutoConfig, GPT2Config
 
 import jobs
 import tiny
 from onetrunk import UsageError
 from onetrunk.compat import trlx
 from onetrunk.compat.trlx import training
+from onetrunk.compat.trlx.cutting import Cutter
 from onetrunk.compat.trlx.rows import sample_rows
 from onetrunk.compat.trlx.scoring import ScriptsFunction, Texts
 from onetrunk.config.reading import load_config
@@ -102,6 +105,42 @@ def test_samples_become_rows(caplog):
     assert "Each output of a dialogue" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("keeps_end", "row", "expected"),
+    [
+        (False, ("abc", "defgh"), ("abc", "de")),
+        (True, ("abc", "defg"), ("c", "defg")),
+        (False, ("abcdefg", "hi"), ("abcd", "h")),
+        (True, ("ab", "cde"), ("ab", "cde")),
+    ],
+)
+def test_seq_length_limits_a_whole_sample_with_its_eos(keeps_end, row, expected):
+    tokenizer = tiny.tokenizer()
+    length = 6 + tokenizer.num_special_tokens_to_add()
+    rows = sample_rows([row], None, None)
+    assert Cutter(tokenizer, keeps_end).rows("", rows, length) == sample_rows(
+        [expected], None, None
+    )
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("method", ["sft", "ilql"])
+def test_long_and_empty_texts_train_at_the_models_whole_context(small, method, side):
+    config = small(method).evolve(tokenizer={"truncation_side": side})
+    context = AutoConfig.from_pretrained(config.model.model_path).max_position_embeddings
+    config.train.seq_length, long = context, "a" * (context + 9)
+    samples = [(long[:-30], long[:-30]), (long, "b"), long, ("", "c")]
+    rewards = [1, 2, 3, 4] if method == "ilql" else None
+    run = trlx.train(samples=samples, rewards=rewards, eval_prompts=[long, ""], config=config).run
+    assert run.metrics[-1]["step"] == 2 and "eval/response_tokens" in run.metrics[-1]
+
+
+def test_the_trainer_generates_with_the_first_of_a_sweep(small):
+    config = small("sft").evolve(method={"gen_kwargs": {"max_new_tokens": [2, 9]}})
+    trainer = trlx.train(samples=tiny.PROMPTS, config=config)
+    assert trainer.generate(torch.tensor([tiny.ids_of("a")]), min_new_tokens=2).shape == (1, 3)
+
+
 def test_sft_on_plain_texts_answers_the_eval_prompts(small):
     run = trlx.train(samples=tiny.PROMPTS, eval_prompts=["so"], config=small("sft")).run
     assert [line["prompt"] for line in jobs.lines(run.dir / "samples.jsonl")] == ["so", "so"]
@@ -151,6 +190,7 @@ def test_a_run_goes_on_only_when_asked(small):
         ("ppo", {"reward_fn": len, "samples": ["a"]}, "no use for samples"),
         ("ppo", {"reward_fn": lambda answer: 0}, "reward_fn needs 'answer'"),
         ("ppo", {"reward_fn": len, "prompts": [{"text": "a"}]}, r"prompts\[0\] should be"),
+        ("sft", {"samples": ["a"], "model_path": GPT2Config()}, "but is a GPT2Config"),
         ("ilql", {"samples": ["a"]}, "needs rewards"),
         ("ilql", {"samples": ["a"], "rewards": [1, 2]}, "1 samples and 2 rewards"),
         ("sft", {"samples": ["a", ["b"]]}, r"samples\[1\] should be"),
@@ -166,7 +206,7 @@ def test_wrong_arguments_are_named(small, method, arguments, message):
 def test_a_default_config_is_valid_and_is_chosen_by_the_arguments(method):
     chosen = training._default_config(len if method == "ppo" else None, {"ilql": [1]}.get(method))
     assert chosen == DEFAULTS[method]()
-    sections, _ = training._sections(chosen)
+    sections, _ = training._sections(chosen, 1)
     config = load_config(sections | {"data": {"train": ["a"]}, "rewards": [len]})
     assert (config.method.name, config.run.seed, config.trackers) == (method, 1000, [])
     assert config.optimizer.schedule == "constant"
@@ -174,7 +214,7 @@ def test_a_default_config_is_valid_and_is_chosen_by_the_arguments(method):
 
 def test_sizes_are_those_of_one_process(monkeypatch):
     monkeypatch.setattr(training, "launched_count", lambda: 2)
-    method = training._sections(trlx.default_ppo_config())[0]["method"]
+    method = training._sections(trlx.default_ppo_config(), 1)[0]["method"]
     assert (method["rollouts"], method["batch_size"]) == (256, 64)
 
 
@@ -194,5 +234,5 @@ def test_a_file_loads_and_its_unknown_keys_are_listed(caplog):
     Path("trlx.yml").write_text(yaml.safe_dump(sections).replace("3.0e-05", "3e-5"))
     config = trlx.TRLConfig.load_yaml("trlx.yml")
     assert config.optimizer.kwargs["lr"] == 3e-5
-    training._sections(config)
+    training._sections(config, 1)
     assert "train.novelty: left out" in caplog.text

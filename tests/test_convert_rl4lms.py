@@ -8,6 +8,7 @@ from onetrunk.migration.rl4lms import converted
 from test_convert_trlx import changed
 
 MASK = {"mask_type": "learned_top_p", "top_mask": 0.8, "target_update_iterations": 7}
+PREFIXED = {"template": "in {{short}}: {prompt}"}
 TRAINING_ARGS = {
     "per_device_train_batch_size": 2,
     "gradient_accumulation_steps": 3,
@@ -175,8 +176,21 @@ JUDGE = {"model_name": "owner/judge", "label_ix": 0}
             [
                 {
                     "function": "onetrunk.compat.rl4lms:Reward",
-                    "args": {"name": "my.rewards:Mine", "size": 2},
+                    "args": {"wraps": "my.rewards:Mine", "args": {"size": 2}} | PREFIXED,
+                    "name": "Mine",
                 }
+            ],
+        ),
+        (
+            "chrf",
+            {"shaping_fn": "my.rewards:Mine"},
+            [
+                {"metric": "chrf"},
+                {
+                    "function": "onetrunk.compat.rl4lms:Reward",
+                    "args": {"wraps": "my.rewards:Mine"} | PREFIXED,
+                    "name": "Mine",
+                },
             ],
         ),
     ],

@@ -85,9 +85,9 @@ def changed(config, changes):
     return config
 
 
-def checked(name="ppo", **changes):
+def checked(name="ppo", rows=None, **changes):
     """As onetrunk reads it once the marked places are filled, and the keys that have notes."""
-    conversion = converted(trlx_config(name, **changes))
+    conversion = converted(trlx_config(name, **changes), rows)
     fills = ["--data.train=rows.jsonl", *["--rewards.0.metric=length"] * (name in ("ppo", "rft"))]
     noted = {note.partition(":")[0] for note in conversion.changes}
     return load_config(conversion.sections, fills), noted
@@ -137,11 +137,14 @@ def test_ilql_tells_the_two_betas_apart_and_has_its_own_top_k():
     assert "method.alpha" in checked("ilql", method__alpha=0.001)[1]
 
 
-def test_rft_makes_a_step_of_each_growth_step():
-    config, _ = checked("rft", train__total_steps=10**6)
+def test_rft_covers_the_prompts_as_often_as_trlx():
+    config, _ = checked("rft", rows=20, train__total_steps=10**6)
     method = config.method
     assert (method.rollouts, method.samples_per_prompt, method.update_epochs) == (80, 10, 3)
-    assert (method.first_quantile, method.last_quantile, config.run.steps) == (0.5, 0.9, 7)
+    # 20 epochs sample 7 times, and each time takes 3 steps to cover the prompts.
+    assert (method.first_quantile, method.last_quantile, config.run.steps) == (0.5, 0.9, 21)
+    config, noted = checked("rft", train__total_steps=900)  # a step has about 3 x 3 updates
+    assert config.run.steps == 100 and "train.epochs" in noted
     assert checked("rft", method__n_improve_steps=1)[0].method.update_epochs == 1
 
 
@@ -202,6 +205,27 @@ def test_the_nearest_schedule(name, kwargs, schedule, warmup, is_exact):
     config, noted = checked("sft", scheduler={"name": name, "kwargs": kwargs})
     assert (config.optimizer.schedule, config.optimizer.warmup_steps) == (schedule, warmup)
     assert any(key.startswith("scheduler") for key in noted) != is_exact
+
+
+def test_a_schedule_is_fitted_to_the_steps_that_the_epochs_leave():
+    scheduler = {"name": "cosine_annealing", "kwargs": {"T_max": 100}}
+    config, _ = checked("sft", rows=24, train__epochs=2, scheduler=scheduler)
+    assert config.optimizer.schedule == "constant"  # 6 of 100 steps
+    assert "train.epochs" in checked("sft", train__epochs=2, scheduler=scheduler)[1]
+
+
+def test_a_prompt_leaves_room_for_the_longer_of_the_two_responses():
+    config, _ = checked(method__gen_experience_kwargs={"max_new_tokens": 5})
+    assert config.data.max_prompt_tokens == 40 - 12
+
+
+def test_absent_keys_have_trlxs_defaults():
+    config = trlx_config()
+    del config["method"]["vf_coef"], config["method"]["cliprange_reward"]
+    method = converted(config).sections["method"]
+    assert (method["value_coef"], method["score_clip"]) == (1, 10)
+    assert checked(method__cliprange_reward=None)[0].method.score_clip is None
+    assert checked("ilql", method__alpha=None)[0].method.target_rate == 0.001
 
 
 @pytest.mark.parametrize("kind", [dict, LoraConfig])

@@ -131,25 +131,34 @@ def test_a_fixed_prompt_is_also_evaluated():
 
 
 def test_a_review_continues_its_prompt():
-    row = pools.review({"text": "a b c d e f", "label": 0}, words=2)
+    row = pools.imdb({"text": "a b c d e f", "label": 0}, words=2)
     assert (row["prompt"], row["completion"], row["label"]) == ("a b c", " d e", 0)
 
 
 def test_a_share_of_the_positive_reviews_is_kept():
     reviews = [{"text": f"review {at}", "label": str(at % 2)} for at in range(800)]
-    kept = [row for review in reviews if (row := pools.positive_review(review, share=0.25))]
+    kept = [row for review in reviews if (row := pools.imdb_seq2seq(review, share=0.25))]
     assert {row["label"] for row in kept} == {"1"}
     assert 70 < len(kept) < 130
 
 
 def test_a_turn_has_its_own_labels_and_a_csv_cell_can_hold_a_list():
-    (row,) = pools.turns({"dialog": '["a", "b"]', "act": "[1, 2]", "emotion": [5, 6]}, context=1)
+    (row,) = pools.daily_dialog(
+        {"dialog": '["a", "b"]', "act": "[1, 2]", "emotion": [5, 6]}, context=1
+    )
     assert row == {"prompt": "a", "completion": "b<EOU>", "intent": [2], "emotion": [6]}
+
+
+def test_records_may_be_json_cells_and_other_questions_are_left_alone():
+    cells = {"document": '{"summary": {"text": "A"}}', "question": '{"text": "B?"}'}
+    row = pools.narrative_qa(cells | {"answers": '[{"text": "C"}]'})
+    assert row == {"prompt": "b? \\n a", "references": ["c"]}
+    assert pools.narrative_qa({"question": "Who?"}) == {"question": "Who?"}
 
 
 def test_a_whole_table():
     row = TABLE | {"table": [[cell("A", True)], [cell("1")]], "highlighted_cells": [[1, 0]]}
-    assert pools.table(row, whole=True)["prompt"].startswith(
+    assert pools.totto(row, whole=True)["prompt"].startswith(
         "<table> <row> <cell> A </cell> </row> <row> <highlighted_cell> 1 <col_header> A "
         "</col_header> </highlighted_cell> </row> </table><page_title> Cup"
     )
@@ -162,7 +171,7 @@ def test_a_whole_table():
         ("imdb_seq2seq", {}, {"text": "a b", "label": "pos"}, "'label' should be 1"),
         ("daily_dialog", {"context_size": 1}, {"dialog": ["a"], "act": []}, "for each turn"),
         ("totto", {}, TABLE | {"highlighted_cells": [[5, 0]]}, "does not have"),
-        ("narrative_qa", {}, {"question": "Who?"}, "failed on the key 'document'"),
+        ("narrative_qa", {}, {"document": "A tale"}, "'document' should have the hub set's"),
         ("imdb", {}, {"review": "a b"}, "no column 'prompt'"),
     ],
 )

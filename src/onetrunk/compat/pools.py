@@ -1,6 +1,6 @@
 """The rows of RL4LMs' data pools, made of those of the hub's sets.
 
-All but `repeated` are for `data.prepare`. They leave alone a row that has a `prompt`, or that lacks
+All but `dummy_pool` are for `data.prepare`. They leave alone a row that has a `prompt`, or that lacks
 the set's own column, so that a user's rows can take the place of the set.
 """
 
@@ -32,13 +32,13 @@ def _for_rows_with(column: str) -> Callable[[_Prepare], _Prepare]:
     return decorate
 
 
-def repeated(prompt: str, count: int) -> dict[str, list[Row]]:
+def dummy_pool(prompt: str, count: int) -> dict[str, list[Row]]:
     """A loader."""
     return {split: [{"prompt": prompt}] * count for split in ("train", "validation")}
 
 
 @_for_rows_with("text")
-def review(row: Row, words: int | None = None) -> Row:
+def imdb(row: Row, words: int | None = None) -> Row:
     """Half of the words are the prompt. The completion is the rest, or so many `words` of it."""
     text = as_text("text", row["text"])
     parts = text.strip().split(" ")
@@ -51,7 +51,7 @@ def review(row: Row, words: int | None = None) -> Row:
 
 
 @_for_rows_with("text")
-def positive_review(row: Row, share: float = 1.0, words: int | None = None) -> Row | None:
+def imdb_seq2seq(row: Row, share: float = 1.0, words: int | None = None) -> Row | None:
     """The reference is the second half. A review's hash decides whether it is in the `share`."""
     label = str(row.get("label", 1)).strip()
     if label not in ("0", "1"):
@@ -60,24 +60,24 @@ def positive_review(row: Row, share: float = 1.0, words: int | None = None) -> R
     place = int.from_bytes(sha256(text.encode(errors="replace")).digest()[:4], "big") / 2**32
     if label == "0" or place >= share:
         return None
-    rest = review(row)["completion"].strip()
-    return review(row, words=words) | {"references": [rest], "reference": text}
+    rest = imdb(row)["completion"].strip()
+    return imdb(row, words=words) | {"references": [rest], "reference": text}
 
 
 @_for_rows_with("article")
-def article(row: Row, words: int) -> Row:
+def cnn_daily_mail(row: Row, words: int) -> Row:
     return {**row, "article": " ".join(as_text("article", row["article"]).split()[:words])}
 
 
 @_for_rows_with("concepts")
-def concepts(row: Row, separator: str = " ") -> Row:
+def commongen(row: Row, separator: str = " ") -> Row:
     words = as_texts("concepts", _listed(row, "concepts"))
     made = {**row, "concepts": words, "prompt": separator.join(words)}
     return made | ({"completion": row["target"]} if "target" in row else {})
 
 
 @_for_rows_with("dialog")
-def turns(row: Row, context: int) -> list[Row]:
+def daily_dialog(row: Row, context: int) -> list[Row]:
     """A row for each turn that follows `context` others."""
     said = as_texts("dialog", _listed(row, "dialog"))
     names = {"emotion": "emotion", "act": "intent"}
@@ -94,18 +94,19 @@ def turns(row: Row, context: int) -> list[Row]:
     ]
 
 
-@_for_rows_with("question")
-def question(row: Row) -> Row:
+@_for_rows_with("document")
+def narrative_qa(row: Row) -> Row:
     """UnifiedQA's form: lower case, and a backslash and an n before the story's summary."""
-    summary = row["document"]["summary"]["text"]
+    summary = _nested(row, "document")["summary"]["text"]
+    question, answers = _nested(row, "question")["text"], _field(_nested(row, "answers"), "text")
     return {
-        "prompt": f"{row['question']['text']} \\n {' '.join(summary.split())}".lower(),
-        "references": [text.strip().lower() for text in _field(row["answers"], "text")],
+        "prompt": f"{question} \\n {' '.join(summary.split())}".lower(),
+        "references": [text.strip().lower() for text in answers],
     }
 
 
 @_for_rows_with("table")
-def table(row: Row, whole: bool = False) -> Row:
+def totto(row: Row, whole: bool = False) -> Row:
     """ToTTo's markup for the highlighted cells or the `whole` table: bare, and then with titles."""
     cells = _listed(row, "table")
     marked = [(line, place) for line, place in _listed(row, "highlighted_cells")]
@@ -123,7 +124,7 @@ def table(row: Row, whole: bool = False) -> Row:
     ]
     return {
         "prompt": markup + " ".join([*titles, markup]),
-        "references": _field(row["sentence_annotations"], "final_sentence"),
+        "references": _field(_nested(row, "sentence_annotations"), "final_sentence"),
         "raw_table": row,
     }
 
@@ -168,14 +169,23 @@ def _field(records: Any, name: str) -> list[str]:
 
 
 def _listed(row: Row, column: str) -> list[Any]:
-    """A CSV cell holds a list as JSON."""
-    value = row[column]
-    try:
-        value = json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        value = None
+    value = _from_cell(row[column])
     if not isinstance(value, list | tuple):
         raise UsageError(
             f'{column!r} should be a list, as in ["a", "b"]; found {row[column]!r:.60}.'
         )
     return list(value)
+
+
+def _nested(row: Row, column: str) -> Any:
+    if not isinstance(value := _from_cell(row[column]), Mapping | list | tuple):
+        raise UsageError(f"{column!r} should have the hub set's fields; found {row[column]!r:.60}.")
+    return value
+
+
+def _from_cell(value: Any) -> Any:
+    """A CSV cell holds a list or a record as JSON."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return None

@@ -1,7 +1,7 @@
 """Reward, metric and data pool classes that were written for RL4LMs.
 
-`Reward`, `Metric` and `pool` go into a config, with the class's path in `args.name`. The other
-names stand in for those that such a class imports.
+`Reward`, `Metric` and `pool` go into a config, with the class's path in `args.wraps` and its own
+arguments in `args.args`. The other names stand in for those that such a class imports.
 """
 
 import math
@@ -17,6 +17,7 @@ from onetrunk.importing import imported, is_reference
 from onetrunk.rewards.scorer import as_plain
 from onetrunk.rows.record import STANDARD_COLUMNS
 from onetrunk.rows.table import references_of
+from onetrunk.template import Template
 from onetrunk.types import Ids, Row
 
 __all__ = [
@@ -30,6 +31,8 @@ __all__ = [
     "TextGenPool",
     "pool",
 ]
+
+_Args = dict[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -104,8 +107,9 @@ class TextGenPool(ABC):
 class Reward:
     """A `RewardFunction` or a `BatchedRewardFunction`. Either gives a score for each token."""
 
-    def __init__(self, name: Any, **args: Any) -> None:
-        self._reward = built("the reward", _class(name), args)
+    def __init__(self, wraps: Any, args: _Args = None, template: str | None = None) -> None:
+        self._reward = built("the reward's args", _class(wraps), args or {})
+        self._template = _template(template)
         # By name, since the class may still inherit from RL4LMs' own.
         bases = [base.__name__ for base in type(self._reward).__mro__]
         self._is_batched = "BatchedRewardFunction" in bases
@@ -121,7 +125,7 @@ class Reward:
         episodes = [
             list(_observations(row, text, ids, tokenizer))
             for row, text, ids in zip(
-                _rows(prompts, columns), completions, completion_ids, strict=True
+                _rows(prompts, columns, self._template), completions, completion_ids, strict=True
             )
         ]
         if self._is_batched:
@@ -152,21 +156,24 @@ class Reward:
 class Metric:
     """A `BaseMetric`. It gets no `model`."""
 
-    def __init__(self, name: Any, **args: Any) -> None:
-        self._metric = built("the metric", _class(name), args)
+    def __init__(self, wraps: Any, args: _Args = None, template: str | None = None) -> None:
+        self._metric = built("the metric's args", _class(wraps), args or {})
+        self._template = _template(template)
 
     def __call__(
         self, prompts: list[str], completions: list[str], **columns: list[Any]
     ) -> dict[str, Any]:
-        rows = _rows(prompts, columns)
+        columns.pop("completion_ids", None)  # which is no column of the data
+        rows = _rows(prompts, columns, self._template)
+        prompts = [row["prompt"] for row in rows]
         references, metas = list(map(references_of, rows)), list(map(_meta, rows))
         found = self._metric.compute(prompts, completions, references, metas, None, "val")
         return {name: _figure(len(rows), *as_plain(pair)) for name, pair in found.items()}
 
 
-def pool(name: Any, split: str, **args: Any) -> list[Row]:
+def pool(wraps: Any, split: str, args: _Args = None) -> list[Row]:
     """The samples of a `TextGenPool`."""
-    samples = _class(name).prepare({"validation": "val"}.get(split, split), **args)
+    samples = _class(wraps).prepare({"validation": "val"}.get(split, split), **args or {})
     return [
         {
             "prompt": sample.prompt_or_input_text,
@@ -179,13 +186,26 @@ def pool(name: Any, split: str, **args: Any) -> list[Row]:
 
 def _class(name: Any) -> Any:
     if not (callable(name) or is_reference(name)):
-        raise UsageError(f"args.name: {name!r} should be written as file.py:Class or module:Class.")
-    return name if callable(name) else imported("args.name", name)
+        raise UsageError(
+            f"args.wraps: {name!r} should be written as file.py:Class or module:Class."
+        )
+    return name if callable(name) else imported("args.wraps", name)
 
 
-def _rows(prompts: list[str], columns: dict[str, list[Any]]) -> list[Row]:
+def _template(text: str | None) -> Template:
+    try:
+        template = Template(text or "{prompt}")
+    except ValueError as error:
+        raise UsageError(f"args.template: {error}.") from None
+    if template.fields != ["prompt"]:
+        raise UsageError("args.template: its only place should be {prompt}.")
+    return template
+
+
+def _rows(prompts: list[str], columns: dict[str, list[Any]], template: Template) -> list[Row]:
     return [
-        {"prompt": prompt, **{name: values[at] for name, values in columns.items()}}
+        {name: values[at] for name, values in columns.items()}
+        | {"prompt": template.prompt({"prompt": prompt})}
         for at, prompt in enumerate(prompts)
     ]
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from onetrunk.migration.conversion import Conversion, given
 from onetrunk.migration.keys import Keys
-from onetrunk.migration.rl4lms_measures import metrics_of, rewards_of
+from onetrunk.migration.rl4lms_measures import metrics_of, rewards_of, with_template
 from onetrunk.migration.rl4lms_online import online_sections
 from onetrunk.migration.rl4lms_pools import pool_sections
 from onetrunk.migration.rl4lms_supervised import supervised_sections
@@ -29,7 +29,8 @@ def converted(sections: Mapping[str, Any]) -> Conversion:
     pool = pool_sections(keys.section("datapool"), new_tokens)
     rewards = [] if name == "sft" else rewards_of(keys.section("reward_fn"))
     metrics, judges = metrics_of(judging.sections("metrics"), rewards)
-    model = own.pop("model")
+    model, template = own.pop("model"), pool["data"].get("template")
+    metrics = with_template(metrics, template)
     if (tokenizer_name := tokenizer.text("model_name", model["name"])) != model["name"]:
         model["tokenizer"] = tokenizer_name
     return keys.conversion(
@@ -38,7 +39,7 @@ def converted(sections: Mapping[str, Any]) -> Conversion:
             data=pool["data"] | own.pop("data"),
             method=own.pop("method"),
             generation=own.pop("generation"),
-            rewards=rewards + judges,
+            rewards=with_template(rewards, template) + judges,
             evaluation=given(metrics=metrics, **own.pop("evaluation"), **pool["evaluation"]),
             **own,
         )

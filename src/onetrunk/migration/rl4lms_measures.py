@@ -27,10 +27,24 @@ def id_of(entry: Keys) -> str:
 def own_class(entry: Keys, adapter: str) -> Entry:
     """An id of the form `file.py:Class` takes the place of one in RL4LMs' registries."""
     args = entry.section("args")
-    if "name" in args:
-        args.refuse("name", "this key names the class. Give the argument another name")
-    own = {name: args.value(name) for name in args}
-    return {"function": f"{ADAPTERS}:{adapter}", "args": {"name": id_of(entry), **own}}
+    return _adapted(adapter, id_of(entry), {name: args.value(name) for name in args})
+
+
+def with_template(entries: list[Any], template: str | None) -> list[Any]:
+    """RL4LMs' classes read the prompt with its pool's prefix and suffix."""
+    return [
+        entry | {"args": entry["args"] | given(template=template)} if _is_adapted(entry) else entry
+        for entry in entries
+    ]
+
+
+def _adapted(adapter: str, path: str, args: dict[str, Any]) -> Entry:
+    name = {} if adapter == "pool" else {"name": path.rpartition(":")[2]}
+    return {"function": f"{ADAPTERS}:{adapter}", "args": given(wraps=path, args=args), **name}
+
+
+def _is_adapted(entry: Entry | str) -> bool:
+    return isinstance(entry, dict) and entry.get("function", "").startswith(ADAPTERS)
 
 
 def rewards_of(reward_fn: Keys) -> list[Entry]:
@@ -45,6 +59,8 @@ def rewards_of(reward_fn: Keys) -> list[Entry]:
 
 
 def _reward(name: str, owner: Keys, key: str, args: Keys) -> list[Entry]:
+    if ":" in name:
+        return [_adapted("Reward", name, {})]
     if name == "learned_reward":
         return [_classifier(args)]
     if name in ("rouge", "rouge_combined"):
@@ -59,7 +75,11 @@ def _reward(name: str, owner: Keys, key: str, args: Keys) -> list[Entry]:
         owner.note(key, "BLEU is smoothed, so a response without a matching 4-gram can score")
     if found := _shared(name, owner, key, args):
         return [found]
-    owner.note(key, f"onetrunk has no reward {name}, so a place is marked for your own")
+    owner.note(
+        key,
+        f"onetrunk has no reward {name}, so a place is marked for your own function. To keep an "
+        "RL4LMs class, write FILE.py:Class in this key instead",
+    )
     settings = [f"{arg}={args.peek(arg)!r}" for arg in args if arg != "shaping_fn"]
     args.lose_the_rest(f"it belongs to {name}. Give it to your function in `args`")
     return [marked(f"the reward {name}" + (f" ({', '.join(settings)})" if settings else ""))]
@@ -94,7 +114,7 @@ def metrics_of(entries: list[Keys], rewards: list[Entry]) -> tuple[list[Entry | 
 def _metrics(entry: Keys, args: Keys) -> list[Entry]:
     name = id_of(entry)
     if ":" in name:
-        return [{"name": name.rpartition(":")[2], **own_class(entry, "Metric")}]
+        return [own_class(entry, "Metric")]
     if name == "rouge":
         _single_reference(args)
         return [{"metric": kind} for kind in _ROUGES.values()]

@@ -29,6 +29,12 @@ def online_sections(keys: Keys, name: str) -> dict[str, Any]:
         **_kl(alg.section("kl_div"), length),
         **_losses(args, name),
     }
+    if rollouts.get("min_new_tokens", 0) < length:
+        policy.section("generation_kwargs").note(
+            "max_new_tokens",
+            f"sizes and the KL target assume responses of {length} tokens. For shorter ones, raise "
+            "method.rollouts and method.batch_size, and lower method.kl.target, in proportion",
+        )
     if name == "nlpo":
         method["mask"] = _mask(policy)
     return {

@@ -30,6 +30,8 @@ def pool_sections(pool: Keys, new_tokens: int | None) -> dict[str, dict[str, Any
         data = _translations(name, args)
     else:
         data = _other(name, pool, args)
+    if "eval" in data:
+        pool.note("id", "it became data.train and data.eval. To use other rows, replace both")
     return {"data": data, "evaluation": {}}
 
 
@@ -40,7 +42,7 @@ def _other(name: str, pool: Keys, args: Keys) -> dict[str, Any]:
             ends = args.text("prefix", "summarize: "), args.text("concept_end_token", " ")
             return given(
                 train={"name": "allenai/common_gen"},
-                prepare=_call("concepts", separator=separator),
+                prepare=_call("commongen", separator=separator),
                 template=_template(*ends),
             )
         case "totto":
@@ -49,22 +51,22 @@ def _other(name: str, pool: Keys, args: Keys) -> dict[str, Any]:
             )
             return {
                 "train": {"name": "google-research-datasets/totto", "revision": PARQUET_EXPORT},
-                "prepare": _call("table", whole=is_whole),
+                "prepare": _call("totto", whole=is_whole),
             }
         case "narrative_qa":
             pool.note("id", "narrative_qa's prompts are made from the hub's set, not UnifiedQA's")
-            return {"train": {"name": "deepmind/narrativeqa"}, "prepare": _call("question")}
+            return {"train": {"name": "deepmind/narrativeqa"}, "prepare": _call("narrative_qa")}
         case "daily_dialog":
             args.require("context_size")
             return {
                 "train": {"name": "li2017dailydialog/daily_dialog", "revision": PARQUET_EXPORT},
-                "prepare": _call("turns", context=args.count("context_size", None)),
+                "prepare": _call("daily_dialog", context=args.count("context_size", None)),
                 "template": "{prompt} <EOU>",
             }
         case "dummy_pool":
             args.require("prompt")
             prompt, count = args.text("prompt", ""), args.count("n_samples", 100)
-            return {"train": _call("repeated", prompt=prompt, count=count)}
+            return {"train": _call("dummy_pool", prompt=prompt, count=count)}
     if ":" in name:
         return {"train": own_class(pool, "pool"), "eval": own_class(pool, "pool")}
     pool.note("id", f"onetrunk has no data pool {name}, so a place is marked for your own rows")
@@ -78,7 +80,7 @@ def _articles(args: Keys) -> dict[str, dict[str, Any]]:
         args.note("truncate_article", "words are split at white space, not by nltk")
     data = given(
         train=given(name="abisee/cnn_dailymail", config="3.0.0", split=most and f"train[:{most}]"),
-        prepare=words and _call("article", words=words),
+        prepare=words and _call("cnn_daily_mail", words=words),
         columns=_columns("article", "highlights"),
         template=_affixes(args),
     )
@@ -89,10 +91,10 @@ def _reviews(pool: Keys, args: Keys, new_tokens: int | None) -> dict[str, Any]:
     args.lost("seed", "held-out rows are chosen by their hash")
     held_out = "at most 256 reviews are held out, not a fifth (see data.held_out)"
     # In RL only perplexity reads the completion, and a whole review can exceed the context.
-    prepare = _call("review", words=new_tokens)
+    prepare = _call("imdb", words=new_tokens)
     if id_of(pool) == "imdb_seq2seq":
         share = args.number("positive_ratio", 1.0)
-        prepare = _call("positive_review", share=share, words=new_tokens)
+        prepare = _call("imdb_seq2seq", share=share, words=new_tokens)
         held_out += ", and they too are positive"
     pool.note("id", held_out)
     return {"train": {"name": "stanfordnlp/imdb"}, "prepare": prepare}

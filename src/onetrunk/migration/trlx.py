@@ -25,7 +25,8 @@ _WANDB_KEYS = {
 }
 
 
-def converted(sections: Mapping[str, Any]) -> Conversion:
+def converted(sections: Mapping[str, Any], rows: int | None = None) -> Conversion:
+    """Only a script knows its number of `rows`, and so how long an epoch is."""
     keys = Keys(sections)
     train = keys.section("train")
     name = _method_name(keys)
@@ -37,16 +38,20 @@ def converted(sections: Mapping[str, Any]) -> Conversion:
             "are not supported, so move it to optimizer.kwargs.lr",
         )
     train.require("seq_length", "epochs", "total_steps", "batch_size")
-    method, pace = METHODS[name](keys.section("method"), train)
+    method, pace = METHODS[name](keys.section("method"), train, rows)
     is_online = name in ("ppo", "rft")
     rollouts, evaluation = _generation(keys.section("method"), name, is_online)
-    reward = marked("the reward_fn that the script gave to trlx.train")
+    reward = marked(
+        "the reward_fn that the script gave to trlx.train, rewritten to take `prompts` and "
+        "`completions` in place of `samples` and `outputs`"
+    )
+    new_tokens = max(rollouts["max_new_tokens"], evaluation["max_new_tokens"])
     return keys.conversion(
         given(
             model=model_section(keys.section("model"), keys.section("tokenizer")),
             data={
                 "train": marked(f"{_ROWS[name]} that the script gave to trlx.train"),
-                **_limits(keys, rollouts["max_new_tokens"], is_online),
+                **_limits(keys, new_tokens, is_online, has_rows=rows is not None),
             },
             method={"name": name, **method},
             generation=rollouts,
@@ -96,11 +101,16 @@ def _generation(method: Keys, name: str, is_online: bool) -> tuple[dict[str, Any
     return generation.for_rollouts(kwargs, rollouts) if is_online else rollouts, evaluation
 
 
+def swept(gen_kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that are lists of values to try."""
+    keys = ("beta", "temperature", "top_k", "top_p", "max_new_tokens", "num_beams")
+    return {k: v for k, v in gen_kwargs.items() if k in keys and isinstance(v, list | tuple) and v}
+
+
 def _decoding(kwargs: Keys, name: str, new_tokens: int = 20) -> dict[str, Any]:
-    for key in ("beta", "temperature", "top_k", "top_p", "max_new_tokens", "num_beams"):
-        if isinstance(values := kwargs.peek(key), list | tuple) and values:
-            kwargs.replace(key, values[0])
-            kwargs.note(key, f"only {values[0]} is used. Try the others with onetrunk eval")
+    for key, values in swept({key: kwargs.peek(key) for key in kwargs}).items():
+        kwargs.replace(key, values[0])
+        kwargs.note(key, f"only {values[0]} is used. Try the others with onetrunk eval")
     if name == "ilql":  # which has a sampler of its own
         settings = generation.decoding(kwargs, new_tokens=32, samples=True, top_k=20)
         return settings | {"guidance": kwargs.number("beta", 1.0)}
@@ -110,7 +120,7 @@ def _decoding(kwargs: Keys, name: str, new_tokens: int = 20) -> dict[str, Any]:
     return settings
 
 
-def _limits(keys: Keys, new_tokens: int, is_online: bool) -> dict[str, Any]:
+def _limits(keys: Keys, new_tokens: int, is_online: bool, has_rows: bool) -> dict[str, Any]:
     train, tokenizer = keys.section("train"), keys.section("tokenizer")
     tokenizer.needless("padding_side", "padding does not change a result in onetrunk")
     whole = train.count("seq_length", 0)
@@ -123,7 +133,7 @@ def _limits(keys: Keys, new_tokens: int, is_online: bool) -> dict[str, Any]:
     elif keys.section("model").peek("model_arch_type") == "seq2seq":
         limits["max_prompt_tokens"] = whole
         train.note("seq_length", "it limits the prompt and the completion, each on its own")
-    else:  # samples may be plain text, which has no prompt to limit
+    elif not has_rows:  # samples may be plain text, which has no prompt to limit
         train.note(
             "seq_length",
             "it limits a completion or a plain text. To limit prompts, set data.max_prompt_tokens",

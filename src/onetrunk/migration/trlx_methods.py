@@ -14,6 +14,7 @@ class Pace(NamedTuple):
     steps: int
     updates: int = 1  # optimizer steps in each
     epochs: float | None = None
+    last: int | None = None  # the step at which the epochs end the run, where that is known
 
     def interval(self, train: Keys, name: str) -> int | None:
         updates = train.count(name, None)
@@ -25,7 +26,7 @@ class Pace(NamedTuple):
         return steps
 
 
-def _ppo(method: Keys, train: Keys) -> tuple[dict[str, Any], Pace]:
+def _ppo(method: Keys, train: Keys, _rows: int | None) -> tuple[dict[str, Any], Pace]:
     method.require("num_rollouts", "ppo_epochs", "init_kl_coef")
     rollouts, epochs = method.count("num_rollouts", 0), method.count("ppo_epochs", 0)
     batch_size = min(train.count("batch_size", 0), rollouts)
@@ -45,7 +46,7 @@ def _ppo(method: Keys, train: Keys) -> tuple[dict[str, Any], Pace]:
         gae_lambda=method.number("lam", None),
         ratio_clip=method.number("cliprange", None),
         value_clip=method.number("cliprange_value", None),
-        value_coef=method.number("vf_coef", None),
+        value_coef=method.number("vf_coef", 1.0),
         **_scores(method),
     )
     updates = epochs * math.ceil(rollouts / batch_size)
@@ -70,9 +71,9 @@ def _scores(method: Keys) -> dict[str, Any]:
         method.lost("ref_std", "scores are scaled by their spread in the first step")
     else:
         method.needless("ref_std", "scale_reward is not ref")
-    is_clipped = method.value("cliprange_reward")
+    is_clipped = method.value("cliprange_reward") or "cliprange_reward" not in list(method)
     return {
-        "score_clip": method.number("cliprange_reward", None) if is_clipped else None,
+        "score_clip": method.number("cliprange_reward", 10.0) if is_clipped else None,
         "score_scaling": scaling or "none",
     }
 
@@ -89,7 +90,7 @@ def _rounds(train: Keys, rounds: int, updates: int) -> Pace:
     return Pace(steps, updates)
 
 
-def _rft(method: Keys, train: Keys) -> tuple[dict[str, Any], Pace]:
+def _rft(method: Keys, train: Keys, rows: int | None) -> tuple[dict[str, Any], Pace]:
     group = method.count("n_generations_per_prompt", 32, least=2)
     epochs, batch_size = method.count("n_improve_steps", 4), train.count("batch_size", 0)
     first, last = method.number("start_percentile", 0.7), method.number("end_percentile", 0.95)
@@ -109,21 +110,27 @@ def _rft(method: Keys, train: Keys) -> tuple[dict[str, Any], Pace]:
         last_quantile=last if epochs > 1 else None,
     )
     kept_batches = max(round(group * (1 - (first + last) / 2)), 1)  # in an average epoch
-    rounds = math.ceil(train.count("epochs", 0) / epochs)
-    return section, _rounds(train, rounds, epochs * kept_batches)
+    updates = epochs * kept_batches
+    if rows is None:
+        train.lost("epochs", "it counts passes over prompts that the file does not have")
+        return section, Pace(math.ceil(train.count("total_steps", 0) / updates), updates)
+    passes = math.ceil(train.count("epochs", 0) / epochs)
+    return section, _rounds(train, passes * math.ceil(rows / batch_size), updates)
 
 
-def _sft(_method: Keys, train: Keys) -> tuple[dict[str, Any], Pace]:
-    pace = Pace(train.count("total_steps", 0), epochs=train.count("epochs", 0))
-    return {"batch_size": train.count("batch_size", 0)}, pace
+def _sft(_method: Keys, train: Keys, rows: int | None) -> tuple[dict[str, Any], Pace]:
+    steps, epochs = train.count("total_steps", 0), train.count("epochs", 0)
+    batch_size = train.count("batch_size", 0)
+    last = min(epochs * math.ceil(rows / batch_size), steps) if rows else None
+    return {"batch_size": batch_size}, Pace(steps, epochs=epochs, last=last)
 
 
-def _ilql(method: Keys, train: Keys) -> tuple[dict[str, Any], Pace]:
-    section, pace = _sft(method, train)
+def _ilql(method: Keys, train: Keys, rows: int | None) -> tuple[dict[str, Any], Pace]:
+    section, pace = _sft(method, train, rows)
     leave_out = method.needless if method.switch("two_qs", True) else method.lost
     leave_out("two_qs", "onetrunk always has two Q heads")
-    rate, every = method.number("alpha", None), method.count("steps_for_target_q_sync", None)
-    if rate and every and 0 < rate < 1 and (way := 1 - (1 - rate) ** (pace.steps // every)) < 0.5:
+    rate, every = method.number("alpha", 0.001), method.count("steps_for_target_q_sync", 5)
+    if 0 < rate < 1 and (way := 1 - (1 - rate) ** ((pace.last or pace.steps) // every)) < 0.5:
         method.note(
             "alpha",
             f"kept, but the targets that guide decoding then move only {way:.0%} of the way to "
@@ -140,7 +147,7 @@ def _ilql(method: Keys, train: Keys) -> tuple[dict[str, Any], Pace]:
     ), pace
 
 
-METHODS: dict[str, Callable[[Keys, Keys], tuple[dict[str, Any], Pace]]] = {
+METHODS: dict[str, Callable[[Keys, Keys, int | None], tuple[dict[str, Any], Pace]]] = {
     "ppo": _ppo,
     "ilql": _ilql,
     "sft": _sft,

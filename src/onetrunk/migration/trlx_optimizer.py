@@ -32,6 +32,12 @@ def optimizer_section(keys: Keys, pace: Pace, has_heads: bool) -> dict[str, Any]
     lr, decay = kwargs.number("lr", 1e-3), kwargs.number("weight_decay", 0.01 * is_decoupled)
     if decay and not is_decoupled:
         optimizer.note("name", "became AdamW, whose weight decay is not part of the gradient")
+    schedule = _schedule(keys.section("scheduler"), lr, pace)
+    if schedule["schedule"] != "constant" and pace.epochs and pace.last is None:
+        keys.section("train").note(
+            "epochs",
+            "if it ends the run before total_steps, the schedule falls to 0 that much sooner",
+        )
     betas = kwargs.value("betas", (0.9, 0.999))
     return {
         "name": name,
@@ -41,14 +47,14 @@ def optimizer_section(keys: Keys, pace: Pace, has_heads: bool) -> dict[str, Any]
         "eps": kwargs.number("eps", 1e-8),
         "weight_decay": decay,
         "max_grad_norm": None,
-        **_schedule(keys.section("scheduler"), lr, pace),
+        **schedule,
     }
 
 
 def _schedule(scheduler: Keys, lr: float, pace: Pace) -> dict[str, Any]:
     if "name" not in scheduler:
         return {"schedule": "constant"}
-    kwargs, updates = scheduler.section("kwargs"), pace.steps * pace.updates
+    kwargs, updates = scheduler.section("kwargs"), (pace.last or pace.steps) * pace.updates
     if scheduler.choice("name", {"cosine_annealing": True, "linear": False}, ""):
         span = kwargs.count("T_max", updates)
         start, end = 1.0, kwargs.number("eta_min", 0) / lr if lr else 1.0

@@ -11,19 +11,21 @@ from onetrunk.types import Row
 logger = logging.getLogger(__name__)
 
 
-def prompt_rows(key: str, prompts: Iterable[Any], is_rollout: bool) -> list[Row]:
+def prompt_rows(
+    key: str, prompts: Iterable[Any], opening: str | None, is_rollout: bool
+) -> list[Row]:
     """A prompt's other keys stay together, since `text` or `reward` would mean something."""
     rows = []
     for at, prompt in enumerate(prompts):
         extra = dict(prompt) if isinstance(prompt, Mapping) else {"prompt": prompt}
         if not isinstance(text := extra.pop("prompt", None), str):
             raise UsageError(f"{key}[{at}] should be a string, or a dict with one in 'prompt'.")
-        rows.append({"prompt": text, "extra": extra, "is_rollout": is_rollout})
+        rows.append({"prompt": text or opening, "extra": extra, "is_rollout": is_rollout})
     return rows
 
 
 def sample_rows(samples: Sequence[Any], rewards: Any, opening: str | None) -> list[Row]:
-    """A plain text with a reward is a response to `opening`."""
+    """A plain text with a reward is a response to `opening`, as is an output without a prompt."""
     scores = None if rewards is None else as_plain(rewards)
     if scores is not None and len(scores) != len(samples):
         raise UsageError(f"There are {len(samples)} samples and {len(scores)} rewards.")
@@ -31,7 +33,7 @@ def sample_rows(samples: Sequence[Any], rewards: Any, opening: str | None) -> li
     for at, sample in enumerate(samples):
         reward = {} if scores is None else {"reward": scores[at]}
         if not isinstance(sample, str):
-            rows += [row | reward for row in _turns(at, sample)]
+            rows += [row | reward for row in _turns(at, sample, opening)]
         elif reward and opening:
             rows.append({"prompt": opening, "completion": sample} | reward)
         else:
@@ -44,9 +46,9 @@ def sample_rows(samples: Sequence[Any], rewards: Any, opening: str | None) -> li
     return rows
 
 
-def _turns(at: int, sample: Any) -> list[Row]:
+def _turns(at: int, sample: Any, opening: str | None) -> list[Row]:
     parts = list(sample) if isinstance(sample, Iterable) else []
     if not parts or len(parts) % 2 or not all(isinstance(part, str) for part in parts):
         raise UsageError(f"samples[{at}] should be a string, or strings [prompt, output, ...].")
     ends = range(1, len(parts), 2)
-    return [{"prompt": "".join(parts[:end]), "completion": parts[end]} for end in ends]
+    return [{"prompt": "".join(parts[:end]) or opening, "completion": parts[end]} for end in ends]

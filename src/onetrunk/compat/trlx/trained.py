@@ -13,6 +13,7 @@ from onetrunk.compat.trlx.configs import ILQLConfig, TRLConfig
 from onetrunk.errors import UsageError
 from onetrunk.layout import holds_adapter
 from onetrunk.loop import Run
+from onetrunk.migration.trlx import swept
 from onetrunk.runtime.hardware import default_device
 
 
@@ -40,7 +41,8 @@ class Trained:
             )
         device = self.model.device
         mask = None if attention_mask is None else attention_mask.to(device)
-        settings = self.config.method.gen_kwargs | kwargs
+        settings = dict(self.config.method.gen_kwargs)
+        settings |= {key: values[0] for key, values in swept(settings).items()} | kwargs
         return self.model.generate(input_ids=input_ids.to(device), attention_mask=mask, **settings)
 
     generate_eval = generate

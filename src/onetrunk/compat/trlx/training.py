@@ -1,6 +1,7 @@
 """`trlx.train`."""
 
 import logging
+import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from onetrunk import loop
 from onetrunk.compat.trlx import defaults
 from onetrunk.compat.trlx.configs import TRLConfig
+from onetrunk.compat.trlx.cutting import Cutter
 from onetrunk.compat.trlx.rows import prompt_rows, sample_rows
 from onetrunk.compat.trlx.scoring import ScriptsFunction, Texts
 from onetrunk.compat.trlx.trained import Trained
@@ -40,8 +42,9 @@ def train(
     if dataset is not None:
         samples, rewards = dataset
     config = config or _default_config(reward_fn, rewards)
-    config = config.evolve(model={"model_path": model_path}) if model_path else config
-    sections, resume = _sections(config)
+    config = _with_model(config, model_path or config.model.model_path)
+    samples, prompts = (None if given is None else list(given) for given in (samples, prompts))
+    sections, resume = _sections(config, len(samples or prompts or [None]))
     _require_arguments(sections["method"]["name"], reward_fn, prompts, samples, rewards)
 
     source = ModelSource(load_sections(Base, {"model": sections["model"]}, ()).model)
@@ -49,17 +52,24 @@ def train(
     opening = tokenizer.bos_token or tokenizer.eos_token
     openings = [opening] * sections["method"]["batch_size"]
     if samples is None:
-        prompts = openings if prompts is None else list(prompts)
-        rows = prompt_rows("prompts", prompts, is_rollout=True)
+        prompts = openings if prompts is None else prompts
+        rows = prompt_rows("prompts", prompts, opening, is_rollout=True)
         eval_prompts = prompts[: len(openings)] if eval_prompts is None else eval_prompts
     else:
-        rows = sample_rows(list(samples), rewards, opening)
+        rows = sample_rows(samples, rewards, opening)
         is_judged = reward_fn is not None or metric_fn is not None
         eval_prompts = openings if eval_prompts is None and is_judged else eval_prompts
-    held_out = prompt_rows("eval_prompts", () if eval_prompts is None else eval_prompts, False)
+    eval_prompts = () if eval_prompts is None else eval_prompts
+    held_out = prompt_rows("eval_prompts", eval_prompts, opening, is_rollout=False)
+    generation = sections["generation"]
+    if samples is not None and not is_seq2seq:
+        cutter = Cutter(tokenizer, keeps_end=sections["data"]["truncate"] == "start")
+        whole = sections["data"]["max_completion_tokens"]
+        room = whole - generation["max_new_tokens"]
+        rows = cutter.rows("samples", rows, whole)
+        held_out = cutter.rows("eval_prompts", held_out, room if room > 0 else whole)
     sections["data"] |= {"train": rows, **({"eval": held_out} if held_out else {"held_out": 0})}
 
-    generation = sections["generation"]
     generation["stop"] = list(stop_sequences or [])
     texts = Texts(tokenizer, is_seq2seq, generation["stop"], generation["max_new_tokens"])
     _add_functions(sections, reward_fn, metric_fn, texts, rows if samples is None else [], held_out)
@@ -72,7 +82,16 @@ def _default_config(reward_fn: Function | None, rewards: Any) -> TRLConfig:
     return defaults.default_sft_config() if rewards is None else defaults.default_ilql_config()
 
 
-def _sections(config: TRLConfig) -> tuple[dict[str, Any], bool]:
+def _with_model(config: TRLConfig, path: Any) -> TRLConfig:
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(
+            f"model_path should be a hub id or a folder, but is a {type(path).__name__}. Build the "
+            "model, and save it to a folder with save_pretrained."
+        )
+    return config.evolve(model={"model_path": os.fspath(path)})
+
+
+def _sections(config: TRLConfig, rows: int) -> tuple[dict[str, Any], bool]:
     """Also whether the run is one that goes on."""
     given, processes = config.to_dict(), launched_count() or 1
     for section, size in (("train", "batch_size"), ("method", "num_rollouts")):
@@ -85,7 +104,7 @@ def _sections(config: TRLConfig) -> tuple[dict[str, Any], bool]:
                 "start from a model that trlX saved, name that in model.model_path."
             )
         given["train"]["checkpoint_dir"] = None
-    conversion = converted(given)
+    conversion = converted(given, rows)
     for note in conversion.changes:
         logger.warning(note)
     run = conversion.sections["run"]
