@@ -58,6 +58,17 @@ def test_a_stopped_run_is_saved_and_resumes_as_if_unbroken(make_config):
     assert differences(whole.dir, parts.dir) == []
 
 
+def test_a_run_that_is_stopped_at_its_start_is_kept(make_config):
+    class AtOnce(onetrunk.Callback):
+        def on_start(self, run):
+            run.stop()
+
+    config = make_config(run={"dir": "run", "steps": 1})
+    assert onetrunk.train(config | {"callbacks": [AtOnce]}).metrics == []
+    assert Path("run/model/config.json").is_file()
+    assert len(onetrunk.train(config, resume=True).metrics) == 1
+
+
 def test_a_failing_callback_loses_no_step(make_config):
     class Failing(onetrunk.Callback):
         def on_step(self, run, metrics):

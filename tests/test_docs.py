@@ -27,7 +27,7 @@ OWN_CONFIGS = ("extending.md", "compat.md")  # pages whose YAML names the files 
 SMALL = {"method": {"name": "ppo", "rollouts": 4}, "generation": {"max_new_tokens": 3}}
 RL4LMS = {
     "datapool": {"id": "dummy_pool", "args": {"prompt": "so", "n_samples": 2}},
-    "reward_fn": {"id": "rouge", "args": {"rouge_type": "rouge1"}},
+    "reward_fn": {"id": "old.py:Flat"},
     "env": {"args": {"max_prompt_length": 8, "max_episode_length": 3}},
     "train_evaluation": {"n_iters": 1},
 }
@@ -61,6 +61,7 @@ def project(tmp_path_factory, saved_model):
     files = {
         **{f"{name}.jsonl": "\n".join(map(json.dumps, own)) for name, own in rows.items()},
         "my_rewards.py": "def brevity(completions):\n    return [-len(c) for c in completions]",
+        "old.py": "class Flat:\n    def __call__(self, *_):\n        return 1",
         "article.txt": "the cat sat",
         "job.yaml": yaml.safe_dump(job),
         "gpt2_ppo.yml": yaml.safe_dump(RL4LMS | {"alg": algorithm}),

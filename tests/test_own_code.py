@@ -7,6 +7,7 @@ from datetime import date
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 from datasets import Dataset, DatasetDict
 
@@ -15,6 +16,8 @@ import tiny
 from benchmarks.soak import differences
 from onetrunk import UsageError, cli
 from onetrunk.config.reading import load_config
+from onetrunk.config.writing import write_config
+from onetrunk.extend import PPO, PPOConfig
 from onetrunk.rows.config import RowsConfig
 from onetrunk.rows.reading import read_splits
 
@@ -96,6 +99,65 @@ def test_a_subclass_that_changes_nothing_trains_as_its_base(make_config):
     own = onetrunk.train(make_config(method={"name": "job/own.py:SameConfig"}))
     base = onetrunk.train(make_config())
     assert [d for d in differences(own.dir, base.dir) if "checkpoints" not in d] == []
+
+
+class Noting(PPO):
+    def targets(self, experience):
+        targets, figures = super().targets(experience)
+        return targets, figures | {"mine": torch.tensor(3.0)}
+
+    def state_dict(self):
+        return super().state_dict() | {"mine": torch.tensor(2.5)}
+
+
+class NotingConfig(PPOConfig):
+    def build(self):
+        return Noting(self)
+
+
+@pytest.mark.parametrize("form", ["class", "instance", "in a Config"])
+def test_a_method_may_be_a_python_object_and_may_give_tensors(make_config, form):
+    config = make_config(run={"steps": 1})
+    method = {"name": NotingConfig} if form == "class" else NotingConfig(name="ppo")
+    config["method"] = method
+    run = onetrunk.train(onetrunk.Config(**config) if form == "in a Config" else config)
+    assert run.metrics[0]["mine"] == 3
+    assert '"mine": 2.5' in (run.dir / "checkpoints/step-000001/state.json").read_text()
+
+
+def test_a_files_parts_share_its_state_for_one_run_and_import_their_neighbours(make_config):
+    Path("job/late_neighbour.py").write_text("OFFSET = 10")
+    Path("job/shared.py").write_text(
+        "import onetrunk\nseen = []\n"
+        "class Counting(onetrunk.Callback):\n"
+        "    def on_step(self, run, metrics): seen.append(run.step)\n"
+        "def reward(completions):\n"
+        "    from late_neighbour import OFFSET\n"
+        "    return [OFFSET + len(seen)] * len(completions)"
+    )
+    config = make_config(rewards=["job/shared.py:reward"], run={"steps": 2})
+    for _ in range(2):
+        run = onetrunk.train(config | {"callbacks": ["job/shared.py:Counting"]})
+        assert [line["reward"] for line in run.metrics] == [10, 11]
+
+
+def test_numbers_as_keys_of_args_survive_the_run_folder(make_config):
+    reward = {"function": "job/own.py:length", "args": {"scale": {0: 1.0, "1": 2.0}}}
+    write_config(load_config(make_config(rewards=[reward])), Path("job"))
+    assert load_config("job/config.yaml").rewards[0].args == reward["args"]
+
+
+def test_a_loop_may_log_into_its_run_folder_and_a_save_loses_nothing(make_trainer):
+    trainer = make_trainer(run={"dir": "mine"})
+    Path("mine/tensorboard").mkdir(parents=True)
+    Path("mine/metrics.jsonl").write_text('{"mine": 1}\n')
+    trainer.update()
+    assert (trainer.save() / "config.json").is_file()
+    assert Path("mine/tensorboard").is_dir() and "mine" in Path("mine/metrics.jsonl").read_text()
+
+    Path("job/critic").mkdir()
+    with pytest.raises(UsageError, match="job/critic is not part of a saved model"):
+        trainer.save("job")
 
 
 def test_an_offline_method_gives_its_own_loss(make_offline):

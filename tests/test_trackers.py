@@ -325,6 +325,17 @@ def test_a_tracker_that_cannot_start_leaves_no_run(saved_model, entry, message):
 
 
 @pytest.mark.parametrize(
+    "entry", [{"name": "tensorboard", "dir": "file/boards"}, {"name": "mlflow", "uri": "mlruns"}]
+)
+def test_an_unusable_place_is_found_before_a_run_is_replaced(saved_model, entry):
+    Path("file").touch()
+    onetrunk.train(job("sft", saved_model("gpt2")))
+    with pytest.raises(UsageError, match="cannot start"):
+        onetrunk.train(job("sft", saved_model("gpt2"), trackers=[entry]), overwrite=True)
+    assert Path("run/model/config.json").is_file()
+
+
+@pytest.mark.parametrize(
     "entry, message",
     [
         ("WandB", "there is no tracker 'WandB'. Did you mean 'wandb'"),

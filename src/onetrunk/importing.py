@@ -11,13 +11,16 @@ from typing import Any
 
 from onetrunk.errors import UsageError, suggest
 
+# By path and content, so that a config's rewards, callbacks and method share their file's state.
+_files: dict[tuple[Path, bytes], ModuleType] = {}
+
 
 def is_reference(value: Any) -> bool:
     return isinstance(value, str) and all(value.rpartition(":"))
 
 
 def imported(key: str, reference: str) -> Callable[..., Any]:
-    """A function or a class. A file is run anew each time, since it may have been edited."""
+    """A function or a class."""
     where, _, name = reference.rpartition(":")
     module = _import_file(key, Path(where)) if where.endswith(".py") else _import_module(key, where)
     found = getattr(module, name, None)
@@ -29,9 +32,25 @@ def imported(key: str, reference: str) -> Callable[..., Any]:
     return found
 
 
+@contextmanager
+def forgetting_files() -> Iterator[None]:
+    """Around the loading of a run, so that the next one runs each file anew."""
+    try:
+        yield
+    finally:
+        _files.clear()
+
+
 def _import_file(key: str, path: Path) -> ModuleType:
     if not path.is_file():
         raise UsageError(f"{key}: there is no file {path}.")
+    path = path.absolute()
+    if (version := (path, path.read_bytes())) not in _files:
+        _files[version] = _run_file(path)
+    return _files[version]
+
+
+def _run_file(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"_onetrunk_file_{path.stem}", path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -57,3 +76,7 @@ def _importing_from(folder: Path) -> Iterator[None]:
         yield
     finally:
         sys.path.remove(str(folder))
+        if (
+            str(folder) not in sys.path
+        ):  # for imports inside functions. At the end, it hides nothing
+            sys.path.append(str(folder))

@@ -51,9 +51,11 @@ def _train(config: Config, resume: bool, overwrite: bool) -> Run:
         with stop.heard(), watchers.following(keeper):
             _run_or_save(keeper, stop, watchers)
         return Run(folder.path, ranks.by_first(folder.metrics.records))
-    finally:
+    except BaseException:
         if training.step == 0 and not (resume or overwrite) and folder.is_claimed:
             folder.discard()
+        raise
+    finally:
         folder.release()
 
 

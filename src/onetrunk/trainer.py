@@ -12,6 +12,7 @@ from onetrunk.config.reading import ConfigLike
 from onetrunk.config.runs import config_to_train
 from onetrunk.errors import UsageError
 from onetrunk.evaluation.result import Evaluation
+from onetrunk.model.saving import require_replaceable
 from onetrunk.ranks.agreement import require_same_call
 from onetrunk.runs.folder import require_unused
 from onetrunk.runs.keeper import Keeper
@@ -126,6 +127,7 @@ class Trainer:
         """Writes the model, its tokenizer and the critic; by default to the run's `model/`."""
         if folder is None:
             return self._kept().save_model()
+        ranks.by_first(lambda: require_replaceable(Path(folder)))
         self._training.save(Path(folder))
         return Path(folder)
 

@@ -1,7 +1,7 @@
 """The rows of RL4LMs' data pools, made of those of the hub's sets.
 
-All but `dummy_pool` are for `data.prepare`. They leave alone a row that has a `prompt`, or that lacks
-the set's own column, so that a user's rows can take the place of the set.
+All but `dummy_pool` are for `data.prepare`. They leave alone a row that has a `prompt`, or that
+lacks the set's own column, so that a user's rows can take the place of the set.
 """
 
 import json

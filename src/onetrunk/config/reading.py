@@ -16,6 +16,7 @@ from onetrunk.config.schema import Config
 from onetrunk.config.writing import refuse_placeholders
 from onetrunk.config.yaml_text import read_sections
 from onetrunk.errors import UsageError
+from onetrunk.methods.own import by_reference
 from onetrunk.migration.conversion import settle_marks
 from onetrunk.rows.config import is_dataset
 from onetrunk.rows.limits import CONFIG
@@ -74,6 +75,7 @@ class _Copier:
             raise UsageError(f"{'.'.join(map(str, path[:2]))}: {error}") from None
         if is_dataset(value) or (path in _SOURCES and isinstance(value, list | tuple)):
             return value
+        value = by_reference(value) if path == ("method",) else value  # a copy loses the class
         if isinstance(value, Section | Mapping):
             items = value if isinstance(value, Section) else value.items()
             return {key: self.copied(item, (*path, key)) for key, item in items}

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 import torch
 from pydantic import (
     AfterValidator,
+    BeforeValidator,
     Discriminator,
     Field,
     NonNegativeInt,
@@ -32,7 +33,7 @@ from onetrunk.methods.grpo import GRPOConfig
 from onetrunk.methods.ilql import ILQLConfig
 from onetrunk.methods.nlpo import NLPOConfig
 from onetrunk.methods.online import OnlineConfig
-from onetrunk.methods.own import own_method
+from onetrunk.methods.own import by_reference, own_method
 from onetrunk.methods.ppo import PPOConfig
 from onetrunk.methods.reinforce_pp import ReinforcePlusPlusConfig
 from onetrunk.methods.reward import RewardModellingConfig
@@ -77,6 +78,7 @@ else:
             custom_error_type="method_name",
             custom_error_message=f"should be a section whose name is one of {', '.join(METHODS)}",
         ),
+        BeforeValidator(by_reference),
     ]
 
 

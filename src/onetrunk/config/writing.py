@@ -4,6 +4,7 @@ import inspect
 import json
 import os
 import re
+from collections.abc import Callable
 from functools import reduce
 from operator import getitem
 from pathlib import Path
@@ -40,7 +41,7 @@ QuotingDumper.add_representer(str, QuotingDumper.represent_str)
 
 def write_config(config: Config, folder: Path) -> None:
     """Writes `config.yaml`. Rows given in Python go beside it."""
-    written = {key: plain(getattr(config, key)) for key in _ORDER}
+    written = {key: plain(getattr(config, key), _yaml_key) for key in _ORDER}
     for key in config.method.unused_keys:
         *sections, name = key.split(".")
         reduce(getitem, sections, written).pop(name, None)
@@ -59,15 +60,15 @@ def write_config(config: Config, folder: Path) -> None:
     )
 
 
-def plain(value: Any) -> Any:
+def plain(value: Any, as_key: Callable[[Any], Any] = str) -> Any:
     if is_dataset(value):  # it may be far too large to copy
         return {_PLACEHOLDER: "a dataset"}
     if isinstance(value, Section):
         value = dict(sorted(value, key=lambda item: item[0] != "name"))
     if isinstance(value, dict):
-        return {str(key): plain(item) for key, item in value.items()}
+        return {as_key(key): plain(item, as_key) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+        return [plain(item, as_key) for item in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if hasattr(value, "tolist") and not inspect.isclass(value):
@@ -75,6 +76,10 @@ def plain(value: Any) -> Any:
     if isinstance(value, str | int | float | None):
         return value
     return _import_path(value) or {_PLACEHOLDER: getattr(value, "__name__", type(value).__name__)}
+
+
+def _yaml_key(key: Any) -> Any:
+    return key if type(key) is int else str(key)
 
 
 def _import_path(value: Any) -> str | None:

@@ -1,13 +1,13 @@
 """A method of the user's own, named by the import path of its config class."""
 
 import inspect
+import sys
 from collections.abc import Mapping
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from onetrunk.errors import UsageError, suggest
-from onetrunk.importing import imported
+from onetrunk.importing import imported, is_reference
 from onetrunk.methods.base import MethodConfig
 from onetrunk.methods.dpo import DPOConfig
 from onetrunk.methods.ilql import ILQLConfig
@@ -18,6 +18,22 @@ from onetrunk.methods.sft import SFTConfig
 _KEY = "method.name"
 # Each decides what the rows hold, and which networks there are.
 _BASES = (OnlineConfig, SFTConfig, DPOConfig, ILQLConfig, RewardModellingConfig)
+
+
+def by_reference(section: Any) -> Any:
+    """A class of the user's in place of the name, or an instance of one, gets its import path."""
+    if isinstance(section, MethodConfig):
+        is_named = type(section).__module__.startswith("onetrunk.") or is_reference(section.name)
+        return section if is_named else dict(section) | {"name": _reference(type(section))}
+    if isinstance(section, Mapping) and inspect.isclass(kind := section.get("name")):
+        return {**section, "name": _reference(kind)}
+    return section
+
+
+def _reference(kind: type) -> str:
+    if getattr(sys.modules.get(kind.__module__), kind.__name__, None) is not kind:
+        raise UsageError(f"{_KEY}: define {kind.__name__} at the top level of a module or script.")
+    return f"{kind.__module__}:{kind.__name__}"
 
 
 def own_method(section: Any) -> MethodConfig:
@@ -31,9 +47,7 @@ def own_method(section: Any) -> MethodConfig:
 
 
 def _class_at(reference: str) -> type[MethodConfig]:
-    file = Path(reference.rpartition(":")[0])
-    kind = _imported_once(reference, file.read_bytes()) if file.is_file() else None
-    kind = kind or imported(_KEY, reference)
+    kind = imported(_KEY, reference)
     name = reference.rpartition(":")[2]
     if not (inspect.isclass(kind) and issubclass(kind, _BASES)):
         raise UsageError(
@@ -43,12 +57,6 @@ def _class_at(reference: str) -> type[MethodConfig]:
     if inspect.isabstract(kind):
         raise UsageError(f"{_KEY}: {name} needs build(), which returns the method.")
     return kind
-
-
-@cache
-def _imported_once(reference: str, _content: bytes) -> Any:
-    """A config is checked several times on its way, and the file may be slow to run."""
-    return imported(_KEY, reference)
 
 
 @cache

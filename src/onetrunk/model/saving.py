@@ -12,12 +12,22 @@ from transformers import GenerationConfig
 from transformers.pytorch_utils import Conv1D
 
 from onetrunk.durable import remove, sync, sync_tree, writing
+from onetrunk.errors import UsageError
 from onetrunk.layout import ADAPTER_CONFIG, BASE_CHECKSUMS, BASE_FOLDER, MODEL_CONFIGS
 from onetrunk.model.quantized import dense_weight, unquantized_shell
 from onetrunk.model.trainable import has_adapter
 
 # Loaders prefer one kind of these to another, so none may be left from an earlier save.
-_WEIGHTS = ("adapter_model.*", "model*.safetensors*", "critic", BASE_FOLDER, BASE_CHECKSUMS)
+_WEIGHT_FILES = ("adapter_model.*", "model*.safetensors*")
+_WEIGHTS = (*_WEIGHT_FILES, "critic", BASE_FOLDER, BASE_CHECKSUMS)
+
+
+def require_replaceable(folder: Path) -> None:
+    """A save replaces an earlier model, and nothing else that has the name of one of its parts."""
+    if any(path for pattern in _WEIGHT_FILES for path in folder.glob(pattern)):
+        return
+    for path in (path for name in (*MODEL_CONFIGS, *_WEIGHTS) for path in folder.glob(name)):
+        raise UsageError(f"{path} is not part of a saved model, and would be lost. Save elsewhere.")
 
 
 @contextmanager

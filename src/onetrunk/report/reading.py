@@ -11,6 +11,7 @@ import yaml
 
 from onetrunk.errors import UsageError
 from onetrunk.layout import CONFIG, MARKER
+from onetrunk.redacting import without_secrets
 from onetrunk.report.curves import HELD_OUT, Curve, read_curves
 
 NEWEST_FORMAT = 1  # of the run folders that can be read here
@@ -86,7 +87,7 @@ def _settings(folder: Path) -> dict[str, Any]:
         sections = yaml.safe_load((folder / CONFIG).read_bytes())
     except (FileNotFoundError, yaml.YAMLError):
         return {}
-    return dict(_flattened(sections, ())) if isinstance(sections, dict) else {}
+    return dict(_flattened(without_secrets(sections), ())) if isinstance(sections, dict) else {}
 
 
 def _flattened(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:

@@ -28,20 +28,21 @@ _RESULTS = (CHECKPOINTS, *SAVED_MODELS, *_LOGS, REPORT, *TRACKED)
 _DESCRIPTION = (*ROW_FILES.values(), CONFIG, MARKER)
 
 
-def require_unused(path: Path | None) -> None:
+def require_unused(path: Path | None, logs_may_stay: bool = False) -> None:
     if path is not None and is_run(path):
         raise UsageError(
             f"run.dir: {path} already holds a run. Continue it with --resume, replace it with "
             "--overwrite, or choose another folder with --run.dir."
         )
-    _require_no_strangers(path)
+    require_no_strangers(path, logs_may_stay)
 
 
-def _require_no_strangers(path: Path | None) -> None:
+def require_no_strangers(path: Path | None, logs_may_stay: bool = False) -> None:
     """No flag replaces what onetrunk did not write."""
     if path is None or is_run(path):
         return
-    if found := [name for name in (*_DESCRIPTION, *_RESULTS) if (path / name).exists()]:
+    results = (CHECKPOINTS, *SAVED_MODELS) if logs_may_stay else _RESULTS
+    if found := [name for name in (*_DESCRIPTION, *results) if (path / name).exists()]:
         raise UsageError(
             f"run.dir: {path} already holds {found[0]}, and is not a run folder. Choose another "
             "with --run.dir."
@@ -73,7 +74,6 @@ class RunFolder:
 
     @classmethod
     def claimed(cls, path: Path | None, method: str) -> Self:
-        _require_no_strangers(path)
         try:
             made = [p for p in (path, *path.parents) if not p.exists()] if path else []
             folder = cls(path or _next_free(method))

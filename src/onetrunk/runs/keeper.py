@@ -213,7 +213,8 @@ class Keeper:
         return place
 
     def _describe(self, place: Path, record: dict[str, Any]) -> None:
-        write_card(place, self.training.config, record, self.folder.metrics.records())
+        config = self.training.config.resolved(self.training.device)
+        write_card(place, config, record, self.folder.metrics.records())
         self.folder.mark(place, record)
 
     def _log_samples(self, split: str, samples: list[Sample]) -> None:

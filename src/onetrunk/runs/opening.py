@@ -12,11 +12,12 @@ import torch
 from onetrunk import ranks
 from onetrunk.config.schema import Config
 from onetrunk.errors import UsageError
+from onetrunk.importing import forgetting_files
 from onetrunk.launchers.squaring import squared
 from onetrunk.ranks.joining import join, launched_count
 from onetrunk.rewards.url import check_servers
 from onetrunk.runs.experiment import Experiment
-from onetrunk.runs.folder import RunFolder, latest_run, require_unused
+from onetrunk.runs.folder import RunFolder, latest_run, require_no_strangers, require_unused
 from onetrunk.runs.inputs import require_inputs_elsewhere, warn_of_unfinished_inputs
 from onetrunk.runs.keeper import Keeper
 from onetrunk.runs.resuming import (
@@ -62,14 +63,19 @@ def open_run(config: Config, resume: bool = False, overwrite: bool = False) -> K
     if overwrite and config.run.dir is None:
         raise UsageError("--overwrite needs the folder to replace. Name it with --run.dir.")
     path = config.run.dir or (latest_run(config.method.label) if resume else None)
-    with _claimed(path, config, is_new=not (resume or overwrite)) as folder:
+    with _claimed(path, config) as folder:
+        require_free = require_no_strangers if resume or overwrite else require_unused
+        ranks.by_first(partial(require_free, folder.path))
         checkpoint = relayed(partial(to_resume, folder)) if resume else None
         if overwrite:
             ranks.by_first(partial(require_inputs_elsewhere, config, folder))
         training, experiment = loaded(config, checkpoint)
+        if checkpoint is None:
+            ranks.by_first(folder.clear)
         return _kept(training, experiment, folder, checkpoint)
 
 
+@forgetting_files()
 def loaded(
     config: Config, checkpoint: Checkpoint | None = None
 ) -> tuple[Training, Experiment | None]:
@@ -104,16 +110,16 @@ def _check_reward_servers(training: Training) -> None:
 
 
 def in_new_folder(training: Training, experiment: Experiment | None) -> Keeper:
-    with _claimed(training.config.run.dir, training.config, is_new=True) as folder:
+    """The user's own loop may have been logging there since the training began."""
+    with _claimed(training.config.run.dir, training.config) as folder:
+        ranks.by_first(partial(require_unused, folder.path, logs_may_stay=True))
         return _kept(training, experiment, folder, None)
 
 
 @contextmanager
-def _claimed(path: Path | None, config: Config, is_new: bool) -> Iterator[RunFolder]:
+def _claimed(path: Path | None, config: Config) -> Iterator[RunFolder]:
     folder = ranks.by_first(partial(RunFolder.claimed, path, config.method.label))
     try:
-        if is_new:
-            ranks.by_first(partial(require_unused, folder.path))
         yield folder
     except BaseException:
         folder.release()
@@ -127,9 +133,7 @@ def _kept(
     checkpoint: Checkpoint | None,
 ) -> Keeper:
     keeper = Keeper(training, experiment, folder)
-    if checkpoint is None:
-        ranks.by_first(folder.clear)
-    else:
+    if checkpoint is not None:
         keeper.restore(checkpoint)
         tell_of_new_length(training, checkpoint.state.values["steps"])
     ranks.by_first(partial(folder.describe, training.config.resolved(training.device)))

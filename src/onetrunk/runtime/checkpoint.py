@@ -36,7 +36,7 @@ class DamagedError(Exception):
 def write_checkpoint(folder: Path, state: State) -> None:
     """Each process that can see the folder writes a share. Only the first needs the values."""
     with appearing_for_all(folder) as stage:
-        text = json.dumps(state.values, indent=1, default=str)
+        text = json.dumps(state.values, indent=1, default=_as_json)
         ranks.by_first(lambda: (stage / _VALUES).write_text(text, "utf-8"))
         sees = ranks.gathered_numbers((stage / _VALUES).exists())
         writers = [rank for rank, is_visible in enumerate(sees) if is_visible]
@@ -53,6 +53,11 @@ def write_checkpoint(folder: Path, state: State) -> None:
                 for written in ranks.each(partial(_write_part, folder, file, own)):
                     files |= written
         ranks.by_first(lambda: _write_manifest(stage, files))
+
+
+def _as_json(value: Any) -> Any:
+    """A user's method may keep a tensor or a NumPy value."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 @contextmanager

@@ -24,6 +24,10 @@ class Start:
 class Tracker(Protocol):
     identity: dict[str, Any]  # what a resumed run needs to find the same tracker run
 
+    @staticmethod
+    def check(config: Any) -> None:
+        """Raises what it can before a model loads, and before `--overwrite` removes a run."""
+
     def send(self, steps: Sequence[Step]) -> None:
         """Leaves out what it has already, so steps may be offered again."""
 

@@ -24,7 +24,7 @@ _openings = count()
 
 class MlflowTracker:
     def __init__(self, config: MlflowConfig, start: Start) -> None:
-        is_own = config.uri is None and not mlflow.is_tracking_uri_set()
+        is_own = _is_in_run_folder(config)
         uri = _own_store(start.folder) if is_own else config.uri
         self._client = client = mlflow.MlflowClient(uri)
         name = config.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or PROJECT
@@ -40,6 +40,11 @@ class MlflowTracker:
             for key in run.data.metrics
             for metric in client.get_metric_history(self._id, key)
         }
+
+    @staticmethod
+    def check(config: MlflowConfig) -> None:
+        if not _is_in_run_folder(config):
+            mlflow.MlflowClient(config.uri).get_experiment_by_name(PROJECT)
 
     def send(self, steps: Sequence[Step]) -> None:
         now = int(time.time() * 1000)
@@ -89,6 +94,10 @@ class MlflowTracker:
             elif stored[key] != text:
                 tags.append(RunTag(f"resumed.{key}", text))
         self._client.log_batch(self._id, params=params, tags=tags, synchronous=True)
+
+
+def _is_in_run_folder(config: MlflowConfig) -> bool:
+    return config.uri is None and not mlflow.is_tracking_uri_set()
 
 
 def _own_store(folder: Path) -> str:

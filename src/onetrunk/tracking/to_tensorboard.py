@@ -34,6 +34,13 @@ class TensorBoardTracker:
         settings = yaml.safe_dump(dict(start.settings), sort_keys=False, allow_unicode=True)
         self._write(self._last, summary=text_pb("config", indent(settings, " " * 4)))
 
+    @staticmethod
+    def check(config: TensorBoardConfig) -> None:
+        if config.dir is not None:  # it may be in the run folder, so it is not made yet
+            nearest = next(path for path in (config.dir / "run").resolve().parents if path.exists())
+            if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+                raise OSError(f"{nearest} is not a directory that can be written")
+
     def send(self, steps: Sequence[Step]) -> None:
         for number, figures in steps:
             if number > self._last:

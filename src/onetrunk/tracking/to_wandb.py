@@ -45,6 +45,11 @@ class WandbTracker:
         has_server = not (self._run.offline or self._run.disabled)
         self._last = self._run.step - 1 if has_server else _last_stored(earlier)
 
+    @staticmethod
+    def check(config: WandbConfig) -> None:
+        if (config.mode or os.environ.get("WANDB_MODE") or "online") == "online" and not wandb.run:
+            wandb.login(verify=False)
+
     def send(self, steps: Sequence[Step]) -> None:
         for number, figures in steps:
             if number > self._last:  # W&B cannot replace a step

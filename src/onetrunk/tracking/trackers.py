@@ -3,17 +3,18 @@
 import json
 import logging
 import math
-import re
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from onetrunk.durable import write_text
 from onetrunk.errors import UsageError
+from onetrunk.redacting import without_logins, without_secrets
 from onetrunk.tracking.base import Start, Step, Tracker
-from onetrunk.tracking.config import TensorBoardConfig, TrackerConfig, WandbConfig
+from onetrunk.tracking.config import TrackerConfig
 from onetrunk.versions import require_extra
 
 logger = logging.getLogger(__name__)
@@ -23,7 +24,7 @@ KEPT: tuple[str, ...] = (_IDENTITIES, "tensorboard", "wandb", "mlflow")
 
 # A client may spend minutes on a server that is down, and training waits for it.
 _MINUTES_BETWEEN_TRIES = 15
-_SECRET_KEY = re.compile(r"(^|[_-])(token|secret|password|api_?key|proxies|headers)$", re.I)
+_CLASSES = {"tensorboard": "TensorBoardTracker", "wandb": "WandbTracker", "mlflow": "MlflowTracker"}
 _IF_IT_CANNOT_START = {
     "wandb": "Check `wandb login` and this entry, or set its mode to offline.",
     "tensorboard": "Check this entry's dir.",
@@ -37,6 +38,9 @@ def require_trackers(configs: Sequence[TrackerConfig]) -> None:
         if name in names[:at]:
             raise UsageError(f"trackers.{at}: {name} is listed twice. Remove one.")
         require_extra(f"trackers.{at}", name)
+    for at, config in enumerate(configs):
+        with _starting(at, config) as kind:
+            kind.check(config)
 
 
 class Trackers:
@@ -52,11 +56,12 @@ class Trackers:
         if not configs:
             return
         steps, identities = _steps(history), _read_identities(folder)
-        last, shared = steps[-1].number if steps else 0, _to_share(settings)
+        last, shared = steps[-1].number if steps else 0, _to_share(without_secrets(settings))
         try:
             for at, config in enumerate(configs):
                 start = Start(folder.resolve(), shared, last, identities.get(config.name, {}))
-                tracker = _started(f"trackers.{at}", config, start)
+                with _starting(at, config) as kind:
+                    tracker = kind(config, start)
                 self._feeds.append(_Feed(config.name, tracker))
                 identities[config.name] = tracker.identity
                 write_text(folder / _IDENTITIES, f"{json.dumps(identities, indent=2)}\n")
@@ -114,29 +119,21 @@ class _Feed:
             self._waiting = []
 
 
-def _started(key: str, config: TrackerConfig, start: Start) -> Tracker:
+@contextmanager
+def _starting(at: int, config: TrackerConfig) -> Iterator[Any]:
+    """The tracker's class, whose client is imported only now."""
     try:
-        if isinstance(config, TensorBoardConfig):
-            from onetrunk.tracking.to_tensorboard import TensorBoardTracker
-
-            return TensorBoardTracker(config, start)
-        if isinstance(config, WandbConfig):
-            from onetrunk.tracking.to_wandb import WandbTracker
-
-            return WandbTracker(config, start)
-        from onetrunk.tracking.to_mlflow import MlflowTracker
-
-        return MlflowTracker(config, start)
+        yield getattr(import_module(f"onetrunk.tracking.to_{config.name}"), _CLASSES[config.name])
     except Exception as error:
         raise UsageError(
-            f"{key}: {config.name} cannot start: {_reason(error)}\n"
+            f"trackers.{at}: {config.name} cannot start: {_reason(error)}\n"
             f"{_IF_IT_CANNOT_START[config.name]}"
         ) from error
 
 
 def _reason(error: Exception) -> str:
     first_line = str(error).strip().partition("\n")[0] or type(error).__name__
-    return f"{re.sub(r'://[^/ ]*@', '://', first_line).rstrip('.')}."  # without a password
+    return f"{without_logins(first_line).rstrip('.')}."
 
 
 def _read_identities(folder: Path) -> dict[str, dict[str, Any]]:
@@ -166,13 +163,9 @@ def _steps(lines: Iterable[Mapping[str, Any]]) -> list[Step]:
 
 
 def _to_share(value: Any, key: str = "") -> Any:
-    """Without secrets and rows of data, since a tracker may be another's server."""
+    """Without rows of data, since a tracker may be another's server."""
     if isinstance(value, Mapping):
-        return {
-            _encodable(name): _to_share(item, f"{key}.{name}")
-            for name, item in value.items()
-            if not _SECRET_KEY.search(name)
-        }
+        return {_encodable(str(k)): _to_share(item, f"{key}.{k}") for k, item in value.items()}
     if isinstance(value, list) and key in (".data.train", ".data.eval"):
         return f"{len(value)} rows"
     if isinstance(value, list):

@@ -17,6 +17,7 @@ from onetrunk.methods.base import Targets, Terms, rows_of
 from onetrunk.methods.online import Experience, OnlineMethod
 from onetrunk.model.passes import Scoring
 from onetrunk.ops.estimates import masked, sequence_kl
+from onetrunk.rewards.scorer import as_plain
 from onetrunk.trainees.joining import brought_here
 from onetrunk.trainees.policy import Policy
 from onetrunk.training.gradient import Gradient
@@ -56,7 +57,8 @@ class Learner:
     def learn(self, experience: Experience, epochs: Iterable[list[int]], lr: float) -> Metrics:
         """Goes through the rollouts in each of these orders. Metrics are means over the batches."""
         before = self._method.state_dict()
-        targets, metrics = self._method.targets(self._as_in_training(experience))
+        targets, figures = self._method.targets(self._as_in_training(experience))
+        metrics = {name: as_plain(figure) for name, figure in figures.items()}
         history: defaultdict[str, list[float]] = defaultdict(list)
         updates = skipped = 0
         for batch in self._batches(epochs, targets):
