@@ -80,10 +80,8 @@ def events(folder="run/tensorboard"):
 
 
 def wandb_records(kind):
-    from wandb.util import get_core_path
-
     files = sorted(Path("run/wandb").glob("offline-run-*/*.wandb"), key=os.path.getmtime)
-    command = [get_core_path(), "leet", "inspect", "--no-observability", "--json"]
+    command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json"]
     texts = [subprocess.check_output([*command, file], text=True) for file in files]
     records = [json.loads(line) for text in texts for line in text.splitlines()]
     return [record[kind] for record in records if record["type"] == kind]
@@ -273,6 +271,7 @@ def test_runs_of_one_name_get_folders_of_their_own_under_dir():
     track(tracking(entry, folder="b/run", history=numbered(1, 2)), numbered(3))
     steps = {str(f): [e.step for e in events(str(f)).Scalars("loss")] for f in Path().glob("bo*/*")}
     assert steps == {"boards/run": [1], "boards/run.2": [1, 2, 3]}
+    assert len({file.name.split(".")[3] for file in Path("boards/run.2").iterdir()}) == 2  # seconds
 
 
 def test_a_tracker_that_fails_warns_once_and_catches_up(saved_model, entries, store, caplog):

@@ -28,6 +28,9 @@ class TensorBoardTracker:
             folder = _own_folder(config.dir.resolve(), start)
             self.identity = {"dir": str(folder)}
         self._last = min(_last_stored(folder), start.step)
+        # Readers go by the files' names, which sort by time only to the second.
+        while any(folder.glob(f"events.out.tfevents.{int(time.time()):010}.*")):
+            time.sleep(0.05)
         self._writer = EventFileWriter(os.fspath(folder))
         # Readers drop what earlier files hold from this step on.
         self._write(self._last + 1, session_log=SessionLog(status=SessionLog.START))
