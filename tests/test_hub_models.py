@@ -3,7 +3,8 @@
 import json
 
 import pytest
-from transformers import AutoTokenizer
+import torch
+from transformers import AutoConfig, AutoModel, AutoTokenizer
 
 import onetrunk
 from driving import step
@@ -11,6 +12,8 @@ from onetrunk import recipes
 from onetrunk.config.reading import load_config
 from onetrunk.decode.config import GenerationConfig
 from onetrunk.decode.text import ResponseReader
+from onetrunk.model.classifier import probe_ids
+from onetrunk.model.ordinary_ids import first_ordinary_id
 
 pytestmark = [pytest.mark.hub, pytest.mark.usefixtures("all_threads")]
 
@@ -97,3 +100,12 @@ def test_a_stop_string_may_span_the_bytes_of_a_character():
     assert len(response) > 2
     assert not any(reader.has_ended(response[:end]) for end in range(1, len(response)))
     assert reader.has_ended(response) and reader.completion(response, "a") == "cut"
+
+
+@pytest.mark.parametrize("name", [GPT2, T5, SMOLLM])
+def test_fast_paths_are_checked_on_tokens_of_text(name):
+    with torch.device("meta"):
+        model = AutoModel.from_config(AutoConfig.from_pretrained(name))
+    ids = [token for token in probe_ids(model, 9) if token != model.config.eos_token_id]
+    assert not AutoTokenizer.from_pretrained(name).added_tokens_decoder.keys() & ids
+    assert min(ids) > first_ordinary_id(model) > 0

@@ -40,6 +40,7 @@ ALL_AUTO = {
 def config(saved_model, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))  # for together.py's imports
     rewards = [{"function": f"{Path(__file__).with_name('together.py')}:recorded_vowels"}]
     config = job("ppo", saved_model("gpt2"), rewards=rewards)
     Path("job.yaml").write_text(yaml.dump(config))

@@ -13,6 +13,7 @@ from transformers import AutoModel, Cache
 from onetrunk import hub, ranks
 from onetrunk.errors import is_out_of_memory
 from onetrunk.model.anatomy import Caching, stack_of
+from onetrunk.model.ordinary_ids import first_ordinary_id
 from onetrunk.model.prefixes import (
     Prefixes,
     causal_prefixes,
@@ -159,7 +160,8 @@ def output_layer(model: Any) -> tuple[str, nn.Linear | None]:
 
 def probe_ids(model: Any, count: int) -> Ids:
     special = [getattr(model.config, f"{name}_token_id", None) for name in ("pad", "eos")]
-    ids = [token for token in range(5, 7 + count) if token not in special][:count]
+    first = first_ordinary_id(model) + 5
+    ids = [token for token in range(first, first + count + 2) if token not in special][:count]
     return [*ids, model.config.eos_token_id] if model.config.is_encoder_decoder else ids
 
 

@@ -11,9 +11,10 @@ from onetrunk.errors import is_out_of_memory
 from onetrunk.model.anatomy import Anatomy
 from onetrunk.model.decoding import Decoding
 from onetrunk.model.language_model import LanguageModel, Shortcuts
+from onetrunk.model.ordinary_ids import first_ordinary_id
 from onetrunk.model.prefixes import continuing
 from onetrunk.ops.batching import length_mask
-from onetrunk.types import FrozenStates, Sequences
+from onetrunk.types import FrozenStates, Ids, Sequences
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ class Probe:
         self._tolerance = tolerance
         self._model = model
         self._anatomy = anatomy
-        self._expected = torch.cat(list(map(self._own_logits, _PROMPTS, _RESPONSES)))
+        self._expected = torch.cat(list(map(self._own_logits, *_texts(model))))
 
     @property
     def overflows(self) -> bool:
@@ -66,31 +67,41 @@ class Probe:
         return logits[0, -len(response) :]
 
 
+def _texts(model: Any) -> tuple[list[Ids], list[Ids]]:
+    first = first_ordinary_id(model)
+    prompts, responses = (
+        [[first + token for token in ids] for ids in part] for part in (_PROMPTS, _RESPONSES)
+    )
+    return prompts, responses
+
+
 def _centred(logits: Tensor) -> Tensor:
     return logits.float() - logits.float().nan_to_num(neginf=0).mean(-1, keepdim=True)
 
 
 def scored(model: LanguageModel, frozen: list[FrozenStates] | None = None) -> Tensor:
-    mask = length_mask([len(response) for response in _RESPONSES], model.device)
-    return model.logits(model.response_states(Sequences(_PROMPTS, _RESPONSES, mask, None, frozen)))
+    prompts, responses = _texts(model.model)
+    mask = length_mask([len(response) for response in responses], model.device)
+    return model.logits(model.response_states(Sequences(prompts, responses, mask, None, frozen)))
 
 
 def _decode(*models: LanguageModel) -> tuple[Tensor, list[FrozenStates]]:
     """The logits are those of the last model."""
     model = models[-1]
-    decoding = Decoding(_PROMPTS, max(map(len, _RESPONSES)), _PASS_TOKENS, record=True)
-    logits: list[list[Tensor]] = [[] for _ in _PROMPTS]
-    active, position = list(range(len(_PROMPTS))), 0
+    prompts, responses = _texts(model.model)
+    decoding = Decoding(prompts, max(map(len, responses)), _PASS_TOKENS, record=True)
+    logits: list[list[Tensor]] = [[] for _ in prompts]
+    active, position = list(range(len(prompts))), 0
     while active:
         states = decoding.next_states(*models)[-1]
         for row, predicted in zip(active, model.logits(states), strict=True):
             logits[row].append(predicted)
-        tokens = torch.tensor([_RESPONSES[row][position] for row in active], device=model.device)
+        tokens = torch.tensor([responses[row][position] for row in active], device=model.device)
         position += 1
-        keep = [at for at, row in enumerate(active) if position < len(_RESPONSES[row])]
+        keep = [at for at, row in enumerate(active) if position < len(responses[row])]
         if active := [active[at] for at in keep]:
             decoding.advance(tokens[keep], keep)
-    frozen = [decoding.frozen_states(row, len(ids)) for row, ids in enumerate(_RESPONSES)]
+    frozen = [decoding.frozen_states(row, len(ids)) for row, ids in enumerate(responses)]
     return torch.stack([predicted for row in logits for predicted in row]), frozen
 
 
@@ -111,5 +122,6 @@ def replayed(model: LanguageModel) -> Tensor:
 
 def continued(model: LanguageModel) -> Tensor:
     frozen = _decode(model)[1]
-    with continuing([model], [model.read_prompts(_PROMPTS[1:], frozen[1:])]):
+    prompts, _ = _texts(model.model)
+    with continuing([model], [model.read_prompts(prompts[1:], frozen[1:])]):
         return scored(model, frozen)

@@ -5,12 +5,12 @@ Its random draws are seeded, so that every process, and a resumed run, gets the 
 
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 from onetrunk.calls import Call, keywords_of
 from onetrunk.errors import UsageError
-from onetrunk.ops.randomness import Stream, seeded_globals
 from onetrunk.rows.columns import column_paths
 from onetrunk.rows.config import LoaderConfig, is_dataset
 from onetrunk.rows.sets import splits_of
@@ -24,7 +24,7 @@ _PREPARE = "data.prepare"
 
 def loaded_splits(key: str, loader: LoaderConfig, held_out: bool) -> tuple[Splits, str | None]:
     """Also the split that is still to be chosen, unless the function has done that."""
-    with seeded_globals(0, Stream.USER_ROWS):
+    with _seeded():
         function = loader.bound(key)
         named, _ = keywords_of(function)
         for name, parameter in named.items():
@@ -34,6 +34,12 @@ def loaded_splits(key: str, loader: LoaderConfig, held_out: bool) -> tuple[Split
             return _splits(key, function()), loader.split
         split = loader.split or ("validation" if held_out else "train")
         return _splits(key, function(split=split)), None
+
+
+def _seeded() -> AbstractContextManager[None]:
+    from onetrunk.ops.randomness import Stream, seeded_globals  # other rows are read without torch
+
+    return seeded_globals(0, Stream.USER_ROWS)
 
 
 def _splits(key: str, returned: Any) -> Splits:
@@ -62,7 +68,7 @@ class Preparation:
         self._function = call.bound(_PREPARE)
 
     def __call__(self, store: Store) -> Store:
-        with seeded_globals(0, Stream.USER_ROWS):
+        with _seeded():
             return _Prepared(store, Spool(_PREPARE, self._numbered(store), codec=pickle))
 
     def _numbered(self, store: Store) -> Iterator[tuple[int, Any]]:
