@@ -23,7 +23,8 @@ def test_trains_exactly_on_the_fast_paths(make_trainer, saved_model, family, way
     # Small pieces, so that the prompts, the head and each batch are all split.
     trainer = make_trainer(family, way, memory={"micro_batch_tokens": 64, "head_tokens": 5})
     is_seq2seq = trainer.model.config.is_encoder_decoder
-    expected = {"chunked_head", "kv_cache"} | (set() if is_seq2seq else {"chunked_prefill"})
+    expected = {"chunked_head", "kv_cache"}
+    expected |= set() if is_seq2seq else {"chunked_prefill", "trimmed_last_block"}
     if way == "top_layers":
         expected |= {"frozen_blocks", "frozen_encoder"} if is_seq2seq else {"frozen_blocks"}
     assert trainer.fast_paths == dict.fromkeys(expected, True)

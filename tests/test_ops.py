@@ -75,7 +75,7 @@ def test_allowed_sets_survive_packing(seed, vocabulary):
     any_sets = torch.rand(3, vocabulary) < 0.5
     small = torch.zeros_like(any_sets).scatter(1, torch.randint(vocabulary, (3, 4)), True)
     large = any_sets | ~torch.isin(torch.arange(vocabulary), torch.tensor([0, 3]))
-    for codec, sets in [(Bits(), any_sets), (AtMost(4), small), (AllBut([0, 3]), large)]:
+    for codec, sets in [(Bits(), any_sets), (AtMost(4), small), (AllBut((0, 3)), large)]:
         assert torch.equal(codec.unpack(codec.pack(sets), vocabulary), sets)
 
 

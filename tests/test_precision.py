@@ -19,7 +19,7 @@ import tiny
 from driving import first_gradient, network, perturb, rescored, step, weights
 from learning import gap_closed, share_of_vowels, task
 from onetrunk import Trainer, UsageError
-from onetrunk.model import mixed
+from onetrunk.model import output_layer
 from onetrunk.ops.precision import Numerics
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -102,9 +102,9 @@ def test_the_gradient_is_near_that_of_fp32(make_trainer, precision, way):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_logits_are_not_rounded(dtype, monkeypatch):
-    monkeypatch.setattr(mixed, "_UPCAST_ELEMENTS", 50)
+    monkeypatch.setattr(output_layer, "_UPCAST_ELEMENTS", 50)
     torch.manual_seed(0)
-    layer = mixed.Fp32Output(16, 41, dtype=dtype)
+    layer = output_layer.OutputLayer(16, 41, dtype=dtype)
     rows = (100 * torch.randn(2, 3, 16)).bfloat16().requires_grad_()
     with torch.autocast("cpu", torch.bfloat16):
         found = layer(rows)

@@ -20,7 +20,7 @@ is off, unless its meaning says otherwise. In a flag, an entry of a list has a n
 `--rewards.0.weight 2`. Where a list takes several kinds of entry, each kind has a table."""
 _SECTIONS = (
     *("model", "data", "method", "generation", "rewards", "evaluation", "optimizer", "memory"),
-    *("distributed", "run", "trackers", "callbacks"),
+    *("speed", "distributed", "run", "trackers", "callbacks"),
 )
 _COLUMNS = ("Key", "Takes", "Default", "Meaning")
 _REPEATS = ("eval", "generation")  # they have the keys of `data.train` and of `generation`

@@ -15,6 +15,8 @@ from typing import Annotated, Any, NamedTuple, Protocol, Self
 
 from torch import Tensor
 
+from onetrunk.indices import picked
+
 PerToken = Annotated[Tensor, "B T"]
 PerSequence = Annotated[Tensor, "B"]
 Mask = Annotated[Tensor, "B T", bool]
@@ -117,8 +119,8 @@ class Sequences:
         return type(self)(
             [self.prompts[row] for row in rows],
             [self.responses[row] for row in rows],
-            self.mask[rows],
-            self.allowed and self.allowed._replace(packed=self.allowed.packed[rows]),
+            picked(self.mask, rows),
+            self.allowed and self.allowed._replace(packed=picked(self.allowed.packed, rows)),
             self.frozen and [self.frozen[row] for row in rows],
             self.given and [self.given[row] for row in rows],
             self.homes and [self.homes[row] for row in rows],

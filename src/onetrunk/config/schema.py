@@ -42,7 +42,7 @@ from onetrunk.methods.rloo import RLOOConfig
 from onetrunk.methods.sft import SFTConfig
 from onetrunk.model.config import ModelConfig
 from onetrunk.rewards.config import ClassifierRewardConfig, RewardConfig
-from onetrunk.runtime.config import DistributedConfig, MemoryConfig, OptimizerConfig
+from onetrunk.runtime.config import DistributedConfig, MemoryConfig, OptimizerConfig, SpeedConfig
 from onetrunk.section import Section
 from onetrunk.tracking.config import TrackerConfig
 
@@ -122,6 +122,8 @@ class Settings(Section):
     """What is measured on held-out rows. See [Evaluation](evaluation.md)."""
     memory: MemoryConfig = MemoryConfig()
     """How the work is split. See [Memory](memory.md#the-memory-section)."""
+    speed: SpeedConfig = SpeedConfig()
+    """Faster ways to the same result. See [Speed](speed.md)."""
 
     @property
     def evaluation_generation(self) -> GenerationConfig:

@@ -23,8 +23,8 @@ ROW_FILES = {"train": "data/train.jsonl", "eval": "data/eval.jsonl"}
 
 _PLACEHOLDER = "python_object"
 _ORDER = (
-    *("model", "data", "method", "generation", "rewards"),
-    *("evaluation", "optimizer", "memory", "distributed", "run", "trackers", "callbacks"),
+    *("model", "data", "method", "generation", "rewards", "evaluation", "optimizer"),
+    *("memory", "speed", "distributed", "run", "trackers", "callbacks"),
 )
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from onetrunk.decode.config import GenerationConfig
 from onetrunk.decode.restrictions import Restrictions
 from onetrunk.decode.text import ResponseReader
+from onetrunk.indices import on_device
 from onetrunk.model.decoding import Decoding
 from onetrunk.model.passes import NextToken
 from onetrunk.model.root import Forward
@@ -92,7 +93,8 @@ class BeamSearch:
                 going_on.append(active[at])
         if going_on:
             tokens = [beam[-1] for search in going_on for beam in search.beams]
-            decoding.advance(torch.tensor(tokens, device=logprobs.device), keep)
+            decoding.keep_rows(keep)
+            decoding.append(on_device(tokens, logprobs.device))
         return going_on
 
     def _candidates(

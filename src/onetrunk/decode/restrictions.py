@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from math import inf
 
 import torch
+from torch import Tensor
 
 from onetrunk.decode.config import GenerationConfig, MaskConfig
+from onetrunk.indices import constant
 from onetrunk.ops.allowed import AllBut, AtMost, Bits
 from onetrunk.types import Ids, Logits, SetCodec
 
@@ -23,12 +25,16 @@ class Restrictions:
         vocabulary: int,
         mask: MaskConfig | None = None,
         special_ids: Sequence[int] = (),
+        static: bool = False,
     ) -> None:
+        """With `static`, no shape depends on a value, and the host reads none."""
         self.mask = mask
+        self.is_static = static
         self._vocabulary = vocabulary
-        self._stop_ids = stop_ids
+        self._stop_ids = tuple(stop_ids)
+        self._first_guess = vocabulary if static else _FIRST_NUCLEUS_GUESS
         self._banned_until = config.min_new_tokens if stop_ids else 0
-        self._never_masked = sorted({*stop_ids, *(i for i in special_ids if i < vocabulary)})
+        self._never_masked = tuple({*stop_ids, *(i for i in special_ids if i < vocabulary)})
         self._top_k = config.top_k if config.top_k and config.top_k < vocabulary else None
         self._top_p = config.top_p if config.top_p != 1 else None
 
@@ -42,31 +48,34 @@ class Restrictions:
             return AtMost(most) if most * _BITS_PER_ID <= self._vocabulary else Bits()
         return AllBut(self._stop_ids) if self._banned_until else None
 
-    def __call__(self, logits: Logits, mask_logits: Logits | None, position: int) -> Logits:
+    def __call__(
+        self, logits: Logits, mask_logits: Logits | None, position: Tensor | int
+    ) -> Logits:
         """With minus infinity for each excluded token."""
         logits = self._without_early_stops(logits, position)
         if self.mask is not None:
             assert mask_logits is not None
             # A banned stop takes no place in the mask, which could otherwise leave nothing to draw.
             liked = self._without_early_stops(mask_logits.float(), position)
-            is_masked = _likeliest(liked, self.mask).isneginf()
-            is_masked[:, self._never_masked] = False
+            is_masked = self._likeliest(liked, self.mask).isneginf()
+            is_masked.index_fill_(1, constant(self._never_masked, logits.device), False)
             logits = logits.masked_fill(is_masked, -inf)
         if self._top_k:
             logits = _top_k(logits, self._top_k)
-        return _top_p(logits, self._top_p) if self._top_p else logits
+        return _top_p(logits, self._top_p, self._first_guess) if self._top_p else logits
 
-    def _without_early_stops(self, logits: Logits, position: int) -> Logits:
-        if position >= self._banned_until:
+    def _without_early_stops(self, logits: Logits, position: Tensor | int) -> Logits:
+        if not self._banned_until:
             return logits
-        return logits.index_fill(1, torch.tensor(self._stop_ids, device=logits.device), -inf)
+        stops = constant(self._stop_ids, logits.device)
+        is_early = torch.full_like(stops, self._banned_until) > position
+        return logits.index_copy(1, stops, logits[:, stops].masked_fill_(is_early, -inf))
 
-
-def _likeliest(logits: Logits, mask: MaskConfig) -> Logits:
-    if mask.top_k is not None:
-        return _top_k(logits, mask.top_k)
-    assert mask.top_p is not None
-    return _top_p(logits, mask.top_p, mask.min_tokens)
+    def _likeliest(self, logits: Logits, mask: MaskConfig) -> Logits:
+        if mask.top_k is not None:
+            return _top_k(logits, mask.top_k)
+        assert mask.top_p is not None
+        return _top_p(logits, mask.top_p, self._first_guess, mask.min_tokens)
 
 
 def _top_k(logits: Logits, k: int) -> Logits:
@@ -74,15 +83,15 @@ def _top_k(logits: Logits, k: int) -> Logits:
     return torch.full_like(logits, -inf).scatter_(1, ids, best)
 
 
-def _top_p(logits: Logits, p: float, at_least: int = 1) -> Logits:
+def _top_p(logits: Logits, p: float, first_guess: int, at_least: int = 1) -> Logits:
     """Keeps the shortest run of the likeliest tokens whose mass reaches `p`."""
     probabilities, vocabulary = logits.softmax(-1), logits.shape[1]
-    count = min(max(_FIRST_NUCLEUS_GUESS, at_least), vocabulary)
+    count = min(max(first_guess, at_least), vocabulary)
     best, ids = probabilities.topk(count)
     while count < vocabulary and (best.sum(-1) < p).any():
         count = min(8 * count, vocabulary)
         best, ids = probabilities.topk(count)
     is_beyond = best.cumsum(-1) - best >= p
-    is_beyond[:, :at_least] = False
+    is_beyond[:, :at_least].zero_()
     kept = logits.gather(1, ids).masked_fill_(is_beyond, -inf)
     return torch.full_like(logits, -inf).scatter_(1, ids, kept)

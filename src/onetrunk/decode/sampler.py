@@ -2,36 +2,41 @@
 
 from collections.abc import Sequence
 from math import inf
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from onetrunk.decode.config import GenerationConfig
 from onetrunk.decode.restrictions import Restrictions
+from onetrunk.decode.tape import Tape
 from onetrunk.decode.text import ResponseReader
+from onetrunk.indices import on_device, picked
 from onetrunk.model.decoding import Decoding
 from onetrunk.model.passes import NextToken, Prediction
 from onetrunk.model.root import Forward
+from onetrunk.model.static_decoding import StaticDecoding
 from onetrunk.ops.batching import length_mask, prompt_batches
+from onetrunk.ops.graphs import Replayed, Step
 from onetrunk.ops.logprobs import entropy_of, tempered
 from onetrunk.ops.randomness import draw
-from onetrunk.types import AllowedSets, FrozenStates, Ids, Prompt, Rollouts, Sequences
+from onetrunk.types import AllowedSets, FrozenStates, Prompt, Rollouts, Sequences
+
+# With graphs: the tokens between two reads by the host, and the ended rows that repay a new graph.
+_STRIDE, _WORTH_LEAVING = 8, 16
 
 
-class _Tape:
-    """What is kept of each draw, for all of a step's sequences."""
+class _Batch(NamedTuple):
+    """On the device, and changed in place."""
 
-    def __init__(self, rows: int, slots: int) -> None:
-        self.responses: list[Ids] = [[] for _ in range(rows)]
-        self.frozen: dict[int, FrozenStates] = {}
-        self.columns: dict[str, Tensor] = {}
-        self._shape = (rows, slots)
+    rows: Tensor
+    keys: Tensor
+    tokens: Tensor  # the latest
+    position: Tensor  # of the next
 
-    def write(self, rows: Tensor, position: int, facts: dict[str, Tensor]) -> None:
-        for name, values in facts.items():
-            if name not in self.columns:
-                self.columns[name] = values.new_zeros(*self._shape, *values.shape[1:])
-            self.columns[name][rows, position] = values
+    def keeping(self, keep: list[int]) -> "_Batch":
+        rows, keys, tokens = (picked(part, keep) for part in self[:3])
+        return _Batch(rows, keys, tokens, self.position)
 
 
 class Sampler:
@@ -53,34 +58,34 @@ class Sampler:
         self._batch_tokens = batch_tokens
         self._pass_tokens = pass_tokens
         self._device = device
+        self._graphs = restrictions.is_static
 
     @torch.no_grad()
     def __call__(self, prompts: Sequence[Prompt], keys: list[int], keep_frozen: bool) -> Rollouts:
         """A response to each prompt, decided by its key however the prompts are batched."""
         new_tokens = self._config.max_new_tokens
         ids = [prompt.ids for prompt in prompts]
-        tape = _Tape(len(prompts), new_tokens)
+        tape = Tape(len(prompts), new_tokens, self._reader.has_ended)
+        kind = StaticDecoding if self._graphs else Decoding
+        frozen: dict[int, FrozenStates] = {}
         for rows in prompt_batches(ids, new_tokens, self._batch_tokens):
-            decoding = Decoding(
-                [ids[row] for row in rows], new_tokens, self._pass_tokens, keep_frozen
-            )
+            decoding = kind([ids[row] for row in rows], new_tokens, self._pass_tokens, keep_frozen)
             self._sample_batch(decoding, rows, keys, tape)
             for at, row in enumerate(rows):
-                tape.frozen[row] = decoding.frozen_states(at, len(tape.responses[row]))
+                frozen[row] = decoding.frozen_states(at, len(tape.responses[row]))
 
         mask = length_mask([len(response) for response in tape.responses], self._device)
-        columns = {name: column[:, : mask.shape[1]] for name, column in tape.columns.items()}
+        columns = tape.columns(mask)
         allowed = AllowedSets(columns["allowed"], self._codec) if self._codec else None
-        frozen = [tape.frozen[row] for row in range(len(prompts))]
-        finished = [self._reader.has_ended(response) for response in tape.responses]
+        in_order = [frozen[row] for row in range(len(prompts))]
         return Rollouts(
             rows=[prompt.row for prompt in prompts],
             completions=[
                 self._reader.completion(response, prompt.row["prompt"])
                 for prompt, response in zip(prompts, tape.responses, strict=True)
             ],
-            sequences=Sequences(ids, tape.responses, mask, allowed, frozen),
-            finished=torch.tensor(finished, device=self._device),
+            sequences=Sequences(ids, tape.responses, mask, allowed, in_order),
+            finished=on_device(tape.finished, self._device).bool(),
             logprobs=columns["logprobs"],
             unrestricted_logprobs=columns["unrestricted"],
             entropy=columns["entropy"],
@@ -88,26 +93,39 @@ class Sampler:
         )
 
     def _sample_batch(
-        self, decoding: Decoding, rows: list[int], keys: list[int], tape: _Tape
+        self, decoding: Decoding, rows: list[int], keys: list[int], tape: Tape
     ) -> None:
-        step = NextToken(decoding, self._restrictions.mask is not None, self._config.guidance)
-        for position in range(self._config.max_new_tokens):
-            active, active_keys = torch.tensor(
-                [rows, [keys[row] for row in rows]], device=self._device
-            )
-            tokens, facts = self._draw(self._forward(step), active_keys, position)
-            tape.write(active, position, facts)
-            for row, token in zip(rows, tokens.tolist(), strict=True):
-                tape.responses[row].append(token)
-            keep = _compacted([not self._reader.has_ended(tape.responses[row]) for row in rows])
-            if not keep:
-                return
-            decoding.advance(tokens[keep], keep)
-            rows = [rows[at] for at in keep]
+        parts = rows, [keys[row] for row in rows], [0] * len(rows), [0]
+        batch = _Batch(*(on_device(part, self._device) for part in parts))
+        self._draw(decoding, batch, tape)
+        next_token = self._stepping(decoding, batch, tape)
+        stride, new = _STRIDE if self._graphs else 1, slice(0, 1)
+        while any(going_on := tape.read(rows, new)) and new.stop < self._config.max_new_tokens:
+            ended = going_on.count(False)
+            if ended >= (max(_WORTH_LEAVING, len(rows) / 2) if self._graphs else 1):
+                keep = _compacted(going_on)
+                decoding.keep_rows(keep)
+                rows, batch = [rows[at] for at in keep], batch.keeping(keep)
+                next_token = self._stepping(decoding, batch, tape)
+            new = slice(new.stop, min(new.stop + stride, self._config.max_new_tokens))
+            for _ in range(new.start, new.stop):
+                next_token()
 
-    def _draw(
-        self, prediction: Prediction, keys: Tensor, position: int
-    ) -> tuple[Tensor, dict[str, Tensor]]:
+    def _stepping(self, decoding: Decoding, batch: _Batch, tape: Tape) -> Step:
+        def step() -> None:
+            decoding.append(batch.tokens)
+            self._draw(decoding, batch, tape)
+
+        return Replayed(step, self._device) if self._graphs else step
+
+    def _draw(self, decoding: Decoding, batch: _Batch, tape: Tape) -> None:
+        work = NextToken(decoding, self._restrictions.mask is not None, self._config.guidance)
+        facts = self._choose(self._forward(work), batch.keys, batch.position)
+        tape.write(batch.rows, batch.position, facts)
+        batch.tokens.copy_(facts["tokens"])
+        batch.position.add_(1)
+
+    def _choose(self, prediction: Prediction, keys: Tensor, position: Tensor) -> dict[str, Tensor]:
         facts = {} if prediction.values is None else {"values": prediction.values}
         temperature = self._config.temperature
         logits = tempered(prediction.logits, temperature or 1.0)
@@ -121,7 +139,7 @@ class Sampler:
         facts["logprobs"] = logprobs.gather(1, tokens[:, None])[:, 0]
         facts["unrestricted"] = unrestricted.gather(1, tokens[:, None])[:, 0]
         facts["entropy"] = entropy_of(probabilities, logprobs)
-        return tokens, facts
+        return facts | {"tokens": tokens}
 
 
 def _compacted(going_on: list[bool]) -> list[int]:

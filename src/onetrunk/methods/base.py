@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
+from onetrunk.indices import picked
 from onetrunk.section import Section
 from onetrunk.types import Example, Row
 
@@ -60,7 +61,7 @@ class Terms(NamedTuple):
 
 
 def rows_of(targets: Targets, rows: list[int]) -> Targets:
-    return {name: target[rows] for name, target in targets.items()}
+    return {name: picked(target, rows) for name, target in targets.items()}
 
 
 class OfflineMethod(ABC):

@@ -40,6 +40,7 @@ class Anatomy:
     decoder: str
     blocks: str
     blocks_return_tuples: bool
+    positionwise: tuple[str, ...]  # the last block's parts from its attention's output on
     after_blocks: tuple[str, ...]  # the final norm
     encoder: str | None
     start_ids: list[int]  # what an encoder-decoder's decoder reads first
@@ -68,10 +69,13 @@ def examine(model: Any) -> Anatomy:
         raise UsageError(f"model.name: {type(model).__name__} does not run its blocks in a stack.")
     last_block = called.index(blocks[-1])
     output = calls[-1][1]
+    # An encoder-decoder's decoder reads next to nothing but the response.
+    positionwise = [] if encoder else _after_mixing(blocks[-1], called)
     return Anatomy(
         decoder=paths[decoder],
         blocks=paths[blocks],
         blocks_return_tuples=not isinstance(calls[last_block][1], torch.Tensor),
+        positionwise=tuple(paths[part] for part in positionwise),
         after_blocks=tuple(paths[module] for module in called[last_block + 1 : -1]),
         encoder=encoder,
         start_ids=start_ids(model.config, model.generation_config) if encoder else [],
@@ -79,6 +83,25 @@ def examine(model: Any) -> Anatomy:
         caching=Caching.of(model),
         width=output[0].shape[-1],
     )
+
+
+def _after_mixing(block: nn.Module, called: list[nn.Module]) -> list[nn.Module]:
+    """Attention is taken to be the block's first part with a matrix. The probe checks that."""
+
+    def parts_of(module: nn.Module) -> list[nn.Module]:
+        parts = [part for part in module.children() if part in called and _has_matrix(part)]
+        return sorted(parts, key=called.index)
+
+    if not (parts := parts_of(block)):
+        return []
+    projections = parts_of(parts[0])
+    while len(projections) == 1:  # a wrapper
+        projections = parts_of(projections[0])
+    return projections[-1:] + parts[1:]
+
+
+def _has_matrix(module: nn.Module) -> bool:
+    return any(weight.ndim > 1 for weight in module.parameters())
 
 
 def stack_of(module: nn.Module) -> nn.ModuleList | None:

@@ -4,7 +4,15 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, EncoderDecoderCache
+from transformers.cache_utils import (
+    Cache,
+    DynamicCache,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    EncoderDecoderCache,
+)
+
+from onetrunk.indices import on_device
 
 
 class RowChange(NamedTuple):
@@ -18,11 +26,14 @@ class RowChange(NamedTuple):
     def keeping(cls, rows: list[int], device: torch.device) -> Self:
         holes = [at for at, row in enumerate(rows) if at != row]
         parts = (rows, holes, [rows[at] for at in holes])
-        return cls(*(torch.tensor(part, dtype=torch.long, device=device) for part in parts))
+        return cls(*(on_device(part, device) for part in parts))
 
 
 class _SizedLayer(DynamicLayer):
-    """Holds `capacity` positions, or else what it is first given, and shows the filled part."""
+    """Holds `capacity` positions, or else what it is first given, and shows the filled part.
+
+    Masked positions are still multiplied by their weight of 0, so those never written hold zeros.
+    """
 
     def __init__(self, rows: int, capacity: int | None) -> None:
         super().__init__()
@@ -39,7 +50,7 @@ class _SizedLayer(DynamicLayer):
             self.lazy_initialization(key_states, value_states)
             self._buffers = [
                 # Rotated keys can be fp32 where the values are not, and attention rounds them too.
-                value_states.new_empty(
+                value_states.new_zeros(
                     self._rows, new.shape[1], self._capacity or end, new.shape[3]
                 )
                 for new in (key_states, value_states)
@@ -49,7 +60,7 @@ class _SizedLayer(DynamicLayer):
         return self._show(len(key_states), end)
 
     def apply(self, change: RowChange) -> None:
-        filled = self.get_seq_length()
+        filled = super().get_seq_length()
         for buffer in self._buffers:
             buffer[change.holes, :, :filled] = buffer[change.fillers, :, :filled]
         self._show(len(change.kept), filled)
@@ -60,12 +71,49 @@ class _SizedLayer(DynamicLayer):
         return keys, values
 
 
-def sized_cache(config: Any, blocks: int, rows: int, capacity: int) -> Cache:
-    """Room for so many positions. Sliding windows and recurrent layers keep their own kind."""
+class _StaticLayer(_SizedLayer):
+    """Shows all of another layer's room, and takes one token at a place that the device holds."""
+
+    is_compileable = True
+    keys: Tensor
+    values: Tensor
+
+    def __init__(self, layer: _SizedLayer, cursor: Tensor) -> None:
+        vars(self).update(vars(layer))
+        self._cursor = cursor
+        self._show(len(self.keys), layer._buffers[0].shape[2])
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *_args: Any, **_kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        for known, new in ((self.keys, key_states), (self.values, value_states)):
+            known.index_copy_(2, self._cursor, new.to(known.dtype))
+        return self.keys, self.values
+
+    def get_seq_length(self) -> Any:
+        return self._cursor[0]
+
+    def get_mask_sizes(self, *_args: Any) -> tuple[int, int]:
+        return self.get_max_length(), 0
+
+    def get_max_length(self) -> int:
+        return self.keys.shape[2]
+
+
+def sized_cache(config: Any, blocks: int, rows: int, capacity: int, static: bool) -> Cache:
+    """Room for so many positions. Recurrent layers keep their own kind.
+
+    So does a window that has to slide, unless shapes are to be static. Then its mask is enough.
+    """
+
+    def is_replaced(layer: Any) -> bool:
+        if type(layer) is DynamicSlidingWindowLayer:
+            return static or layer.sliding_window > capacity
+        return type(layer) is DynamicLayer
+
     cache = DynamicCache(config=config)
     cache.layers = [
-        _SizedLayer(rows, capacity) if type(layer) is DynamicLayer else layer
-        for layer in cache.layers
+        _SizedLayer(rows, capacity) if is_replaced(layer) else layer for layer in cache.layers
     ]
     if not config.is_encoder_decoder:
         return cache
@@ -76,19 +124,33 @@ def sized_cache(config: Any, blocks: int, rows: int, capacity: int) -> Cache:
     return EncoderDecoderCache(cache, cross)
 
 
+def takes_late_rows(cache: Cache) -> bool:
+    """Whether the last rows can be left out until their first token comes."""
+    return all(isinstance(layer, _SizedLayer) for layer in _of_decoder(cache).layers)
+
+
+def make_static(cache: Cache, cursor: Tensor) -> None:
+    if not takes_late_rows(cache):
+        raise TypeError("a layer of this model keeps a state of its own kind")
+    own: Any = _of_decoder(cache)
+    own.layers = [_StaticLayer(one, cursor) if one.is_initialized else one for one in own.layers]
+
+
 def pass_over(cache: Cache, layers: range, hidden: Tensor) -> None:
     """Counts positions in layers that did not run, since models ask those for the length so far."""
-    own = cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
     blank = hidden.new_zeros(len(hidden), 1, hidden.shape[1], 1)
     for index in layers:
-        own.update(blank, blank, index)
+        _of_decoder(cache).update(blank, blank, index)
+
+
+def _of_decoder(cache: Cache) -> Cache:
+    return cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
 
 
 def change_rows(cache: Cache, change: RowChange, encoder_change: RowChange) -> None:
     if isinstance(cache, EncoderDecoderCache):
         _change_layers(cache.cross_attention_cache, encoder_change)
-        cache = cache.self_attention_cache
-    _change_layers(cache, change)
+    _change_layers(_of_decoder(cache), change)
 
 
 def _change_layers(cache: Cache, change: RowChange) -> None:

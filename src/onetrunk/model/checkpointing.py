@@ -1,12 +1,14 @@
 """Gradient checkpointing, block by block. That of transformers needs training mode."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+from onetrunk.model.routes import rerouted, with_forwards
 
 
 def blocks_in(module: nn.Module) -> list[nn.Module]:
@@ -18,21 +20,16 @@ def blocks_in(module: nn.Module) -> list[nn.Module]:
 
 def checkpointed(blocks: Iterable[nn.Module]) -> AbstractContextManager[None]:
     """These blocks keep only their inputs, and run again in the backward pass."""
+    return rerouted({block: partial(_checkpoint, block) for block in blocks})
+
+
+def _checkpoint(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    parts = [part for part in block.modules() if part is not block and "forward" in vars(part)]
+    routed = {part: part.forward for part in parts}
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with with_forwards(routed):  # by the backward pass, their routes have ended
+            return forward(*args, **kwargs)
+
     # Nothing in a pass is random, so there is no generator to restore.
-    route = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
-    return rerouted(dict.fromkeys(blocks, route))
-
-
-@contextmanager
-def rerouted(routes: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
-    """Each module calls its route, with its own `forward` before the arguments."""
-    own = {module: vars(module).get("forward") for module in routes}
-    for module, route in routes.items():
-        module.forward = partial(route, module.forward)
-    try:
-        yield
-    finally:
-        for module, forward in own.items():
-            del module.forward
-            if forward is not None:
-                module.forward = forward
+    return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)

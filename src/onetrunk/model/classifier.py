@@ -12,6 +12,7 @@ from transformers import AutoModel, Cache
 
 from onetrunk import hub, ranks
 from onetrunk.errors import is_out_of_memory
+from onetrunk.indices import picked
 from onetrunk.model.anatomy import Caching, stack_of
 from onetrunk.model.ordinary_ids import first_ordinary_id
 from onetrunk.model.prefixes import (
@@ -52,7 +53,7 @@ class Classifier(Root):
         order = [index for batch in batches for index in batch]
         batches += [batches[-1][-1:]] * (calls - len(batches))
         parts = [self._padded_logits([texts[index] for index in batch]) for batch in batches]
-        return torch.cat(parts)[sorted(range(len(order)), key=order.__getitem__)]
+        return picked(torch.cat(parts), sorted(range(len(order)), key=order.__getitem__))
 
     def batches(self, texts: Sequence[Ids], batch_tokens: int) -> list[list[int]]:
         groups: dict[int, list[int]] = {}

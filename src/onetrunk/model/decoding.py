@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import Cache
 
-from onetrunk.model.cache import RowChange, change_rows, pass_over, sized_cache
+from onetrunk.indices import on_device, picked
+from onetrunk.model.cache import RowChange, change_rows, pass_over, sized_cache, takes_late_rows
 from onetrunk.model.language_model import Encoded, LanguageModel, States
 from onetrunk.model.surgery import hidden_in, recording, replaying
 from onetrunk.ops.batching import pad, token_batches
@@ -24,8 +26,17 @@ class _Reader:
     cache: Cache | None
 
 
+class Window(NamedTuple):
+    """What one pass reads: some columns of the batch's first rows."""
+
+    ids: Tensor
+    mask: Tensor  # of the earlier columns too
+    positions: Tensor
+    columns: Tensor
+
+
 class Decoding:
-    """Alternate `next_states` with `advance`.
+    """Alternate `next_states` with `append`.
 
     Each distinct prompt is read once, `pass_tokens` at a time, so that a large batch costs only
     its cache. With `record`, frozen work is kept for later.
@@ -34,6 +45,10 @@ class Decoding:
     # Set by the first `next_states`, since the encoder must run inside the network's forward pass.
     _ids: Tensor
     _mask: Tensor
+    _places: Tensor  # the active rows
+    _seen: int  # the columns that are in the caches
+
+    _is_static = False
 
     def __init__(
         self, prompts: list[Ids], max_new_tokens: int, pass_tokens: int, record: bool
@@ -59,13 +74,16 @@ class Decoding:
             return states
         return self._spread(states)
 
-    def advance(self, tokens: Tensor, keep: list[int]) -> None:
-        """Goes on with the rows `keep`, in that order, and appends a token to each of them.
+    def keep_rows(self, keep: list[int]) -> None:
+        """Goes on with these rows, in this order. One may come twice if the batch does not grow."""
+        if keep == list(range(len(self._active))):
+            return
+        origins = [self._origins[row] for row in self._active]
+        # Beams of one prompt change places all the time, and what the encoder made can stay.
+        self._change(keep, [at if origins[at] == origins[r] else r for at, r in enumerate(keep)])
+        self._activate([self._active[row] for row in keep])
 
-        A row may be kept twice, as long as the batch does not grow.
-        """
-        if keep != list(range(len(self._active))):
-            self._rearrange(keep)
+    def append(self, tokens: Tensor) -> None:
         self._ids = torch.cat([self._ids, tokens[:, None]], 1)
         self._mask = F.pad(self._mask, (0, 1), value=1)
 
@@ -81,28 +99,46 @@ class Decoding:
         shortcuts = self._readers[0].model.shortcuts
         if not shortcuts.kv_cache:
             return [self._without_cache(reader) for reader in self._readers]
-        rows, width = self._ids.shape
-        piece = max(self._pass_tokens // rows, 1) if shortcuts.chunked_prefill else width
-        while self._seen < width:
-            states = self._read(min(self._seen + piece, width))
+        while self._seen < self._ids.shape[1]:
+            states = self._read(self._next_window())
         return [own[:, -1] for own in states]
+
+    def _next_window(self) -> Window:
+        rows, end = self._ids.shape
+        if end - self._seen > 1 and self._readers[0].model.shortcuts.chunked_prefill:
+            rows, end = self._next_piece()
+        start, self._seen = self._seen, end
+        mask = self._mask[:rows, :end]
+        positions = (mask.cumsum(-1) - 1).clamp(min=0)[:, start:]
+        columns = torch.arange(start, end, device=mask.device)
+        return Window(self._ids[:rows, start:end], mask, positions, columns)
+
+    def _next_piece(self) -> tuple[int, int]:
+        """Its rows and its end. With the longest prompts first, most padding is never read."""
+        count, width = self._ids.shape
+        cache = self._readers[0].cache
+        begins = [self._padding[row] for row in self._active]
+        for rows in range(1 if cache is not None and takes_late_rows(cache) else count, count + 1):
+            end = min(self._seen + max(self._pass_tokens // rows, 1), width)
+            next_begin = min(begins[rows:], default=width)
+            # Stopping just before the next row begins is better than a shorter piece with it.
+            if next_begin > self._seen + self._pass_tokens // (rows + 1) or rows == count:
+                break
+        return rows, min(end, next_begin)
 
     def _spread(self, states: list[States]) -> list[States]:
         """From a row for each distinct prompt to all the rows."""
         places = {row: at for at, row in enumerate(self._active)}
         keep = [places[origin] for origin in self._origins]
         self._change(keep, keep)
-        self._active = list(range(len(self._prompts)))
+        self._activate(list(range(len(self._prompts))))
         if self._block_states is not None:
             read = self._block_states[:, : self._seen]
-            read.copy_(read[torch.tensor(self._origins, device=read.device)])
-        return [own[torch.tensor(keep, device=own.device)] for own in states]
+            read.copy_(picked(read, self._origins))
+        return [picked(own, keep) for own in states]
 
-    def _rearrange(self, keep: list[int]) -> None:
-        origins = [self._origins[row] for row in self._active]
-        # Beams of one prompt change places all the time, and what the encoder made can stay.
-        self._change(keep, [at if origins[at] == origins[r] else r for at, r in enumerate(keep)])
-        self._active = [self._active[row] for row in keep]
+    def _activate(self, rows: list[int]) -> None:
+        self._active, self._places = rows, on_device(rows, self._ids.device)
 
     def _change(self, keep: list[int], sources: list[int]) -> None:
         change = RowChange.keeping(keep, self._ids.device)
@@ -121,13 +157,15 @@ class Decoding:
         self._padding = [self._context_width - len(context) for context in contexts]
         self._capacity = self._context_width + self._max_new_tokens - 1  # the last is never read
         self._seen = 0
+        self._activate(self._active)
         encoded = None
         for reading in (model, *twins):
             if model.anatomy.encoder and not (encoded and model.shortcuts.frozen_encoder):
                 encoded = self._encode(reading)
             cache = None
             if model.shortcuts.kv_cache:
-                cache = sized_cache(model.model.config, model.depth, len(contexts), self._capacity)
+                size = model.depth, len(contexts), self._capacity
+                cache = sized_cache(model.model.config, *size, self._is_static)
             self._readers.append(_Reader(reading, encoded, cache))
 
     def _encode(self, model: LanguageModel) -> Encoded:
@@ -141,41 +179,40 @@ class Decoding:
             self._encoder_states = {row: states[origin] for row, origin in enumerate(self._origins)}
         return Encoded.of([states[row] for row in self._active])
 
-    def _read(self, end: int) -> list[States]:
-        """Takes the columns up to `end` into every cache."""
-        columns, self._seen = slice(self._seen, end), end
+    def _read(self, window: Window) -> list[States]:
+        """Takes it into every cache."""
         first, *twins = self._readers
         model, frozen = first.model, first.model.shortcuts.frozen_blocks
         if not frozen:
-            return [self._decode(reader, columns) for reader in self._readers]
+            return [self._decode(reader, window) for reader in self._readers]
 
         last_frozen = model.model.get_submodule(f"{model.anatomy.blocks}.{frozen[-1]}")
         with recording(last_frozen) as outputs:
-            states = [self._decode(first, columns)]
+            states = [self._decode(first, window)]
         hidden = hidden_in(outputs[0])
         if self._record:
-            self._keep(hidden, columns)
-        return states + [self._decode_above(hidden, twin, columns) for twin in twins]
+            self._keep(hidden, window.columns)
+        return states + [self._decode_above(hidden, twin, window) for twin in twins]
 
-    def _keep(self, hidden: Tensor, columns: slice) -> None:
+    def _keep(self, hidden: Tensor, columns: Tensor) -> None:
         if self._block_states is None:
             shape = len(self._prompts), self._capacity, *hidden.shape[2:]
             self._block_states = hidden.new_empty(shape)
-        self._block_states[torch.tensor(self._active, device=hidden.device), columns] = hidden
+        self._block_states[self._places[: len(hidden), None], columns] = hidden
 
-    def _decode(self, reader: _Reader, columns: slice) -> States:
-        mask = self._mask[:, : columns.stop]
-        positions = (mask.cumsum(-1) - 1).clamp(min=0)[:, columns]
-        options = reader.model.anatomy.caching.options(reader.cache, positions)
-        return reader.model.decode(self._ids[:, columns], mask, reader.encoded, **options)
+    def _decode(self, reader: _Reader, window: Window) -> States:
+        rows, width = window.ids.shape
+        options = reader.model.anatomy.caching.options(reader.cache, window.positions)
+        with reader.model.read_only_at([[width - 1]] * rows, width):
+            return reader.model.decode(window.ids, window.mask, reader.encoded, **options)
 
-    def _decode_above(self, hidden: Tensor, twin: _Reader, columns: slice) -> States:
+    def _decode_above(self, hidden: Tensor, twin: _Reader, window: Window) -> States:
         """A twin goes on from what the frozen blocks made for the policy."""
         model, frozen = twin.model, twin.model.shortcuts.frozen_blocks
         if not model.shortcuts.twin_decoding:
-            return self._decode(twin, columns)
+            return self._decode(twin, window)
         with replaying(model.model, model.anatomy, frozen, hidden):
-            states = self._decode(twin, columns)
+            states = self._decode(twin, window)
         assert twin.cache is not None
         pass_over(twin.cache, frozen, hidden)
         return states

@@ -12,7 +12,7 @@ from onetrunk.model.config import ModelConfig
 from onetrunk.model.decoding import Decoding
 from onetrunk.model.footprint import CPU, Footprint
 from onetrunk.model.generator import GeneratorSource, generator_class
-from onetrunk.model.kernels import suits_onednn, use_fast_kernels
+from onetrunk.model.kernels import use_fast_kernels
 from onetrunk.model.language_model import LanguageModel, Shortcuts
 from onetrunk.model.preparing import prepared
 from onetrunk.model.q_heads import with_q_heads
@@ -52,9 +52,7 @@ class GeneratorFootprint(Footprint):
         self.weights = weigh(model, self._quantized, numerics)
         head = model.get_output_embeddings()
         self.trainable_head = head.weight.nbytes * head.weight.requires_grad
-        # The gradient of torch's own layer is a view, which autograd does not add to in place.
-        adds_in_place = numerics.is_mixed or suits_onednn(head, numerics.device)
-        self.head_sum = self.trainable_head * (1 if adds_in_place else 2)
+        self.head_sum = self.trainable_head
         is_new_adapter = (
             training and training.lora and not (source.adapter or has_adapter(training.name))
         )

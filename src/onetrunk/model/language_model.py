@@ -10,14 +10,18 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import Cache
 from transformers.modeling_outputs import BaseModelOutput
 
+from onetrunk.indices import on_device
 from onetrunk.model.anatomy import Anatomy
 from onetrunk.model.prefixes import Prefixes, causal_prefixes, continuation, prefix_length
+from onetrunk.model.routes import only_at
 from onetrunk.model.surgery import answering, replaying
 from onetrunk.ops.batching import coordinates, length_mask, pad
 from onetrunk.types import FrozenStates, Ids, Logits, Sequences
 
 # The decoder's last hidden states. Where the head cannot run apart, its logits are appended.
 States = Annotated[Tensor, "... D"]
+
+_WORTH_TRIMMING = 3 / 4  # the largest share of the positions for which picking them out pays
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,8 @@ class Shortcuts:
     frozen_blocks: range = range(0)  # those whose output is recorded once and replayed
     twin_decoding: bool = False  # a twin that decodes beside the policy skips those blocks
     shared_prompts: bool = False
+    trimmed_last_block: bool = False
+    cuda_graphs: bool = False
 
 
 class Encoded(NamedTuple):
@@ -82,7 +88,9 @@ class LanguageModel(nn.Module):
 
         def run(rows: list[Ids], cache: Cache) -> Tensor:
             ids, _ = pad(rows, self.device)
-            with self._above_frozen(frozen, [slice(max(prefix_length(p), 1)) for p in prompts]):
+            spans = [slice(max(prefix_length(prompt), 1)) for prompt in prompts]
+            unread = self.read_only_at([[0]] * len(rows), ids.shape[1])  # not every part takes none
+            with self._above_frozen(frozen, spans), unread:
                 options = self.anatomy.caching.options(cache)
                 return self.decode(ids, torch.ones_like(ids), None, **options)
 
@@ -104,13 +112,23 @@ class LanguageModel(nn.Module):
             lengths = list(map(len, inputs))
             cache, mask, positions = continuation(prefixes, prompts, lengths, self.depth)
             options = self.anatomy.caching.options(cache, positions)
-        with self._above_frozen(frozen, [slice(start, None) for start in starts]):
-            states = self.decode(ids, mask, encoded, **options)
         columns = [
             [len(context) - 1 + slot for slot in slots]
             for context, slots in zip(contexts, sequences.slots, strict=True)
         ]
+        spans = [slice(start, None) for start in starts]
+        with self._above_frozen(frozen, spans), self.read_only_at(columns, ids.shape[1]):
+            states = self.decode(ids, mask, encoded, **options)
         return states[coordinates(columns, self.device)]
+
+    def read_only_at(self, columns: list[list[int]], width: int) -> AbstractContextManager[None]:
+        """Of each row's other positions, the last block is needed only for keys and values."""
+        places = [row * width + at for row, chosen in enumerate(columns) for at in chosen]
+        count = len(columns) * width
+        if not (self.shortcuts.trimmed_last_block and 0 < len(places) <= _WORTH_TRIMMING * count):
+            return nullcontext()
+        parts = list(map(self.model.get_submodule, self.anatomy.positionwise))
+        return only_at(parts, on_device(places, self.device), count)
 
     def _encoded(self, prompts: list[Ids], frozen: list[FrozenStates]) -> Encoded:
         if self.prefixes is not None:

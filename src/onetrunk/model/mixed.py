@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from onetrunk.errors import UsageError
-from onetrunk.ops.precision import Numerics, has_native_bf16
+from onetrunk.model.output_layer import OutputLayer
+from onetrunk.ops.precision import Numerics
 
 _T5_FAMILY = ("t5", "mt5", "umt5", "longt5", "switch_transformers")
-_UPCAST_ELEMENTS = 2**23
 
 
 def check_range(key: str, config: Any, numerics: Numerics) -> None:
@@ -43,7 +43,7 @@ def mix_precision(model: Any, output: nn.Module | None, numerics: Numerics) -> N
         if hasattr(module, "cast_input_dtype_enabled"):  # peft would go to fp32 and back
             module.cast_input_dtype_enabled = not numerics.is_mixed
     if numerics.is_mixed and isinstance(output, nn.Linear):
-        output.__class__ = Fp32Output
+        output.__class__ = OutputLayer
 
 
 def _run_in(module: Any, numerics: Numerics) -> None:
@@ -70,46 +70,5 @@ def keeping_casts(numerics: Numerics) -> AbstractContextManager[Any]:
 def product_weights(model: Any) -> Iterator[nn.Parameter]:
     """Those that are only ever read in the low precision, so that a snapshot needs no more."""
     for module in model.modules():
-        if isinstance(module, nn.Linear | Conv1D) and not isinstance(module, Fp32Output):
+        if isinstance(module, nn.Linear | Conv1D) and not isinstance(module, OutputLayer):
             yield from module.parameters(recurse=False)
-
-
-class Fp32Output(nn.Linear):
-    """Rounded to bf16, a logit of 100 would be off by up to a quarter of a nat."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        kind = input.device.type
-        low = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        rows = _UnroundedProduct.apply(input.flatten(0, -2), self.weight, low)
-        output = rows.unflatten(0, input.shape[:-1])
-        return output if self.bias is None else output + self.bias
-
-
-class _UnroundedProduct(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor, low: torch.dtype | None) -> Tensor:
-        ctx.save_for_backward(rows, weight)
-        ctx.low = low
-        return _product(rows, weight.T, low)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-        rows, weight = ctx.saved_tensors
-        for_rows, for_weight, _ = ctx.needs_input_grad
-        return (
-            _product(grad, weight, ctx.low) if for_rows else None,
-            _product(grad.T, rows, ctx.low) if for_weight else None,
-            None,
-        )
-
-
-def _product(left: Tensor, right: Tensor, low: torch.dtype | None) -> Tensor:
-    if not left.numel():
-        return left.new_zeros(len(left), right.shape[1], dtype=torch.float32)
-    with torch.autocast(left.device.type, enabled=False):
-        if left.is_cuda and low and (low == torch.float16 or has_native_bf16(left.device)):
-            return torch.mm(left.to(low), right.to(low), out_dtype=torch.float32)
-        if right.dtype == torch.float32:
-            return left.float() @ right
-        parts = right.split(max(_UPCAST_ELEMENTS // len(right), 1), 1)
-        return torch.cat([left.float() @ part.float() for part in parts], 1)

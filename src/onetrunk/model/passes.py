@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from onetrunk.indices import on_device
 from onetrunk.model.decoding import Decoding
 from onetrunk.model.network import Network
 from onetrunk.ops.batching import coordinates
@@ -145,7 +146,7 @@ def _in_chunks(
 def _tokens(sequences: Sequences) -> Tensor:
     scored = zip(sequences.responses, sequences.slots, strict=True)
     tokens = [ids[at] for ids, slots in scored for at in slots]
-    return torch.tensor(tokens, device=sequences.mask.device)
+    return on_device(tokens, sequences.mask.device)
 
 
 def _slots(sequences: Sequences) -> tuple[Tensor, Tensor]:

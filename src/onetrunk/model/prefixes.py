@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer
 
+from onetrunk.indices import on_device
 from onetrunk.ops.batching import length_mask
 from onetrunk.types import FrozenStates, Ids
 
@@ -28,7 +29,7 @@ class Prefixes:
 
     def rows_of(self, prompts: Sequence[Ids]) -> Tensor:
         device = next(iter(self.states.values())).device
-        return torch.tensor([self._places[tuple(prompt)] for prompt in prompts], device=device)
+        return on_device([self._places[tuple(prompt)] for prompt in prompts], device)
 
     def drop_last(self) -> None:
         """Backward then skips most of the last block, unless nothing else would be left of it."""

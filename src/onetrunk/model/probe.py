@@ -13,7 +13,9 @@ from onetrunk.model.decoding import Decoding
 from onetrunk.model.language_model import LanguageModel, Shortcuts
 from onetrunk.model.ordinary_ids import first_ordinary_id
 from onetrunk.model.prefixes import continuing
-from onetrunk.ops.batching import length_mask
+from onetrunk.model.static_decoding import StaticDecoding
+from onetrunk.ops.batching import length_mask, pad
+from onetrunk.ops.graphs import Replayed
 from onetrunk.types import FrozenStates, Ids, Sequences
 
 logger = logging.getLogger(__name__)
@@ -100,7 +102,8 @@ def _decode(*models: LanguageModel) -> tuple[Tensor, list[FrozenStates]]:
         position += 1
         keep = [at for at, row in enumerate(active) if position < len(responses[row])]
         if active := [active[at] for at in keep]:
-            decoding.advance(tokens[keep], keep)
+            decoding.keep_rows(keep)
+            decoding.append(tokens[keep])
     frozen = [decoding.frozen_states(row, len(ids)) for row, ids in enumerate(responses)]
     return torch.stack([predicted for row in logits for predicted in row]), frozen
 
@@ -111,6 +114,26 @@ def decoded(model: LanguageModel) -> Tensor:
 
 def decoded_as_twin(model: LanguageModel) -> Tensor:
     return _decode(model, model)[0]
+
+
+def graphed(model: LanguageModel) -> Tensor:
+    """The first token comes from the prompts, the second is recorded, and the rest are replays."""
+    prompts, responses = _texts(model.model)
+    ids, mask = pad(responses, model.device)
+    decoding = StaticDecoding(prompts, ids.shape[1], _PASS_TOKENS, record=True)
+    first = model.logits(decoding.next_states(model)[0])
+    tokens, latest, logits = ids[:, 0].clone(), torch.empty_like(first), [first]
+
+    def step() -> None:
+        decoding.append(tokens)
+        latest.copy_(model.logits(decoding.next_states(model)[0]))
+
+    repeat = Replayed(step, model.device)
+    for column in ids.T[:-1]:
+        tokens.copy_(column)
+        repeat()
+        logits.append(latest.clone())
+    return torch.stack(logits, 1)[mask.bool()]
 
 
 def replayed(model: LanguageModel) -> Tensor:

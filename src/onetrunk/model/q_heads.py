@@ -6,7 +6,7 @@ from copy import deepcopy
 import torch
 from torch import Tensor, nn
 
-from onetrunk.model.mixed import Fp32Output
+from onetrunk.model.output_layer import OutputLayer
 from onetrunk.model.weighing import Weights
 from onetrunk.model.weights import Held
 from onetrunk.ops.logprobs import token_logprobs
@@ -21,7 +21,7 @@ class _Head(nn.Module):
         # Final states differ in scale a thousandfold between families.
         norm = nn.LayerNorm(width, elementwise_affine=False)
         self.features = nn.Sequential(norm, nn.Linear(width, width), nn.ReLU())
-        self.output = Fp32Output(width, outputs)
+        self.output = OutputLayer(width, outputs)
         # From zero, the untrained heads leave decoding to the policy.
         nn.init.zeros_(self.output.weight)
         nn.init.zeros_(self.output.bias)

@@ -12,7 +12,16 @@ from onetrunk.model.anatomy import Anatomy
 from onetrunk.model.kernels import use_fast_kernels
 from onetrunk.model.language_model import LanguageModel, Shortcuts
 from onetrunk.model.mixed import overflow
-from onetrunk.model.probe import Probe, Route, continued, decoded, decoded_as_twin, replayed, scored
+from onetrunk.model.probe import (
+    Probe,
+    Route,
+    continued,
+    decoded,
+    decoded_as_twin,
+    graphed,
+    replayed,
+    scored,
+)
 from onetrunk.ops.precision import Numerics
 
 logger = logging.getLogger(__name__)
@@ -21,6 +30,8 @@ _PLAIN_PATHS = {
     "chunked_head": "logits are computed at every position, which takes more memory",
     "kv_cache": "each new token reads its whole sequence again, which is slow",
     "chunked_prefill": "a batch's prompts are read in one pass, which takes more memory",
+    "trimmed_last_block": "the last block runs at every position of a prompt",
+    "cuda_graphs": "each new token is launched from Python, which is slower",
     "frozen_encoder": "the frozen encoder runs in every pass",
     "frozen_blocks": "the frozen blocks run in every pass",
     "twin_decoding": "the mask policy runs the frozen blocks again",
@@ -46,6 +57,7 @@ def tune(
     numerics: Numerics,
     twin_decodes: bool = False,
     shares: bool = False,
+    graphs: bool = False,
 ) -> tuple[LanguageModel, dict[str, bool]]:
     """The model with every exact shortcut on, and whether each that applies to it is on."""
     probe = Probe(model, anatomy, numerics.tolerance)
@@ -65,6 +77,8 @@ def tune(
     }
     if not anatomy.encoder:
         options["chunked_prefill"] = (decoded, [True])
+    if anatomy.positionwise:
+        options["trimmed_last_block"] = (scored, [True])
     has_frozen_encoder, frozen = frozen_parts(model, anatomy)
     if has_frozen_encoder:
         options["frozen_encoder"] = (replayed, [True])
@@ -75,6 +89,8 @@ def tune(
             options["twin_decoding"] = (decoded_as_twin, [True])
     if shares:
         options["shared_prompts"] = (continued, [True])
+    if graphs:
+        options["cuda_graphs"] = (graphed, [True])
 
     active = {}
     for name, (route, values) in options.items():

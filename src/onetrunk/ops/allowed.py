@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from onetrunk.indices import constant
 from onetrunk.types import TokenSets
 
 
@@ -13,15 +14,14 @@ from onetrunk.types import TokenSets
 class AllBut:
     """For sets that can lack only the given ids: a flag for each of them."""
 
-    ids: list[int]
+    ids: tuple[int, ...]
 
     def pack(self, allowed: TokenSets) -> Tensor:
-        return allowed[:, self.ids]
+        return allowed.index_select(1, constant(self.ids, allowed.device))
 
     def unpack(self, packed: Tensor, vocabulary: int) -> TokenSets:
         allowed = packed.new_ones(len(packed), vocabulary)
-        allowed[:, self.ids] = packed
-        return allowed
+        return allowed.index_copy_(1, constant(self.ids, packed.device), packed)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 import torch
 from torch import Tensor
 
+from onetrunk.indices import on_device
 from onetrunk.types import Ids
 
 # One more pass costs about as much as this share of a full one.
@@ -64,11 +65,11 @@ def pad(
         padded, mask = [[filler] * (width - len(row)) + row for row in rows], mask.flip(-1)
     else:
         padded = [row + [filler] * (width - len(row)) for row in rows]
-    return torch.tensor(padded, device=device), mask
+    return on_device(padded, device), mask
 
 
 def length_mask(lengths: Sequence[int], device: torch.device) -> Tensor:
-    return torch.arange(max(lengths), device=device) < torch.tensor(lengths, device=device)[:, None]
+    return torch.arange(max(lengths), device=device) < on_device(lengths, device)[:, None]
 
 
 def coordinates(
@@ -77,4 +78,4 @@ def coordinates(
     """An index for the given columns of each row. Unlike a mask, it needs no read of the device."""
     rows = [row for row, chosen in enumerate(columns) for _ in chosen]
     flat = [column for chosen in columns for column in chosen]
-    return torch.tensor(rows, device=device), torch.tensor(flat, device=device)
+    return on_device(rows, device), on_device(flat, device)

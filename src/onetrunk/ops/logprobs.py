@@ -33,9 +33,11 @@ class _TokenLogprobs(torch.autograd.Function):
     def forward(
         ctx: Any, logits: Logits, tokens: Tensor, allowed: TokenSets | None, with_entropy: bool
     ) -> tuple[Tensor, Tensor | None]:
-        if allowed is not None:
-            logits = torch.where(allowed, logits, EXCLUDED)
-        logprobs = logits.log_softmax(-1)
+        if allowed is None:
+            logprobs = logits.log_softmax(-1)
+        else:
+            logprobs = torch.where(allowed, logits, EXCLUDED)
+            torch.log_softmax(logprobs, -1, out=logprobs)
         entropy = entropy_of(logprobs.exp(), logprobs) if with_entropy else None
         ctx.save_for_backward(logprobs, tokens, entropy)
         return logprobs.gather(1, tokens[:, None])[:, 0], entropy

@@ -67,7 +67,7 @@ def seeded_globals(seed: int, stream: Stream, *where: int) -> Iterator[None]:
 
 
 def draw(
-    probabilities: Logits, keys: Annotated[Tensor, "N"], position: int
+    probabilities: Logits, keys: Annotated[Tensor, "N"], position: Tensor | int
 ) -> Annotated[Tensor, "N"]:
     """A token for each row, decided by the row's key and the position alone.
 
@@ -83,7 +83,7 @@ def draw(
     return block * _BLOCK + (inside.log() + noise[:, :_BLOCK]).argmax(-1)
 
 
-def _gumbel(keys: Tensor, position: int, count: int) -> Tensor:
+def _gumbel(keys: Tensor, position: Tensor | int, count: int) -> Tensor:
     counters = torch.arange(1, count + 1, device=keys.device) * _INCREMENT
     bits = _mix(_mix(keys + position)[:, None] + counters)
     uniform = (_shift(bits, 64 - _UNIFORM_BITS).float() + 0.5) / 2**_UNIFORM_BITS

@@ -22,7 +22,7 @@ _FREE = (
     *("run.save_every", "run.keep_checkpoints", "*.trust_remote_code"),
     *(f"model.load_kwargs.{key}" for key in ("token", "cache_dir", "local_files_only")),
     *(f"rewards.*.{key}" for key in ("url", "timeout", "retries", "token_env")),
-    *("trackers", "callbacks"),
+    *("speed", "trackers", "callbacks"),
 )
 # Keys that name an input. What counts is its content, so it may move.
 _INPUTS = (

@@ -1,4 +1,4 @@
-"""The `optimizer`, `memory` and `distributed` sections."""
+"""The `optimizer`, `memory`, `speed` and `distributed` sections."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -92,6 +92,17 @@ class MemoryConfig(Section):
     def by_hand(self) -> dict[str, Any]:
         """The choices that are not left to the planner."""
         return {key: value for key, value in self if value != "auto" and "limit" not in key}
+
+
+class SpeedConfig(Section):
+    """Each path is checked against the plain one at the start. A failure gives a notice."""
+
+    cuda_graphs: bool = True
+    """On a GPU, replay the step that samples a token as a CUDA graph. Beam search and sharded
+    weights do without."""
+    compile: bool = False
+    """In the update, run the blocks' feed-forward layers and norms through `torch.compile`. It
+    needs a C++ compiler, or Triton on a GPU, and adds a minute or so to the start."""
 
 
 class DistributedConfig(Section):

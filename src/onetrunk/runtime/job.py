@@ -8,7 +8,7 @@ import torch
 
 from onetrunk.model.footprint import Footprint
 from onetrunk.model.generator_footprint import GeneratorFootprint
-from onetrunk.runtime.config import EngineKind, Idle
+from onetrunk.runtime.config import EngineKind, Idle, SpeedConfig
 from onetrunk.runtime.setup import SHARDING, Setup
 from onetrunk.types import Extent
 
@@ -73,6 +73,7 @@ class Job:
     saves_merged: bool = False
     loaded: int = 0  # bytes of the model that are in use already, since it came as an object
     setup: Setup = field(default_factory=Setup)
+    speed: SpeedConfig = field(default_factory=SpeedConfig)
 
     @property
     def samplings(self) -> list[Sampling]:

@@ -66,7 +66,7 @@ class Judge(Trainee):
 
     @property
     def fast_paths(self) -> dict[str, bool]:
-        return self._reward_model.fast_paths
+        return self._reward_model.fast_paths | self.engine.fast_paths
 
     @property
     def learners(self) -> list[Classifier]:

@@ -1,5 +1,6 @@
 """A language model that can sample, search and score."""
 
+import logging
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -25,6 +26,7 @@ from onetrunk.model.passes import Scoring, Values, Valuing
 from onetrunk.model.root import Forward
 from onetrunk.model.trunk import Needs, Trunk
 from onetrunk.model.twin import refresh
+from onetrunk.ops import graphs
 from onetrunk.ops.batching import coordinates
 from onetrunk.ops.estimates import masked
 from onetrunk.ops.rounds import Piece
@@ -49,6 +51,8 @@ from onetrunk.types import (
     Sequences,
     Text,
 )
+
+logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
@@ -79,6 +83,13 @@ def sampling_of(
     )
 
 
+def _replays(budget: Budget) -> bool:
+    job = budget.forecast.job
+    has_no_beams = any(sampling.texts.group == 1 for sampling in job.samplings)
+    is_possible = graphs.has_graphs(job.model.numerics.device) and not budget.plan.is_sharded
+    return job.speed.cuda_graphs and has_no_beams and is_possible
+
+
 class Policy(Trainee):
     """Several processes divide each job among them, and each gets the whole result."""
 
@@ -90,7 +101,9 @@ class Policy(Trainee):
         self.numerics = budget.forecast.job.model.numerics
         self.device = self.numerics.device
         self._source = source
-        needs = replace(needs, shared_prompts=budget.plan.share_prompts)
+        needs = replace(
+            needs, shared_prompts=budget.plan.share_prompts, cuda_graphs=_replays(budget)
+        )
         self._loaded = Loaded(
             partial(Trunk, source, needs), self.numerics, budget.plan.is_sharded, source.is_given
         )
@@ -119,7 +132,7 @@ class Policy(Trainee):
         }
         if "shared_prompts" in paths:  # a critic that began as a reward model has its own shortcuts
             paths["shared_prompts"] = all(m.shortcuts.shared_prompts for m in self.learners)
-        return paths
+        return paths | self.engine.fast_paths
 
     @property
     def learners(self) -> list[LanguageModel]:
@@ -141,9 +154,16 @@ class Policy(Trainee):
         frozen: dict[int, FrozenStates] = {}
 
         def work(rows: list[int]) -> Rollouts:
-            sampler = Sampler(*self._decoder_parts(generation, mask), self.device)
+            replays = self.fast_paths.get("cuda_graphs", False)
+            sampler = Sampler(*self._decoder_parts(generation, mask, replays), self.device)
             own = [prompts[row] for row in rows], [keys[row] for row in rows]
-            rollouts = sampler(*own, self.budget.plan.cache_frozen)
+            try:
+                rollouts = sampler(*own, self.budget.plan.cache_frozen)
+            except graphs.NotReplayableError as error:
+                logger.warning(f"cuda_graphs: sampling goes on without them, since {error}.")
+                self._trunk.fast_paths["cuda_graphs"] = False
+            if replays and not self.fast_paths["cuda_graphs"]:
+                return work(rows)  # only here has the traceback let go of the first attempt
             frozen.update(zip(rows, rollouts.sequences.frozen or (), strict=True))
             return light(rollouts)
 
@@ -227,7 +247,7 @@ class Policy(Trainee):
         self._loaded.on_first({n: w for n, w in weights.items() if self._trunk.saves(n)}, use)
 
     def _decoder_parts(
-        self, generation: GenerationConfig, mask: MaskConfig | None
+        self, generation: GenerationConfig, mask: MaskConfig | None, static: bool = False
     ) -> tuple[Forward, GenerationConfig, ResponseReader, Restrictions, int, int]:
         plan, reader = self.budget.plan, self.reader(generation)
         restrictions = Restrictions(
@@ -236,6 +256,7 @@ class Policy(Trainee):
             self._source.vocabulary,
             mask,
             self.tokenizer.all_special_ids,
+            static,
         )
         sizes = plan.sampling_tokens, plan.micro_batch_tokens
         return self.engine.forward, generation, reader, restrictions, *sizes
@@ -265,7 +286,7 @@ class Policy(Trainee):
         shape = len(texts), max(map(len, responses))
         mask = torch.zeros(shape, dtype=torch.bool, device=self.device)
         sequences = Sequences(prompts, responses, mask, given=given)
-        mask[coordinates(sequences.slots, self.device)] = True
+        mask.index_put_(coordinates(sequences.slots, self.device), mask.new_ones(()))
         return sequences
 
     def _of_rollouts(

@@ -77,6 +77,7 @@ class Training(ABC):
         return replace(
             job,
             raters=[r for user in self._model_users for r in user.raters(precision)],
+            speed=config.speed,
             has_8bit_optimizer=config.optimizer.name == "adamw_8bit",
             loaded=sum(weight.nbytes for weight in weights if weight.device == self.device),
         )

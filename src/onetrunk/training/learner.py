@@ -13,6 +13,7 @@ import torch
 
 from onetrunk import ranks
 from onetrunk.decode.config import GenerationConfig
+from onetrunk.indices import picked
 from onetrunk.methods.base import Targets, Terms, rows_of
 from onetrunk.methods.online import Experience, OnlineMethod
 from onetrunk.model.passes import Scoring
@@ -114,7 +115,7 @@ class Learner:
         def terms_of(part: list[int]) -> Terms:
             rows, sequences = [batch[at] for at in part], whole.select(part)
             outputs = self._engine.forward(self._scoring(sequences))
-            gap = outputs.logprobs.detach() - rollouts.logprobs[rows]
+            gap = outputs.logprobs.detach() - picked(rollouts.logprobs, rows)
             gaps.append(masked(gap, sequences.mask).abs().max())
             return self._method.loss(outputs, rows_of(targets, rows), sequences.mask)
 

@@ -1,6 +1,7 @@
 """Planning for a model that is only used, and loading it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from onetrunk.decode.config import GenerationConfig
 from onetrunk.errors import UsageError
@@ -28,7 +29,7 @@ def check_guidance(generation: GenerationConfig, sources: Sequence[GeneratorSour
 
 
 def budget_for(job: Job, use: Use) -> Budget:
-    hardware = hardware_for(use.memory, default_device())
+    job, hardware = replace(job, speed=use.speed), hardware_for(use.memory, default_device())
     return Budget(Verdict(Planner(job, use.memory, hardware).best()).required())
 
 

@@ -23,7 +23,7 @@ GENERATING_KEYS = (
         f"model.{key}"
         for key in ("tokenizer", "revision", "load_kwargs", "precision", "quantization")
     ),
-    *("generation", "evaluation.generation", "memory", "run.seed"),
+    *("generation", "evaluation.generation", "memory", "speed.cuda_graphs", "run.seed"),
 )
 EVALUATING_KEYS = (
     *GENERATING_KEYS,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from onetrunk import ranks
 from onetrunk.model.checkpointing import blocks_in, checkpointed
+from onetrunk.model.compiling import Compiler
+from onetrunk.model.output_layer import OutputLayer
 from onetrunk.model.root import Pass, Result, Root
 from onetrunk.model.weights import Held
 from onetrunk.runtime.budget import Budget
@@ -37,10 +39,16 @@ class Engine:
         is_fp16 = budget.forecast.job.model.numerics.precision == "fp16"
         self._scale = LossScale() if is_fp16 else None
         self._tables = _token_tables(network)
+        self._output_layers = [m for m in network.modules() if isinstance(m, OutputLayer)]
         self._blocks = blocks_in(network)
         self._parameters = [p for p in network.parameters() if p.requires_grad]
         self._is_last_pass = True
         self._pulse = ranks.world.pulse
+        self._compiler = _compiler(network, budget)
+
+    @property
+    def fast_paths(self) -> dict[str, bool]:
+        return {"compile": self._compiler.works} if self._compiler else {}
 
     @property
     def running(self) -> tuple[str, int]:
@@ -56,7 +64,8 @@ class Engine:
         if not torch.is_grad_enabled():
             return self._network(work)
         self._pulse.count_meeting()
-        with checkpointed(self._blocks if self._budget.plan.checkpointing else ()):
+        compiled = self._compiler.in_use() if self._compiler else nullcontext()
+        with compiled, checkpointed(self._blocks if self._budget.plan.checkpointing else ()):
             return self._learning_pass(work)
 
     @torch.no_grad()
@@ -125,20 +134,26 @@ class Engine:
             group["lr"] = lr * group.get("lr_scale", 1.0)
 
     @contextmanager
-    def _sparse_tables(self) -> Iterator[None]:
-        """A lookup's gradient is then added row by row, not built at the table's size each pass."""
-        for table in self._tables:
-            table.sparse = True
+    def _summing_in_place(self) -> Iterator[None]:
+        """No pass then builds a gradient of the vocabulary's size: a lookup's is added row by row,
+        and an output layer's by the product that makes it."""
+
+        def switch(on: bool) -> None:
+            for table in self._tables:
+                table.sparse = on
+            for layer in self._output_layers:
+                layer.sums_in_place = on
+
+        switch(True)
         try:
             yield
         finally:
-            for table in self._tables:
-                table.sparse = False
+            switch(False)
 
     # The hooks.
 
     def _learning_pass(self, work: Pass[Result]) -> Result:
-        with self._sparse_tables():
+        with self._summing_in_place():
             return self._network(work)
 
     def _backward(self, loss: Tensor) -> None:
@@ -170,6 +185,13 @@ class Engine:
 
     def _load_optimizer_state(self, stored: Mapping[str, Tensor]) -> None:
         load_named_state(self._optimizer, stored, self._parks_optimizer)
+
+
+def _compiler(network: Root, budget: Budget) -> Compiler | None:
+    job = budget.forecast.job
+    if not job.speed.compile:
+        return None
+    return Compiler(network, job.model.numerics.tolerance, budget.plan.is_sharded)
 
 
 def _token_tables(network: Root) -> list[nn.Embedding]:

@@ -54,7 +54,7 @@ class DDP(Engine):
             if table.weight.grad is None:
                 table.weight.grad = torch.zeros_like(table.weight)
         wrapped = self._wrapped
-        with nullcontext() if self._is_last_pass else wrapped.no_sync(), self._sparse_tables():
+        with nullcontext() if self._is_last_pass else wrapped.no_sync(), self._summing_in_place():
             return wrapped(work)
 
     def _update_weights(self, gradient_factor: float) -> None:

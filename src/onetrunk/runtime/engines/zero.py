@@ -18,8 +18,8 @@ from deepspeed import utils as zero_utils
 from torch import Tensor, nn
 
 from onetrunk import ranks
-from onetrunk.model.checkpointing import rerouted
 from onetrunk.model.root import Pass, Result, Root
+from onetrunk.model.routes import rerouted
 from onetrunk.model.weights import Held, Scattered
 from onetrunk.runtime.budget import Budget
 from onetrunk.runtime.config import OptimizerConfig

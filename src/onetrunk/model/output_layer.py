@@ -1,0 +1,80 @@
+"""A linear layer as wide as a vocabulary, where each temporary is as large as a small model."""
+
+import platform
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from onetrunk.ops.precision import has_native_bf16
+
+_UPCAST_ELEMENTS = 2**23
+_WIDE = 8192  # outputs, from which torch's usual CPU product can run at half the speed of oneDNN's
+_HAS_ONEDNN = platform.machine() in ("x86_64", "AMD64") and torch.backends.mkldnn.is_available()
+
+
+class OutputLayer(nn.Linear):
+    """Its output is fp32: rounded to bf16, a logit of 100 would be off by a quarter of a nat."""
+
+    # While this is set, backward adds to `weight.grad` itself, and autograd sees no gradient.
+    sums_in_place = False
+
+    def forward(self, input: Tensor) -> Tensor:
+        kind = input.device.type
+        low = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        rows = _Product.apply(input.flatten(0, -2), self.weight, low, self.sums_in_place)
+        output = rows.unflatten(0, input.shape[:-1])
+        return output if self.bias is None else output + self.bias
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, weight: Tensor, low: torch.dtype | None, sums_in_place: bool
+    ) -> Tensor:
+        ctx.save_for_backward(rows, weight)
+        ctx.low = low
+        ctx.owner = weight if sums_in_place else None  # what is saved may come back as a copy
+        is_fp32 = low is None and rows.dtype == weight.dtype == torch.float32
+        if _HAS_ONEDNN and rows.is_cpu and is_fp32 and len(weight) >= _WIDE and len(rows):
+            # Not through `F.linear`, which ZeRO-3 replaces.
+            return torch.ops.aten.linear(rows.to_mkldnn(), weight).to_dense()
+        return _product(rows, weight.T, low)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
+        rows, weight = ctx.saved_tensors
+        for_rows, for_weight, *_ = ctx.needs_input_grad
+        rows_grad = _product(grad, weight, ctx.low) if for_rows else None
+        if for_weight and ctx.owner is not None:
+            _add_to_gradient(ctx.owner, grad.T, rows, ctx.low)
+            for_weight = False
+        return rows_grad, _product(grad.T, rows, ctx.low) if for_weight else None, None, None
+
+
+def _add_to_gradient(weight: Tensor, left: Tensor, right: Tensor, low: torch.dtype | None) -> None:
+    if weight.grad is None:
+        weight.grad = _product(left, right, low)
+    elif weight.grad.is_sparse or _is_rounded(left.device, low):
+        weight.grad = weight.grad.to_dense().add_(_product(left, right, low))
+    else:
+        weight.grad.addmm_(left, right.float())
+
+
+def _product(left: Tensor, right: Tensor, low: torch.dtype | None) -> Tensor:
+    if not left.numel():
+        return left.new_zeros(len(left), right.shape[1], dtype=torch.float32)
+    with torch.autocast(left.device.type, enabled=False):
+        if _is_rounded(left.device, low):
+            return torch.mm(left.to(low), right.to(low), out_dtype=torch.float32)
+        if right.dtype == torch.float32:
+            return left.float() @ right
+        parts = right.split(max(_UPCAST_ELEMENTS // len(right), 1), 1)
+        return torch.cat([left.float() @ part.float() for part in parts], 1)
+
+
+def _is_rounded(device: torch.device, low: torch.dtype | None) -> bool:
+    """Only CUDA multiplies 16-bit factors into an fp32 result."""
+    if device.type != "cuda" or low is None:
+        return False
+    return low == torch.float16 or has_native_bf16(device)
