@@ -1,57 +1,63 @@
-"""Runs workloads one after another, each side in a fresh process, and prints a Markdown table."""
+"""Runs workloads one after another, each side in a fresh process, and prints a Markdown table.
+
+Exits with 1 unless every target of these workloads is measured and met.
+"""
 
 import argparse
 import os
 import sys
+import time
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from benchmarks.job import Result, launch
-from benchmarks.limit import matrix_product_rate, step_flop
-from benchmarks.workloads import WORKLOADS
+from benchmarks import record, table
+from benchmarks.job import STEPS, Result, launch
+from benchmarks.limit import machine, matrix_product_rate, step_flop
+from benchmarks.record import Row
+from benchmarks.targets import TARGETS, all_met
+from benchmarks.workloads import WORKLOADS, Workload
 
-_COLUMNS = [
-    "Workload",
-    "s/step",
-    "GiB",
-    "Share of peak",
-    "TRL s/step",
-    "TRL GiB",
-    "Speed",
-    "Memory",
-]
+_LEAN_STEPS = 2  # only its memory is read, and optimizer state is there by the second
 
 
 def main() -> None:
     options = _options()
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
-    def run(python: Path, side: str, name: str) -> Result:
-        workload = WORKLOADS[name]
-        return launch(python, side, workload, workload.prompts(options.data), options.steps)
-
     @cache
-    def peer_run(name: str) -> Result | None:
-        is_ppo = WORKLOADS[name].method == "ppo"
+    def peer_run(workload: Workload, steps: int) -> Result | None:
+        is_ppo = workload.method == "ppo"
         python = options.trl_ppo_python if is_ppo else options.trl_python
-        return python and run(python.absolute(), "trl_ppo_side" if is_ppo else "trl_side", name)
+        if python is None:
+            return None
+        side = "trl_ppo_side" if is_ppo else "trl_side"
+        return launch(python.absolute(), side, workload, workload.prompts(options.data), steps)
 
-    rate = matrix_product_rate()
-    print(f"Matrix products: {rate / 1e9:.0f} GFLOP/s. Steps a run: {options.steps}.\n")
-    _row(_COLUMNS)
-    _row(["---"] * len(_COLUMNS))
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+    print(f"Results go to {options.out}.\n\n{table.HEADER}", flush=True)
+    rows: dict[str, Row] = {}
     for name in options.workloads:
         workload = WORKLOADS[name]
-        ours = run(Path(sys.executable), "onetrunk_side", name)
-        share = step_flop(workload, ours.typical) / ours.typical.seconds / rate
-        comparison = [""] * 4
-        if workload.peer and (theirs := peer_run(workload.peer)):
-            comparison = [
-                *_figures(theirs),
-                f"{theirs.typical.seconds / ours.typical.seconds:.2f}x",
-                f"{ours.peak_bytes / theirs.peak_bytes:.0%}",
-            ]
-        _row([f"`{name}`", *_figures(ours), f"{share:.0%}", *comparison])
+        rows[name] = row = _our_side(workload, options.data, options.steps)
+        record.save(rows, options.out)
+        if workload.peer:
+            peer = WORKLOADS[workload.peer]
+            row.theirs = peer_run(peer, options.steps)
+            record.save(rows, options.out)
+            if "lean_memory" in TARGETS.get(name, {}):
+                row.leanest = peer_run(replace(peer, lean=True), _LEAN_STEPS)
+                record.save(rows, options.out)
+        print(table.line(name, row), flush=True)
+    print(f"\n{table.summary(rows)}")
+    sys.exit(0 if all_met(rows) else 1)
+
+
+def _our_side(workload: Workload, data: Path | None, steps: int) -> Row:
+    before = matrix_product_rate()
+    ours = launch(Path(sys.executable), "onetrunk_side", workload, workload.prompts(data), steps)
+    rates = [before, matrix_product_rate()]
+    return Row(workload, machine(), ours, [step_flop(workload, step) for step in ours.timed], rates)
 
 
 def _options() -> argparse.Namespace:
@@ -60,15 +66,23 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--trl-python", type=Path, help="an interpreter that has TRL")
     parser.add_argument("--trl-ppo-python", type=Path, help="one that has TRL's last PPO")
     parser.add_argument("--data", type=Path, help="the folder that holds the DeFacto sets")
-    parser.add_argument("--steps", type=int, default=2, help="the first is not timed")
+    parser.add_argument("--steps", type=int, default=STEPS, help="the first is not timed")
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default=Path("runs", time.strftime("bench-%Y%m%d-%H%M%S.json")),
+        help="a new file for `python -m benchmarks.show` (default: runs/bench-TIME.json)",
+    )
     options = parser.parse_args()
     if options.steps < 2:
         parser.error("--steps should be at least 2, so that optimizer state counts")
+    if options.out.exists():
+        parser.error(f"{options.out} exists, and its results would be lost")
     for name in options.workloads:
         if name not in WORKLOADS:
             parser.error(f"there is no workload {name!r}")
     chosen = []
-    for name in options.workloads or WORKLOADS:
+    for name in dict.fromkeys(options.workloads or WORKLOADS):
         articles = WORKLOADS[name].articles
         if articles is None or (options.data and (options.data / articles).is_file()):
             chosen.append(name)
@@ -80,12 +94,5 @@ def _options() -> argparse.Namespace:
     return options
 
 
-def _figures(result: Result) -> list[str]:
-    return [f"{result.typical.seconds:.1f}", f"{result.peak_bytes / 2**30:.2f}"]
-
-
-def _row(cells: list[str]) -> None:
-    print(f"| {' | '.join(cells)} |", flush=True)
-
-
-main()
+if __name__ == "__main__":
+    main()

@@ -88,7 +88,7 @@ def memory(model: str) -> bool:
 
 
 def speed(model: str, steps: int) -> bool:
-    work = partial(_seconds, replace(WORKLOADS["long"], model=model), steps)
+    work = partial(_seconds, replace(WORKLOADS["long"], model=model, limit="auto"), steps)
     one, two = (launch(count, 600, work) for count in (1, 2))
     print(f"`long`: {one:.1f} s a step in one process, {two:.1f} s in two: {one / two:.2f}x")
     return one / two >= LEAST_SPEED_UP

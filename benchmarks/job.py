@@ -7,11 +7,13 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
 from benchmarks.workloads import Workload
 
 THREADS = 2
+STEPS = 4  # one untimed, and three for the median
 LEARNING_RATE = 1e-6
 KL_COEF = 0.05
 
@@ -27,10 +29,13 @@ class Result(NamedTuple):
     peak_bytes: int
 
     @property
-    def typical(self) -> Step:
-        """The median step after the first, which also pays for allocating the optimizer."""
-        later = sorted(self.steps[1:])
-        return later[len(later) // 2]
+    def timed(self) -> list[Step]:
+        """All but the first, which also pays for allocating the optimizer."""
+        return self.steps[1:]
+
+    @property
+    def seconds(self) -> float:
+        return median(step.seconds for step in self.timed)
 
 
 def launch(python: Path, side: str, workload: Workload, prompts: list[str], steps: int) -> Result:

@@ -1,7 +1,10 @@
 """The arithmetic that a step needs, and the rate at which this machine can do arithmetic."""
 
+import platform
+import re
 import time
 from collections.abc import Iterable
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -9,6 +12,15 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from benchmarks.job import THREADS, Step
 from benchmarks.workloads import Workload
+
+
+def machine() -> str:
+    """What the figures are measured on, in words."""
+    if torch.cuda.is_available():
+        return f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
+    named = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
+    processor = named[1] if named else platform.machine()
+    return f"{THREADS} threads of {processor}, torch {torch.__version__}"
 
 
 def matrix_product_rate() -> float:

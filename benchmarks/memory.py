@@ -17,9 +17,11 @@ from benchmarks.workloads import Workload
 
 TOLERANCE = 0.15
 GIB = 2**30
+STEPS = 2  # so that optimizer state counts
+_COMMAND = [sys.executable, "-m", "onetrunk"]
 
-_GPT, _SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
-_T5_SMALL, _T5_BASE = "google-t5/t5-small", "google-t5/t5-base"
+GPT, SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+T5_SMALL, T5_BASE = "google-t5/t5-small", "google-t5/t5-base"
 _WAYS: dict[str, dict[str, Any]] = {
     "full": {},
     "top2": {"top_layers": 2},
@@ -27,38 +29,38 @@ _WAYS: dict[str, dict[str, Any]] = {
 }
 
 
-def _case(model: str, way: str, tokens: int, rollouts: int, **more: Any) -> Workload:
+def case(model: str, way: str, tokens: int, rollouts: int, **more: Any) -> Workload:
     sizes = {"prompt_tokens": tokens - 16, "new_tokens": 16, "update_epochs": 1}
     return Workload(rollouts, batch_size=rollouts, model=model, **sizes | _WAYS[way] | more)
 
 
-_NLPO_BASE = _case(
-    _T5_BASE, "full", 612, 64, prompt_tokens=512, new_tokens=100, method="nlpo", limit="7GiB"
+_NLPO_BASE = case(
+    T5_BASE, "full", 612, 64, prompt_tokens=512, new_tokens=100, method="nlpo", limit="7GiB"
 )
 _NLPO_LORA = replace(_NLPO_BASE, lora_rank=16, limit="3GiB")
 CASES = {
-    "gpt-full-64": _case(_GPT, "full", 64, 16),
-    "gpt-top2-512": _case(_GPT, "top2", 512, 4),
-    "gpt-lora-1024": _case(_GPT, "lora", 1024, 2),
-    "gpt-full-1024-tight": _case(_GPT, "full", 1024, 2, limit="2.6GiB"),
-    "smol-full-256": _case(_SMOL, "full", 256, 4),
-    "smol-top2-2048": _case(_SMOL, "top2", 2048, 2),
-    "smol-lora-2048": _case(_SMOL, "lora", 2048, 1),
-    "smol-lora-2048-tight": _case(_SMOL, "lora", 2048, 1, limit="2GiB"),
-    "t5small-full-512": _case(_T5_SMALL, "full", 512, 4),
-    "t5small-top2-64": _case(_T5_SMALL, "top2", 64, 32),
-    "t5small-lora-2048": _case(_T5_SMALL, "lora", 2048, 1),
-    "t5small-full-2048-tight": _case(_T5_SMALL, "full", 2048, 1, limit="3.2GiB"),
-    "t5base-full-128": _case(_T5_BASE, "full", 128, 4),
-    "t5base-top2-512": _case(_T5_BASE, "top2", 512, 4),
-    "t5base-lora-512": _case(_T5_BASE, "lora", 512, 2),
-    "t5base-lora-64-bf16": _case(_T5_BASE, "lora", 64, 2, precision="bf16"),
-    "smol-lora-64-nf4": _case(_SMOL, "lora", 64, 2, quantization="nf4"),
-    "gpt-full-512-grpo": _case(_GPT, "full", 512, 16, method="grpo", samples_per_prompt=8),
-    "smol-lora-1024-grpo": _case(_SMOL, "lora", 1024, 8, method="grpo", samples_per_prompt=8),
-    "t5small-full-512-grpo": _case(_T5_SMALL, "full", 512, 16, method="grpo", samples_per_prompt=8),
-    "gpt-lora-512-dpo": _case(_GPT, "lora", 512, 4, method="dpo"),
-    "gpt-top2-128-ilql": _case(_GPT, "top2", 128, 8, method="ilql"),
+    "gpt-full-64": case(GPT, "full", 64, 16),
+    "gpt-top2-512": case(GPT, "top2", 512, 4),
+    "gpt-lora-1024": case(GPT, "lora", 1024, 2),
+    "gpt-full-1024-tight": case(GPT, "full", 1024, 2, limit="2.6GiB"),
+    "smol-full-256": case(SMOL, "full", 256, 4),
+    "smol-top2-2048": case(SMOL, "top2", 2048, 2),
+    "smol-lora-2048": case(SMOL, "lora", 2048, 1),
+    "smol-lora-2048-tight": case(SMOL, "lora", 2048, 1, limit="2GiB"),
+    "t5small-full-512": case(T5_SMALL, "full", 512, 4),
+    "t5small-top2-64": case(T5_SMALL, "top2", 64, 32),
+    "t5small-lora-2048": case(T5_SMALL, "lora", 2048, 1),
+    "t5small-full-2048-tight": case(T5_SMALL, "full", 2048, 1, limit="3.2GiB"),
+    "t5base-full-128": case(T5_BASE, "full", 128, 4),
+    "t5base-top2-512": case(T5_BASE, "top2", 512, 4),
+    "t5base-lora-512": case(T5_BASE, "lora", 512, 2),
+    "t5base-lora-64-bf16": case(T5_BASE, "lora", 64, 2, precision="bf16"),
+    "smol-lora-64-nf4": case(SMOL, "lora", 64, 2, quantization="nf4"),
+    "gpt-full-512-grpo": case(GPT, "full", 512, 16, method="grpo", samples_per_prompt=8),
+    "smol-lora-1024-grpo": case(SMOL, "lora", 1024, 8, method="grpo", samples_per_prompt=8),
+    "t5small-full-512-grpo": case(T5_SMALL, "full", 512, 16, method="grpo", samples_per_prompt=8),
+    "gpt-lora-512-dpo": case(GPT, "lora", 512, 4, method="dpo"),
+    "gpt-top2-128-ilql": case(GPT, "top2", 128, 8, method="ilql"),
 }
 SLOW_CASES = {
     "nlpo-base": _NLPO_BASE,
@@ -68,22 +70,30 @@ SLOW_CASES = {
 }
 
 
-def measure(workload: Workload, folder: Path) -> tuple[dict[str, Any], int]:
-    """The plan, and the peak resident size of the whole command, loading and saving included."""
+def job_file(workload: Workload, folder: Path) -> Path:
+    """A config that trains into `run/` beside it."""
     config = config_of(workload, workload.prompts(None), folder / "run")
-    config["run"]["steps"] = 2
+    config["run"]["steps"] = STEPS
     (file := folder / "job.yaml").write_text(yaml.safe_dump(config))
-    command = [sys.executable, "-m", "onetrunk"]
-    plan = subprocess.run([*command, "plan", file, "--json"], stdout=subprocess.PIPE, check=True)
+    return file
+
+
+def planned(file: Path) -> dict[str, Any]:
+    plan = subprocess.run([*_COMMAND, "plan", file, "--json"], stdout=subprocess.PIPE, check=True)
+    return json.loads(plan.stdout)
+
+
+def training_peak(file: Path) -> int:
+    """The peak resident size of the whole command, loading and saving included."""
     # A small process starts the run, since a child's peak begins at the size of its parent.
     starter = (
         "import resource, subprocess, sys;"
         "subprocess.run(sys.argv[1:], stdout=sys.stderr, check=True);"
         "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
     )
-    started = [sys.executable, "-c", starter, *command, "train", file]
+    started = [sys.executable, "-c", starter, *_COMMAND, "train", file]
     kibibytes = subprocess.run(started, stdout=subprocess.PIPE, check=True).stdout
-    return json.loads(plan.stdout), 1024 * int(kibibytes)
+    return 1024 * int(kibibytes)
 
 
 def main() -> None:
@@ -100,7 +110,8 @@ def main() -> None:
     for name in names:
         workload = known[name]
         with tempfile.TemporaryDirectory() as folder:
-            plan, peak = measure(workload, Path(folder))
+            file = job_file(workload, Path(folder))
+            plan, peak = planned(file), training_peak(file)
         error = plan["peak_bytes"] / peak - 1
         all_met &= abs(error) <= TOLERANCE and peak <= plan["limit_bytes"]
         cells = [

@@ -28,10 +28,11 @@ class Workload:
     quantization: str | None = None
     critic: str = "shared"
     method: str = "ppo"
-    limit: str = "auto"
+    limit: str = "auto"  # onetrunk's memory.limit
     articles: str | None = None  # real prompts and free response lengths; otherwise both are forced
     peer: str | None = None  # the workload whose TRL run it is compared with
     compact: bool = False  # TRL's head skips the prompt, which it otherwise does only on a GPU
+    lean: bool = False  # TRL's PPO runs with checkpointing, and one sequence a pass
 
     @property
     def has_pairs(self) -> bool:
@@ -68,16 +69,17 @@ _PAIRS = replace(
     articles="defacto_preferences/train.jsonl",
 )
 
+# A row's `limit` belongs here and not above, where other rows would inherit it.
 WORKLOADS = {
-    "short": _SHORT,
+    "short": replace(_SHORT, limit="auto"),
     "short-critic": replace(_SHORT, critic="separate"),
-    "long": _LONG,
+    "long": replace(_LONG, limit="auto"),
     "long-critic": replace(_LONG, critic="separate"),
     "long-top2": replace(_LONG, top_layers=2, peer=None),
     "ragged": replace(
         _LONG, rollouts=16, batch_size=8, articles="defacto_summaries/train.jsonl", peer="ragged"
     ),
-    "seq2seq": _SEQ2SEQ,
+    "seq2seq": replace(_SEQ2SEQ, limit="auto"),
     "seq2seq-nlpo": replace(_SEQ2SEQ, method="nlpo"),
     "group": replace(_GROUP, peer="group"),
     "group-compact": replace(_GROUP, peer="group-compact", compact=True),
