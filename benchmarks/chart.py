@@ -21,7 +21,7 @@ class _Panel(NamedTuple):
     form: str
 
 
-_SPEED = _Panel("Speed, as a multiple of TRL's", 150, SPEED, "{:.1f}x")
+_SPEED = _Panel("Speed, as a multiple of TRL's", 150, SPEED, "{:.2f}x")
 _MEMORY = _Panel("Peak memory, as a share of TRL's", 445, MEMORY, "{:.0%}")
 
 
@@ -55,7 +55,7 @@ def _bars(panel: _Panel, ratios: list[float]) -> Iterator[str]:
             f'height="{_BAR_HEIGHT}" rx="2" fill="{panel.colour}"/>'
         )
         end = panel.left + unit * ratio
-        if end < peer < end + 44:  # the line would strike the label through
+        if end < peer < end + 48:  # the line would strike the label through
             end = peer
         yield _text(end + 6, _baseline(at), panel.form.format(ratio), "start")
     yield (

@@ -71,9 +71,15 @@ def _stored(value: object) -> object:
 
 
 def _row(stored: dict[str, Any]) -> Row:
-    sides = {
+    sides: dict[str, Any] = {
         key: Result([Step(**step) for step in side["steps"]], side["peak_bytes"])
         for key in ("ours", "theirs", "leanest")
         if (side := stored[key])
     }
-    return Row(**stored | sides | {"workload": Workload(**stored["workload"])})
+    return Row(
+        Workload(**stored["workload"]),
+        stored["machine"],
+        flop=stored["flop"],
+        rates=stored["rates"],
+        **sides,
+    )

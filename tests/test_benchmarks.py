@@ -189,7 +189,7 @@ def test_bars_are_to_scale_with_the_line_for_trl_and_stay_in_the_picture():
     assert ratios == pytest.approx([4, 0.5, 0.25, 2], rel=0.01)
     assert max(map(sum, bars)) < float(picture.get("width"))
     words = {text.text for text in picture.iter(f"{SVG}text")}
-    assert words >= {"long", "a<b", "4.0x", "0.5x", "25%", "200%"}
+    assert words >= {"long", "a<b", "4.00x", "0.50x", "25%", "200%"}
     assert "alone" not in words
     with pytest.raises(ValueError, match="no row has a TRL side"):
         chart.chart({"alone": rows["alone"]})
