@@ -30,7 +30,7 @@ _WAYS: dict[str, dict[str, Any]] = {
 
 
 def case(model: str, way: str, tokens: int, rollouts: int, **more: Any) -> Workload:
-    sizes = {"prompt_tokens": tokens - 16, "new_tokens": 16, "update_epochs": 1}
+    sizes: dict[str, Any] = {"prompt_tokens": tokens - 16, "new_tokens": 16, "update_epochs": 1}
     return Workload(rollouts, batch_size=rollouts, model=model, **sizes | _WAYS[way] | more)
 
 
@@ -91,7 +91,7 @@ def training_peak(file: Path) -> int:
         "subprocess.run(sys.argv[1:], stdout=sys.stderr, check=True);"
         "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
     )
-    started = [sys.executable, "-c", starter, *_COMMAND, "train", file]
+    started = [sys.executable, "-c", starter, *_COMMAND, "train", str(file)]
     kibibytes = subprocess.run(started, stdout=subprocess.PIPE, check=True).stdout
     return 1024 * int(kibibytes)
 
