@@ -8,9 +8,7 @@ from pathlib import Path
 import pytest
 
 import onetrunk
-from onetrunk.config.runs import FORMAT_VERSION
 from onetrunk.errors import TrainingError, UsageError
-from onetrunk.report.reading import NEWEST_FORMAT
 from onetrunk.report.writing import write_report
 from report_pages import Page, logged, page_of, sample, words
 
@@ -54,7 +52,6 @@ def test_stored_runs_are_read_without_torch_and_left_alone():
     ]
     assert ["a", *[" a very long reply that goes on", " and a cold one"] * 2] in page.cases
     assert words(page.figure("planned against measured")).count("no plan was logged") == 4
-    assert NEWEST_FORMAT == FORMAT_VERSION
 
 
 def test_runs_are_overlaid_with_their_own_names_colours_and_settings():

@@ -1,6 +1,5 @@
 """Finding the run that made a model, or that a config came from."""
 
-import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,23 +9,8 @@ from onetrunk.config.paths import anchor_paths
 from onetrunk.config.reading import ConfigLike, load_config
 from onetrunk.config.schema import Config
 from onetrunk.config.yaml_text import read_sections
-from onetrunk.errors import UsageError
 from onetrunk.importing import is_reference
-from onetrunk.layout import CONFIG, MARKER, SAVED_MODELS, holds_model
-
-FORMAT_VERSION = 1  # of the run folder
-
-
-def is_run(folder: Path) -> bool:
-    if not (folder / MARKER).is_file():
-        return False
-    try:
-        version = int(json.loads((folder / MARKER).read_bytes())["format_version"])
-    except (ValueError, KeyError, TypeError):
-        return False  # another program's file
-    if version > FORMAT_VERSION:
-        raise UsageError(f"{folder} was written by a later version of onetrunk. Upgrade.")
-    return True
+from onetrunk.layout import CONFIG, SAVED_MODELS, holds_model, is_run
 
 
 def saved_models(run: Path) -> list[str]:

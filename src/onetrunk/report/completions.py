@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import chain, zip_longest
 from typing import Any, NamedTuple
 
+from onetrunk.layout import SAMPLES_LOG
 from onetrunk.report.numbers import figure
 from onetrunk.report.reading import LoggedRun
 from onetrunk.report.sample_log import Sample, SampleLog
@@ -54,7 +55,7 @@ class _Pair(NamedTuple):
 def completions(runs: list[LoggedRun]) -> Completions:
     held_out, training = [], []
     for run in runs:
-        with suppress(FileNotFoundError), (run.folder / "samples.jsonl").open("rb") as file:
+        with suppress(FileNotFoundError), (run.folder / SAMPLES_LOG).open("rb") as file:
             log = SampleLog(file)
             pairs = _held_out_pairs(log, run.evaluated_steps)
             held_out.append((run, pairs))

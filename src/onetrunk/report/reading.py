@@ -1,6 +1,5 @@
 """What a report needs of each run folder, which a training may be writing at that moment."""
 
-import json
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,11 +9,9 @@ from typing import Any
 import yaml
 
 from onetrunk.errors import UsageError
-from onetrunk.layout import CONFIG, MARKER
+from onetrunk.layout import CONFIG, MARKER, METRICS_LOG, is_run
 from onetrunk.redacting import without_secrets
 from onetrunk.report.curves import HELD_OUT, Curve, read_curves
-
-NEWEST_FORMAT = 1  # of the run folders that can be read here
 
 
 @dataclass(frozen=True)
@@ -48,25 +45,25 @@ def run_folders(runs: Sequence[str | Path]) -> list[Path]:
 
 def read_runs(folders: list[Path]) -> list[LoggedRun]:
     return [
-        LoggedRun(index, name, folder, _settings(folder), read_curves(folder / "metrics.jsonl"))
+        LoggedRun(index, name, folder, _settings(folder), read_curves(folder / METRICS_LOG))
         for index, (name, folder) in enumerate(zip(_names(folders), folders, strict=True))
     ]
 
 
 def _require_run(folder: Path) -> None:
     try:
-        version = int(json.loads((folder / MARKER).read_bytes())["format_version"])
+        if is_run(folder):
+            return
     except PermissionError as error:
         raise UsageError(f"Cannot read {error.filename}: {error.strerror}.") from None
-    except (OSError, ValueError, KeyError, TypeError):
-        inside = sorted(folder.glob(f"*/{MARKER}"))
-        example = inside[0].parent if inside else "runs/ppo-1"
-        example = folder.parent if (folder.parent / MARKER).is_file() else example
-        raise UsageError(
-            f"{folder} is not a run folder. Name one that training wrote, such as {example}."
-        ) from None
-    if version > NEWEST_FORMAT:
-        raise UsageError(f"{folder} was written by a later version of onetrunk. Upgrade.")
+    except OSError:
+        pass
+    inside = sorted(folder.glob(f"*/{MARKER}"))
+    example = inside[0].parent if inside else "runs/ppo-1"
+    example = folder.parent if (folder.parent / MARKER).is_file() else example
+    raise UsageError(
+        f"{folder} is not a run folder. Name one that training wrote, such as {example}."
+    )
 
 
 def _names(folders: list[Path]) -> list[str]:

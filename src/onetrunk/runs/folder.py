@@ -10,21 +10,31 @@ from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
-from onetrunk.config.runs import FORMAT_VERSION, is_run
 from onetrunk.config.schema import Config
 from onetrunk.config.writing import ROW_FILES, write_config
 from onetrunk.durable import remove, unfinished, vanish, write_text
 from onetrunk.errors import UsageError
-from onetrunk.layout import CHECKPOINTS, CONFIG, MARKER, REPORT, RUNS, SAVED_MODELS, holds_model
+from onetrunk.layout import (
+    CHECKPOINTS,
+    CONFIG,
+    MARKER,
+    METRICS_LOG,
+    REPORT,
+    RUN_FORMAT,
+    RUNS,
+    SAMPLES_LOG,
+    SAVED_MODELS,
+    holds_model,
+    is_run,
+)
 from onetrunk.runs.checkpoints import Checkpoints
 from onetrunk.runs.logs import Log, finite
 from onetrunk.tracking.trackers import KEPT as TRACKED
 
 _LOCK = ".lock"
-_LOGS = ("metrics.jsonl", "samples.jsonl")
 _RECORDS = {"model": "step.json", "best": "evaluation.json"}
 # In the order of removal: with the checkpoints gone first, what a kill leaves cannot be resumed.
-_RESULTS = (CHECKPOINTS, *SAVED_MODELS, *_LOGS, REPORT, *TRACKED)
+_RESULTS = (CHECKPOINTS, *SAVED_MODELS, METRICS_LOG, SAMPLES_LOG, REPORT, *TRACKED)
 _DESCRIPTION = (*ROW_FILES.values(), CONFIG, MARKER)
 
 
@@ -67,7 +77,7 @@ class RunFolder:
         self.model = path / "model"
         self.best = path / "best"
         self.checkpoints = Checkpoints(path / CHECKPOINTS)
-        self.metrics, self.samples = (Log(path / name) for name in _LOGS)
+        self.metrics, self.samples = Log(path / METRICS_LOG), Log(path / SAMPLES_LOG)
         # The system lets go of it when the process dies, however it dies.
         self._lock = FileLock(path / _LOCK, blocking=False, thread_local=False)
         self._made: list[Path] = []
@@ -114,7 +124,7 @@ class RunFolder:
         """Also clears away what a killed process was writing."""
         for path in (*unfinished(self.path), *unfinished(self.checkpoints.path)):
             remove(path)
-        write_text(self.path / MARKER, f"{json.dumps({'format_version': FORMAT_VERSION})}\n")
+        write_text(self.path / MARKER, f"{json.dumps({'format_version': RUN_FORMAT})}\n")
         write_config(config, self.path)
 
     def clear(self) -> None:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from onetrunk import hub
-from onetrunk.config.runs import is_run
 from onetrunk.config.schema import Config
 from onetrunk.errors import UsageError
+from onetrunk.layout import is_run
 from onetrunk.model.identity import ModelFiles
 from onetrunk.rows.config import SetConfig
 from onetrunk.runs.folder import RunFolder

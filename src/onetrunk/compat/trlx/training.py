@@ -14,8 +14,8 @@ from onetrunk.compat.trlx.rows import prompt_rows, sample_rows
 from onetrunk.compat.trlx.scoring import ScriptsFunction, Texts
 from onetrunk.compat.trlx.trained import Trained
 from onetrunk.config.reading import load_sections
-from onetrunk.config.runs import is_run
 from onetrunk.errors import UsageError
+from onetrunk.layout import is_run
 from onetrunk.migration.trlx import converted
 from onetrunk.model.source import ModelSource
 from onetrunk.ranks.joining import launched_count
