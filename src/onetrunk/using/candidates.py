@@ -7,17 +7,16 @@ from tempfile import TemporaryDirectory
 
 from onetrunk.config.runs import run_folder_of, sections_of
 from onetrunk.errors import UsageError
-from onetrunk.using.rebuilding import rebuild
+from onetrunk.using.rebuilding import loading_flags, rebuild
 from onetrunk.using.settings import Candidate
 from onetrunk.using.stored import stored_weights
 
 
 @contextmanager
 def candidates(
-    labels: Sequence[str], checkpoint: str | None, changes: Sequence[str]
+    labels: Sequence[str], checkpoint: str | None, flags: Sequence[str]
 ) -> Iterator[list[Candidate]]:
     """A checkpoint becomes a model in a temporary folder."""
-    flags = [f"--{c}" for c in changes if c.replace("-", "_").startswith("model.load_kwargs")]
     with ExitStack() as temporary:
 
         def named(label: str) -> Candidate:
@@ -28,7 +27,7 @@ def candidates(
             if isinstance(stored, Path):
                 return Candidate(label, str(stored), sections_of(run))
             folder = temporary.enter_context(TemporaryDirectory(prefix="onetrunk-"))
-            rebuild(run, stored, Path(folder), flags)
+            rebuild(run, stored, Path(folder), loading_flags(flags))
             return Candidate(label, folder, sections_of(run))
 
         found = list(map(named, labels))

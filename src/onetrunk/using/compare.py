@@ -43,7 +43,7 @@ def compare(
     models: Sequence[str], data: Any, checkpoint: str | None, changes: Sequence[str]
 ) -> Comparison:
     flags = settings.flags_for(changes, settings.EVALUATING_KEYS)
-    with candidates(models, checkpoint, changes) as found:
+    with candidates(models, checkpoint, flags) as found:
         return _compared(found, data, changes, flags)
 
 

@@ -19,7 +19,7 @@ from onetrunk.ops.precision import Numerics
 from onetrunk.runs.card import CARD, write_card
 from onetrunk.runs.folder import RunFolder
 from onetrunk.runtime.checkpoint import Checkpoint
-from onetrunk.using.rebuilding import Base, rebuild
+from onetrunk.using.rebuilding import Base, loading_flags, rebuild
 from onetrunk.using.settings import flags_for
 from onetrunk.using.stored import stored_weights
 
@@ -36,7 +36,7 @@ def export(
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
         raise UsageError(f"{destination} exists. Name a new or an empty folder.")
     flags = flags_for(changes, (*_BASE_KEYS, "model.load_kwargs"))
-    loading = [flag for flag in flags if flag.replace("-", "_").startswith("__model.load_kwargs")]
+    loading = loading_flags(flags)
     if isinstance(stored, Path):
         if destination.resolve().is_relative_to(stored.resolve()):
             raise UsageError(f"{destination} is inside the model that would be copied to it.")

@@ -25,7 +25,7 @@ def generate(
     changes: Sequence[str],
 ) -> list[str]:
     flags = settings.flags_for(changes, settings.GENERATING_KEYS)
-    with candidates([model], checkpoint, changes) as (candidate,):
+    with candidates([model], checkpoint, flags) as (candidate,):
         return _answers(candidate, prompts, chat, flags)
 
 

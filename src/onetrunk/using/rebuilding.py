@@ -29,6 +29,11 @@ class Base(Section):
     model: ModelConfig
 
 
+def loading_flags(flags: Sequence[str]) -> list[str]:
+    """Those that say how to load a model, and not which."""
+    return [flag for flag in flags if flag[2:].replace("-", "_").startswith("model.load_kwargs")]
+
+
 def rebuild(run: Path, checkpoint: Checkpoint, target: Path, flags: Sequence[str]) -> None:
     """Writes what the run would have saved as `model/`, had it ended at this step."""
     shared, sections = RunFolder(run).checkpoints.shared, sections_of(run)
