@@ -17,7 +17,8 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from onetrunk import UsageError
-from onetrunk.rows.config import RowsConfig, SetConfig, looks_like_hub_id
+from onetrunk.rows.config import RowsConfig, SetConfig
+from onetrunk.rows.names import looks_like_hub_id
 from onetrunk.rows.reading import read_rows, read_splits
 from reading import chat
 

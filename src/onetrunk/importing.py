@@ -76,7 +76,6 @@ def _importing_from(folder: Path) -> Iterator[None]:
         yield
     finally:
         sys.path.remove(str(folder))
-        if (
-            str(folder) not in sys.path
-        ):  # for imports inside functions. At the end, it hides nothing
+        # For imports inside functions. At the end, it hides nothing.
+        if str(folder) not in sys.path:
             sys.path.append(str(folder))

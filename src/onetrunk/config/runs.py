@@ -1,7 +1,7 @@
 """Finding the run that made a model, or that a config came from."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,11 +32,11 @@ def sections_of(run: Path) -> dict[str, Any]:
     return sections
 
 
-def trains_reward_model(sections: dict[str, Any]) -> bool:
+def trains_reward_model(sections: Mapping[str, Any]) -> bool:
     return _derives_from(sections["method"], "reward", its_key="zero_point")
 
 
-def trains_q_heads(sections: dict[str, Any]) -> bool:
+def trains_q_heads(sections: Mapping[str, Any]) -> bool:
     return _derives_from(sections["method"], "ilql", its_key="expectile")
 
 

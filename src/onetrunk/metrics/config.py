@@ -1,12 +1,11 @@
 """An entry that names a metric, under `rewards` or under `evaluation`."""
 
-import os
 from typing import Any, NamedTuple
 
 from pydantic import NonNegativeInt, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from onetrunk.errors import suggest
-from onetrunk.section import Section
+from onetrunk.section import PathText, Section
 
 
 class _Traits(NamedTuple):
@@ -56,7 +55,7 @@ class MetricConfig(Section):
     extra packages `ja-mecab` or `ko-mecab`; with a download too, `flores101` or `flores200`."""
     word_order: NonNegativeInt | None = None
     """For `chrf`: the longest word n-grams. 0 by default, and 2 gives chrF++."""
-    model: str | None = None
+    model: PathText | None = None
     """For `bertscore`: the encoder's hub id or folder. By default `FacebookAI/roberta-large`."""
     layer: NonNegativeInt | None = None
     """For `bertscore`: the layer to compare. By default bert-score's choice, for the models that it
@@ -80,11 +79,6 @@ class MetricConfig(Section):
         # BLEU is no nearer to bleu than to any other name, letter by letter.
         spelling = {name.lower(): name for name in METRICS}.get(metric.lower(), metric.lower())
         raise ValueError(f"there is no metric {metric!r}. {suggest(spelling, METRICS)}".rstrip("."))
-
-    @field_validator("model", mode="before")
-    @classmethod
-    def _path_as_text(cls, model: Any) -> Any:
-        return os.fspath(model) if isinstance(model, os.PathLike) else model
 
     @field_validator(*_OPTIONS)
     @classmethod

@@ -12,6 +12,7 @@ NODES = ascii_lowercase[:21]  # a node's token id is its place here
 GOAL = 0
 MOST_MOVES = 10
 _EDGE_CHANCE = 0.15
+_WALKS = 4000
 
 
 @cache
@@ -50,10 +51,10 @@ def jumps(prompts: list[str], completion_ids: list[list[int]]) -> list[list[floa
     ]
 
 
-def random_walks(count: int = 4000) -> str:
+def random_walks() -> str:
     """As CSV. Each takes edges at random, until it arrives or runs out of moves."""
     draw, lines = random.Random(1).random, ["prompt,completion,reward"]
-    for number in range(count):
+    for number in range(_WALKS):
         path = [1 + number % (len(NODES) - 1)]
         while path[-1] != GOAL and len(path) <= MOST_MOVES:
             onward = _graph()[0][path[-1]]

@@ -43,7 +43,7 @@ def write_report(runs: Sequence[str | Path], destination: Path | None = None) ->
     return destination
 
 
-def is_report(path: Path) -> bool:
+def _is_report(path: Path) -> bool:
     try:
         if not path.is_file():
             return False
@@ -62,7 +62,7 @@ def _require_free(path: Path) -> None:
         raise UsageError(f"Cannot write in {home}. Make it a writable folder, or {remedy}.")
     if path.is_dir():
         raise UsageError(f"{path} is a folder. Name a file, such as {path / REPORT}.")
-    if os.path.lexists(path) and not is_report(path):
+    if os.path.lexists(path) and not _is_report(path):
         raise UsageError(f"{path} exists, and is not a report of onetrunk's. Move it, or {remedy}.")
 
 

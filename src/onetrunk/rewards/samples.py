@@ -3,7 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from onetrunk.types import Ids, Row
+
+LARGEST_SCORE = float(np.finfo(np.float32).max)
 
 
 class Samples(NamedTuple):

@@ -21,12 +21,10 @@ from onetrunk.rewards.config import (
 )
 from onetrunk.rewards.function import FunctionReward
 from onetrunk.rewards.metric import MetricReward
-from onetrunk.rewards.samples import Reward, Samples
+from onetrunk.rewards.samples import LARGEST_SCORE, Reward, Samples
 from onetrunk.rewards.url import UrlReward
 from onetrunk.rows.table import Rows
 from onetrunk.types import Scores
-
-_LARGEST = float(np.finfo(np.float32).max)
 
 
 class Scorer:
@@ -136,7 +134,7 @@ def per_token_scores(returned: Any, samples: Samples) -> np.ndarray:
             )
         numbers = score if isinstance(score, list) else [score]
         for number in numbers:
-            if not isinstance(number, int | float) or not abs(number) <= _LARGEST:
+            if not isinstance(number, int | float) or not abs(number) <= LARGEST_SCORE:
                 found = "NaN" if number != number else f"{number!r:.60}"
                 raise UsageError(f"returned {found} for {sample}. Scores must be finite numbers.")
         per_token[row, length - len(numbers) : length] = numbers

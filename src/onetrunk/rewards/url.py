@@ -6,20 +6,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from onetrunk.errors import UsageError
 from onetrunk.rewards.config import RewardConfig, UrlRewardConfig, entry_names
 from onetrunk.rewards.connection import Connection, NoAnswer
 from onetrunk.rewards.protocol import HEALTH, SCORE, TOKEN_VARIABLE, checked_token
 from onetrunk.rewards.references import require_references
-from onetrunk.rewards.samples import Samples
+from onetrunk.rewards.samples import LARGEST_SCORE, Samples
 from onetrunk.rows.table import Rows, references_of
 from onetrunk.types import Row
 
 _OPENING, _CLOSING = b'{"samples":[', b"]}"
 _USUAL_REQUEST_BYTES = 2**20  # for a server that states no limit; many proxies allow as much
-_LARGEST_SCORE = float(np.finfo(np.float32).max)
 _TRIAL_COMPLETION = "a test"
 
 
@@ -153,7 +150,7 @@ def _numbers(server: Connection, answer: Any, completions: Sequence[str]) -> lis
     if len(scores) != len(completions):
         raise server.fault(f"returned {len(scores)} scores for {len(completions)} samples.")
     for score, completion in zip(scores, completions, strict=True):
-        if type(score) not in (int, float) or not abs(score) <= _LARGEST_SCORE:
+        if type(score) not in (int, float) or not abs(score) <= LARGEST_SCORE:
             raise server.fault(
                 f"returned {server.shown(json.dumps(score))} for the completion "
                 f"{completion!r:.80}. Scores must be finite numbers."

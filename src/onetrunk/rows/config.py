@@ -15,18 +15,15 @@ from pydantic import (
 )
 
 from onetrunk.calls import Call, function_entry
-from onetrunk.rows.names import looks_like_hub_id
 from onetrunk.rows.record import Standard
-from onetrunk.section import Section
-
-__all__ = ["LoaderConfig", "RowsConfig", "SetConfig", "Source", "is_dataset", "looks_like_hub_id"]
+from onetrunk.section import PathText, Section
 
 # The hub's own export of a set whose main branch holds a script, which `datasets` no longer runs.
 PARQUET_EXPORT = "refs/convert/parquet"
 
 
 class SetConfig(Section):
-    name: str = Field(min_length=1)
+    name: PathText = Field(min_length=1)
     """The hub id or folder of a data set."""
     config: str | None = None
     """One of the configs that the set declares."""
@@ -34,11 +31,6 @@ class SetConfig(Section):
     """Such as `test`, `train[:1000]`, `train[10%:]` or `train+validation`."""
     revision: str | None = None
     """A hub branch, tag or commit."""
-
-    @field_validator("name", mode="before")
-    @classmethod
-    def _path_as_text(cls, name: Any) -> Any:
-        return os.fspath(name) if isinstance(name, os.PathLike) else name
 
 
 class LoaderConfig(Call):

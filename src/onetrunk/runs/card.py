@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from onetrunk.config.runs import trains_q_heads
 from onetrunk.config.schema import METHODS, Config
 from onetrunk.config.writing import is_placeholder, plain
 from onetrunk.durable import write_text
@@ -110,7 +111,7 @@ def _caveats(sections: Sections, saved: SavedModel) -> Iterator[str]:
             "The adapter needs its base, a local folder that `adapter_config.json` names. "
             "`onetrunk export --merge` writes a model that stands alone."
         )
-    if "expectile" in sections["method"]:
+    if trains_q_heads(sections):
         yield "This samples without ILQL's Q heads. `onetrunk generate` is guided by them."
 
 
