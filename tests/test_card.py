@@ -118,6 +118,21 @@ def test_the_card_tells_of_its_own_step(saved_model, tmp_path):
     assert f"{best['eval/reward']:.4g} |" in card("run/best").text
 
 
+@pytest.mark.parametrize("way", ["full", "lora"])
+def test_a_trainer_writes_the_card_wherever_it_saves(saved_model, way):
+    trainer = Trainer(changed(job("sft", saved_model("gpt2"), way), run={"steps": 2}))
+    trainer.save("mine")
+    trainer.update()
+    assert "after step 1 of 2" in card(trainer.save("mine")).text
+    assert card("mine").content == card(trainer.save()).content
+
+
+def test_a_trainer_leaves_the_users_own_readme(saved_model):
+    Path("README.md").write_bytes(b"My own words, caf\xe9.")
+    Trainer(job("sft", saved_model("gpt2"), "full")).save(".")
+    assert Path("README.md").read_bytes() == b"My own words, caf\xe9."
+
+
 def written(saved_model, lines=(), **changes):
     shutil.copytree(saved_model("gpt2"), "out")
     write_card(Path("out"), load_config(job("ppo", "org/base", **changes)), {"step": 1}, lines)

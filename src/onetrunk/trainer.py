@@ -14,8 +14,9 @@ from onetrunk.errors import UsageError
 from onetrunk.evaluation.result import Evaluation
 from onetrunk.model.saving import require_replaceable
 from onetrunk.ranks.agreement import require_same_call
+from onetrunk.runs.card import has_users_readme, write_card
 from onetrunk.runs.folder import require_unused
-from onetrunk.runs.keeper import Keeper
+from onetrunk.runs.keeper import Keeper, model_record
 from onetrunk.runs.opening import in_new_folder, join_run, loaded, open_run
 from onetrunk.training.online import OnlineTraining
 from onetrunk.types import Metrics, Rollouts, Scores
@@ -124,11 +125,12 @@ class Trainer:
 
     @_in_every_process
     def save(self, folder: str | os.PathLike[str] | None = None) -> Path:
-        """Writes the model, its tokenizer and the critic; by default to the run's `model/`."""
+        """Writes the model, its tokenizer, critic and card; by default to the run's `model/`."""
         if folder is None:
             return self._kept().save_model()
         ranks.by_first(lambda: require_replaceable(Path(folder)))
         self._training.save(Path(folder))
+        ranks.by_first(lambda: self._write_card(Path(folder)))
         return Path(folder)
 
     @_in_every_process
@@ -142,6 +144,10 @@ class Trainer:
         """Lets another run use the run folder, as the end of the process does."""
         if self._keeper is not None:
             self._keeper.folder.release()
+
+    def _write_card(self, folder: Path) -> None:
+        if not has_users_readme(folder):
+            write_card(folder, self.config.resolved(self.device), model_record(self._training), [])
 
     def _kept(self) -> Keeper:
         self._keeper = self._keeper or in_new_folder(self._training, self._experiment)

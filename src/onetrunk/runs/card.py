@@ -18,7 +18,9 @@ from onetrunk.layout import SAVED_MODELS
 from onetrunk.rows.names import looks_like_hub_id
 from onetrunk.runs.snippet import SavedModel
 
-CARD = "README.md"
+_CARD = "README.md"
+_OURS = "trained with onetrunk"
+_BLANK = "[More Information Needed]"  # in the form that peft leaves
 
 _SETTINGS = (
     *("model.top_layers", "model.lora", "model.precision", "model.quantization", "method"),
@@ -55,7 +57,21 @@ def write_card(
         *_table("Settings", ("Key", "Value"), _settings(sections)),
     ]
     text = "\n\n".join(parts).encode(errors="backslashreplace").decode()
-    write_text(place / CARD, f"{text}\n")
+    write_text(place / _CARD, f"{text}\n")
+
+
+def has_readme(place: Path) -> bool:
+    text = _readme(place)
+    return text is not None and _BLANK not in text
+
+
+def has_users_readme(place: Path) -> bool:
+    return has_readme(place) and _OURS not in (_readme(place) or "")
+
+
+def _readme(place: Path) -> str | None:
+    file = place / _CARD
+    return file.read_text("utf-8", errors="replace") if file.is_file() else None
 
 
 def _sections(config: Config) -> Sections:
@@ -95,7 +111,7 @@ def _introduction(sections: Sections, saved: SavedModel, record: Mapping[str, An
     origin = _described(model["name"], "model")
     origin = f"random weights in the shape of {origin}" if model.get("random_init") else origin
     data = _described(_set_name(sections["data"]["train"]), "data")
-    sentences = [f"It started from {origin}, and was trained with onetrunk on {data}."]
+    sentences = [f"It started from {origin}, and was {_OURS} on {data}."]
     if (step := record.get("step")) is not None:
         total = f" of {record['steps']}" if "steps" in record else ""
         rest = ", and part of the next" if record.get("and_part_of_the_next") else ""

@@ -33,6 +33,14 @@ class Unlogged(TypedDict):
     evaluates: bool
 
 
+def model_record(training: Training) -> dict[str, Any]:
+    return {
+        "step": training.step,
+        "steps": training.steps,
+        "and_part_of_the_next": not training.is_between_steps,
+    }
+
+
 class Keeper:
     def __init__(
         self, training: Training, experiment: Experiment | None, folder: RunFolder
@@ -106,7 +114,7 @@ class Keeper:
         return folder
 
     def save_model(self) -> Path:
-        return self._save(self.folder.model, self._model_record)
+        return self._save(self.folder.model, model_record(self.training))
 
     def finish(self) -> None:
         """The model is saved even if the checkpoint, which is larger, does not fit on the disk."""
@@ -117,7 +125,7 @@ class Keeper:
             if ranks.is_shared(error):
                 self.save_model()
             raise
-        if marked != self._model_record or self.training.step != self._first_step:
+        if marked != model_record(self.training) or self.training.step != self._first_step:
             self.save_model()
 
     def save_what_it_can(self) -> None:
@@ -151,14 +159,6 @@ class Keeper:
                 f"Checkpoints of {gib(size)} each may need {gib(needed)}, and the disk has "
                 f"{gib(free)} free. Lower run.keep_checkpoints, or choose another run.dir."
             )
-
-    @property
-    def _model_record(self) -> dict[str, Any]:
-        return {
-            "step": self.training.step,
-            "steps": self.training.steps,
-            "and_part_of_the_next": not self.training.is_between_steps,
-        }
 
     @property
     def _best_step(self) -> int | None:

@@ -16,7 +16,7 @@ from onetrunk.model.generator import GeneratorSource
 from onetrunk.model.saving import name_own_base, staging
 from onetrunk.model.trunk import CRITIC_FILE, Needs, Trunk
 from onetrunk.ops.precision import Numerics
-from onetrunk.runs.card import CARD, write_card
+from onetrunk.runs.card import has_readme, write_card
 from onetrunk.runs.folder import RunFolder
 from onetrunk.runtime.checkpoint import Checkpoint
 from onetrunk.using.rebuilding import Base, loading_flags, rebuild
@@ -58,7 +58,7 @@ def export(
             hidden = shutil.ignore_patterns(".*")
             shutil.copytree(model, stage, ignore=hidden, copy_function=transfer, dirs_exist_ok=True)
             name_own_base(stage, destination)
-        if not _has_card(stage):  # otherwise it is a copy, with whatever the user has added
+        if not has_readme(stage):  # otherwise it is a copy, with whatever the user has added
             _write_card(stage, run, stored)
     return stored.folder if isinstance(stored, Checkpoint) else stored
 
@@ -74,12 +74,6 @@ def _source(name: str, choice: str | None) -> tuple[Path, Path | Checkpoint]:
     if choice is not None:
         raise UsageError(f"--checkpoint chooses in a run folder, and {name} is a part of one.")
     return run, stored_weights(run, path.name)
-
-
-def _has_card(model: Path) -> bool:
-    """peft leaves a form that is not filled in."""
-    card = model / CARD
-    return card.is_file() and b"[More Information Needed]" not in card.read_bytes()
 
 
 def _write_card(place: Path, run: Path, stored: Path | Checkpoint) -> None:
