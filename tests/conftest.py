@@ -30,6 +30,12 @@ def _with_a_token_cache_of_its_own(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
+def offline_datasets(tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+
+
+@pytest.fixture
 def all_threads():
     torch.set_num_threads(_THREADS)
     yield

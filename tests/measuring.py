@@ -1,0 +1,51 @@
+"""Metrics without a training run, and some texts to measure."""
+
+import re
+
+import pytest
+import torch
+
+from onetrunk.errors import UsageError
+from onetrunk.metrics.catalogue import build_metric
+from onetrunk.metrics.config import MetricConfig
+from onetrunk.metrics.measurement import EncoderMetric, Texts
+
+COMPLETIONS = [
+    " The cats were sitting on the mat, purring.",
+    "it rains",
+    "police killed the gunman\nthe town is quiet again",
+    "a b a b a b a b a b",
+    "",
+]
+REFERENCES = [
+    ["A cat sits on the mat.", "The cats were purring on a mat", "dogs bark"],
+    ["it rains today"],
+    ["the town is calm\nthe gunman was killed by police", "police kill a gunman"],
+    ["b c"],
+    ["nothing was said", "silence"],
+]
+ROWS = list(zip(COMPLETIONS, REFERENCES, strict=True))
+
+
+def build(metric, **options):
+    built = build_metric("rewards.0", MetricConfig(metric=metric, **options), torch.device("cpu"))
+    if isinstance(built, EncoderMetric):
+        built.load()
+    return built
+
+
+def texts_of(rows):
+    completions, references = zip(*rows, strict=True)
+    return Texts(completions, references, [len(text) / 100 for text in completions])
+
+
+def measure(metric, rows=ROWS, **options):
+    return build(metric, **options)(texts_of(rows))
+
+
+def score(metric, completion, *references, **options):
+    return measure(metric, [(completion, references)], **options).per_sample[0]
+
+
+def refusal(message):
+    return pytest.raises(UsageError, match=f"^{re.escape(message)}")
