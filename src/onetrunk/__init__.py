@@ -1,6 +1,4 @@
-"""RLHF for Hugging Face models. The names in `__all__` are public, as are `compat` and
-`extend`; every other submodule is private.
-"""
+"""RLHF for Hugging Face models. docs/python.md says what is public; all else is private."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

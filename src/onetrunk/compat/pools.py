@@ -15,6 +15,17 @@ from onetrunk.errors import UsageError
 from onetrunk.rows.columns import as_text, as_texts
 from onetrunk.rows.record import Row
 
+__all__ = [
+    "cnn_daily_mail",
+    "commongen",
+    "daily_dialog",
+    "dummy_pool",
+    "imdb",
+    "imdb_seq2seq",
+    "narrative_qa",
+    "totto",
+]
+
 _Prepare = TypeVar("_Prepare", bound=Callable[..., Any])
 
 _END_OF_TURN = "<EOU>"

@@ -8,6 +8,8 @@ from functools import cache
 from itertools import pairwise
 from string import ascii_lowercase
 
+__all__ = ["jumps", "optimality"]  # copies of the recipes, and their runs, name these
+
 NODES = ascii_lowercase[:21]  # a node's token id is its place here
 GOAL = 0
 MOST_MOVES = 10

@@ -1,0 +1,100 @@
+# The public names, for test_public_names.py. Only onetrunk.extend may lose a released name.
+
+modules:
+  onetrunk: Callback Config Evaluation Rollouts Run Running Scores Trainer TrainingError UsageError
+    train(config,resume,overwrite)
+  onetrunk.extend: A2C A2CConfig DPO DPOConfig Experience GRPO GRPOConfig ILQL ILQLConfig NLPOConfig
+    OfflineMethod OnlineConfig OnlineMethod Outputs PPO PPOConfig PairwiseMethod RFT RFTConfig RLOO
+    RLOOConfig Reads ReinforcePlusPlus ReinforcePlusPlusConfig RewardModelling RewardModellingConfig
+    SFT SFTConfig Targets Terms
+  onetrunk.recipes.walks: jumps(prompts,completion_ids) optimality(prompts,completion_ids)
+  onetrunk.compat.trlx: ILQLConfig ModelConfig OptimizerConfig PPOConfig RFTConfig SFTConfig
+    SchedulerConfig TRLConfig TokenizerConfig TrainConfig default_ilql_config() default_ppo_config()
+    default_sft_config()
+    train(model_path,reward_fn,dataset,samples,rewards,prompts,eval_prompts,metric_fn,config,stop_sequences)
+  onetrunk.compat.rl4lms: BaseMetric BatchedRewardFunction Metric Observation Reward RewardFunction
+    Sample TextGenPool pool(wraps,split,args)
+  onetrunk.compat.pools: cnn_daily_mail(row,words) commongen(row,separator)
+    daily_dialog(row,context) dummy_pool(prompt,count) imdb(row,words) imdb_seq2seq(row,share,words)
+    narrative_qa(row) totto(row,whole)
+
+classes:
+  Trainer: __init__(config,resume,overwrite) checkpoint() close() evaluate() fast_paths
+    generate(prompts) model save(folder) score(rollouts) step steps tokenizer
+    update(rollouts,scores)
+  Callback: on_end(run) on_evaluation(run,evaluation) on_save(run,folder) on_start(run)
+    on_step(run,metrics)
+  Reward: __init__(wraps,args,template)
+  Metric: __init__(wraps,args,template)
+
+keys:
+  data: cache columns eval eval.args eval.config eval.function eval.name eval.revision eval.split
+    held_out max_completion_tokens max_prompt_tokens prepare prepare.args prepare.function strip
+    template train train.args train.config train.function train.name train.revision train.split
+    truncate
+  rewards: args column device function label layer metric model n name precision quantization
+    rescale retries stem subtract_reference template timeout token_env tokenize trust_remote_code
+    url weight word_order
+  generation: beams guidance length_penalty max_new_tokens min_new_tokens stop stop_ids temperature
+    top_k top_p
+  evaluation: before_training best best_is generation generation.beams generation.guidance
+    generation.length_penalty generation.max_new_tokens generation.min_new_tokens generation.stop
+    generation.stop_ids generation.temperature generation.top_k generation.top_p max_rows metrics
+    metrics.args metrics.column metrics.function metrics.layer metrics.metric metrics.model
+    metrics.n metrics.name metrics.rescale metrics.stem metrics.tokenize metrics.word_order
+  memory: cache_frozen checkpointing head_tokens host_limit keep_gathered limit micro_batch_tokens
+    offload sampling_tokens share_prompts
+  model: load_kwargs lora lora.alpha lora.rank lora.targets name precision quantization random_init
+    revision tokenizer top_layers
+  optimizer: betas eps lr max_grad_norm name schedule value_head_lr_scale warmup_steps weight_decay
+  distributed: deepspeed_config engine processes timeout zero_stage
+  run: dir epochs eval_every keep_checkpoints max_non_finite_steps save_every seed steps
+  trackers: dir entity experiment group mode name project run_name tags uri
+  callbacks: args callback
+
+methods:
+  sft: batch_size name
+  reward: batch_size name zero_point zero_point_pairs
+  ppo: batch_size critic critic_from entropy_coef gae_lambda gamma kl kl.coef kl.target name
+    ratio_clip ratio_clip_high rollouts samples_per_prompt score_clip score_scaling
+    unfinished_penalty update_epochs update_kl_target value_clip value_coef whiten_advantages
+  nlpo: batch_size critic critic_from entropy_coef gae_lambda gamma kl kl.coef kl.target mask
+    mask.in_evaluation mask.min_tokens mask.refresh_every mask.top_k mask.top_p name ratio_clip
+    ratio_clip_high rollouts samples_per_prompt score_clip score_scaling unfinished_penalty
+    update_epochs update_kl_target value_clip value_coef whiten_advantages
+  a2c: batch_size critic critic_from entropy_coef gae_lambda gamma kl kl.coef kl.target name
+    rollouts samples_per_prompt score_clip score_scaling unfinished_penalty update_epochs
+    update_kl_target value_coef whiten_advantages
+  grpo: batch_size entropy_coef kl kl.coef kl.target loss_divisor name ratio_clip ratio_clip_high
+    resample_rounds rollouts samples_per_prompt scale_advantages score_clip score_scaling
+    unfinished_penalty update_epochs update_kl_target
+  rloo: batch_size entropy_coef kl kl.coef kl.target name ratio_clip ratio_clip_high rollouts
+    samples_per_prompt score_clip score_scaling unfinished_penalty update_epochs update_kl_target
+  reinforce_pp: batch_size entropy_coef gamma group_baseline kl kl.coef kl.target name ratio_clip
+    ratio_clip_high rollouts samples_per_prompt score_clip score_scaling unfinished_penalty
+    update_epochs update_kl_target
+  rft: batch_size first_quantile last_quantile name rollouts samples_per_prompt unfinished_penalty
+    update_epochs
+  dpo: batch_size kl kl.coef loss name
+  ilql: awac_beta awac_coef batch_size cql_coef expectile gamma name target_rate target_sync_every
+
+commands:
+  recipes: ""
+  convert: ""
+  plan: --device --json --processes
+  train: --overwrite --resume
+  report: --output
+  eval: --checkpoint --config --data --json --metrics --samples --split
+  generate: --chat --checkpoint --no-chat
+  export: --checkpoint --merge
+  serve-reward: --batch-tokens --device --host --label --max-request-size --memory-limit --port
+    --precision --quantization --subtract-reference --template --token --trust-remote-code
+  doctor: --json --quick
+
+others:
+  routes: GET/health POST/score
+  variables: ONETRUNK_ALLOW_UNSUPPORTED ONETRUNK_CACHE ONETRUNK_REWARD_TOKEN
+  recipes: cnndm-rouge gsm8k-grpo randomwalks randomwalks-ilql sentiment tldr-ppo tldr-reward
+    tldr-sft translate-chrf
+  metrics: bertscore bleu chrf distinct1 distinct2 distinct3 distinct4 exact_match length meteor
+    numeric_match perplexity repetition rouge1 rouge2 rougeL rougeLsum ter
