@@ -127,9 +127,10 @@ def test_a_trainer_writes_the_card_wherever_it_saves(saved_model, way):
     assert card("mine").content == card(trainer.save()).content
 
 
-def test_a_trainer_leaves_the_users_own_readme(saved_model):
+@pytest.mark.parametrize("way", ["full", "lora"])
+def test_a_trainer_leaves_the_users_own_readme(saved_model, way):
     Path("README.md").write_bytes(b"My own words, caf\xe9.")
-    Trainer(job("sft", saved_model("gpt2"), "full")).save(".")
+    Trainer(job("sft", saved_model("gpt2"), way)).save(".")
     assert Path("README.md").read_bytes() == b"My own words, caf\xe9."
 
 

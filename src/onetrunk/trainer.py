@@ -10,11 +10,12 @@ from typing import Any, ParamSpec, TypeVar
 from onetrunk import ranks
 from onetrunk.config.reading import ConfigLike
 from onetrunk.config.runs import config_to_train
+from onetrunk.durable import appearing
 from onetrunk.errors import UsageError
 from onetrunk.evaluation.result import Evaluation
 from onetrunk.model.saving import require_replaceable
 from onetrunk.ranks.agreement import require_same_call
-from onetrunk.runs.card import has_users_readme, write_card
+from onetrunk.runs.card import CARD, users_readme, write_card
 from onetrunk.runs.folder import require_unused
 from onetrunk.runs.keeper import Keeper, model_record
 from onetrunk.runs.opening import in_new_folder, join_run, loaded, open_run
@@ -129,8 +130,9 @@ class Trainer:
         if folder is None:
             return self._kept().save_model()
         ranks.by_first(lambda: require_replaceable(Path(folder)))
+        readme = ranks.by_first(lambda: users_readme(Path(folder)))
         self._training.save(Path(folder))
-        ranks.by_first(lambda: self._write_card(Path(folder)))
+        ranks.by_first(lambda: self._describe(Path(folder), readme))
         return Path(folder)
 
     @_in_every_process
@@ -145,9 +147,12 @@ class Trainer:
         if self._keeper is not None:
             self._keeper.folder.release()
 
-    def _write_card(self, folder: Path) -> None:
-        if not has_users_readme(folder):
+    def _describe(self, folder: Path, readme: bytes | None) -> None:
+        if readme is None:
             write_card(folder, self.config.resolved(self.device), model_record(self._training), [])
+        elif users_readme(folder) != readme:  # peft has put its blank form there
+            with appearing(folder / CARD) as scratch:
+                scratch.write_bytes(readme)
 
     def _kept(self) -> Keeper:
         self._keeper = self._keeper or in_new_folder(self._training, self._experiment)

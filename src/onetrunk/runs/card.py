@@ -18,9 +18,9 @@ from onetrunk.layout import SAVED_MODELS
 from onetrunk.rows.names import looks_like_hub_id
 from onetrunk.runs.snippet import SavedModel
 
-_CARD = "README.md"
+CARD = "README.md"
 _OURS = "trained with onetrunk"
-_BLANK = "[More Information Needed]"  # in the form that peft leaves
+_BLANK = b"[More Information Needed]"  # in the form that peft leaves
 
 _SETTINGS = (
     *("model.top_layers", "model.lora", "model.precision", "model.quantization", "method"),
@@ -57,21 +57,16 @@ def write_card(
         *_table("Settings", ("Key", "Value"), _settings(sections)),
     ]
     text = "\n\n".join(parts).encode(errors="backslashreplace").decode()
-    write_text(place / _CARD, f"{text}\n")
+    write_text(place / CARD, f"{text}\n")
 
 
 def has_readme(place: Path) -> bool:
-    text = _readme(place)
-    return text is not None and _BLANK not in text
+    return (place / CARD).is_file() and _BLANK not in (place / CARD).read_bytes()
 
 
-def has_users_readme(place: Path) -> bool:
-    return has_readme(place) and _OURS not in (_readme(place) or "")
-
-
-def _readme(place: Path) -> str | None:
-    file = place / _CARD
-    return file.read_text("utf-8", errors="replace") if file.is_file() else None
+def users_readme(place: Path) -> bytes | None:
+    content = (place / CARD).read_bytes() if has_readme(place) else None
+    return None if content is None or _OURS.encode() in content else content
 
 
 def _sections(config: Config) -> Sections:
