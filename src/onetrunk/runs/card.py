@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from onetrunk.config.runs import trains_q_heads
 from onetrunk.config.schema import METHODS, Config
 from onetrunk.config.writing import is_placeholder, plain
 from onetrunk.durable import write_text
@@ -18,6 +19,8 @@ from onetrunk.rows.names import looks_like_hub_id
 from onetrunk.runs.snippet import SavedModel
 
 CARD = "README.md"
+_OURS = "trained with onetrunk"
+_BLANK = b"[More Information Needed]"  # in the form that peft leaves
 
 _SETTINGS = (
     *("model.top_layers", "model.lora", "model.precision", "model.quantization", "method"),
@@ -57,6 +60,15 @@ def write_card(
     write_text(place / CARD, f"{text}\n")
 
 
+def has_readme(place: Path) -> bool:
+    return (place / CARD).is_file() and _BLANK not in (place / CARD).read_bytes()
+
+
+def users_readme(place: Path) -> bytes | None:
+    content = (place / CARD).read_bytes() if has_readme(place) else None
+    return None if content is None or _OURS.encode() in content else content
+
+
 def _sections(config: Config) -> Sections:
     sections = plain(config)
     for key in config.method.unused_keys:
@@ -94,7 +106,7 @@ def _introduction(sections: Sections, saved: SavedModel, record: Mapping[str, An
     origin = _described(model["name"], "model")
     origin = f"random weights in the shape of {origin}" if model.get("random_init") else origin
     data = _described(_set_name(sections["data"]["train"]), "data")
-    sentences = [f"It started from {origin}, and was trained with onetrunk on {data}."]
+    sentences = [f"It started from {origin}, and was {_OURS} on {data}."]
     if (step := record.get("step")) is not None:
         total = f" of {record['steps']}" if "steps" in record else ""
         rest = ", and part of the next" if record.get("and_part_of_the_next") else ""
@@ -110,7 +122,7 @@ def _caveats(sections: Sections, saved: SavedModel) -> Iterator[str]:
             "The adapter needs its base, a local folder that `adapter_config.json` names. "
             "`onetrunk export --merge` writes a model that stands alone."
         )
-    if "expectile" in sections["method"]:
+    if trains_q_heads(sections):
         yield "This samples without ILQL's Q heads. `onetrunk generate` is guided by them."
 
 
