@@ -42,6 +42,7 @@ keys:
     generation.stop_ids generation.temperature generation.top_k generation.top_p max_rows metrics
     metrics.args metrics.column metrics.function metrics.layer metrics.metric metrics.model
     metrics.n metrics.name metrics.rescale metrics.stem metrics.tokenize metrics.word_order
+  speed: compile cuda_graphs
   memory: cache_frozen checkpointing head_tokens host_limit keep_gathered limit micro_batch_tokens
     offload sampling_tokens share_prompts
   model: load_kwargs lora lora.alpha lora.rank lora.targets name precision quantization random_init

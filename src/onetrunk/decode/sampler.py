@@ -101,8 +101,7 @@ class Sampler:
         next_token = self._stepping(decoding, batch, tape)
         stride, new = _STRIDE if self._graphs else 1, slice(0, 1)
         while any(going_on := tape.read(rows, new)) and new.stop < self._config.max_new_tokens:
-            ended = going_on.count(False)
-            if ended >= (max(_WORTH_LEAVING, len(rows) / 2) if self._graphs else 1):
+            if self._should_leave(going_on, self._config.max_new_tokens - new.stop):
                 keep = _compacted(going_on)
                 decoding.keep_rows(keep)
                 rows, batch = [rows[at] for at in keep], batch.keeping(keep)
@@ -110,6 +109,12 @@ class Sampler:
             new = slice(new.stop, min(new.stop + stride, self._config.max_new_tokens))
             for _ in range(new.start, new.stop):
                 next_token()
+
+    def _should_leave(self, going_on: list[bool], tokens_left: int) -> bool:
+        ended = going_on.count(False)
+        if not self._graphs:
+            return ended > 0
+        return ended >= max(_WORTH_LEAVING, len(going_on) / 2) and tokens_left > _STRIDE
 
     def _stepping(self, decoding: Decoding, batch: _Batch, tape: Tape) -> Step:
         def step() -> None:

@@ -10,6 +10,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
+from textwrap import shorten
 from typing import Any
 
 import torch
@@ -66,9 +67,7 @@ class Compiler:
 
     def _give_up(self, reason: str) -> None:
         self.works = False
-        logger.warning(
-            f"speed.compile: the update runs uncompiled: {reason.strip().splitlines()[0]}"
-        )
+        logger.warning(f"speed.compile: the update runs uncompiled: {shorten(reason, 200)}")
 
 
 @cache

@@ -1,0 +1,64 @@
+"""A stand-in for CUDA graphs on a CPU: a traced list of operations, run again without Python."""
+
+from unittest.mock import patch
+
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from onetrunk.ops import graphs
+
+
+class _Undoing(TorchDispatchMode):
+    """Recording a real graph computes nothing, so what a trace changes in place is put back."""
+
+    def __init__(self):
+        super().__init__()
+        self.earlier = []
+
+    def __torch_dispatch__(self, function, _types, args=(), kwargs=None):
+        for value, argument in zip(args, function._schema.arguments, strict=False):
+            if argument.alias_info and argument.alias_info.is_write:
+                self.earlier.append((value, value.clone()))
+        return function(*args, **(kwargs or {}))
+
+    def __exit__(self, *error):
+        super().__exit__(*error)
+        for tensor, value in reversed(self.earlier):
+            tensor.copy_(value)
+
+
+def run_and_trace(step, _device):
+    def guarded():
+        with graphs.RefusingToWait():
+            step()
+
+    step()
+    # As under a real capture, transformers then does not look at its masks.
+    capturing = patch("transformers.utils.import_utils.is_cuda_stream_capturing", lambda: True)
+    with capturing, _Undoing():
+        return make_fx(guarded)()
+
+
+def use_traces_as_graphs(monkeypatch):
+    """Returns the list of the traces that are made."""
+    traces = []
+
+    def record(step, device):
+        traces.append(run_and_trace(step, device))
+        return traces[-1]
+
+    monkeypatch.setattr(graphs, "has_graphs", lambda _device: True)
+    monkeypatch.setattr(graphs, "run_and_record", record)
+    return traces
+
+
+class HostReads(TorchDispatchMode):
+    """Counts what would make the host wait for a GPU. `tolist` does not come by here."""
+
+    def __init__(self):
+        super().__init__()
+        self.count = 0
+
+    def __torch_dispatch__(self, function, _types, args=(), kwargs=None):
+        self.count += graphs.waits(function, args, kwargs or {})
+        return function(*args, **(kwargs or {}))

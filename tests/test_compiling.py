@@ -1,0 +1,78 @@
+"""`speed.compile` gives the plain gradient from few compilations, or steps aside."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from driving import first_gradient, perturb, step
+from onetrunk.model import compiling
+
+COMPILE = {"compile": True}
+
+
+@pytest.fixture
+def backend(monkeypatch):
+    """Sets what dynamo's graphs are handed to, since making machine code takes a minute."""
+
+    def use(compile_graph):
+        own = torch.compile
+        monkeypatch.setattr(
+            torch,
+            "compile",
+            lambda f, dynamic, options: own(f, dynamic=dynamic, backend=compile_graph),
+        )
+
+    yield use
+    compiling._compiled.cache_clear()
+    torch.compiler.reset()
+
+
+def assert_plain_gradient(make_trainer, trainer, *args):
+    plain = make_trainer(*args)
+    for each in (trainer, plain):
+        perturb(each)
+    rollouts = plain.generate()
+    found, expected = (first_gradient(each, rollouts) for each in (trainer, plain))
+    assert_close(found, expected, atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("family", "way"), [("gpt2", "full"), ("llama", "lora"), ("t5", "full")])
+def test_batches_of_every_shape_need_few_compilations(make_trainer, backend, family, way):
+    graphs, calls = [], []
+
+    def counting(graph, _inputs):
+        graphs.append(graph)
+        return lambda *args: calls.append(1) or graph(*args)
+
+    backend(counting)
+    memory = {"micro_batch_tokens": 64, "checkpointing": family == "llama"}
+    trainer = make_trainer(family, way, speed=COMPILE, memory=memory)
+    calls.clear()
+    assert_plain_gradient(make_trainer, trainer, family, way)
+    for _ in range(3):
+        step(trainer)
+    assert trainer.fast_paths["compile"]
+    assert len(graphs) <= 12 and len(calls) > 60
+
+
+def test_the_real_compiler_gives_the_plain_gradient(make_trainer, backend):
+    trainer = make_trainer(speed=COMPILE, memory={"checkpointing": True})
+    assert_plain_gradient(make_trainer, trainer)
+    assert trainer.fast_paths["compile"]
+
+
+def failing(_graph, _inputs):
+    raise OSError("there is no compiler")
+
+
+def wrong(graph, _inputs):
+    return lambda *args: [1.1 * output for output in graph(*args)]
+
+
+@pytest.mark.parametrize(("broken", "cause"), [(failing, "no compiler"), (wrong, "is not that of")])
+def test_a_broken_compiler_is_left_with_a_notice(make_trainer, backend, caplog, broken, cause):
+    backend(broken)
+    trainer = make_trainer(speed=COMPILE)
+    assert not trainer.fast_paths["compile"]
+    assert caplog.text.count("runs uncompiled") == 1 and cause in caplog.text
+    assert_plain_gradient(make_trainer, trainer)

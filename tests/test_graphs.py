@@ -1,0 +1,122 @@
+"""Sampling with a step of static shape, which is recorded once and replayed."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import tiny
+from driving import perturb, step
+from onetrunk.decode import sampler
+from onetrunk.decode.tape import Tape
+from onetrunk.model.static_decoding import StaticDecoding
+from onetrunk.ops import graphs
+from replaying import use_traces_as_graphs
+
+LONGER = {"max_new_tokens": 20}
+PLAIN = {"cuda_graphs": False}
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    return use_traces_as_graphs(monkeypatch)
+
+
+def assert_same_rollouts(found, expected):
+    assert found.completion_ids == expected.completion_ids
+    for name in ("finished", "logprobs", "unrestricted_logprobs", "entropy", "values"):
+        assert_close(getattr(found, name), getattr(expected, name), atol=1e-4, rtol=0)
+    assert_close(found.sequences.frozen, expected.sequences.frozen, atol=1e-4, rtol=1e-4)
+    if sets := expected.sequences.allowed:
+        ours, plain = (
+            sets.codec.unpack(own.packed[found.mask], tiny.VOCABULARY)
+            for own in (found.sequences.allowed, sets)
+        )
+        assert torch.equal(ours, plain)
+
+
+def both(make_trainer, *args, **sections):
+    trainers = make_trainer(*args, **sections), make_trainer(*args, speed=PLAIN, **sections)
+    for trainer in trainers:
+        perturb(trainer)
+    return trainers
+
+
+@pytest.mark.parametrize(
+    ("family", "way"),
+    [
+        *[(family, "top_layers") for family in tiny.FAMILIES if family != "gpt_neo"],
+        ("llama", "lora"),
+        ("t5", "full"),
+    ],
+)
+def test_replayed_steps_draw_what_plain_ones_do(make_trainer, traces, family, way):
+    replaying, plain = both(make_trainer, family, way, generation=LONGER)
+    assert_same_rollouts(replaying.generate(), plain.generate())
+    assert replaying.fast_paths["cuda_graphs"] and "cuda_graphs" not in plain.fast_paths
+    assert len(traces) == 2  # the check at the start, and one for the whole batch
+
+
+@pytest.mark.parametrize("family", ["gpt2", "t5"])
+def test_restrictions_and_leaving_rows_are_replayed(make_trainer, traces, monkeypatch, family):
+    monkeypatch.setattr(sampler, "_STRIDE", 2)
+    monkeypatch.setattr(sampler, "_WORTH_LEAVING", 1)
+    replaying, plain = both(
+        make_trainer,
+        family,
+        "top_layers",
+        method={"name": "nlpo", "rollouts": 12, "mask": {"top_p": 0.95}},
+        generation={**LONGER, "min_new_tokens": 4, "top_k": 35, "top_p": 0.98, "stop": ["a"]},
+    )
+    assert_same_rollouts(replaying.generate(), plain.generate())
+    assert len(traces) > 2
+    assert step(replaying)["sampler_gap"] < 1e-4
+
+
+def test_the_host_reads_tokens_once_a_stride(make_trainer, traces, monkeypatch):
+    trainer = make_trainer(generation={"max_new_tokens": 33, "min_new_tokens": 33})
+    reads, read = [], Tape.read
+    monkeypatch.setattr(Tape, "read", lambda *args: reads.append(args[2].stop) or read(*args))
+    trainer.generate()
+    assert reads == [1, 9, 17, 25, 33]
+
+
+def test_a_model_that_places_its_window_by_the_caches_size_falls_back(make_trainer, traces):
+    falling_back, plain = both(make_trainer, "gpt_neo")
+    assert not falling_back.fast_paths["cuda_graphs"]
+    assert_same_rollouts(falling_back.generate(), plain.generate())
+
+
+def test_a_replay_that_goes_wrong_is_noticed_at_the_start(
+    make_trainer, traces, monkeypatch, caplog
+):
+    append = StaticDecoding.append
+    # What Python reads while recording stays as it was.
+    monkeypatch.setattr(
+        StaticDecoding, "append", lambda self, ids: append(self, torch.tensor(ids.tolist()))
+    )
+    falling_back, plain = both(make_trainer)
+    assert not falling_back.fast_paths["cuda_graphs"] and "cuda_graphs is not exact" in caplog.text
+    assert_same_rollouts(falling_back.generate(), plain.generate())
+
+
+def test_a_step_that_cannot_be_recorded_later_falls_back(make_trainer, traces, caplog):
+    falling_back, plain = both(make_trainer)
+    falling_back.model.lm_head.register_forward_hook(lambda _m, _x, y: y + 0 * y.sum().item())
+    assert_same_rollouts(falling_back.generate(), plain.generate())
+    assert not falling_back.fast_paths["cuda_graphs"]
+    assert caplog.text.count("makes the host wait") == 1
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda x: x.sum().item(),
+        lambda x: x[x > 0],
+        lambda x: x.nonzero(),
+        lambda x: bool(x.all()),
+        lambda x: x.to("meta"),
+    ],
+)
+def test_waiting_for_the_device_is_refused_while_recording(work):
+    with pytest.raises(graphs.NotReplayableError), graphs.RefusingToWait():
+        work(torch.ones(3))
