@@ -82,25 +82,42 @@ def _as_own_tensor(value: Tensor | int) -> Tensor:
 def step_from_host(optimizer: torch.optim.Optimizer) -> None:
     """A few weights at a time, so that the device never holds the whole state."""
     weights = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+    if not weights:
+        return
     gradients = {weight: weight.grad for weight in weights}
     optimizer.zero_grad()  # an optimizer leaves the weights without a gradient alone
-    for piece in _pieces(weights):
-        for weight in piece:
+    # Half of the room, since one piece arrives while another leaves.
+    pieces = list(_pieces(weights, _room([weight.numel() for weight in weights]) // 2))
+    states = [_state(optimizer, piece) for piece in pieces]
+    sizes = [sum(tensor.nbytes for tensor in _state(optimizer, [weight])) for weight in weights]
+
+    def step(number: int) -> None:
+        for weight in pieces[number]:
             weight.grad = gradients.pop(weight)
-        offload.fetch(_state(optimizer, piece), piece[0].device)
         optimizer.step()
-        offload.park(_state(optimizer, piece))
         optimizer.zero_grad()
+        known = set(states[number])  # the rest is new, and settles at the next step
+        offload.park(tensor for tensor in _state(optimizer, pieces[number]) if tensor not in known)
+
+    link = offload.link_to(weights[0].device)
+    link.settle([tensor for state in states for tensor in state])
+    link.work_through(states, step, _room(sizes))
 
 
-def _pieces(weights: list[nn.Parameter]) -> Iterator[list[nn.Parameter]]:
-    enough = sum(weight.numel() for weight in weights) / offload.OPTIMIZER_PIECES
+def _room(sizes: list[int]) -> int:
+    """What the plan leaves on the device for a state that has these sizes for its weights."""
+    return sum(sizes) // offload.OPTIMIZER_PIECES + max(sizes)
+
+
+def _pieces(weights: list[nn.Parameter], most: int) -> Iterator[list[nn.Parameter]]:
+    """Of at most so many numbers. A larger weight goes alone."""
     piece: list[nn.Parameter] = []
     for weight in weights:
-        piece.append(weight)
-        if sum(map(Tensor.numel, piece)) >= enough or weight is weights[-1]:
+        if piece and sum(map(Tensor.numel, [*piece, weight])) > most:
             yield piece
             piece = []
+        piece.append(weight)
+    yield piece
 
 
 def _state(optimizer: torch.optim.Optimizer, weights: list[nn.Parameter]) -> list[Tensor]:
