@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-trl/.installed .venv-trl-ppo/.installed
 
-.PHONY: setup demo check test test-full bench memory quality reference
+.PHONY: setup demo check test test-full bench gpu-check memory quality reference
 
 setup: .venv/.installed
 
@@ -35,6 +35,9 @@ test-full: test
 bench: setup $(PEERS)
 	$(BIN)/python -m benchmarks --trl-python .venv-trl/bin/python \
 		--trl-ppo-python .venv-trl-ppo/bin/python $(ARGS)
+
+gpu-check: setup
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 memory: setup
 	$(BIN)/python -m benchmarks.memory $(ARGS)

@@ -1,0 +1,53 @@
+"""A key of `speed` changes how long a step takes, and nothing else."""
+
+import time
+
+import torch
+
+from benchmarks.gpu import jobs
+from benchmarks.gpu.models import Shape
+from benchmarks.gpu.records import Findings
+from onetrunk import Rollouts, Trainer
+from onetrunk.types import Prompt
+
+
+def same(key: str, precision: str, shape: Shape, findings: Findings) -> None:
+    off, on = (_greedy(key, is_on, precision, shape, findings) for is_on in (False, True))
+    gaps, parted = [], 0
+    for row, tokens in enumerate(zip(off.completion_ids, on.completion_ids, strict=True)):
+        agree = [ours == theirs for ours, theirs in zip(*tokens, strict=False)]
+        # Where rounding tips a near-tie, the two log-probs are still close. Later ones are not.
+        end = len(agree) if all(agree) else agree.index(False) + 1
+        gaps.append(on.logprobs[row, :end] - off.logprobs[row, :end])
+        parted += tokens[0] != tokens[1]
+    findings.at_most("logprob_gap", torch.cat(gaps).abs().max().item(), jobs.GAPS[precision])
+    findings.note(rows=len(gaps), parted_rows=parted)
+    findings.require(precision != "fp32" or not parted, f"{parted} rows have other greedy tokens")
+
+
+def _greedy(key: str, is_on: bool, precision: str, shape: Shape, findings: Findings) -> Rollouts:
+    """Of the weights as they start. It then trains, for the timings."""
+    name, start = "on" if is_on else "off", time.perf_counter()
+    trainer = Trainer(
+        jobs.online(
+            shape,
+            model=jobs.on_device("llama", shape) | {"precision": precision},
+            generation={"max_new_tokens": 32, "min_new_tokens": 16},
+            optimizer={"lr": 1e-4},
+            speed={key: is_on},
+        )
+    )
+    drawn = trainer.generate()
+    prompts = list(map(Prompt, drawn.rows, drawn.sequences.prompts))
+    generation = trainer.config.generation.model_copy(update={"temperature": 0})
+    greedy = jobs.trainee(trainer).sample(prompts, [0] * len(prompts), generation)
+    jobs.stepped(findings, trainer)
+    warming = time.perf_counter() - start
+    later = [jobs.stepped(findings, trainer) for _ in range(2)]
+    findings.note(**{name: jobs.seconds_of(later[-1]) | {"seconds_to_warm_up": warming}})
+    # A graph that had kept earlier weights would sample from another policy than the one trained.
+    gap = torch.tensor([metrics["sampler_gap"] for metrics in later]).max().item()
+    findings.at_most(f"sampler_gap_{name}", gap, jobs.GAPS[precision])
+    state = trainer.fast_paths.get(key)
+    findings.require(bool(state) == is_on, f"with speed.{key} {name}, fast_paths says {state}")
+    return greedy
