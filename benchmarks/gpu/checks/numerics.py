@@ -41,8 +41,8 @@ def placement(family: str, findings: Findings) -> None:
 def mixed(precision: str, family: str, findings: Findings) -> None:
     """With frozen and trained weights side by side, and then with all of them trained."""
     model = {"name": models.stored(family), "precision": precision, "top_layers": 1}
-    # In fp16, this gradient overflows at the first loss scale.
-    large = {"score_scaling": "none", "unfinished_penalty": 500}
+    # In fp16, this gradient overflows at the first loss scale, by a wide margin.
+    large = {"score_scaling": "none", "unfinished_penalty": 4000}
     trainer = Trainer(jobs.online(model=model, method=large))
     _require_fast_paths(findings, trainer)
     plain.compare_sampling(findings, trainer, family, precision)
@@ -57,7 +57,8 @@ def mixed(precision: str, family: str, findings: Findings) -> None:
 
 def _require_fast_paths(findings: Findings, trainer: Trainer) -> None:
     findings.note(fast_paths=trainer.fast_paths)
-    off = [name for name, is_on in trainer.fast_paths.items() if not is_on]
+    # Compiling is off unless it is asked for.
+    off = [name for name, is_on in trainer.fast_paths.items() if not is_on and name != "compile"]
     findings.require(not off, f"these fast paths are off: {', '.join(off)}")
 
 
