@@ -57,8 +57,7 @@ def mixed(precision: str, family: str, findings: Findings) -> None:
 
 def _require_fast_paths(findings: Findings, trainer: Trainer) -> None:
     findings.note(fast_paths=trainer.fast_paths)
-    # Compiling is off unless it is asked for.
-    off = [name for name, is_on in trainer.fast_paths.items() if not is_on and name != "compile"]
+    off = [name for name, is_on in trainer.fast_paths.items() if not is_on]
     findings.require(not off, f"these fast paths are off: {', '.join(off)}")
 
 

@@ -22,7 +22,10 @@ def same(key: str, precision: str, shape: Shape, findings: Findings) -> None:
         parted += tokens[0] != tokens[1]
     findings.at_most("logprob_gap", torch.cat(gaps).abs().max().item(), jobs.GAPS[precision])
     findings.note(rows=len(gaps), parted_rows=parted)
-    findings.require(precision != "fp32" or not parted, f"{parted} rows have other greedy tokens")
+    if precision == "fp32":  # in 16 bits, rounding tips some draws
+        findings.require(not parted, f"{parted} rows have other greedy tokens")
+        ratio = findings.figures["grad_norm_on"] / findings.figures["grad_norm_off"]
+        findings.at_most("grad_norm_error", abs(ratio - 1), 1e-3)
 
 
 def _greedy(key: str, is_on: bool, precision: str, shape: Shape, findings: Findings) -> Rollouts:
@@ -41,7 +44,7 @@ def _greedy(key: str, is_on: bool, precision: str, shape: Shape, findings: Findi
     prompts = list(map(Prompt, drawn.rows, drawn.sequences.prompts))
     generation = trainer.config.generation.model_copy(update={"temperature": 0})
     greedy = jobs.trainee(trainer).sample(prompts, [0] * len(prompts), generation)
-    jobs.stepped(findings, trainer)
+    findings.note(**{f"grad_norm_{name}": jobs.stepped(findings, trainer)["grad_norm"]})
     warming = time.perf_counter() - start
     later = [jobs.stepped(findings, trainer) for _ in range(2)]
     findings.note(**{name: jobs.seconds_of(later[-1]) | {"seconds_to_warm_up": warming}})
