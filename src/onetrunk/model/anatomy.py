@@ -40,6 +40,7 @@ class Anatomy:
     decoder: str
     blocks: str
     blocks_return_tuples: bool
+    attentions: tuple[str, ...]  # the encoder's too
     positionwise: tuple[str, ...]  # the last block's parts from its attention's output on
     after_blocks: tuple[str, ...]  # the final norm
     encoder: str | None
@@ -75,6 +76,7 @@ def examine(model: Any) -> Anatomy:
         decoder=paths[decoder],
         blocks=paths[blocks],
         blocks_return_tuples=not isinstance(calls[last_block][1], torch.Tensor),
+        attentions=tuple(path for module, path in paths.items() if _is_attention(module)),
         positionwise=tuple(paths[part] for part in positionwise),
         after_blocks=tuple(paths[module] for module in called[last_block + 1 : -1]),
         encoder=encoder,
@@ -98,6 +100,11 @@ def _after_mixing(block: nn.Module, called: list[nn.Module]) -> list[nn.Module]:
     while len(projections) == 1:  # a wrapper
         projections = parts_of(projections[0])
     return projections[-1:] + parts[1:]
+
+
+def _is_attention(module: nn.Module) -> bool:
+    """The innermost module that is called so."""
+    return [part for part in module.modules() if "Attention" in type(part).__name__] == [module]
 
 
 def _has_matrix(module: nn.Module) -> bool:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers.activations import FastGELUActivation, NewGELUActivation
 
 from onetrunk.model.output_layer import OutputLayer
@@ -14,6 +14,15 @@ def use_fast_kernels(model: Any) -> None:
         # These spell out the tanh approximation in eight operations, and keep five for backward.
         if isinstance(module, NewGELUActivation | FastGELUActivation):
             model.set_submodule(path, nn.GELU(approximate="tanh"))
+        if path.endswith("relative_attention_bias") and type(module) is nn.Embedding:
+            module.__class__ = _HeadsFirst
     head = model.get_output_embeddings()
     if type(head) is nn.Linear and not is_hollow(model):
         head.__class__ = OutputLayer
+
+
+class _HeadsFirst(nn.Embedding):
+    """T5's position bias, stored as attention reads it. Otherwise every layer transposes a copy."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input).movedim(-1, 0).contiguous().movedim(0, -1)

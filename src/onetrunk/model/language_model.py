@@ -1,6 +1,7 @@
 """A transformers model of either kind, as two halves: ids to states, and states to logits."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple, Self
 
@@ -12,6 +13,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from onetrunk.indices import on_device
 from onetrunk.model.anatomy import Anatomy
+from onetrunk.model.cpu_attention import with_less_work
 from onetrunk.model.prefixes import Prefixes, causal_prefixes, continuation, prefix_length
 from onetrunk.model.routes import only_at
 from onetrunk.model.surgery import answering, replaying
@@ -71,7 +73,8 @@ class LanguageModel(nn.Module):
         assert self.anatomy.encoder is not None
         ids, mask = pad(prompts, self.device)
         encoder = self.model.get_submodule(self.anatomy.encoder)
-        return Encoded(encoder(input_ids=ids, attention_mask=mask)[0], mask)
+        with self._attending(0):
+            return Encoded(encoder(input_ids=ids, attention_mask=mask)[0], mask)
 
     @property
     def depth(self) -> int:
@@ -89,7 +92,8 @@ class LanguageModel(nn.Module):
         def run(rows: list[Ids], cache: Cache) -> Tensor:
             ids, _ = pad(rows, self.device)
             spans = [slice(max(prefix_length(prompt), 1)) for prompt in prompts]
-            unread = self.read_only_at([[0]] * len(rows), ids.shape[1])  # not every part takes none
+            width = ids.shape[1]
+            unread = self.read_only_at([[width - 1]] * len(rows), width)  # some parts need one
             with self._above_frozen(frozen, spans), unread:
                 options = self.anatomy.caching.options(cache)
                 return self.decode(ids, torch.ones_like(ids), None, **options)
@@ -121,14 +125,27 @@ class LanguageModel(nn.Module):
             states = self.decode(ids, mask, encoded, **options)
         return states[coordinates(columns, self.device)]
 
-    def read_only_at(self, columns: list[list[int]], width: int) -> AbstractContextManager[None]:
+    @contextmanager
+    def read_only_at(self, columns: list[list[int]], width: int) -> Iterator[None]:
         """Of each row's other positions, the last block is needed only for keys and values."""
         places = [row * width + at for row, chosen in enumerate(columns) for at in chosen]
-        count = len(columns) * width
-        if not (self.shortcuts.trimmed_last_block and 0 < len(places) <= _WORTH_TRIMMING * count):
-            return nullcontext()
-        parts = list(map(self.model.get_submodule, self.anatomy.positionwise))
-        return only_at(parts, on_device(places, self.device), count)
+        count, first = len(columns) * width, 0
+        with ExitStack() as routes:
+            if self.shortcuts.trimmed_last_block and 0 < len(places) <= _WORTH_TRIMMING * count:
+                parts = list(map(self.model.get_submodule, self.anatomy.positionwise))
+                routes.enter_context(only_at(parts, on_device(places, self.device), count))
+                first = min(chosen[0] for chosen in columns if chosen)
+            if width > 1:
+                routes.enter_context(self._attending(first))
+            yield
+
+    def _attending(self, first: int) -> AbstractContextManager[None]:
+        last_block = f"{self.anatomy.blocks}.{self.depth - 1}."
+        return with_less_work(
+            (self.model.get_submodule(path), first if path.startswith(last_block) else 0)
+            for path in self.anatomy.attentions
+            if self.device.type == "cpu"
+        )
 
     def _encoded(self, prompts: list[Ids], frozen: list[FrozenStates]) -> Encoded:
         if self.prefixes is not None:

@@ -18,6 +18,7 @@ class Weights(NamedTuple):
     casts: int  # what trains in the low precision, during a pass
     largest: int  # one tensor, in fp32
     largest_trainable: int
+    largest_trainable_inside: int  # a block
     largest_block: int
     outside: int  # the blocks
     outside_trainable: int
@@ -48,6 +49,7 @@ def weigh(model: Any, quantized: Iterable[nn.Module], numerics: Numerics) -> Wei
         casts=narrow * rounded * numerics.is_mixed,
         largest=4 * max(weight.numel() for weight in model.parameters()),
         largest_trainable=max(map(size, trained), default=0),
+        largest_trainable_inside=max((size(w) for w in trained if w in inside), default=0),
         largest_block=max(blocks, default=0),
         outside=sum(size(weight) for weight in model.parameters() if weight not in inside),
         outside_trainable=sum(size(weight) for weight in trained if weight not in inside),

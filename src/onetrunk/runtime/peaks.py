@@ -18,7 +18,7 @@ MIB = 2**20
 _CPU_RUNTIME, GPU_RUNTIME, _GPU_HOST_RUNTIME = 70 * MIB, 768 * MIB, 1024 * MIB
 
 # Vocabulary-wide fp32 tensors that are alive at once, for each position.
-_HEAD_COPIES, _EXTRA_COPIES, _DRAW_COPIES, _SORT_COPIES = 3.25, 2, 7, 7
+_HEAD_COPIES, _EXTRA_COPIES, _DRAW_COPIES, _SORT_COPIES = 2.25, 2, 7, 7
 _Q_COPIES = 2
 
 _8BIT_STATE = 0.51  # two moments and their scales, as a share of the fp32 weights
@@ -252,9 +252,10 @@ class Peaks:
         kept += 2 * self._prefixes(batch) * len(self._learners)  # with their gradients
         kept += sum(self._casts(own, all_blocks=not plan.checkpointing) for own in self._learners)
         # A weight's new gradient is whole before it is added to the sum.
-        incoming = model.weights.largest_trainable
+        weights, in_place = model.weights, self._sums_in_place
+        incoming = weights.largest_trainable_inside if in_place else weights.largest_trainable
         head = self._head(batch, _EXTRA_COPIES * self._job.head_extras)
-        if self._split.positions(batch) > plan.head_tokens:
+        if self._split.positions(batch) > plan.head_tokens and not in_place:
             head += model.head_sum
         backward = rows * max(cost.backward for cost in costs) + model.weights.unpacked
         passing = max(kept + max(head, backward), self._reading(model, batch))
@@ -268,6 +269,12 @@ class Peaks:
             # In a single micro-batch, the gradients take the place of the activations.
             passing -= min(passing, gradients) / 2
         return gradients + max(passing + incoming + self._reducing(), self._stepping())
+
+    @property
+    def _sums_in_place(self) -> bool:
+        """Whether the output layer and the embedding add straight to their gradient's sum."""
+        is_rounded = self._job.model.numerics.is_mixed and not self._hardware.is_cpu
+        return self._plan.engine in ("none", "ddp") and not is_rounded
 
     def _reducing(self) -> int:
         """Gathered weights, and whole gradients on their way into shards."""
