@@ -73,13 +73,13 @@ _PAIRS = replace(
 WORKLOADS = {
     "short": replace(_SHORT, limit="auto"),
     "short-critic": replace(_SHORT, critic="separate"),
-    "long": replace(_LONG, limit="auto"),
+    "long": replace(_LONG, limit="2.3GiB"),
     "long-critic": replace(_LONG, critic="separate"),
     "long-top2": replace(_LONG, top_layers=2, peer=None),
     "ragged": replace(
         _LONG, rollouts=16, batch_size=8, articles="defacto_summaries/train.jsonl", peer="ragged"
     ),
-    "seq2seq": replace(_SEQ2SEQ, limit="auto"),
+    "seq2seq": replace(_SEQ2SEQ, limit="1.9GiB"),
     "seq2seq-nlpo": replace(_SEQ2SEQ, method="nlpo"),
     "group": replace(_GROUP, peer="group"),
     "group-compact": replace(_GROUP, peer="group-compact", compact=True),

@@ -1,10 +1,13 @@
 """A stand-in for CUDA graphs on a CPU: a traced list of operations, run again without Python."""
 
+from traceback import extract_stack
 from unittest.mock import patch
 
+import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from onetrunk import indices
 from onetrunk.ops import graphs
 
 
@@ -60,5 +63,7 @@ class HostReads(TorchDispatchMode):
         self.count = 0
 
     def __torch_dispatch__(self, function, _types, args=(), kwargs=None):
+        if function is torch.ops.aten.lift_fresh.default:  # a list becomes a tensor
+            self.count += not any(f.filename == indices.__file__ for f in extract_stack())
         self.count += graphs.waits(function, args, kwargs or {})
         return function(*args, **(kwargs or {}))

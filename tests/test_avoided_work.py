@@ -8,6 +8,7 @@ import torch
 import tiny
 from driving import VocabularyRows, count_tokens, network, step
 from onetrunk.model import decoding
+from replaying import HostReads
 
 FORCED = {"max_new_tokens": 10, "min_new_tokens": 10}
 
@@ -70,10 +71,51 @@ def test_long_prompts_are_read_in_pieces_within_the_token_budget(make_trainer):
         assert 24 < max(sizes) <= 48
 
 
+def test_padding_is_not_read_with_the_prompts(make_trainer):
+    trainer, tokens = make_trainer(generation=FORCED, memory={"micro_batch_tokens": 6}), Counter()
+    count_tokens(trainer.model.transformer.h[0].mlp, tokens, "block")
+    read = [length - 1 for length in lengths(trainer.generate().sequences)]
+    assert sum(read) <= tokens["block"] <= sum(read) + 6 < 0.6 * 6 * max(read)
+
+
+def test_the_last_block_runs_only_where_it_is_read(make_trainer):
+    trainer = make_trainer(data={"train": tiny.PROMPTS[1:4]}, method={"rollouts": 3})
+    rollouts, tokens = trainer.generate(), Counter()
+    count_tokens(trainer.model.transformer.h[2].mlp.c_fc, tokens, "last")
+    trainer.update(rollouts)
+    assert tokens == {"last": 2 * rollouts.mask.sum()}
+
+
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [
+        ("gpt2", {}),
+        ("llama", {"critic": "separate"}),
+        ("t5", {"name": "nlpo"}),
+        ("gpt_neox", {"name": "grpo", "samples_per_prompt": 2}),
+    ],
+)
+def test_no_micro_batch_makes_the_host_wait(make_trainer, family, method):
+    def waits(rollouts):
+        trainer = make_trainer(
+            family,
+            method={**method, "rollouts": rollouts, "batch_size": rollouts},
+            generation={"min_new_tokens": 2},
+            memory={"micro_batch_tokens": 1},
+        )
+        sampled = trainer.generate()
+        scores = trainer.score(sampled)
+        with HostReads() as reads:
+            trainer.update(sampled, scores)
+        return reads.count
+
+    assert waits(rollouts=4) == waits(rollouts=8) > 0
+
+
 @pytest.mark.parametrize(
     ("family", "frozen", "trained"),
     [
-        ("gpt2", "transformer.h.1.mlp", "transformer.h.2.mlp"),
+        ("gpt2", "transformer.h.1.mlp", "transformer.h.2.attn.c_attn"),
         ("t5", "encoder.block.1.layer.1", "decoder.block.2.layer.2"),
         ("t5", "decoder.block.1.layer.2", "decoder.block.2.layer.2"),
     ],

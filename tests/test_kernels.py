@@ -4,9 +4,18 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import plain
 import tiny
+from onetrunk.model import cpu_attention
+from onetrunk.model.anatomy import examine
+from onetrunk.model.checkpointing import blocks_in, checkpointed
 from onetrunk.model.kernels import use_fast_kernels
+from onetrunk.model.language_model import LanguageModel, Shortcuts
+from onetrunk.model.network import Network
 from onetrunk.model.output_layer import OutputLayer
+from onetrunk.model.summing import InPlaceSums
+from onetrunk.ops.masks import attention_mask, length_mask
+from onetrunk.types import Sequences
 
 
 @pytest.mark.parametrize("trains_head", [True, False])
@@ -22,3 +31,48 @@ def test_a_model_is_unchanged_by_them(trains_head):
         output.loss.backward()
         results.append((output.logits, {name: p.grad for name, p in model.named_parameters()}))
     assert_close(*results)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("family", ["gpt2", "gptj", "llama", "opt", "bloom", "mixtral", "t5"])
+@pytest.mark.parametrize("prompt_tokens", [5, 20])  # the first that is read is in either half
+def test_trimming_and_summing_in_place_give_the_plain_gradient(
+    family, checkpointing, prompt_tokens, monkeypatch
+):
+    monkeypatch.setattr(cpu_attention, "_WORTH_HALVING", range(4, 100))
+    own, fast = (tiny.model(family) for _ in range(2))
+    use_fast_kernels(fast)
+    model = LanguageModel(
+        fast, examine(fast), Shortcuts(chunked_head=True, trimmed_last_block=True)
+    )
+    sums, generator = (
+        InPlaceSums(Network(model, None, None, None)),
+        torch.Generator().manual_seed(0),
+    )
+
+    def ids(count):
+        return torch.randint(tiny.VOCABULARY, (count,), generator=generator).tolist()
+
+    for _ in range(2):  # the second pass finds a sum to add to
+        prompts, responses = [[*ids(prompt_tokens), tiny.PAD], ids(24)], [ids(6), ids(3)]
+        sequences = Sequences(prompts, responses, length_mask([6, 3], model.device))
+        with sums.in_use(), checkpointed(blocks_in(fast) if checkpointing else ()):
+            found = model.logits(model.response_states(sequences))
+        rows = zip(prompts, responses, strict=True)
+        expected = torch.cat([plain.forward(own, *row)[0] for row in rows])
+        assert_close(found, expected, atol=1e-4, rtol=1e-4)
+        for logits in (found, expected):
+            logits.logsumexp(-1).sum().backward()
+    for ours, theirs in zip(fast.parameters(), own.parameters(), strict=True):
+        assert_close(ours.grad.to_dense(), theirs.grad, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("lengths", [[3, 3], [3, 1]])
+def test_a_mask_answers_for_its_values(lengths):
+    mask, values = (
+        attention_mask(lengths, torch.device("cpu")),
+        torch.tensor(lengths)[:, None] > torch.arange(3),
+    )
+    for own in (mask, mask.to(dtype=torch.bool)):
+        assert (own.sum(), own.all()) == (values.sum().item(), values.all().item())
+        assert own.sum(-1).tolist() == lengths and own[:, :1].all() and own[1:].sum() == lengths[1]

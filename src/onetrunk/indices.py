@@ -12,7 +12,7 @@ from torch import Tensor
 
 
 def on_device(values: Sequence[Any], device: torch.device) -> Tensor:
-    on_host = torch.tensor(values, dtype=torch.long)
+    on_host = torch.tensor(values, dtype=torch.long, device="cpu")
     if device.type != "cuda":
         return on_host.to(device)
     return on_host.pin_memory().to(device, non_blocking=True)

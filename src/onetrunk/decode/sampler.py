@@ -16,9 +16,10 @@ from onetrunk.model.decoding import Decoding
 from onetrunk.model.passes import NextToken, Prediction
 from onetrunk.model.root import Forward
 from onetrunk.model.static_decoding import StaticDecoding
-from onetrunk.ops.batching import length_mask, prompt_batches
+from onetrunk.ops.batching import prompt_batches
 from onetrunk.ops.graphs import Replayed, Step
 from onetrunk.ops.logprobs import entropy_of, tempered
+from onetrunk.ops.masks import length_mask
 from onetrunk.ops.randomness import draw
 from onetrunk.types import AllowedSets, FrozenStates, Prompt, Rollouts, Sequences
 

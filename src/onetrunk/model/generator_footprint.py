@@ -13,14 +13,14 @@ from onetrunk.model.decoding import Decoding
 from onetrunk.model.footprint import CPU, Footprint
 from onetrunk.model.generator import GeneratorSource, generator_class
 from onetrunk.model.kernels import use_fast_kernels
-from onetrunk.model.language_model import LanguageModel, Shortcuts
+from onetrunk.model.language_model import WORTH_TRIMMING, LanguageModel, Shortcuts
 from onetrunk.model.preparing import prepared
 from onetrunk.model.q_heads import with_q_heads
-from onetrunk.model.tracing import Trace
+from onetrunk.model.tracing import Trace, Usage
 from onetrunk.model.trainable import has_adapter
 from onetrunk.model.tuning import frozen_parts
 from onetrunk.model.weighing import weigh
-from onetrunk.ops.batching import length_mask
+from onetrunk.ops.masks import length_mask
 from onetrunk.ops.precision import Numerics
 from onetrunk.types import Extent, Sequences
 
@@ -66,6 +66,7 @@ class GeneratorFootprint(Footprint):
         self._policy = LanguageModel(model, anatomy, Shortcuts())
         self._decoding = self._decoding_trace()
         self.cache = cache(self._cache)
+        self._trimmed_trace = cache(self._traced_with_trimming)
 
     def _cache(self, extent: Extent) -> int:
         """What decoding holds for one sequence."""
@@ -77,6 +78,25 @@ class GeneratorFootprint(Footprint):
         decoded = extent.response if self._policy.anatomy.encoder else extent.longest
         positions = extent.prompt * encoder + decoded * bool(blocks)
         return positions * self._policy.anatomy.width * self.numerics.dtype.itemsize
+
+    def _usage(self, extent: Extent, padded: bool, learns: bool, checkpointing: bool) -> Usage:
+        """A trace has one response token, so a trimmed last block is scaled up from there."""
+        whole = super()._usage(extent, padded, learns, checkpointing)
+        share = extent.response / extent.shortest
+        if not (learns and self._policy.anatomy.positionwise and share <= WORTH_TRIMMING):
+            return whole
+        trace = self._trimmed_trace(padded, checkpointing)
+        least = trace.at(self._lengths(extent)).kept // (1 + padded)
+        picked = extent.response * self.width * self.numerics.dtype.itemsize  # attention's output
+        return whole._replace(kept=round(least + share * (whole.kept - least)) + picked)
+
+    def _traced_with_trimming(self, padded: bool, checkpointing: bool) -> Trace:
+        shortcuts = self._policy.shortcuts
+        self._policy.shortcuts = replace(shortcuts, trimmed_last_block=True)
+        try:
+            return self._traced(padded, True, checkpointing)
+        finally:
+            self._policy.shortcuts = shortcuts
 
     def _lengths(self, extent: Extent) -> dict[int, int]:
         if self._policy.anatomy.encoder is None:

@@ -17,13 +17,14 @@ from onetrunk.model.cpu_attention import with_less_work
 from onetrunk.model.prefixes import Prefixes, causal_prefixes, continuation, prefix_length
 from onetrunk.model.routes import only_at
 from onetrunk.model.surgery import answering, replaying
-from onetrunk.ops.batching import coordinates, length_mask, pad
+from onetrunk.ops.batching import coordinates, pad
+from onetrunk.ops.masks import attention_mask
 from onetrunk.types import FrozenStates, Ids, Logits, Sequences
 
 # The decoder's last hidden states. Where the head cannot run apart, its logits are appended.
 States = Annotated[Tensor, "... D"]
 
-_WORTH_TRIMMING = 3 / 4  # the largest share of the positions for which picking them out pays
+WORTH_TRIMMING = 3 / 4  # the largest share of the positions for which picking them out pays
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,8 @@ class Encoded(NamedTuple):
 
     @classmethod
     def of(cls, rows: list[Tensor]) -> Self:
-        mask = length_mask([len(row) for row in rows], rows[0].device)
-        return cls(pad_sequence(rows, batch_first=True), mask.long())
+        mask = attention_mask([len(row) for row in rows], rows[0].device)
+        return cls(pad_sequence(rows, batch_first=True), mask)
 
 
 class LanguageModel(nn.Module):
@@ -96,7 +97,7 @@ class LanguageModel(nn.Module):
             unread = self.read_only_at([[width - 1]] * len(rows), width)  # some parts need one
             with self._above_frozen(frozen, spans), unread:
                 options = self.anatomy.caching.options(cache)
-                return self.decode(ids, torch.ones_like(ids), None, **options)
+                return self.decode(ids, _full_mask(ids), None, **options)
 
         return causal_prefixes(prompts, self.depth, run)
 
@@ -110,8 +111,7 @@ class LanguageModel(nn.Module):
         contexts = [self.context(p)[start:] for p, start in zip(prompts, starts, strict=True)]
         inputs = [c + r[:-1] for c, r in zip(contexts, sequences.responses, strict=True)]
         ids, _ = pad(inputs, self.device)
-        # Padding on the right is never attended to, so the mask is full, which suits SDPA.
-        mask, options = torch.ones_like(ids), {"use_cache": False}
+        mask, options = _full_mask(ids), {"use_cache": False}
         if prefixes:
             lengths = list(map(len, inputs))
             cache, mask, positions = continuation(prefixes, prompts, lengths, self.depth)
@@ -131,7 +131,7 @@ class LanguageModel(nn.Module):
         places = [row * width + at for row, chosen in enumerate(columns) for at in chosen]
         count, first = len(columns) * width, 0
         with ExitStack() as routes:
-            if self.shortcuts.trimmed_last_block and 0 < len(places) <= _WORTH_TRIMMING * count:
+            if self.shortcuts.trimmed_last_block and 0 < len(places) <= WORTH_TRIMMING * count:
                 parts = list(map(self.model.get_submodule, self.anatomy.positionwise))
                 routes.enter_context(only_at(parts, on_device(places, self.device), count))
                 first = min(chosen[0] for chosen in columns if chosen)
@@ -149,7 +149,7 @@ class LanguageModel(nn.Module):
 
     def _encoded(self, prompts: list[Ids], frozen: list[FrozenStates]) -> Encoded:
         if self.prefixes is not None:
-            mask = length_mask(list(map(len, prompts)), self.device).long()
+            mask = attention_mask(list(map(len, prompts)), self.device)
             states = self.prefixes.states["encoder"][:, : mask.shape[1]]
             states = states if self.learns_from_prompts else states.detach()
             return Encoded(states.index_select(0, self.prefixes.rows_of(prompts)), mask)
@@ -203,6 +203,11 @@ class LanguageModel(nn.Module):
         output = self.anatomy.decoder_output(last_hidden_state=hidden)
         with answering(self.model, self.anatomy.decoder, lambda: output):
             return self.model(**inputs, use_cache=False).logits.squeeze(0)
+
+
+def _full_mask(ids: Tensor) -> Tensor:
+    """Padding on the right is never attended to, and a full mask suits flash attention."""
+    return attention_mask([ids.shape[1]] * len(ids), ids.device)
 
 
 def _encoder_inputs(states: Any, mask: Tensor | None) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer
 
 from onetrunk.indices import on_device
-from onetrunk.ops.batching import length_mask
+from onetrunk.ops.masks import length_mask
 from onetrunk.types import FrozenStates, Ids
 
 

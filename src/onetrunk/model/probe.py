@@ -14,8 +14,9 @@ from onetrunk.model.language_model import LanguageModel, Shortcuts
 from onetrunk.model.ordinary_ids import first_ordinary_id
 from onetrunk.model.prefixes import continuing
 from onetrunk.model.static_decoding import StaticDecoding
-from onetrunk.ops.batching import length_mask, pad
+from onetrunk.ops.batching import pad
 from onetrunk.ops.graphs import Replayed
+from onetrunk.ops.masks import length_mask
 from onetrunk.types import FrozenStates, Ids, Sequences
 
 logger = logging.getLogger(__name__)

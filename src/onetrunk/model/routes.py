@@ -42,7 +42,7 @@ def only_at(parts: Iterable[nn.Module], places: Tensor, count: int) -> AbstractC
         shape = next(filter(has_positions, (*args, *kwargs.values()))).shape[:-1]
         output = forward(*map(chosen, args), **{k: chosen(v) for k, v in kwargs.items()})
         states, *others = (output,) if isinstance(output, Tensor) else output
-        whole = states.new_zeros(count, states.shape[-1]).index_copy_(0, places, states[0])
+        whole = states.new_zeros(count, states.shape[-1]).index_put_((places,), states[0])
         return (whole.unflatten(0, shape), *others) if others else whole.unflatten(0, shape)
 
     return rerouted(dict.fromkeys(parts, route))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from onetrunk.indices import on_device
+from onetrunk.ops.masks import attention_mask
 from onetrunk.types import Ids
 
 # One more pass costs about as much as this share of a full one.
@@ -60,16 +61,12 @@ def pad(
     """Ids and their attention mask."""
     width = max(map(len, rows))
     lengths = [len(row) for row in rows]
-    mask = length_mask(lengths, device).long()
+    mask = attention_mask(lengths, device)
     if side == "left":
         padded, mask = [[filler] * (width - len(row)) + row for row in rows], mask.flip(-1)
     else:
         padded = [row + [filler] * (width - len(row)) for row in rows]
     return on_device(padded, device), mask
-
-
-def length_mask(lengths: Sequence[int], device: torch.device) -> Tensor:
-    return torch.arange(max(lengths), device=device) < on_device(lengths, device)[:, None]
 
 
 def coordinates(

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from torch import Tensor
 
+from onetrunk.indices import on_device
 from onetrunk.ops.rounds import Piece, batches_of, groups_of, rounds_of, size_of
 from onetrunk.ranks.place import world
 
@@ -90,5 +91,6 @@ def stacked(parts: Sequence[tuple[list[int], Tensor]]) -> Tensor:
     sizes = [max(sizes) for sizes in zip(*(part.shape[1:] for _, part in parts), strict=True)]
     whole = parts[0][1].new_zeros(sum(len(rows) for rows, _ in parts), *sizes)
     for rows, part in parts:
-        whole[(slice(None), *(slice(size) for size in part.shape[1:]))][rows] = part
+        corner = whole[(slice(None), *(slice(size) for size in part.shape[1:]))]
+        corner[on_device(rows, whole.device)] = part
     return whole

@@ -1,20 +1,20 @@
 """Forward, backward and optimizer steps in one process. The other engines change the hooks."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from onetrunk import ranks
 from onetrunk.model.checkpointing import blocks_in, checkpointed
 from onetrunk.model.compiling import Compiler
-from onetrunk.model.output_layer import OutputLayer
 from onetrunk.model.root import Pass, Result, Root
+from onetrunk.model.summing import InPlaceSums
 from onetrunk.model.weights import Held
 from onetrunk.runtime.budget import Budget
 from onetrunk.runtime.config import OptimizerConfig
@@ -38,8 +38,7 @@ class Engine:
         self._budget = budget
         is_fp16 = budget.forecast.job.model.numerics.precision == "fp16"
         self._scale = LossScale() if is_fp16 else None
-        self._tables = _token_tables(network)
-        self._output_layers = [m for m in network.modules() if isinstance(m, OutputLayer)]
+        self._sums = InPlaceSums(network)
         self._blocks = blocks_in(network)
         self._parameters = [p for p in network.parameters() if p.requires_grad]
         self._is_last_pass = True
@@ -133,34 +132,17 @@ class Engine:
         for group in self._optimizer.param_groups:
             group["lr"] = lr * group.get("lr_scale", 1.0)
 
-    @contextmanager
-    def _summing_in_place(self) -> Iterator[None]:
-        """No pass then builds a gradient of the vocabulary's size: a lookup's is added row by row,
-        and an output layer's by the product that makes it."""
-
-        def switch(on: bool) -> None:
-            for table in self._tables:
-                table.sparse = on
-            for layer in self._output_layers:
-                layer.sums_in_place = on
-
-        switch(True)
-        try:
-            yield
-        finally:
-            switch(False)
-
     # The hooks.
 
     def _learning_pass(self, work: Pass[Result]) -> Result:
-        with self._summing_in_place():
+        with self._sums.in_use():
             return self._network(work)
 
     def _backward(self, loss: Tensor) -> None:
         loss.backward()
 
     def _gradients(self) -> list[Tensor]:
-        for table in self._tables:
+        for table in self._sums.tables:
             if table.weight.grad is not None and table.weight.grad.is_sparse:
                 table.weight.grad = table.weight.grad.to_dense()
         return [p.grad for p in self._parameters if p.grad is not None]
@@ -192,14 +174,3 @@ def _compiler(network: Root, budget: Budget) -> Compiler | None:
     if not job.speed.compile:
         return None
     return Compiler(network, job.model.numerics.tolerance, budget.plan.is_sharded)
-
-
-def _token_tables(network: Root) -> list[nn.Embedding]:
-    vocabulary = getattr(network.model.get_input_embeddings(), "num_embeddings", None)
-    return [
-        module
-        for module in network.modules()
-        if isinstance(module, nn.Embedding)
-        and module.num_embeddings == vocabulary
-        and module.weight.requires_grad
-    ]

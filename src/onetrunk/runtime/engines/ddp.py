@@ -50,11 +50,11 @@ class DDP(Engine):
         self._optimizer.zero_grad(set_to_none=False)
 
     def _learning_pass(self, work: Pass[Result]) -> Result:
-        for table in self._tables:  # a sparse gradient is then added to a dense one, as DDP needs
+        for table in self._sums.tables:  # a sparse gradient then meets a dense one, as DDP needs
             if table.weight.grad is None:
                 table.weight.grad = torch.zeros_like(table.weight)
         wrapped = self._wrapped
-        with nullcontext() if self._is_last_pass else wrapped.no_sync(), self._summing_in_place():
+        with nullcontext() if self._is_last_pass else wrapped.no_sync(), self._sums.in_use():
             return wrapped(work)
 
     def _update_weights(self, gradient_factor: float) -> None:
