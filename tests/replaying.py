@@ -61,9 +61,15 @@ class HostReads(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.count = 0
+        self._on_host = []
 
     def __torch_dispatch__(self, function, _types, args=(), kwargs=None):
         if function is torch.ops.aten.lift_fresh.default:  # a list becomes a tensor
             self.count += not any(f.filename == indices.__file__ for f in extract_stack())
-        self.count += graphs.waits(function, args, kwargs or {})
-        return function(*args, **(kwargs or {}))
+        # A mask's own answer is a single number that never was on the device.
+        is_known = any(arg is answer for arg in args[:1] for answer in self._on_host)
+        self.count += not is_known and graphs.waits(function, args, kwargs or {})
+        result = function(*args, **(kwargs or {}))
+        if is_known or (function is torch.ops.aten.full.default and not args[0]):
+            self._on_host.append(result)
+        return result

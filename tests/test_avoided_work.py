@@ -1,5 +1,7 @@
 """Nothing is computed or stored twice. These tests count; they do not time."""
 
+import gc
+import weakref
 from collections import Counter
 
 import pytest
@@ -69,6 +71,19 @@ def test_long_prompts_are_read_in_pieces_within_the_token_budget(make_trainer):
         )
         trainer.generate()
         assert 24 < max(sizes) <= 48
+
+
+def test_a_steps_states_are_freed_without_the_cycle_collector(make_trainer):
+    trainer = make_trainer("gpt2", "top_layers")
+    gc.disable()
+    try:
+        rollouts = trainer.generate()
+        states = weakref.ref(rollouts.sequences.frozen[0].blocks)
+        trainer.update(rollouts)
+        del rollouts
+        assert states() is None
+    finally:
+        gc.enable()
 
 
 def test_padding_is_not_read_with_the_prompts(make_trainer):

@@ -76,3 +76,18 @@ def test_a_broken_compiler_is_left_with_a_notice(make_trainer, backend, caplog, 
     assert not trainer.fast_paths["compile"]
     assert caplog.text.count("runs uncompiled") == 1 and cause in caplog.text
     assert_plain_gradient(make_trainer, trainer)
+
+
+def test_a_compiler_that_fails_in_mid_pass_spares_the_recomputation(make_trainer, backend):
+    is_broken = []
+    backend(lambda graph, inputs: failing(graph, inputs) if is_broken else graph)
+    trainer = make_trainer(speed=COMPILE, memory={"checkpointing": True, "micro_batch_tokens": 1})
+
+    def break_it(*_):
+        if torch.is_grad_enabled() and not is_broken:
+            is_broken.append(True)
+            trainer.model.transformer.h[2].mlp.act = torch.nn.Sequential(torch.nn.GELU("tanh"))
+
+    trainer.model.transformer.h[2].register_forward_pre_hook(break_it)
+    assert_plain_gradient(make_trainer, trainer)
+    assert is_broken and not trainer.fast_paths["compile"]

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import tiny
-from driving import perturb, step
+from driving import budget, perturb, step
 from onetrunk.decode import sampler
 from onetrunk.decode.tape import Tape
 from onetrunk.model.static_decoding import StaticDecoding
@@ -80,8 +80,10 @@ def test_the_host_reads_tokens_once_a_stride(make_trainer, traces, monkeypatch):
     assert reads == [1, 9, 17, 25, 33]
 
 
-def test_a_model_that_places_its_window_by_the_caches_size_falls_back(make_trainer, traces):
-    falling_back, plain = both(make_trainer, "gpt_neo")
+@pytest.mark.parametrize("family", ["gpt_neo", "mixtral"])
+def test_a_model_that_is_unsafe_to_record_falls_back(make_trainer, traces, family):
+    falling_back, plain = both(make_trainer, family)
+    assert not traces
     assert not falling_back.fast_paths["cuda_graphs"]
     assert_same_rollouts(falling_back.generate(), plain.generate())
 
@@ -105,6 +107,20 @@ def test_a_step_that_cannot_be_recorded_later_falls_back(make_trainer, traces, c
     assert_same_rollouts(falling_back.generate(), plain.generate())
     assert not falling_back.fast_paths["cuda_graphs"]
     assert caplog.text.count("makes the host wait") == 1
+
+
+def test_a_graph_without_room_is_given_up_before_the_batch_shrinks(
+    make_trainer, traces, monkeypatch
+):
+    falling_back, plain = both(make_trainer)
+    plan = budget(falling_back).plan
+
+    def run_out(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(graphs, "run_and_record", run_out)
+    assert_same_rollouts(falling_back.generate(), plain.generate())
+    assert not falling_back.fast_paths["cuda_graphs"] and budget(falling_back).plan == plan
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ def test_trimming_and_summing_in_place_give_the_plain_gradient(
         for logits in (found, expected):
             logits.logsumexp(-1).sum().backward()
     for ours, theirs in zip(fast.parameters(), own.parameters(), strict=True):
-        assert_close(ours.grad.to_dense(), theirs.grad, atol=1e-4, rtol=1e-3)
+        assert_close(ours.grad, theirs.grad, atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize("lengths", [[3, 3], [3, 1]])

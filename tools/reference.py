@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from onetrunk.config.schema import METHODS, Config
+from onetrunk.config.writing import SECTIONS
 from onetrunk.section import Section
 from tools import fields
 
@@ -18,10 +19,6 @@ _OPENING = """\
 Every key, by section. [Config](config.md) says how files and flags are read. A key with no default
 is off, unless its meaning says otherwise. In a flag, an entry of a list has a number, as in
 `--rewards.0.weight 2`. Where a list takes several kinds of entry, each kind has a table."""
-_SECTIONS = (
-    *("model", "data", "method", "generation", "rewards", "evaluation", "optimizer", "memory"),
-    *("speed", "distributed", "run", "trackers", "callbacks"),
-)
 _COLUMNS = ("Key", "Takes", "Default", "Meaning")
 _REPEATS = ("eval", "generation")  # they have the keys of `data.train` and of `generation`
 
@@ -30,7 +27,7 @@ Row = tuple[str, str, str, str]
 
 def page() -> str:
     parts = [_OPENING]
-    for name in sorted(Config.model_fields, key=_SECTIONS.index):
+    for name in sorted(Config.model_fields, key=SECTIONS.index):
         kinds = fields.sections_in(Config.model_fields[name].annotation)
         parts += [f"## `{name}`", fields.meaning(Config, name)]
         parts += _methods() if name == "method" else [_table(_COLUMNS, _rows(k)) for k in kinds]

@@ -1,7 +1,13 @@
 """Mistakes and mishaps that the user can put right."""
 
-from collections.abc import Iterable
+import logging
+from collections.abc import Callable, Iterable
 from difflib import get_close_matches
+from typing import TypeVar
+
+logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
 
 _ECHO = "_onetrunk_is_echo"
 
@@ -20,6 +26,17 @@ def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return True
     return isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
+
+
+def attempted(work: Callable[[], Result], what: str) -> Result | None:
+    """None if it fails, as a model's own code may in any way. Running out of memory is raised."""
+    try:
+        return work()
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        logger.debug(f"{what} failed", exc_info=True)
+        return None
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

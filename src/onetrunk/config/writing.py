@@ -22,7 +22,7 @@ from onetrunk.section import Section
 ROW_FILES = {"train": "data/train.jsonl", "eval": "data/eval.jsonl"}
 
 _PLACEHOLDER = "python_object"
-_ORDER = (
+SECTIONS = (
     *("model", "data", "method", "generation", "rewards", "evaluation", "optimizer"),
     *("memory", "speed", "distributed", "run", "trackers", "callbacks"),
 )
@@ -39,12 +39,16 @@ class QuotingDumper(yaml.SafeDumper):
 QuotingDumper.add_representer(str, QuotingDumper.represent_str)
 
 
-def write_config(config: Config, folder: Path) -> None:
-    """Writes `config.yaml`. Rows given in Python go beside it."""
-    written = {key: plain(getattr(config, key), _yaml_key) for key in _ORDER}
+def drop_unused_keys(config: Config, written: dict[str, Any]) -> None:
     for key in config.method.unused_keys:
         *sections, name = key.split(".")
         reduce(getitem, sections, written).pop(name, None)
+
+
+def write_config(config: Config, folder: Path) -> None:
+    """Writes `config.yaml`. Rows given in Python go beside it."""
+    written = {key: plain(getattr(config, key), _yaml_key) for key in SECTIONS}
+    drop_unused_keys(config, written)
     written["model"]["load_kwargs"].pop("token", None)  # run folders get shared
     for split, file in ROW_FILES.items():
         if isinstance(rows := written["data"][split], list):

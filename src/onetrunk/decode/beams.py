@@ -7,12 +7,10 @@ import torch
 from torch import Tensor
 
 from onetrunk.decode.config import GenerationConfig
-from onetrunk.decode.restrictions import Restrictions
+from onetrunk.decode.means import Means
 from onetrunk.decode.text import ResponseReader
 from onetrunk.indices import on_device
 from onetrunk.model.decoding import Decoding
-from onetrunk.model.passes import NextToken
-from onetrunk.model.root import Forward
 from onetrunk.ops.batching import token_batches
 from onetrunk.types import Ids
 
@@ -52,40 +50,29 @@ class _Search:
 
 
 class BeamSearch:
-    def __init__(
-        self,
-        forward: Forward,
-        config: GenerationConfig,
-        reader: ResponseReader,
-        restrictions: Restrictions,
-        batch_tokens: int,
-        pass_tokens: int,
-    ) -> None:
-        self._forward = forward
-        self._config = config
-        self._reader = reader
-        self._restrictions = restrictions
-        self._batch_tokens = batch_tokens
-        self._pass_tokens = pass_tokens
+    def __init__(self, means: Means) -> None:
+        self._means = means
+        self._config = means.config
 
     @torch.no_grad()
     def __call__(self, prompts: Sequence[Ids]) -> list[Ids]:
         width, new_tokens = self._config.beams, self._config.max_new_tokens
-        searches = [_Search(self._config, self._reader) for _ in prompts]
+        searches = [_Search(self._config, self._means.reader) for _ in prompts]
         sizes = [width * (len(prompt) + new_tokens) for prompt in prompts]
-        for batch in token_batches(sizes, self._batch_tokens, tight=False):
+        for batch in token_batches(sizes, self._means.batch_tokens, tight=False):
             rows = [prompts[index] for index in batch for _ in range(width)]
-            decoding = Decoding(rows, new_tokens, self._pass_tokens, record=False)
+            decoding = Decoding(rows, new_tokens, self._means.pass_tokens, record=False)
             active = [searches[index] for index in batch]
             while active:
                 active = self._step(decoding, active)
         return [search.finished[0][1] for search in searches]
 
     def _step(self, decoding: Decoding, active: list[_Search]) -> list[_Search]:
-        step = NextToken(decoding, self._restrictions.mask is not None, self._config.guidance)
-        prediction = self._forward(step)
+        prediction = self._means.predict(decoding)
         logprobs = prediction.logits.float().log_softmax(-1)
-        logprobs = self._restrictions(logprobs, prediction.mask_logits, len(active[0].beams[0]))
+        logprobs = self._means.restrictions(
+            logprobs, prediction.mask_logits, len(active[0].beams[0])
+        )
         keep, going_on = [], []
         for at, candidates in enumerate(self._candidates(logprobs, active)):
             if parents := active[at].extend(candidates):
@@ -100,7 +87,7 @@ class BeamSearch:
     def _candidates(
         self, logprobs: Tensor, active: list[_Search]
     ) -> list[list[tuple[float, int, int]]]:
-        stop_ids, vocabulary = self._reader.stop_ids, logprobs.shape[1]
+        stop_ids, vocabulary = self._means.reader.stop_ids, logprobs.shape[1]
         so_far = logprobs.new_tensor([value for search in active for value in search.logprobs])
         totals = (logprobs + so_far[:, None]).view(len(active), -1)
         # Enough to fill the beams even if every one of them can stop in every way.

@@ -29,10 +29,9 @@ class Restrictions:
     ) -> None:
         """With `static`, no shape depends on a value, and the host reads none."""
         self.mask = mask
-        self.is_static = static
         self._vocabulary = vocabulary
         self._stop_ids = tuple(stop_ids)
-        self._first_guess = vocabulary if static else _FIRST_NUCLEUS_GUESS
+        self._static = static
         self._banned_until = config.min_new_tokens if stop_ids else 0
         self._never_masked = tuple({*stop_ids, *(i for i in special_ids if i < vocabulary)})
         self._top_k = config.top_k if config.top_k and config.top_k < vocabulary else None
@@ -62,7 +61,7 @@ class Restrictions:
             logits = logits.masked_fill(is_masked, -inf)
         if self._top_k:
             logits = _top_k(logits, self._top_k)
-        return _top_p(logits, self._top_p, self._first_guess) if self._top_p else logits
+        return self._nucleus(logits, self._top_p, self._top_k) if self._top_p else logits
 
     def _without_early_stops(self, logits: Logits, position: Tensor | int) -> Logits:
         if not self._banned_until:
@@ -75,23 +74,24 @@ class Restrictions:
         if mask.top_k is not None:
             return _top_k(logits, mask.top_k)
         assert mask.top_p is not None
-        return _top_p(logits, mask.top_p, self._first_guess, mask.min_tokens)
+        return self._nucleus(logits, mask.top_p, at_least=mask.min_tokens)
+
+    def _nucleus(
+        self, logits: Logits, p: float, among: int | None = None, at_least: int = 1
+    ) -> Logits:
+        """Keeps the shortest run of the likeliest tokens whose mass reaches `p`."""
+        probabilities, most = logits.softmax(-1), among or logits.shape[1]
+        count = most if self._static else min(max(_FIRST_NUCLEUS_GUESS, at_least), most)
+        best, ids = probabilities.topk(count)
+        while count < most and (best.sum(-1) < p).any():
+            count = min(8 * count, most)
+            best, ids = probabilities.topk(count)
+        is_beyond = best.cumsum(-1) - best >= p
+        is_beyond[:, :at_least].zero_()
+        kept = logits.gather(1, ids).masked_fill_(is_beyond, -inf)
+        return torch.full_like(logits, -inf).scatter_(1, ids, kept)
 
 
 def _top_k(logits: Logits, k: int) -> Logits:
     best, ids = logits.topk(k, sorted=False)
     return torch.full_like(logits, -inf).scatter_(1, ids, best)
-
-
-def _top_p(logits: Logits, p: float, first_guess: int, at_least: int = 1) -> Logits:
-    """Keeps the shortest run of the likeliest tokens whose mass reaches `p`."""
-    probabilities, vocabulary = logits.softmax(-1), logits.shape[1]
-    count = min(max(first_guess, at_least), vocabulary)
-    best, ids = probabilities.topk(count)
-    while count < vocabulary and (best.sum(-1) < p).any():
-        count = min(8 * count, vocabulary)
-        best, ids = probabilities.topk(count)
-    is_beyond = best.cumsum(-1) - best >= p
-    is_beyond[:, :at_least].zero_()
-    kept = logits.gather(1, ids).masked_fill_(is_beyond, -inf)
-    return torch.full_like(logits, -inf).scatter_(1, ids, kept)

@@ -7,14 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from onetrunk.decode.config import GenerationConfig
-from onetrunk.decode.restrictions import Restrictions
+from onetrunk import ranks
+from onetrunk.decode.means import Means
 from onetrunk.decode.tape import Tape
-from onetrunk.decode.text import ResponseReader
 from onetrunk.indices import on_device, picked
 from onetrunk.model.decoding import Decoding
-from onetrunk.model.passes import NextToken, Prediction
-from onetrunk.model.root import Forward
+from onetrunk.model.passes import Prediction
 from onetrunk.model.static_decoding import StaticDecoding
 from onetrunk.ops.batching import prompt_batches
 from onetrunk.ops.graphs import Replayed, Step
@@ -41,36 +39,25 @@ class _Batch(NamedTuple):
 
 
 class Sampler:
-    def __init__(
-        self,
-        forward: Forward,
-        config: GenerationConfig,
-        reader: ResponseReader,
-        restrictions: Restrictions,
-        batch_tokens: int,
-        pass_tokens: int,
-        device: torch.device,
-    ) -> None:
-        self._forward = forward
-        self._config = config
-        self._reader = reader
-        self._restrictions = restrictions
-        self._codec = restrictions.codec
-        self._batch_tokens = batch_tokens
-        self._pass_tokens = pass_tokens
+    def __init__(self, means: Means, device: torch.device, graphs: bool) -> None:
+        self._means = means
+        self._config = means.config
+        self._codec = means.restrictions.codec
+        self._graphs = graphs
         self._device = device
-        self._graphs = restrictions.is_static
 
     @torch.no_grad()
     def __call__(self, prompts: Sequence[Prompt], keys: list[int], keep_frozen: bool) -> Rollouts:
         """A response to each prompt, decided by its key however the prompts are batched."""
         new_tokens = self._config.max_new_tokens
         ids = [prompt.ids for prompt in prompts]
-        tape = Tape(len(prompts), new_tokens, self._reader.has_ended)
+        tape = Tape(len(prompts), new_tokens, self._means.reader.has_ended)
         kind = StaticDecoding if self._graphs else Decoding
         frozen: dict[int, FrozenStates] = {}
-        for rows in prompt_batches(ids, new_tokens, self._batch_tokens):
-            decoding = kind([ids[row] for row in rows], new_tokens, self._pass_tokens, keep_frozen)
+        for rows in prompt_batches(ids, new_tokens, self._means.batch_tokens):
+            decoding = kind(
+                [ids[row] for row in rows], new_tokens, self._means.pass_tokens, keep_frozen
+            )
             self._sample_batch(decoding, rows, keys, tape)
             for at, row in enumerate(rows):
                 frozen[row] = decoding.frozen_states(at, len(tape.responses[row]))
@@ -82,7 +69,7 @@ class Sampler:
         return Rollouts(
             rows=[prompt.row for prompt in prompts],
             completions=[
-                self._reader.completion(response, prompt.row["prompt"])
+                self._means.reader.completion(response, prompt.row["prompt"])
                 for prompt, response in zip(prompts, tape.responses, strict=True)
             ],
             sequences=Sequences(ids, tape.responses, mask, allowed, in_order),
@@ -108,6 +95,7 @@ class Sampler:
                 rows, batch = [rows[at] for at in keep], batch.keeping(keep)
                 next_token = self._stepping(decoding, batch, tape)
             new = slice(new.stop, min(new.stop + stride, self._config.max_new_tokens))
+            ranks.world.pulse.count_pass()  # a replay does not go through the engine
             for _ in range(new.start, new.stop):
                 next_token()
 
@@ -125,8 +113,7 @@ class Sampler:
         return Replayed(step, self._device) if self._graphs else step
 
     def _draw(self, decoding: Decoding, batch: _Batch, tape: Tape) -> None:
-        work = NextToken(decoding, self._restrictions.mask is not None, self._config.guidance)
-        facts = self._choose(self._forward(work), batch.keys, batch.position)
+        facts = self._choose(self._means.predict(decoding), batch.keys, batch.position)
         tape.write(batch.rows, batch.position, facts)
         batch.tokens.copy_(facts["tokens"])
         batch.position.add_(1)
@@ -137,7 +124,7 @@ class Sampler:
         logits = tempered(prediction.logits, temperature or 1.0)
         logprobs = unrestricted = logits.log_softmax(-1)
         if self._codec is not None:
-            logprobs = self._restrictions(logprobs, prediction.mask_logits, position)
+            logprobs = self._means.restrictions(logprobs, prediction.mask_logits, position)
             facts["allowed"] = self._codec.pack(logprobs > -inf)
             logprobs = logprobs.log_softmax(-1)
         probabilities = logprobs.exp()

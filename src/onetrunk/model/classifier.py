@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import AutoModel, Cache
 
 from onetrunk import hub, ranks
-from onetrunk.errors import is_out_of_memory
+from onetrunk.errors import attempted
 from onetrunk.indices import picked
 from onetrunk.model.anatomy import Caching, stack_of
 from onetrunk.model.ordinary_ids import first_ordinary_id
@@ -96,14 +96,12 @@ class Classifier(Root):
         ids = probe_ids(self.model, 9)
         texts = [Text(ids[:6], ids[6:], []), Text(ids[:6], ids[:1], []), Text(ids[7:], ids[:5], [])]
         alone = torch.cat([self._padded_logits([text.ids]) for text in texts])
-        try:
+
+        def agrees() -> bool:
             with continuing([self], [self.read_prompts([ids[:6], ids[7:]], [])]):
                 return self._agree(alone, self.continued_logits(texts))
-        except Exception as error:  # a model that cannot take a cache may fail in any way
-            if is_out_of_memory(error):
-                raise
-            logger.debug("Sharing prompts failed", exc_info=True)
-            return False
+
+        return bool(attempted(agrees, "Sharing prompts"))
 
     @property
     def _depth(self) -> int:

@@ -42,15 +42,21 @@ class Compiler:
             self._check(network.model, tolerance)
 
     def in_use(self) -> AbstractContextManager[None]:
-        return rerouted({part: partial(self._run, part) for part in self._parts if self.works})
+        """For one pass."""
+        ran: dict[nn.Module, Function] = {}
 
-    def _run(self, part: nn.Module, plain: Function, *args: Any, **kwargs: Any) -> Any:
-        if self.works:
+        def route(part: nn.Module, plain: Function, *args: Any, **kwargs: Any) -> Any:
+            if part in ran:  # a recomputation has to save the same tensors
+                return ran[part](*args, **kwargs)
+            ran[part] = partial(_run_compiled, part) if self.works else plain
             try:
-                return _compiled(type(part).forward)(part, *args, **kwargs)
+                return ran[part](*args, **kwargs)
             except TorchDynamoException as error:
                 self._give_up(str(error))
-        return plain(*args, **kwargs)
+                ran[part] = plain
+                return plain(*args, **kwargs)
+
+        return rerouted({part: partial(route, part) for part in self._parts if self.works})
 
     def _check(self, model: Any, tolerance: float) -> None:
         expected = _probe(model, nullcontext())
@@ -68,6 +74,12 @@ class Compiler:
     def _give_up(self, reason: str) -> None:
         self.works = False
         logger.warning(f"speed.compile: the update runs uncompiled: {shorten(reason, 200)}")
+
+
+def _run_compiled(part: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    # Inside DDP's forward pass it would be compiled in another way than in a recomputation.
+    with torch._dynamo.config.patch(optimize_ddp=False):
+        return _compiled(type(part).forward)(part, *args, **kwargs)
 
 
 @cache

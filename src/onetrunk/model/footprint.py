@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from onetrunk import hub
-from onetrunk.errors import is_out_of_memory
+from onetrunk.errors import attempted
 from onetrunk.model.checkpointing import blocks_in, checkpointed
 from onetrunk.model.classifier import probe_ids
 from onetrunk.model.config import ModelConfig
@@ -97,15 +97,13 @@ class Footprint(ABC):
 
     def _watch(self, work: Callable[[], Any]) -> Trace | None:
         """None if the model fails. If that is more than its want of weights, loading says why."""
-        try:
+
+        def traced() -> Trace:
             with self._as_on_its_device(), self._hollow.tracing(blocks_in(self._model)) as trace:
                 _held = work()
-        except Exception as error:  # a model may fail in any way
-            if is_out_of_memory(error):
-                raise
-            logger.debug("The trace failed", exc_info=True)
-            return None
-        return trace
+            return trace
+
+        return attempted(traced, "The trace")
 
     def _guess(self, states: int) -> Trace:
         """As much as so many fp32 hidden states for each token."""

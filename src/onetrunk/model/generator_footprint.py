@@ -58,6 +58,9 @@ class GeneratorFootprint(Footprint):
         )
         self.reference = 0 if is_new_adapter else self.weights.snapshot
         self.has_q_heads = q_heads
+        self.caps_logits = bool(
+            getattr(model.config.get_text_config(), "final_logit_softcapping", 0)
+        )
         if q_heads:
             trains = training is not None
             self.weights = with_q_heads(self.weights, anatomy.width, self.vocabulary, trains)

@@ -17,6 +17,7 @@ from onetrunk.model.cpu_attention import with_less_work
 from onetrunk.model.prefixes import Prefixes, causal_prefixes, continuation, prefix_length
 from onetrunk.model.routes import only_at
 from onetrunk.model.surgery import answering, replaying
+from onetrunk.model.trainable import trains
 from onetrunk.ops.batching import coordinates, pad
 from onetrunk.ops.masks import attention_mask
 from onetrunk.types import FrozenStates, Ids, Logits, Sequences
@@ -83,8 +84,7 @@ class LanguageModel(nn.Module):
 
     @property
     def learns_from_prompts(self) -> bool:
-        reader = self.model.get_submodule(self.anatomy.encoder or self.anatomy.decoder)
-        return any(weight.requires_grad for weight in reader.parameters())
+        return trains(self.model.get_submodule(self.anatomy.encoder or self.anatomy.decoder))
 
     def read_prompts(self, prompts: list[Ids], frozen: list[FrozenStates]) -> Prefixes:
         if self.anatomy.encoder is not None:

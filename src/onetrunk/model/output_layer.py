@@ -55,8 +55,8 @@ class _Product(torch.autograd.Function):
 def _add_to_gradient(weight: Tensor, left: Tensor, right: Tensor, low: torch.dtype | None) -> None:
     if weight.grad is None:
         weight.grad = _product(left, right, low)
-    elif weight.grad.is_sparse or _is_rounded(left.device, low):
-        weight.grad = weight.grad.to_dense().add_(_product(left, right, low))
+    elif _is_rounded(left.device, low):
+        weight.grad.add_(_product(left, right, low))
     else:
         weight.grad.addmm_(left, right.float())
 

@@ -1,13 +1,12 @@
 """A few tokens, taken through a model by each route, against its own forward pass."""
 
-import logging
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from onetrunk.errors import is_out_of_memory
+from onetrunk.errors import attempted
 from onetrunk.model.anatomy import Anatomy
 from onetrunk.model.decoding import Decoding
 from onetrunk.model.language_model import LanguageModel, Shortcuts
@@ -18,8 +17,6 @@ from onetrunk.ops.batching import pad
 from onetrunk.ops.graphs import Replayed
 from onetrunk.ops.masks import length_mask
 from onetrunk.types import FrozenStates, Ids, Sequences
-
-logger = logging.getLogger(__name__)
 
 # Ragged on both sides, with a prompt twice and rows that end early: padding, sharing and leaving.
 _PROMPTS = [[5, 9, 4, 7, 6, 8, 3], [5, 9, 4, 7, 6, 8, 3], [8, 4, 6]]
@@ -43,14 +40,9 @@ class Probe:
         return bool((self._expected.isnan() | self._expected.isposinf()).any())
 
     def passes(self, route: Route, shortcuts: Shortcuts) -> bool:
-        try:
-            logits = route(LanguageModel(self._model, self._anatomy, shortcuts))
-        except Exception as error:  # a model that cannot take a shortcut may fail in any way
-            if is_out_of_memory(error):
-                raise
-            logger.debug(f"{shortcuts} failed", exc_info=True)
-            return False
-        if logits.shape != self._expected.shape:
+        model = LanguageModel(self._model, self._anatomy, shortcuts)
+        logits = attempted(lambda: route(model), str(shortcuts))
+        if logits is None or logits.shape != self._expected.shape:
             return False
         # An offset that a row's logits share means nothing, and would hide a real difference.
         found, expected = map(_centred, (logits, self._expected))
@@ -119,6 +111,12 @@ def decoded_as_twin(model: LanguageModel) -> Tensor:
 
 def graphed(model: LanguageModel) -> Tensor:
     """The first token comes from the prompts, the second is recorded, and the rest are replays."""
+    if not getattr(model.model, "_can_compile_fullgraph", False):
+        raise TypeError("a window may depend on the cache's size, which so few tokens cannot show")
+    if any(
+        weight.ndim > 2 for weight in model.model.get_submodule(model.anatomy.blocks).parameters()
+    ):
+        raise TypeError("while it is recorded, transformers copies an expert for each token")
     prompts, responses = _texts(model.model)
     ids, mask = pad(responses, model.device)
     decoding = StaticDecoding(prompts, ids.shape[1], _PASS_TOKENS, record=True)

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from onetrunk.model.output_layer import OutputLayer
@@ -14,7 +15,7 @@ from onetrunk.model.root import Root
 class InPlaceSums:
     def __init__(self, network: Root) -> None:
         vocabulary = getattr(network.model.get_input_embeddings(), "num_embeddings", None)
-        self.tables = [
+        self._tables = [
             module
             for module in network.modules()
             if isinstance(module, nn.Embedding)
@@ -34,7 +35,9 @@ class InPlaceSums:
 
             for layer in self._layers:
                 change(layer, "sums_in_place", True)
-            for table in self.tables:
+            for table in self._tables:
+                if table.weight.grad is None:  # a sum of sparse ones would grow with the batch
+                    table.weight.grad = torch.zeros_like(table.weight)
                 change(table, "sparse", True)
                 if table.padding_idx is not None:
                     # Torch would pick out the other rows, and wait for the device to count them.

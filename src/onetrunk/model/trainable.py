@@ -15,6 +15,10 @@ def has_adapter(model: Any) -> bool:
     return hasattr(model, "get_base_model")
 
 
+def trains(module: nn.Module) -> bool:
+    return any(weight.requires_grad for weight in module.parameters())
+
+
 def without_wrapper(model: Any) -> Any:
     """The transformers model inside a peft model, its adapter layers included."""
     return model.get_base_model() if has_adapter(model) else model

@@ -22,6 +22,7 @@ from onetrunk.model.probe import (
     replayed,
     scored,
 )
+from onetrunk.model.trainable import trains
 from onetrunk.ops.precision import Numerics
 
 logger = logging.getLogger(__name__)
@@ -30,7 +31,7 @@ _PLAIN_PATHS = {
     "chunked_head": "logits are computed at every position, which takes more memory",
     "kv_cache": "each new token reads its whole sequence again, which is slow",
     "chunked_prefill": "a batch's prompts are read in one pass, which takes more memory",
-    "trimmed_last_block": "the last block runs at every position of a prompt",
+    "trimmed_last_block": "the last block runs at every position, in more memory than was planned",
     "cuda_graphs": "each new token is launched from Python, which is slower",
     "frozen_encoder": "the frozen encoder runs in every pass",
     "frozen_blocks": "the frozen blocks run in every pass",
@@ -109,16 +110,12 @@ def warn_of_plain_path(name: str, model: Any) -> None:
 
 def frozen_parts(model: Any, anatomy: Anatomy) -> tuple[bool, int]:
     """What training would read more than once unchanged: an encoder, and so many lower blocks."""
-    if not _trains(model):
+    if not trains(model):
         return False, 0
     blocks = model.get_submodule(anatomy.blocks)
-    frozen = next(index for index, block in enumerate([*blocks, model]) if _trains(block))
-    has_frozen_encoder = bool(anatomy.encoder and not _trains(model.get_submodule(anatomy.encoder)))
+    frozen = next(index for index, block in enumerate([*blocks, model]) if trains(block))
+    has_frozen_encoder = bool(anatomy.encoder and not trains(model.get_submodule(anatomy.encoder)))
     return has_frozen_encoder, 0 if _trains_below(model, anatomy) else frozen
-
-
-def _trains(module: nn.Module) -> bool:
-    return any(parameter.requires_grad for parameter in module.parameters())
 
 
 def _trains_below(model: nn.Module, anatomy: Anatomy) -> bool:

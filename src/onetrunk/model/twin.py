@@ -1,6 +1,6 @@
 """A second set of trainable weights on the same trunk."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import nn
 
 from onetrunk.model.language_model import LanguageModel
 from onetrunk.model.mixed import product_weights
+from onetrunk.model.trainable import trains
 from onetrunk.model.weights import Held
 
 
@@ -53,13 +54,9 @@ def _twin(policy: LanguageModel, substitutes: dict[int, Any]) -> LanguageModel:
     model = policy.model
     shared: list[Any] = [model.config, model.generation_config, *model.buffers()]
     shared += [parameter for parameter in model.parameters() if not parameter.requires_grad]
-    shared += [module for module in model.modules() if not _any_trains(module.parameters())]
+    shared += [module for module in model.modules() if not trains(module)]
     twin = deepcopy(model, {id(item): item for item in shared} | substitutes)
     return LanguageModel(twin, policy.anatomy, policy.shortcuts)
-
-
-def _any_trains(parameters: Iterable[nn.Parameter]) -> bool:
-    return any(parameter.requires_grad for parameter in parameters)
 
 
 def _is_untrained_adapter(module: Any) -> bool:

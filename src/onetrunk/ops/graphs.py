@@ -9,8 +9,6 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from onetrunk.errors import is_out_of_memory
-
 aten = torch.ops.aten
 
 Step = Callable[[], None]
@@ -44,9 +42,7 @@ class Replayed:
             return self._replay()
         try:
             self._replay = run_and_record(self._step, self._device)
-        except RuntimeError as error:
-            if is_out_of_memory(error):
-                raise
+        except RuntimeError as error:  # out of memory too: a graph needs room of its own
             raise NotReplayableError(str(error).partition("\n")[0]) from error
 
 

@@ -16,7 +16,7 @@ def tempered(logits: Logits, temperature: float) -> Logits:
 
 
 def entropy_of(probabilities: Logits, logprobs: Logits) -> Tensor:
-    return -torch.linalg.vecdot(probabilities, logprobs.clamp(min=EXCLUDED))
+    return -logprobs.clamp(min=EXCLUDED).mul_(probabilities).sum(-1)
 
 
 def token_logprobs(

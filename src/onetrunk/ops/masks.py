@@ -39,7 +39,8 @@ class _Counted(Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             if function in (Tensor.sum, Tensor.all) and len(args) == 1 and not kwargs:
                 (mask,) = args
-                return mask.ones if function is Tensor.sum else mask.ones == mask.numel()
+                answer = mask.ones if function is Tensor.sum else mask.ones == mask.numel()
+                return torch.full((), answer, device="cpu")
             result = function(*args, **(kwargs or {}))
             keeps_values = function in (Tensor.to, Tensor.view) and isinstance(args[0], cls)
             return cls.of(result, args[0].ones) if keeps_values else result

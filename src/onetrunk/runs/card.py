@@ -3,8 +3,6 @@
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import reduce
-from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +10,7 @@ import yaml
 
 from onetrunk.config.runs import trains_q_heads
 from onetrunk.config.schema import METHODS, Config
-from onetrunk.config.writing import is_placeholder, plain
+from onetrunk.config.writing import drop_unused_keys, is_placeholder, plain
 from onetrunk.durable import write_text
 from onetrunk.layout import SAVED_MODELS
 from onetrunk.rows.names import looks_like_hub_id
@@ -71,9 +69,7 @@ def users_readme(place: Path) -> bytes | None:
 
 def _sections(config: Config) -> Sections:
     sections = plain(config)
-    for key in config.method.unused_keys:
-        *path, name = key.split(".")
-        reduce(getitem, path, sections).pop(name, None)
+    drop_unused_keys(config, sections)
     return sections
 
 

@@ -322,7 +322,7 @@ class Peaks:
         if not isinstance(model := self._job.model, GeneratorFootprint):
             return 0
         positions = min(self._plan.head_tokens, self._split.positions(texts))
-        copies = _HEAD_COPIES + more_copies + _Q_COPIES * model.has_q_heads
+        copies = _HEAD_COPIES + model.caps_logits + more_copies + _Q_COPIES * model.has_q_heads
         return positions * 4 * model.vocabulary * copies
 
     def _prefixes(self, texts: Texts) -> int:

@@ -14,6 +14,7 @@ from torch import Tensor
 from onetrunk import ranks
 from onetrunk.decode.beams import BeamSearch
 from onetrunk.decode.config import GenerationConfig, MaskConfig
+from onetrunk.decode.means import Means
 from onetrunk.decode.restrictions import Restrictions
 from onetrunk.decode.sampler import Sampler
 from onetrunk.decode.text import ResponseReader
@@ -23,7 +24,6 @@ from onetrunk.model.language_model import LanguageModel
 from onetrunk.model.mixed import keeping_casts
 from onetrunk.model.network import Network
 from onetrunk.model.passes import Scoring, Values, Valuing
-from onetrunk.model.root import Forward
 from onetrunk.model.trunk import Needs, Trunk
 from onetrunk.model.twin import refresh
 from onetrunk.ops import graphs
@@ -154,16 +154,8 @@ class Policy(Trainee):
         frozen: dict[int, FrozenStates] = {}
 
         def work(rows: list[int]) -> Rollouts:
-            replays = self.fast_paths.get("cuda_graphs", False)
-            sampler = Sampler(*self._decoder_parts(generation, mask, replays), self.device)
             own = [prompts[row] for row in rows], [keys[row] for row in rows]
-            try:
-                rollouts = sampler(*own, self.budget.plan.cache_frozen)
-            except graphs.NotReplayableError as error:
-                logger.warning(f"cuda_graphs: sampling goes on without them, since {error}.")
-                self._trunk.fast_paths["cuda_graphs"] = False
-            if replays and not self.fast_paths["cuda_graphs"]:
-                return work(rows)  # only here has the traceback let go of the first attempt
+            rollouts = self._sampled(*own, generation, mask)
             frozen.update(zip(rows, rollouts.sequences.frozen or (), strict=True))
             return light(rollouts)
 
@@ -176,7 +168,7 @@ class Policy(Trainee):
         self, prompts: Sequence[Ids], generation: GenerationConfig, mask: MaskConfig | None = None
     ) -> list[Ids]:
         def work(rows: list[int]) -> list[Ids]:
-            search = BeamSearch(*self._decoder_parts(generation, mask))
+            search = BeamSearch(self._means(generation, mask))
             return search([prompts[row] for row in rows])
 
         return in_order(self._decode(prompts, generation, mask, work))
@@ -246,9 +238,28 @@ class Policy(Trainee):
         weights = self.engine.residence.weights()
         self._loaded.on_first({n: w for n, w in weights.items() if self._trunk.saves(n)}, use)
 
-    def _decoder_parts(
+    def _sampled(
+        self,
+        prompts: list[Prompt],
+        keys: list[int],
+        generation: GenerationConfig,
+        mask: MaskConfig | None,
+    ) -> Rollouts:
+        def sample(static: bool) -> Rollouts:
+            sampler = Sampler(self._means(generation, mask, static), self.device, static)
+            return sampler(prompts, keys, self.budget.plan.cache_frozen)
+
+        if self.fast_paths.get("cuda_graphs"):
+            try:
+                return sample(static=True)
+            except graphs.NotReplayableError as error:
+                logger.warning(f"cuda_graphs: sampling goes on without them: {error}")
+                self._trunk.fast_paths["cuda_graphs"] = False
+        return sample(static=False)
+
+    def _means(
         self, generation: GenerationConfig, mask: MaskConfig | None, static: bool = False
-    ) -> tuple[Forward, GenerationConfig, ResponseReader, Restrictions, int, int]:
+    ) -> Means:
         plan, reader = self.budget.plan, self.reader(generation)
         restrictions = Restrictions(
             generation,
@@ -259,7 +270,7 @@ class Policy(Trainee):
             static,
         )
         sizes = plan.sampling_tokens, plan.micro_batch_tokens
-        return self.engine.forward, generation, reader, restrictions, *sizes
+        return Means(self.engine.forward, generation, reader, restrictions, *sizes)
 
     def _decode(
         self,

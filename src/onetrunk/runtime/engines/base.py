@@ -142,9 +142,6 @@ class Engine:
         loss.backward()
 
     def _gradients(self) -> list[Tensor]:
-        for table in self._sums.tables:
-            if table.weight.grad is not None and table.weight.grad.is_sparse:
-                table.weight.grad = table.weight.grad.to_dense()
         return [p.grad for p in self._parameters if p.grad is not None]
 
     def _gradient_norm(self) -> float:

@@ -50,9 +50,6 @@ class DDP(Engine):
         self._optimizer.zero_grad(set_to_none=False)
 
     def _learning_pass(self, work: Pass[Result]) -> Result:
-        for table in self._sums.tables:  # a sparse gradient then meets a dense one, as DDP needs
-            if table.weight.grad is None:
-                table.weight.grad = torch.zeros_like(table.weight)
         wrapped = self._wrapped
         with nullcontext() if self._is_last_pass else wrapped.no_sync(), self._sums.in_use():
             return wrapped(work)
