@@ -108,6 +108,7 @@ def test_activations_are_predicted_from_a_few_tokens(make_trainer, family, way, 
         def run(self, network):
             return network.policy.response_states(sequences)
 
+    policy.engine.forward(States())  # the first pass also makes room for the embedding's gradient
     _, kept = allocated(lambda: policy.engine.forward(States()))
     footprint, extent = budget(trainer).forecast.job.model, Extent(70, 20, 89, 89)
     predicted = footprint.learning(extent, False, checkpointing).kept

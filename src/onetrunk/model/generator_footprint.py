@@ -85,7 +85,8 @@ class GeneratorFootprint(Footprint):
     def _usage(self, extent: Extent, padded: bool, learns: bool, checkpointing: bool) -> Usage:
         """A trace has one response token, so a trimmed last block is scaled up from there."""
         whole = super()._usage(extent, padded, learns, checkpointing)
-        share = extent.response / extent.shortest
+        responses = extent.longest // extent.shortest  # in the room of the longest sequence
+        share = responses * extent.response / extent.longest
         if not (learns and self._policy.anatomy.positionwise and share <= WORTH_TRIMMING):
             return whole
         trace = self._trimmed_trace(padded, checkpointing)

@@ -38,4 +38,6 @@ class StaticDecoding(Decoding):
         for reader in self._readers:
             assert reader.cache is not None
             make_static(reader.cache, cursor)
+            if reader.encoded is not None:  # as a plain tensor, which every tracer takes
+                reader.encoded = reader.encoded._replace(mask=reader.encoded.mask.clone())
         return cursor
