@@ -10,7 +10,9 @@ from onetrunk.ops.precision import has_native_bf16
 
 _UPCAST_ELEMENTS = 2**23
 _WIDE = 8192  # outputs, from which torch's usual CPU product can run at half the speed of oneDNN's
-_HAS_ONEDNN = platform.machine() in ("x86_64", "AMD64") and torch.backends.mkldnn.is_available()
+_HAS_ONEDNN = platform.machine() in ("x86_64", "AMD64") and hasattr(
+    torch.ops.mkldnn, "_linear_pointwise"
+)
 
 
 class OutputLayer(nn.Linear):
@@ -37,8 +39,8 @@ class _Product(torch.autograd.Function):
         ctx.owner = weight if sums_in_place else None  # what is saved may come back as a copy
         is_fp32 = low is None and rows.dtype == weight.dtype == torch.float32
         if _HAS_ONEDNN and rows.is_cpu and is_fp32 and len(weight) >= _WIDE and len(rows):
-            # Not through `F.linear`, which ZeRO-3 replaces.
-            return torch.ops.aten.linear(rows.to_mkldnn(), weight).to_dense()
+            # The public way to oneDNN copies the result into another layout.
+            return torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
         return _product(rows, weight.T, low)
 
     @staticmethod
