@@ -76,3 +76,11 @@ def test_a_mask_answers_for_its_values(lengths):
     for own in (mask, mask.to(dtype=torch.bool)):
         assert (own.sum(), own.all()) == (values.sum().item(), values.all().item())
         assert own.sum(-1).tolist() == lengths and own[:, :1].all() and own[1:].sum() == lengths[1]
+
+
+def test_the_norm_of_a_large_gradient_is_accurate(make_trainer, saved_model):
+    trainer = make_trainer(model={"name": saved_model("gpt2", vocab_size=500_000)})
+    table = trainer.model.get_input_embeddings().weight
+    table.grad = torch.randn(table.shape, generator=torch.Generator().manual_seed(0))
+    expected = table.grad.double().norm().item()
+    assert trainer._training.trainee.engine.step(0.0) == pytest.approx(expected, rel=2e-4)
