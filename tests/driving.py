@@ -5,9 +5,11 @@ from itertools import accumulate
 
 import torch
 from torch.profiler import ProfilerActivity, profile
+from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+import tiny
 from onetrunk.model.passes import Scoring
 
 
@@ -97,3 +99,16 @@ class VocabularyRows(TorchDispatchMode):
                     weakref.finalize(storage, self.alive.pop, id(storage))
         self.peak = max(self.peak, sum(self.alive.values()))
         return result
+
+
+def assert_same_rollouts(found, expected):
+    assert found.completion_ids == expected.completion_ids
+    for name in ("finished", "logprobs", "unrestricted_logprobs", "entropy", "values"):
+        assert_close(getattr(found, name), getattr(expected, name), atol=1e-4, rtol=0)
+    assert_close(found.sequences.frozen, expected.sequences.frozen, atol=1e-4, rtol=1e-4)
+    if sets := expected.sequences.allowed:
+        ours, plain = (
+            sets.codec.unpack(own.packed[found.mask], tiny.VOCABULARY)
+            for own in (found.sequences.allowed, sets)
+        )
+        assert torch.equal(ours, plain)

@@ -2,10 +2,9 @@
 
 import pytest
 import torch
-from torch.testing import assert_close
 
 import tiny
-from driving import budget, perturb, step
+from driving import assert_same_rollouts, budget, perturb, step
 from onetrunk.decode import sampler
 from onetrunk.decode.tape import Tape
 from onetrunk.model.static_decoding import StaticDecoding
@@ -19,19 +18,6 @@ PLAIN = {"cuda_graphs": False}
 @pytest.fixture
 def traces(monkeypatch):
     return use_traces_as_graphs(monkeypatch)
-
-
-def assert_same_rollouts(found, expected):
-    assert found.completion_ids == expected.completion_ids
-    for name in ("finished", "logprobs", "unrestricted_logprobs", "entropy", "values"):
-        assert_close(getattr(found, name), getattr(expected, name), atol=1e-4, rtol=0)
-    assert_close(found.sequences.frozen, expected.sequences.frozen, atol=1e-4, rtol=1e-4)
-    if sets := expected.sequences.allowed:
-        ours, plain = (
-            sets.codec.unpack(own.packed[found.mask], tiny.VOCABULARY)
-            for own in (found.sequences.allowed, sets)
-        )
-        assert torch.equal(ours, plain)
 
 
 def both(make_trainer, *args, **sections):

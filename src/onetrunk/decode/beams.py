@@ -1,7 +1,7 @@
 """Beam search, on the same cache and with the same stops as sampling."""
 
 from collections.abc import Sequence
-from math import inf
+from math import ceil, inf
 
 import torch
 from torch import Tensor
@@ -58,10 +58,13 @@ class BeamSearch:
     def __call__(self, prompts: Sequence[Ids]) -> list[Ids]:
         width, new_tokens = self._config.beams, self._config.max_new_tokens
         searches = [_Search(self._config, self._means.reader) for _ in prompts]
-        sizes = [width * (len(prompt) + new_tokens) for prompt in prompts]
+        sharers = min(self._means.sharers, width)
+        sizes = [ceil(width / sharers) * len(prompt) + width * new_tokens for prompt in prompts]
         for batch in token_batches(sizes, self._means.batch_tokens, tight=False):
             rows = [prompts[index] for index in batch for _ in range(width)]
-            decoding = Decoding(rows, new_tokens, self._means.pass_tokens, record=False)
+            decoding = Decoding(
+                rows, new_tokens, self._means.pass_tokens, record=False, sharers=sharers
+            )
             active = [searches[index] for index in batch]
             while active:
                 active = self._step(decoding, active)

@@ -17,6 +17,7 @@ class Means(NamedTuple):
     restrictions: Restrictions
     batch_tokens: int  # of the rows that are decoded together
     pass_tokens: int  # of their prompts, in one pass
+    sharers: int  # the most rows for which the cache holds their prompt once
 
     def predict(self, decoding: Decoding) -> Prediction:
         is_masked = self.restrictions.mask is not None

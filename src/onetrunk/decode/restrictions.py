@@ -31,7 +31,7 @@ class Restrictions:
         self.mask = mask
         self._vocabulary = vocabulary
         self._stop_ids = tuple(stop_ids)
-        self._static = static
+        self.is_static = static
         self._banned_until = config.min_new_tokens if stop_ids else 0
         self._never_masked = tuple({*stop_ids, *(i for i in special_ids if i < vocabulary)})
         self._top_k = config.top_k if config.top_k and config.top_k < vocabulary else None
@@ -64,7 +64,7 @@ class Restrictions:
         return self._nucleus(logits, self._top_p, self._top_k) if self._top_p else logits
 
     def _without_early_stops(self, logits: Logits, position: Tensor | int) -> Logits:
-        if not self._banned_until:
+        if not self._banned_until or (not self.is_static and position >= self._banned_until):
             return logits
         stops = constant(self._stop_ids, logits.device)
         is_early = torch.full_like(stops, self._banned_until) > position
@@ -81,7 +81,7 @@ class Restrictions:
     ) -> Logits:
         """Keeps the shortest run of the likeliest tokens whose mass reaches `p`."""
         probabilities, most = logits.softmax(-1), among or logits.shape[1]
-        count = most if self._static else min(max(_FIRST_NUCLEUS_GUESS, at_least), most)
+        count = most if self.is_static else min(max(_FIRST_NUCLEUS_GUESS, at_least), most)
         best, ids = probabilities.topk(count)
         while count < most and (best.sum(-1) < p).any():
             count = min(8 * count, most)

@@ -14,7 +14,7 @@ from onetrunk.indices import on_device, picked
 from onetrunk.model.decoding import Decoding
 from onetrunk.model.passes import Prediction
 from onetrunk.model.static_decoding import StaticDecoding
-from onetrunk.ops.batching import prompt_batches
+from onetrunk.ops.batching import compacted, prompt_batches
 from onetrunk.ops.graphs import Replayed, Step
 from onetrunk.ops.logprobs import entropy_of, tempered
 from onetrunk.ops.masks import length_mask
@@ -39,11 +39,11 @@ class _Batch(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, means: Means, device: torch.device, graphs: bool) -> None:
+    def __init__(self, means: Means, device: torch.device) -> None:
         self._means = means
         self._config = means.config
         self._codec = means.restrictions.codec
-        self._graphs = graphs
+        self._graphs = means.restrictions.is_static
         self._device = device
 
     @torch.no_grad()
@@ -53,10 +53,15 @@ class Sampler:
         ids = [prompt.ids for prompt in prompts]
         tape = Tape(len(prompts), new_tokens, self._means.reader.has_ended)
         kind = StaticDecoding if self._graphs else Decoding
+        sharers = self._means.sharers
         frozen: dict[int, FrozenStates] = {}
-        for rows in prompt_batches(ids, new_tokens, self._means.batch_tokens):
+        for rows in prompt_batches(ids, new_tokens, self._means.batch_tokens, sharers):
             decoding = kind(
-                [ids[row] for row in rows], new_tokens, self._means.pass_tokens, keep_frozen
+                [ids[row] for row in rows],
+                new_tokens,
+                self._means.pass_tokens,
+                keep_frozen,
+                sharers,
             )
             self._sample_batch(decoding, rows, keys, tape)
             for at, row in enumerate(rows):
@@ -90,12 +95,13 @@ class Sampler:
         stride, new = _STRIDE if self._graphs else 1, slice(0, 1)
         while any(going_on := tape.read(rows, new)) and new.stop < self._config.max_new_tokens:
             if self._should_leave(going_on, self._config.max_new_tokens - new.stop):
-                keep = _compacted(going_on)
+                keep = compacted(going_on)
                 decoding.keep_rows(keep)
                 rows, batch = [rows[at] for at in keep], batch.keeping(keep)
                 next_token = self._stepping(decoding, batch, tape)
             new = slice(new.stop, min(new.stop + stride, self._config.max_new_tokens))
-            ranks.world.pulse.count_pass()  # a replay does not go through the engine
+            if self._graphs:
+                ranks.world.pulse.count_pass()  # a replay does not go through the engine
             for _ in range(new.start, new.stop):
                 next_token()
 
@@ -133,10 +139,3 @@ class Sampler:
         facts["unrestricted"] = unrestricted.gather(1, tokens[:, None])[:, 0]
         facts["entropy"] = entropy_of(probabilities, logprobs)
         return facts | {"tokens": tokens}
-
-
-def _compacted(going_on: list[bool]) -> list[int]:
-    """The rows that go on, the last ones moved into the gaps so that the others stay in place."""
-    count = sum(going_on)
-    movers = (at for at in range(count, len(going_on)) if going_on[at])
-    return [at if going_on[at] else next(movers) for at in range(count)]

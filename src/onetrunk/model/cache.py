@@ -13,6 +13,7 @@ from transformers.cache_utils import (
 )
 
 from onetrunk.indices import on_device
+from onetrunk.model.shared_keys import Groups, Shared, accept_shared_keys
 
 
 class RowChange(NamedTuple):
@@ -35,6 +36,9 @@ class _SizedLayer(DynamicLayer):
     Masked positions are still multiplied by their weight of 0, so those never written hold zeros.
     """
 
+    keys: Tensor
+    values: Tensor
+
     def __init__(self, rows: int, capacity: int | None) -> None:
         super().__init__()
         self._rows = rows
@@ -48,11 +52,10 @@ class _SizedLayer(DynamicLayer):
         end = start + key_states.shape[2]
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
+            # Rotated keys can be fp32 where the values are not, and attention rounds them too.
+            allocate = value_states.new_zeros if self._capacity else value_states.new_empty
             self._buffers = [
-                # Rotated keys can be fp32 where the values are not, and attention rounds them too.
-                value_states.new_zeros(
-                    self._rows, new.shape[1], self._capacity or end, new.shape[3]
-                )
+                allocate(self._rows, new.shape[1], self._capacity or end, new.shape[3])
                 for new in (key_states, value_states)
             ]
         for buffer, new in zip(self._buffers, (key_states, value_states), strict=True):
@@ -65,6 +68,9 @@ class _SizedLayer(DynamicLayer):
             buffer[change.holes, :, :filled] = buffer[change.fillers, :, :filled]
         self._show(len(change.kept), filled)
 
+    def static(self, cursor: Tensor) -> "_SizedLayer":
+        return _StaticLayer(self, cursor) if self.is_initialized else self
+
     def _show(self, rows: int, filled: int) -> tuple[Tensor, Tensor]:
         keys, values = (buffer[:rows, :, :filled] for buffer in self._buffers)
         self.keys, self.values = keys, values
@@ -75,13 +81,13 @@ class _StaticLayer(_SizedLayer):
     """Shows all of another layer's room, and takes one token at a place that the device holds."""
 
     is_compileable = True
-    keys: Tensor
-    values: Tensor
 
     def __init__(self, layer: _SizedLayer, cursor: Tensor) -> None:
-        vars(self).update(vars(layer))
+        super().__init__(layer._rows, layer._capacity)
+        self.lazy_initialization(layer.keys, layer.values)
+        self._buffers = layer._buffers
         self._cursor = cursor
-        self._show(len(self.keys), layer._buffers[0].shape[2])
+        self._show(len(layer.keys), self._buffers[0].shape[2])
 
     def update(
         self, key_states: Tensor, value_states: Tensor, *_args: Any, **_kwargs: Any
@@ -100,15 +106,52 @@ class _StaticLayer(_SizedLayer):
         return self.keys.shape[2]
 
 
-def sized_cache(config: Any, blocks: int, rows: int, capacity: int, static: bool) -> Cache:
+class _SharingLayer(DynamicLayer):
+    """Holds each prompt once, and for each row only what comes after it."""
+
+    def __init__(self, prompts: _SizedLayer, groups: Groups, room: int) -> None:
+        super().__init__()
+        self.lazy_initialization(prompts.keys, prompts.values)
+        self.prompts = prompts
+        self.groups = groups
+        self._width = prompts.get_seq_length()
+        rows = len(groups.prompts)
+        self._own = _SizedLayer(rows, room)
+        nothing = [
+            part[:1, :, :0].expand(rows, -1, -1, -1) for part in (prompts.keys, prompts.values)
+        ]
+        self._own.update(*nothing)
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_args: Any, **_kwargs: Any) -> Any:
+        keys, values = self._own.update(key_states, value_states)
+        return (
+            Shared(self.prompts.keys, keys, self.groups),
+            Shared(self.prompts.values, values, self.groups),
+        )
+
+    def apply(self, change: RowChange) -> None:
+        self._own.apply(change)
+
+    def static(self, cursor: Tensor) -> Self:
+        self._own, self.is_compileable = self._own.static(cursor), True
+        return self
+
+    def get_seq_length(self) -> Any:
+        return self._width + self._own.get_seq_length()
+
+    def get_mask_sizes(self, *args: Any) -> tuple[int, int]:
+        return self._width + self._own.get_mask_sizes(*args)[0], 0
+
+
+def sized_cache(config: Any, blocks: int, rows: int, capacity: int, slides: bool) -> Cache:
     """Room for so many positions. Recurrent layers keep their own kind.
 
-    So does a window that has to slide, unless shapes are to be static. Then its mask is enough.
+    So does a window that is too short for them, if it `slides`. Otherwise its mask is enough.
     """
 
     def is_replaced(layer: Any) -> bool:
         if type(layer) is DynamicSlidingWindowLayer:
-            return static or layer.sliding_window > capacity
+            return not slides or layer.sliding_window > capacity
         return type(layer) is DynamicLayer
 
     cache = DynamicCache(config=config)
@@ -124,16 +167,35 @@ def sized_cache(config: Any, blocks: int, rows: int, capacity: int, static: bool
     return EncoderDecoderCache(cache, cross)
 
 
-def takes_late_rows(cache: Cache) -> bool:
-    """Whether the last rows can be left out until their first token comes."""
-    return all(isinstance(layer, _SizedLayer) for layer in _of_decoder(cache).layers)
+def is_sized(cache: Cache) -> bool:
+    """Whether no layer keeps a state of its own kind."""
+    layers = _of_decoder(cache).layers
+    return all(isinstance(layer, _SizedLayer | _SharingLayer) for layer in layers)
 
 
 def make_static(cache: Cache, cursor: Tensor) -> None:
-    if not takes_late_rows(cache):
+    """The cursor counts from the end of any shared prompts."""
+    if not is_sized(cache):
         raise TypeError("a layer of this model keeps a state of its own kind")
     own: Any = _of_decoder(cache)
-    own.layers = [_StaticLayer(one, cursor) if one.is_initialized else one for one in own.layers]
+    own.layers = [layer.static(cursor) for layer in own.layers]
+
+
+def share_prompts(cache: Cache, groups: Groups, room: int) -> None:
+    """From a row for each prompt to the rows of `groups`, with room for so many more positions."""
+    accept_shared_keys()
+    for at, layer in enumerate(cache.layers):
+        if not isinstance(layer, _SizedLayer):
+            layer.reorder_cache(groups.prompts)  # type: ignore[arg-type]
+        elif layer.is_initialized:
+            cache.layers[at] = _SharingLayer(layer, groups, room)
+
+
+def regroup(cache: Cache, prompt_change: RowChange, groups: Groups) -> None:
+    for layer in cache.layers:
+        if isinstance(layer, _SharingLayer):
+            layer.prompts.apply(prompt_change)
+            layer.groups = groups
 
 
 def pass_over(cache: Cache, layers: range, hidden: Tensor) -> None:
@@ -155,7 +217,7 @@ def change_rows(cache: Cache, change: RowChange, encoder_change: RowChange) -> N
 
 def _change_layers(cache: Cache, change: RowChange) -> None:
     for layer in cache.layers:
-        if not isinstance(layer, _SizedLayer):
+        if not isinstance(layer, _SizedLayer | _SharingLayer):
             layer.reorder_cache(change.kept)  # type: ignore[arg-type]
         elif layer.is_initialized:
             layer.apply(change)

@@ -1,5 +1,6 @@
 """The state of a batch that is being continued one token at a time."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,10 +11,19 @@ from torch import Tensor
 from transformers import Cache
 
 from onetrunk.indices import on_device, picked
-from onetrunk.model.cache import RowChange, change_rows, pass_over, sized_cache, takes_late_rows
+from onetrunk.model.cache import (
+    RowChange,
+    change_rows,
+    is_sized,
+    pass_over,
+    regroup,
+    share_prompts,
+    sized_cache,
+)
 from onetrunk.model.language_model import Encoded, LanguageModel, States
+from onetrunk.model.shared_keys import Groups
 from onetrunk.model.surgery import hidden_in, recording, replaying
-from onetrunk.ops.batching import pad, token_batches
+from onetrunk.ops.batching import compacted, pad, token_batches
 from onetrunk.types import FrozenStates, Ids
 
 
@@ -39,7 +49,8 @@ class Decoding:
     """Alternate `next_states` with `append`.
 
     Each distinct prompt is read once, `pass_tokens` at a time, so that a large batch costs only
-    its cache. With `record`, frozen work is kept for later.
+    its cache. With `record`, frozen work is kept for later. Up to `sharers` rows of one prompt have
+    a single copy of it in the cache.
     """
 
     # Set by the first `next_states`, since the encoder must run inside the network's forward pass.
@@ -51,15 +62,21 @@ class Decoding:
     _is_static = False
 
     def __init__(
-        self, prompts: list[Ids], max_new_tokens: int, pass_tokens: int, record: bool
+        self,
+        prompts: list[Ids],
+        max_new_tokens: int,
+        pass_tokens: int,
+        record: bool,
+        sharers: int = 1,
     ) -> None:
         self._prompts = prompts
         self._max_new_tokens = max_new_tokens
         self._pass_tokens = pass_tokens
         self._record = record
-        firsts: dict[tuple[int, ...], int] = {}
-        self._origins = [firsts.setdefault(tuple(p), row) for row, p in enumerate(prompts)]
-        self._active = list(firsts.values())  # until the prompts have been read
+        self._origins = _origins(prompts, sharers if sharers > 1 else len(prompts))
+        self._active = sorted(set(self._origins))  # until the prompts have been read
+        # The origins of the prompts that the cache holds once. None: each row has its own copy.
+        self._shared = self._active if sharers > 1 and len(self._active) < len(prompts) else None
         self._readers: list[_Reader] = []
         self._encoder_states: dict[int, Tensor] = {}
         self._block_states: Tensor | None = None
@@ -82,6 +99,8 @@ class Decoding:
         # Beams of one prompt change places all the time, and what the encoder made can stay.
         self._change(keep, [at if origins[at] == origins[r] else r for at, r in enumerate(keep)])
         self._activate([self._active[row] for row in keep])
+        if self._shared is not None:
+            self._regroup(self._shared)
 
     def append(self, tokens: Tensor) -> None:
         self._ids = torch.cat([self._ids, tokens[:, None]], 1)
@@ -118,7 +137,7 @@ class Decoding:
         count, width = self._ids.shape
         cache = self._readers[0].cache
         begins = [self._padding[row] for row in self._active]
-        for rows in range(1 if cache is not None and takes_late_rows(cache) else count, count + 1):
+        for rows in range(1 if cache is not None and is_sized(cache) else count, count + 1):
             end = min(self._seen + max(self._pass_tokens // rows, 1), width)
             next_begin = min(begins[rows:], default=width)
             # Stopping just before the next row begins is better than a shorter piece with it.
@@ -130,12 +149,33 @@ class Decoding:
         """From a row for each distinct prompt to all the rows."""
         places = {row: at for at, row in enumerate(self._active)}
         keep = [places[origin] for origin in self._origins]
-        self._change(keep, keep)
+        if self._shared is None:
+            self._change(keep, keep)
+        else:
+            groups = Groups.of(keep, self._ids.device)
+            self._ids, self._mask = self._ids[groups.prompts], self._mask[groups.prompts]
+            for cache in self._caches:
+                share_prompts(cache, groups, self._max_new_tokens - 1)
         self._activate(list(range(len(self._prompts))))
         if self._block_states is not None:
             read = self._block_states[:, : self._seen]
             read.copy_(picked(read, self._origins))
         return [picked(own, keep) for own in states]
+
+    def _regroup(self, held: list[int]) -> None:
+        """A prompt leaves the cache with its last row."""
+        origins, device = [self._origins[row] for row in self._active], self._ids.device
+        wanted = set(origins)
+        keep = compacted([origin in wanted for origin in held])
+        self._shared = [held[at] for at in keep]
+        places = {origin: at for at, origin in enumerate(self._shared)}
+        groups = Groups.of([places[origin] for origin in origins], device)
+        for cache in self._caches:
+            regroup(cache, RowChange.keeping(keep, device), groups)
+
+    @property
+    def _caches(self) -> list[Cache]:
+        return [reader.cache for reader in self._readers if reader.cache is not None]
 
     def _activate(self, rows: list[int]) -> None:
         self._active, self._places = rows, on_device(rows, self._ids.device)
@@ -162,11 +202,16 @@ class Decoding:
         for reading in (model, *twins):
             if model.anatomy.encoder and not (encoded and model.shortcuts.frozen_encoder):
                 encoded = self._encode(reading)
-            cache = None
-            if model.shortcuts.kv_cache:
-                size = model.depth, len(contexts), self._capacity
-                cache = sized_cache(model.model.config, *size, self._is_static)
-            self._readers.append(_Reader(reading, encoded, cache))
+            self._readers.append(_Reader(reading, encoded, self._new_cache(model)))
+
+    def _new_cache(self, model: LanguageModel) -> Cache | None:
+        if not model.shortcuts.kv_cache:
+            return None
+        size = len(self._prompts), self._capacity
+        if self._shared is not None:
+            size = len(self._shared), self._context_width
+        slides = self._shared is None and not self._is_static
+        return sized_cache(model.model.config, model.depth, *size, slides)
 
     def _encode(self, model: LanguageModel) -> Encoded:
         lengths = [len(self._prompts[row]) for row in self._active]
@@ -225,3 +270,14 @@ class Decoding:
         ids = self._ids.gather(1, columns % width)
         states = reader.model.decode(ids, torch.ones_like(ids), reader.encoded, use_cache=False)
         return states[torch.arange(len(ids), device=device), lengths - 1]
+
+
+def _origins(prompts: list[Ids], most: int) -> list[int]:
+    """For each row, the one in which its prompt is read. That is done for `most` rows at a time."""
+    firsts: dict[tuple[tuple[int, ...], int], int] = {}
+    seen: Counter[tuple[int, ...]] = Counter()
+    origins = []
+    for row, prompt in enumerate(map(tuple, prompts)):
+        origins.append(firsts.setdefault((prompt, seen[prompt] // most), row))
+        seen[prompt] += 1
+    return origins

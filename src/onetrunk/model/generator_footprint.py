@@ -16,6 +16,7 @@ from onetrunk.model.kernels import use_fast_kernels
 from onetrunk.model.language_model import WORTH_TRIMMING, LanguageModel, Shortcuts
 from onetrunk.model.preparing import prepared
 from onetrunk.model.q_heads import with_q_heads
+from onetrunk.model.shared_keys import can_share_keys
 from onetrunk.model.tracing import Trace, Usage
 from onetrunk.model.trainable import has_adapter
 from onetrunk.model.tuning import frozen_parts
@@ -65,6 +66,7 @@ class GeneratorFootprint(Footprint):
             trains = training is not None
             self.weights = with_q_heads(self.weights, anatomy.width, self.vocabulary, trains)
             self.head_sum += 2 * 4 * anatomy.width * self.vocabulary * trains
+        self.can_share_keys = can_share_keys(model)
         self._frozen_parts = frozen_parts(model, anatomy)
         self._policy = LanguageModel(model, anatomy, Shortcuts())
         self._decoding = self._decoding_trace()

@@ -39,6 +39,7 @@ class Shortcuts:
     frozen_blocks: range = range(0)  # those whose output is recorded once and replayed
     twin_decoding: bool = False  # a twin that decodes beside the policy skips those blocks
     shared_prompts: bool = False
+    shared_cache: bool = False
     trimmed_last_block: bool = False
     cuda_graphs: bool = False
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from onetrunk.ops.precision import has_native_bf16
+from onetrunk.ops.precision import multiplies_into_fp32
 
 _UPCAST_ELEMENTS = 2**23
 _WIDE = 8192  # outputs, from which torch's usual CPU product can run at half the speed of oneDNN's
@@ -57,7 +57,7 @@ class _Product(torch.autograd.Function):
 def _add_to_gradient(weight: Tensor, left: Tensor, right: Tensor, low: torch.dtype | None) -> None:
     if weight.grad is None:
         weight.grad = _product(left, right, low)
-    elif _is_rounded(left.device, low):
+    elif multiplies_into_fp32(left.device, low):
         weight.grad.add_(_product(left, right, low))
     else:
         weight.grad.addmm_(left, right.float())
@@ -67,16 +67,9 @@ def _product(left: Tensor, right: Tensor, low: torch.dtype | None) -> Tensor:
     if not left.numel():
         return left.new_zeros(len(left), right.shape[1], dtype=torch.float32)
     with torch.autocast(left.device.type, enabled=False):
-        if _is_rounded(left.device, low):
+        if multiplies_into_fp32(left.device, low):
             return torch.mm(left.to(low), right.to(low), out_dtype=torch.float32)
         if right.dtype == torch.float32:
             return left.float() @ right
         parts = right.split(max(_UPCAST_ELEMENTS // len(right), 1), 1)
         return torch.cat([left.float() @ part.float() for part in parts], 1)
-
-
-def _is_rounded(device: torch.device, low: torch.dtype | None) -> bool:
-    """Only CUDA multiplies 16-bit factors into an fp32 result."""
-    if device.type != "cuda" or low is None:
-        return False
-    return low == torch.float16 or has_native_bf16(device)

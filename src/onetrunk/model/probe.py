@@ -24,7 +24,7 @@ _RESPONSES = [[7, 3], [4, 8, 5], [9, 5, 6, 4]]
 _PASS_TOKENS = 6  # the short row is then all padding in the first piece
 
 
-# A way to get the logits of every response token of the probe.
+# A way to get the logits of every response token of the probe, or a stack of such.
 Route = Callable[[LanguageModel], Tensor]
 
 
@@ -42,7 +42,7 @@ class Probe:
     def passes(self, route: Route, shortcuts: Shortcuts) -> bool:
         model = LanguageModel(self._model, self._anatomy, shortcuts)
         logits = attempted(lambda: route(model), str(shortcuts))
-        if logits is None or logits.shape != self._expected.shape:
+        if logits is None or logits.shape[-2:] != self._expected.shape:
             return False
         # An offset that a row's logits share means nothing, and would hide a real difference.
         found, expected = map(_centred, (logits, self._expected))
@@ -80,11 +80,15 @@ def scored(model: LanguageModel, frozen: list[FrozenStates] | None = None) -> Te
     return model.logits(model.response_states(Sequences(prompts, responses, mask, None, frozen)))
 
 
+def _sharers(model: LanguageModel) -> int:
+    return len(_PROMPTS) if model.shortcuts.shared_cache else 1
+
+
 def _decode(*models: LanguageModel) -> tuple[Tensor, list[FrozenStates]]:
     """The logits are those of the last model."""
     model = models[-1]
     prompts, responses = _texts(model.model)
-    decoding = Decoding(prompts, max(map(len, responses)), _PASS_TOKENS, record=True)
+    decoding = Decoding(prompts, max(map(len, responses)), _PASS_TOKENS, True, _sharers(model))
     logits: list[list[Tensor]] = [[] for _ in prompts]
     active, position = list(range(len(prompts))), 0
     while active:
@@ -119,7 +123,7 @@ def graphed(model: LanguageModel) -> Tensor:
         raise TypeError("while it is recorded, transformers copies an expert for each token")
     prompts, responses = _texts(model.model)
     ids, mask = pad(responses, model.device)
-    decoding = StaticDecoding(prompts, ids.shape[1], _PASS_TOKENS, record=True)
+    decoding = StaticDecoding(prompts, ids.shape[1], _PASS_TOKENS, True, _sharers(model))
     first = model.logits(decoding.next_states(model)[0])
     tokens, latest, logits = ids[:, 0].clone(), torch.empty_like(first), [first]
 
@@ -133,6 +137,14 @@ def graphed(model: LanguageModel) -> Tensor:
         repeat()
         logits.append(latest.clone())
     return torch.stack(logits, 1)[mask.bool()]
+
+
+def decoded_in_every_way(model: LanguageModel) -> Tensor:
+    shortcuts = model.shortcuts
+    if not shortcuts.kv_cache:
+        raise LookupError("there is no cache")
+    ways = {decoded: True, decoded_as_twin: shortcuts.twin_decoding, graphed: shortcuts.cuda_graphs}
+    return torch.stack([way(model) for way, is_on in ways.items() if is_on])
 
 
 def replayed(model: LanguageModel) -> Tensor:

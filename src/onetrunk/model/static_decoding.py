@@ -3,6 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
+from onetrunk.indices import on_device
 from onetrunk.model.cache import make_static
 from onetrunk.model.decoding import Decoding, Window
 from onetrunk.model.language_model import States
@@ -15,29 +16,30 @@ class StaticDecoding(Decoding):
     """
 
     _is_static = True
-    _cursor: Tensor | None = None  # the last token's column
+    _cursors: Tensor | None = None  # the last token's column, and its place in a row's own cache
 
     def append(self, tokens: Tensor) -> None:
-        if self._cursor is None:
-            self._cursor = self._fix_shapes()
-        self._cursor.add_(1)
-        self._mask.index_fill_(1, self._cursor, 1)
+        if self._cursors is None:
+            self._cursors = self._fix_shapes()
+        self._cursors.add_(1)
+        self._mask.index_fill_(1, self._cursors[:1], 1)
         self._ids.copy_(tokens[:, None])
 
     def _states(self) -> list[States]:
-        if self._cursor is None:
+        if self._cursors is None:
             return super()._states()
         positions = self._mask.sum(-1, keepdim=True) - 1
-        window = Window(self._ids, self._mask, positions, self._cursor)
+        window = Window(self._ids, self._mask, positions, self._cursors[:1])
         return [own[:, -1] for own in self._read(window)]
 
     def _fix_shapes(self) -> Tensor:
-        cursor = self._ids.new_full([1], self._seen - 1)
+        last = self._seen - 1
+        cursors = on_device([last, last if self._shared is None else -1], self._ids.device)
         self._ids = self._ids[:, -1:].clone()
         self._mask = F.pad(self._mask, (0, self._capacity - self._seen))
         for reader in self._readers:
             assert reader.cache is not None
-            make_static(reader.cache, cursor)
+            make_static(reader.cache, cursors[1:])
             if reader.encoded is not None:  # as a plain tensor, which every tracer takes
                 reader.encoded = reader.encoded._replace(mask=reader.encoded.mask.clone())
-        return cursor
+        return cursors

@@ -42,6 +42,7 @@ class Needs:
     critic: CriticKind | RewardCritic | None = None
     q_heads: bool = False
     shared_prompts: bool = False
+    shared_cache: bool = False
     cuda_graphs: bool = False
 
 
@@ -57,7 +58,13 @@ class Trunk:
         leans_on_base = has_adapter(self.model) and source.base_is_stored and needs.trains
         self._base_weights = source.base_files.weights() if leans_on_base else None
         policy, self.fast_paths = tune(
-            inner, anatomy, numerics, needs.mask_policy, needs.shared_prompts, needs.cuda_graphs
+            inner,
+            anatomy,
+            numerics,
+            needs.mask_policy,
+            needs.shared_prompts,
+            needs.cuda_graphs,
+            needs.shared_cache,
         )
         q_heads = None
         if needs.q_heads:

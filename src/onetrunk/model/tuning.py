@@ -18,6 +18,7 @@ from onetrunk.model.probe import (
     continued,
     decoded,
     decoded_as_twin,
+    decoded_in_every_way,
     graphed,
     replayed,
     scored,
@@ -37,6 +38,7 @@ _PLAIN_PATHS = {
     "frozen_blocks": "the frozen blocks run in every pass",
     "twin_decoding": "the mask policy runs the frozen blocks again",
     "shared_prompts": "a prompt is read again for each response to it",
+    "shared_cache": "each row holds a copy of its prompt, so fewer are sampled together",
 }
 
 
@@ -59,6 +61,7 @@ def tune(
     twin_decodes: bool = False,
     shares: bool = False,
     graphs: bool = False,
+    shares_cache: bool = False,
 ) -> tuple[LanguageModel, dict[str, bool]]:
     """The model with every exact shortcut on, and whether each that applies to it is on."""
     probe = Probe(model, anatomy, numerics.tolerance)
@@ -92,6 +95,8 @@ def tune(
         options["shared_prompts"] = (continued, [True])
     if graphs:
         options["cuda_graphs"] = (graphed, [True])
+    if shares_cache:  # last, so that those before it are checked without it too
+        options["shared_cache"] = (decoded_in_every_way, [True])
 
     active = {}
     for name, (route, values) in options.items():

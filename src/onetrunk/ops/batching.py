@@ -1,6 +1,8 @@
 """Splitting work by length, and padding it."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
+from math import ceil
 from typing import Annotated, Literal
 
 import torch
@@ -35,21 +37,39 @@ def token_batches(lengths: Sequence[int], budget: int, tight: bool = True) -> li
     return batches
 
 
-def prompt_batches(prompts: Sequence[Ids], new_tokens: int, budget: int) -> list[list[int]]:
-    """For decoding. The rows of one prompt are parted only if they are too many for a batch."""
+def prompt_batches(
+    prompts: Sequence[Ids], new_tokens: int, budget: int, sharers: int = 1
+) -> list[list[int]]:
+    """For decoding. The rows of one prompt are parted only if they are too many for a batch.
+
+    A prompt counts once for so many `sharers`.
+    """
     groups: dict[tuple[int, ...], list[int]] = {}
     for index, prompt in enumerate(prompts):
         groups.setdefault(tuple(prompt), []).append(index)
     batches: list[list[int]] = []
-    room = 0
+    room = width = 0
+
+    def size(rows: int) -> int:
+        return ceil(rows / sharers) * width + rows * new_tokens
+
     for ids in sorted(groups, key=len, reverse=True):
-        for at, index in enumerate(groups[ids]):
-            if room < (1 if at else len(groups[ids])):
+        rows = groups[ids]
+        while rows:
+            if not batches or size(len(rows)) > room:
                 batches.append([])
-                room = max(budget // (len(ids) + new_tokens), 1)
-            batches[-1].append(index)
-            room -= 1
+                room, width = budget, len(ids)
+            count = max(bisect_right(range(1, len(rows) + 1), room, key=size), 1)
+            batches[-1] += rows[:count]
+            rows, room = rows[count:], room - size(count)
     return batches
+
+
+def compacted(stays: Sequence[bool]) -> list[int]:
+    """The rows that stay, the last ones moved into the gaps so that the others keep their place."""
+    count = sum(stays)
+    movers = (at for at in range(count, len(stays)) if stays[at])
+    return [at if stays[at] else next(movers) for at in range(count)]
 
 
 def pad(

@@ -21,6 +21,13 @@ def has_native_bf16(device: torch.device) -> bool:
     ) >= (8, 0)
 
 
+def multiplies_into_fp32(device: torch.device, low: torch.dtype | None) -> bool:
+    """Only CUDA gives an fp32 product of 16-bit factors."""
+    if device.type != "cuda":
+        return False
+    return low == torch.float16 or (low == torch.bfloat16 and has_native_bf16(device))
+
+
 @dataclass(frozen=True)
 class Numerics:
     device: torch.device

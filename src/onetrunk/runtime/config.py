@@ -70,7 +70,8 @@ class MemoryConfig(Section):
     host_limit: Size = "auto"
     """The same for host memory beside a GPU."""
     sampling_tokens: PositiveInt | Literal["auto"] = "auto"
-    """Prompt and new tokens of the rows that are sampled together. It sizes the cache."""
+    """Prompt and new tokens of the rows that are sampled together. It sizes the cache. A prompt
+    counts once for the samples or beams that share it."""
     micro_batch_tokens: PositiveInt | Literal["auto"] = "auto"
     """Padded tokens in one pass. A longer sequence or pair goes alone. A shared prompt counts once,
     and an eighth of it for each row."""

@@ -12,6 +12,9 @@ from onetrunk.runtime.config import EngineKind, Idle, SpeedConfig
 from onetrunk.runtime.setup import SHARDING, Setup
 from onetrunk.types import Extent
 
+# A prompt's least length, as a share of the response's, that is worth giving up fused attention.
+_WORTH_SHARING = 1 / 4
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -93,6 +96,17 @@ class Job:
     @property
     def has_shared_prompts(self) -> bool:
         return self.batch is not None and self.batch.samples > 1 and not self.is_rescaled
+
+    def sharers(self, sampling: Sampling) -> int:
+        """The rows for which the cache holds their prompt once."""
+        _, extent, beams, samples = sampling.texts
+        is_possible = isinstance(self.model, GeneratorFootprint) and self.model.can_share_keys
+        is_worth_it = extent.prompt >= _WORTH_SHARING * extent.response
+        return max(beams, samples) if is_possible and is_worth_it else 1
+
+    @property
+    def most_sharers(self) -> int:
+        return max(map(self.sharers, self.samplings), default=1)
 
     @property
     def is_rescaled(self) -> bool:

@@ -207,22 +207,28 @@ class Peaks:
 
     def _sampling(self, sampling: Sampling) -> float:
         model, plan, extent = self._generator, self._plan, sampling.texts.extent
-        rows = self._split.rows(sampling.texts, plan.sampling_tokens)
-        readers = 1 + sampling.masked
-        lasting = readers * model.cache(extent) + model.frozen_states(extent) * plan.cache_frozen
+        sharers = self._job.sharers(sampling)
+        # A row's part of the cache.
+        part = _divided(sampling.prompts, sharers).continued(extent.response, extent.response)
+        budget, texts = plan.sampling_tokens, sampling.texts._replace(extent=part)
         # Short prompts leave room for more rows, and each has a whole vocabulary.
-        shortest = sampling.prompts.shortest + extent.response
-        fitting = min(plan.sampling_tokens // shortest, self._split.own_rows(sampling.texts.rows))
+        beside_one = (budget - sampling.prompts.shortest) // extent.response
+        fitting = min(budget // part.shortest, beside_one, self._split.own_rows(texts.rows))
+        rows = min(self._split.rows(texts, budget), max(beside_one, texts.group))
+        cache = (1 + sampling.masked) * max(rows * model.cache(part), model.cache(extent))
+        frozen = rows * model.frozen_states(extent) * plan.cache_frozen
         copies = _DRAW_COPIES + _SORT_COPIES * sampling.sorts + _Q_COPIES * model.has_q_heads
         drawing = max(rows, fitting) * 4 * model.vocabulary * copies
-        prefill = self._reading(model, Texts(ceil(rows), sampling.prompts._replace(response=1)))
+        prefill = self._reading(
+            model, Texts(ceil(rows / sharers), sampling.prompts._replace(response=1))
+        )
         extra = self._visiting("mask_policy") * sampling.masked + self._network_gathered
         extra += self._casts(model, all_blocks=plan.keep_gathered)
         if plan.is_sharded and plan.keep_gathered:
             weights = model.weights
             extra += weights.frozen + weights.trainable - weights.outside
             extra += self._job.mask_policy * sampling.masked
-        return rows * lasting + max(drawing, prefill) + extra
+        return cache + frozen + max(drawing, prefill) + extra
 
     def _rating(self, texts: Texts) -> float:
         visiting = max((r.footprint.weights.frozen for r in self._raters_here), default=0)
@@ -332,3 +338,7 @@ class Peaks:
     def _generator(self) -> GeneratorFootprint:
         assert isinstance(self._job.model, GeneratorFootprint)
         return self._job.model
+
+
+def _divided(extent: Extent, ways: int) -> Extent:
+    return Extent(*(ceil(length / ways) for length in extent))

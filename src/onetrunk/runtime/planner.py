@@ -214,8 +214,10 @@ class Planner:
         return widened(rows), _SAMPLING_BATCHES * max(useful / rows - 1, 0)
 
     def _sampling_tokens(self, rows: int) -> int:
-        samplings = self._job.samplings
-        return rows * samplings[0].texts.extent.longest if samplings else 1
+        if not (samplings := self._job.samplings):
+            return 1
+        extent, prompts = samplings[0].texts.extent, ceil(rows / self._job.sharers(samplings[0]))
+        return prompts * extent.longest + (rows - prompts) * extent.response
 
 
 def _useful_sizes(job: Job, hardware: Hardware) -> _Useful:

@@ -102,7 +102,10 @@ class Policy(Trainee):
         self.device = self.numerics.device
         self._source = source
         needs = replace(
-            needs, shared_prompts=budget.plan.share_prompts, cuda_graphs=_replays(budget)
+            needs,
+            shared_prompts=budget.plan.share_prompts,
+            shared_cache=budget.forecast.job.most_sharers > 1,
+            cuda_graphs=_replays(budget),
         )
         self._loaded = Loaded(
             partial(Trunk, source, needs), self.numerics, budget.plan.is_sharded, source.is_given
@@ -246,7 +249,7 @@ class Policy(Trainee):
         mask: MaskConfig | None,
     ) -> Rollouts:
         def sample(static: bool) -> Rollouts:
-            sampler = Sampler(self._means(generation, mask, static), self.device, static)
+            sampler = Sampler(self._means(generation, mask, static), self.device)
             return sampler(prompts, keys, self.budget.plan.cache_frozen)
 
         if self.fast_paths.get("cuda_graphs"):
@@ -269,7 +272,10 @@ class Policy(Trainee):
             self.tokenizer.all_special_ids,
             static,
         )
-        sizes = plan.sampling_tokens, plan.micro_batch_tokens
+        sharers = (
+            self.budget.forecast.job.most_sharers if self.fast_paths.get("shared_cache") else 1
+        )
+        sizes = plan.sampling_tokens, plan.micro_batch_tokens, sharers
         return Means(self.engine.forward, generation, reader, restrictions, *sizes)
 
     def _decode(
