@@ -172,3 +172,21 @@ def test_every_pass_goes_through_the_root_module(make_trainer):
             module.register_forward_hook(lambda *_: outside.append(not depth))
     step(trainer)
     assert outside and not any(outside)
+
+
+@pytest.mark.parametrize(
+    ("way", "entropy_coef", "again"),
+    [("top_layers", 0, 0), ("top_layers", 0.1, 50), ("full", 0, 50)],
+)
+def test_a_frozen_heads_logits_are_computed_once(make_trainer, way, entropy_coef, again):
+    method = {"batch_size": 6, "update_epochs": 1, "entropy_coef": entropy_coef}
+    sections = {"data": {"train": ["abc"]}, "generation": FORCED, "memory": {"head_tokens": 10}}
+    trainer = make_trainer("llama", way, method=method, **sections)
+    rollouts, positions = trainer.generate(), []
+
+    def count(_head, inputs):
+        positions.append(inputs[0].shape[1] * torch.is_grad_enabled())
+
+    trainer.model.lm_head.register_forward_pre_hook(count)
+    trainer.update(rollouts)
+    assert sum(positions) == 60 + again

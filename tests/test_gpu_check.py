@@ -18,7 +18,7 @@ from benchmarks.gpu.records import Check, Lane
 
 ONE_OF_EACH_KIND = (
     *("placement", "precision/fp16", "offload/adamw", "engine/2/fsdp/fp16"),
-    *("cuda_graphs", "compile", "recovery", "planner", "workload"),
+    *("cuda_graphs", "shared_cache", "compile", "recovery", "planner", "workload"),
 )
 
 

@@ -6,6 +6,7 @@ from torch.testing import assert_close
 
 import plain
 import tiny
+from driving import first_update, perturb
 from onetrunk.model import cpu_attention
 from onetrunk.model.anatomy import examine
 from onetrunk.model.checkpointing import blocks_in, checkpointed
@@ -84,3 +85,19 @@ def test_the_norm_of_a_large_gradient_is_accurate(make_trainer, saved_model):
     table.grad = torch.randn(table.shape, generator=torch.Generator().manual_seed(0))
     expected = table.grad.double().norm().item()
     assert trainer._training.trainee.engine.step(0.0) == pytest.approx(expected, rel=2e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "t5"])
+@pytest.mark.parametrize("way", tiny.WAYS)
+def test_a_head_in_chunks_gives_the_whole_heads_gradient(make_trainer, family, way):
+    sections = {
+        "generation": {"temperature": 0.8, "top_k": 20},
+        "optimizer": {"lr": 0, "max_grad_norm": None},
+    }
+    gradients = []
+    for head_tokens in (3, 1000):
+        trainer = make_trainer(family, way, memory={"head_tokens": head_tokens}, **sections)
+        perturb(trainer)
+        gradients.append(first_update(trainer)[1])
+    assert_close(*gradients, atol=1e-5, rtol=1e-3)
+    assert max(own.abs().max() for name, own in gradients[0].items() if "policy" in name) > 1e-3

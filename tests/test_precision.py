@@ -282,3 +282,21 @@ def test_the_stored_file_is_never_mapped_beside_the_weights(make_trainer, monkey
     )
     make_trainer(way="lora", model=BF16)
     assert set(backends) == {"pread"} and modeling_utils.safe_open is safe_open
+
+
+def test_a_gpu_rounds_the_head_once_for_all_the_tokens_of_a_step(make_trainer, monkeypatch):
+    factors = []
+
+    def product(left, right, out_dtype):
+        factors.append(right)
+        return left.to(out_dtype) @ right.to(out_dtype)
+
+    monkeypatch.setattr(output_layer, "multiplies_into_fp32", lambda _device, low: low is not None)
+    monkeypatch.setattr(torch, "mm", product)
+    trainer = make_trainer(model=BF16, generation={"min_new_tokens": 5}, optimizer={"lr": 0.01})
+    for _ in range(2):  # the second time, with the weights as they have become
+        factors.clear()
+        rollouts = trainer.generate()
+        assert len(factors) >= 5 and len({factor.data_ptr() for factor in factors}) == 1
+        assert torch.equal(factors[0].T, trainer.model.lm_head.weight.bfloat16())
+        trainer.update(rollouts)

@@ -74,6 +74,9 @@ def _timed(tiny: bool) -> Lane:
         for p in ("fp32", "bf16")
     ]
     checks += [
+        Check(f"shared_cache/{p}", partial(speed.shared, p, least), 5) for p in ("fp32", "bf16")
+    ]
+    checks += [
         Check("recovery", memory.recovery, 6),
         Check("planner/full", partial(memory.accuracy, "long", least, False), 6),
         Check("planner/lora", partial(memory.accuracy, "group", middle, True), 10),

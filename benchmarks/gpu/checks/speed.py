@@ -1,4 +1,4 @@
-"""A key of `speed` changes how long a step takes, and nothing else."""
+"""A fast path changes how long a step takes, and nothing else."""
 
 import time
 
@@ -54,3 +54,21 @@ def _greedy(key: str, is_on: bool, precision: str, shape: Shape, findings: Findi
     state = trainer.fast_paths.get(key)
     findings.require(bool(state) == is_on, f"with speed.{key} {name}, fast_paths says {state}")
     return greedy
+
+
+def shared(precision: str, shape: Shape, findings: Findings) -> None:
+    """Tokens that were drawn from a shared cache have the log-probs that the update finds."""
+    trainer = Trainer(
+        jobs.online(
+            shape,
+            model=jobs.on_device("llama", shape) | {"precision": precision, "lora": {"rank": 4}},
+            method={"rollouts": 16, "samples_per_prompt": 4, "batch_size": 16},
+            memory={"head_tokens": 16},  # the head is frozen, so its gradient comes with each chunk
+        )
+    )
+    gap = torch.tensor([jobs.stepped(findings, trainer)["sampler_gap"] for _ in range(2)]).max()
+    findings.at_most("sampler_gap", gap.item(), jobs.GAPS[precision])
+    paths = trainer.fast_paths
+    findings.require(
+        paths.get("shared_cache", False) and all(paths.values()), f"fast paths: {paths}"
+    )

@@ -153,7 +153,7 @@ class LanguageModel(nn.Module):
             mask = attention_mask(list(map(len, prompts)), self.device)
             states = self.prefixes.states["encoder"][:, : mask.shape[1]]
             states = states if self.learns_from_prompts else states.detach()
-            return Encoded(states.index_select(0, self.prefixes.rows_of(prompts)), mask)
+            return Encoded(self.prefixes.picker(prompts)(states).contiguous(), mask)
         known = [states.encoder for states in frozen if states.encoder is not None]
         return (
             Encoded.of(known) if known and self.shortcuts.frozen_encoder else self.encode(prompts)
@@ -189,6 +189,9 @@ class LanguageModel(nn.Module):
 
     def hidden(self, states: States) -> Tensor:
         return states[..., : self.anatomy.width]
+
+    def has_frozen_head(self, states: States) -> bool:
+        return not self.logits(states[:0].detach()).requires_grad
 
     def logits(self, states: States) -> Logits:
         """The model's own forward pass again, with nothing left for the decoder to do.

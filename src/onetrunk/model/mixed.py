@@ -1,7 +1,7 @@
 """Mixed precision: frozen weights and products in 16 bits, what trains and the logits in fp32."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import ExitStack, contextmanager
 from functools import wraps
 from types import MethodType
 from typing import Any
@@ -62,9 +62,14 @@ def _run_in(module: Any, numerics: Numerics) -> None:
         del module.forward
 
 
-def keeping_casts(numerics: Numerics) -> AbstractContextManager[Any]:
+@contextmanager
+def keeping_casts(network: nn.Module, numerics: Numerics) -> Iterator[None]:
     """Autocast drops its copies of the weights when the outermost context ends, so this is one."""
-    return torch.autocast(numerics.device.type, enabled=False)
+    with torch.autocast(numerics.device.type, enabled=False), ExitStack() as kept:
+        for module in network.modules():
+            if isinstance(module, OutputLayer):
+                kept.enter_context(module.keeping_cast())
+        yield
 
 
 def product_weights(model: Any) -> Iterator[nn.Parameter]:

@@ -1,6 +1,8 @@
 """A linear layer as wide as a vocabulary, where each temporary is as large as a small model."""
 
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -20,11 +22,26 @@ class OutputLayer(nn.Linear):
 
     # While this is set, backward adds to `weight.grad` itself, and autograd sees no gradient.
     sums_in_place = False
+    _rounded: dict[Any, Tensor] | None = None
+
+    @contextmanager
+    def keeping_cast(self) -> Iterator[None]:
+        """For passes without gradients, between which the weight does not change."""
+        self._rounded = {}
+        try:
+            yield
+        finally:
+            del self._rounded
 
     def forward(self, input: Tensor) -> Tensor:
         kind = input.device.type
         low = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        rows = _Product.apply(input.flatten(0, -2), self.weight, low, self.sums_in_place)
+        weight: Tensor = self.weight
+        if self._rounded is not None and multiplies_into_fp32(input.device, low):
+            if low not in self._rounded:
+                self._rounded[low] = weight.to(low)
+            weight = self._rounded[low]
+        rows = _Product.apply(input.flatten(0, -2), weight, low, self.sums_in_place)
         output = rows.unflatten(0, input.shape[:-1])
         return output if self.bias is None else output + self.bias
 

@@ -1,14 +1,12 @@
 """The kinds of work that the network does."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from onetrunk.indices import on_device
 from onetrunk.model.decoding import Decoding
+from onetrunk.model.head_chunks import in_chunks, recomputed, with_slopes
 from onetrunk.model.network import Network
 from onetrunk.ops.batching import coordinates
 from onetrunk.ops.logprobs import tempered, token_logprobs
@@ -68,6 +66,7 @@ class Scoring:
         entropy: bool = False,
         values: bool = False,
         unrestricted: bool = False,
+        is_sharded: bool = False,
     ) -> None:
         self._sequences = sequences
         self._temperature = temperature
@@ -76,6 +75,7 @@ class Scoring:
         self._entropy = entropy
         self._values = values
         self._unrestricted = unrestricted
+        self._is_sharded = is_sharded
 
     def run(self, network: Network) -> Outputs:
         sequences = self._sequences
@@ -92,15 +92,28 @@ class Scoring:
         tokens, sets = _tokens(sequences), None if self._reference else sequences.allowed
         packed = sets.packed[_slots(sequences)] if sets else tokens
 
-        def head(rows: slice) -> tuple[Tensor | None, ...]:
-            logits = tempered(model.logits(states[rows]), self._temperature)
+        has_two_logprobs = self._unrestricted and sets is not None
+
+        def head(own: Tensor, rows: slice) -> tuple[Tensor | None, ...]:
+            logits = tempered(model.logits(own), self._temperature)
             allowed = sets.codec.unpack(packed[rows], logits.shape[1]) if sets else None
             logprobs, entropy = token_logprobs(logits, tokens[rows], allowed, self._entropy)
-            if not (self._unrestricted and sets):
-                return logprobs, entropy, logprobs if self._unrestricted else None
+            if not has_two_logprobs:
+                return logprobs, entropy, None
             return logprobs, entropy, token_logprobs(logits, tokens[rows], None, False)[0]
 
-        logprobs, entropy, unrestricted = _in_chunks(head, sequences, self._head_tokens)
+        # Sharding engines would take a backward pass through the head for the real one.
+        may_use_slopes = not (self._entropy or has_two_logprobs or self._is_sharded)
+        has_chunks = states.requires_grad and len(states) > self._head_tokens
+        way = (
+            with_slopes
+            if may_use_slopes and has_chunks and model.has_frozen_head(states)
+            else recomputed
+        )
+        logprobs, entropy, unrestricted = in_chunks(head, states, self._head_tokens, way)
+        if self._unrestricted and not has_two_logprobs:
+            unrestricted = logprobs
+        logprobs, entropy, unrestricted = _all_aligned([logprobs, entropy, unrestricted], sequences)
         return Outputs(logprobs, entropy, values, unrestricted)
 
 
@@ -116,31 +129,12 @@ class Valuing:
         assert heads is not None
         states = policy.response_states(self._sequences)
 
-        def head(rows: slice) -> tuple[Tensor, ...]:
-            logprobs, _ = token_logprobs(
-                policy.logits(states[rows]).float(), tokens[rows], None, False
-            )
-            return logprobs, *heads.of_tokens(policy.hidden(states[rows]), tokens[rows])
+        def head(own: Tensor, rows: slice) -> tuple[Tensor, ...]:
+            logprobs, _ = token_logprobs(policy.logits(own).float(), tokens[rows], None, False)
+            return logprobs, *heads.of_tokens(policy.hidden(own), tokens[rows])
 
-        return ActionValues(*_in_chunks(head, self._sequences, self._head_tokens))
-
-
-def _in_chunks(
-    head: Callable[[slice], tuple[Tensor | None, ...]], sequences: Sequences, size: int
-) -> list[Any]:
-    """Each of the head's outputs for all scored tokens, aligned with the responses."""
-    count, chunks = sum(map(len, sequences.slots)), []
-    for end in reversed(range(count, 0, -size)):
-        rows = slice(max(end - size, 0), end)
-        # Backward begins with the last chunk, so that one is full, and kept, not recomputed.
-        if torch.is_grad_enabled() and end < count:
-            chunks.append(checkpoint(head, rows, use_reentrant=False, preserve_rng_state=False))
-        else:
-            chunks.append(head(rows))
-    return [
-        None if parts[0] is None else _aligned(torch.cat(parts), sequences)
-        for parts in zip(*chunks, strict=True)
-    ]
+        outputs = in_chunks(head, states, self._head_tokens, recomputed)
+        return ActionValues(*_all_aligned(outputs, self._sequences))
 
 
 def _tokens(sequences: Sequences) -> Tensor:
@@ -156,3 +150,7 @@ def _slots(sequences: Sequences) -> tuple[Tensor, Tensor]:
 def _aligned(values: Tensor, sequences: Sequences) -> PerToken:
     shape = sequences.mask.shape + values.shape[1:]
     return values.new_zeros(shape).index_put(_slots(sequences), values)
+
+
+def _all_aligned(outputs: list[Tensor | None], sequences: Sequences) -> list[Any]:
+    return [None if values is None else _aligned(values, sequences) for values in outputs]

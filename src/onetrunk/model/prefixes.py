@@ -17,6 +17,8 @@ from onetrunk.indices import on_device
 from onetrunk.ops.masks import length_mask
 from onetrunk.types import FrozenStates, Ids
 
+Picker = Callable[[Tensor], Tensor]
+
 
 class Prefixes:
     def __init__(
@@ -27,9 +29,17 @@ class Prefixes:
         # No row reads the last block's output, but sharding engines hook their backward pass on it.
         self.last = last
 
-    def rows_of(self, prompts: Sequence[Ids]) -> Tensor:
-        device = next(iter(self.states.values())).device
-        return on_device([self._places[tuple(prompt)] for prompt in prompts], device)
+    @property
+    def device(self) -> torch.device:
+        return next(iter(self.states.values())).device
+
+    def picker(self, prompts: Sequence[Ids]) -> Picker:
+        """From a row for each known prompt to one for each of these."""
+        places = [self._places[tuple(prompt)] for prompt in prompts]
+        if len(set(places)) == 1:  # a view, whose gradient is a plain sum
+            return lambda known: known[places[0]].expand(len(places), *known.shape[1:])
+        rows = on_device(places, self.device)
+        return lambda known: known.index_select(0, rows)
 
     def drop_last(self) -> None:
         """Backward then skips most of the last block, unless nothing else would be left of it."""
@@ -90,11 +100,11 @@ def continuation(
     prefixes: Prefixes, prompts: Sequence[Ids], lengths: Sequence[int], layers: int
 ) -> tuple[Cache, Tensor, Tensor]:
     """The cache, attention mask and positions for rows of these lengths after these prompts."""
-    rows, before = prefixes.rows_of(prompts), list(map(prefix_length, prompts))
+    pick, before = prefixes.picker(prompts), list(map(prefix_length, prompts))
     width = max(before)
-    seen = length_mask([*before, width], rows.device)[:-1].flip(-1)
-    mask = torch.cat([seen, length_mask(lengths, rows.device)], 1).long()
-    cache = Cache(layers=[_Continuing(prefixes.states, n, rows, width) for n in range(layers)])
+    seen = length_mask([*before, width], prefixes.device)[:-1].flip(-1)
+    mask = torch.cat([seen, length_mask(lengths, prefixes.device)], 1).long()
+    cache = Cache(layers=[_Continuing(prefixes.states, n, pick, width) for n in range(layers)])
     return cache, mask, (mask.cumsum(-1) - 1)[:, width:]
 
 
@@ -117,11 +127,11 @@ class _Recording(DynamicLayer):
 
 
 class _Continuing(DynamicLayer):
-    def __init__(self, states: Mapping[Any, Tensor], layer: int, rows: Tensor, width: int) -> None:
+    def __init__(self, states: Mapping[Any, Tensor], layer: int, pick: Picker, width: int) -> None:
         super().__init__()
         self._states = states
         self._layer = layer
-        self._rows = rows
+        self._pick = pick
         self._width = width
 
     def get_seq_length(self) -> int:
@@ -136,9 +146,7 @@ class _Continuing(DynamicLayer):
         known = self._states[self._layer, part]
         if not new.requires_grad:  # the same weights made both, so this layer is frozen
             known = known.detach()
-        return torch.cat(
-            [known[:, :, known.shape[2] - self._width :].index_select(0, self._rows), new], 2
-        )
+        return torch.cat([self._pick(known[:, :, known.shape[2] - self._width :]), new], 2)
 
 
 class ReadingPrompts:

@@ -224,6 +224,7 @@ class Peaks:
         )
         extra = self._visiting("mask_policy") * sampling.masked + self._network_gathered
         extra += self._casts(model, all_blocks=plan.keep_gathered)
+        extra += self._head_cast(model) * sampling.masked
         if plan.is_sharded and plan.keep_gathered:
             weights = model.weights
             extra += weights.frozen + weights.trainable - weights.outside
@@ -317,12 +318,14 @@ class Peaks:
         return rows * model.reading(texts.extent, is_padded(texts, rows)) + model.weights.unpacked
 
     def _casts(self, model: Footprint, all_blocks: bool = False) -> int:
-        """A GPU rounds the head's weights too. Sharded, a block's are dropped with the block."""
+        """Sharded, a block's are dropped with the block."""
         casts = model.weights.casts
         if self._plan.is_sharded and not all_blocks:
             casts = min(casts, model.weights.largest_block // 2)
-        is_rounded = model.numerics.is_mixed and not self._hardware.is_cpu
-        return casts + model.trainable_head // 2 * is_rounded
+        return casts + self._head_cast(model)
+
+    def _head_cast(self, model: Footprint) -> int:
+        return model.trainable_head // 2 * (model.numerics.is_mixed and not self._hardware.is_cpu)
 
     def _head(self, texts: Texts, more_copies: float = 0) -> float:
         if not isinstance(model := self._job.model, GeneratorFootprint):

@@ -188,7 +188,10 @@ class Policy(Trainee):
     def logprobs(self, texts: Sequence[Text], reference: bool = False) -> tuple[PerToken, Mask]:
         """Of one micro-batch of given responses."""
         sequences = self._sequences(texts)
-        work = Scoring(sequences, 1.0, self.budget.plan.head_tokens, reference=reference)
+        plan = self.budget.plan
+        work = Scoring(
+            sequences, 1.0, plan.head_tokens, reference=reference, is_sharded=plan.is_sharded
+        )
         return self.engine.forward(work).logprobs, sequences.mask
 
     def action_values(self, texts: Sequence[Text]) -> tuple[ActionValues, Mask]:
@@ -288,7 +291,7 @@ class Policy(Trainee):
         def whole(rows: list[int]) -> Result:
             with (
                 self._mask_policy.visiting() if mask else nullcontext(),
-                keeping_casts(self.numerics),
+                keeping_casts(self.network, self.numerics),
             ):
                 return work(rows)
 

@@ -136,5 +136,8 @@ class Learner:
             )
 
     def _scoring(self, sequences: Sequences) -> Scoring:
-        temperature, head_tokens = self._generation.temperature, self._budget.plan.head_tokens
-        return Scoring(sequences, temperature, head_tokens, **self._method.reads._asdict())
+        plan, reads = self._budget.plan, self._method.reads._asdict()
+        temperature = self._generation.temperature
+        return Scoring(
+            sequences, temperature, plan.head_tokens, is_sharded=plan.is_sharded, **reads
+        )
