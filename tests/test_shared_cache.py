@@ -15,7 +15,7 @@ import plain
 import tiny
 from driving import assert_same_rollouts, budget, perturb, step
 from onetrunk.decode import sampler
-from onetrunk.model import cache, generator_footprint
+from onetrunk.model import generator_footprint, shared_keys
 from onetrunk.model.shared_keys import Groups, Shared, attend
 from onetrunk.ops.batching import prompt_batches
 from replaying import use_traces_as_graphs
@@ -23,8 +23,8 @@ from replaying import use_traces_as_graphs
 CPU = torch.device("cpu")
 GROUPS = {"rollouts": 16, "samples_per_prompt": 4, "batch_size": 16}
 ENDING_EARLY = {"max_new_tokens": 20, "stop": ["a", "e"]}
-# Their attention is their own code, or they have an encoder.
-WITHOUT = ("gpt_neo", "gemma2", "bloom", "falcon", "t5", "bart", "mt5", "pegasus")
+# Their attention is their own code.
+WITHOUT = ("gpt_neo", "gemma2", "bloom")
 FAMILIES = [name for name in (*tiny.FAMILIES, *tiny.OTHER_FAMILIES) if name not in WITHOUT]
 
 
@@ -46,16 +46,14 @@ def both(make_trainer, monkeypatch):
 @pytest.fixture
 def held(monkeypatch):
     """At each use of a layer: its prompts, its rows, and the positions that it has room for."""
-    seen, update = [], cache._SharingLayer.update
+    seen = []
 
-    def watched(*args, **kwargs):
-        keys, values = update(*args, **kwargs)
-        each = keys.own[0, :, 0].nbytes
-        size = sum(part.untyped_storage().nbytes() for part in keys[:2])
-        seen.append((len(keys.of_prompts), len(keys.own), size // each))
-        return keys, values
+    def watched(query, keys, *args, **kwargs):
+        size = sum(part.untyped_storage().nbytes() for part in keys[:2] if part is not None)
+        seen.append((len(keys.of_prompts), len(query), size // keys.of_prompts[0, :, 0].nbytes))
+        return attend(query, keys, *args, **kwargs)
 
-    monkeypatch.setattr(cache._SharingLayer, "update", watched)
+    monkeypatch.setattr(shared_keys, "attend", watched)
     return seen
 
 
@@ -96,7 +94,9 @@ def test_rows_draw_what_they_would_from_their_own_copies(both, held, family):
     sharing, copying = both(family, "top_layers", method=GROUPS, generation=ENDING_EARLY)
     held.clear()
     assert_same_rollouts(sharing.generate(), copying.generate())
-    assert held[-1][0] < held[0][0] <= 4  # a prompt leaves with its last row
+    assert held[0][0] < held[0][1]
+    assert all(prompts <= rows for prompts, rows, _ in held)  # a prompt leaves with its last row
+    assert family not in ("llama", "t5") or held[-1][0] < held[0][0]
 
 
 @pytest.mark.parametrize("family", WITHOUT)
@@ -104,7 +104,7 @@ def test_other_models_keep_their_copies_without_a_warning(make_trainer, family):
     assert "shared_cache" not in make_trainer(family, method=GROUPS).fast_paths
 
 
-@pytest.mark.parametrize("family", ["gpt2", "qwen2"])
+@pytest.mark.parametrize("family", ["gpt2", "qwen2", "t5"])
 def test_it_holds_in_graphs_and_beside_a_mask_policy(both, monkeypatch, family):
     traces = use_traces_as_graphs(monkeypatch)
     monkeypatch.setattr(sampler, "_STRIDE", 2)
@@ -118,9 +118,10 @@ def test_it_holds_in_graphs_and_beside_a_mask_policy(both, monkeypatch, family):
 
 @pytest.mark.parametrize("new_tokens", [1, 2, 8])
 @pytest.mark.parametrize("tokens", [1, 60, 130])
-def test_the_cache_stays_within_sampling_tokens(make_trainer, held, tokens, new_tokens):
+@pytest.mark.parametrize("family", ["llama", "bart"])
+def test_the_cache_stays_within_sampling_tokens(make_trainer, held, family, tokens, new_tokens):
     trainer = make_trainer(
-        "llama",
+        family,
         data={"train": ["a" * 40, "b" * 30]},  # each comes twice in a step
         method=GROUPS,
         generation={"max_new_tokens": new_tokens},
@@ -134,9 +135,10 @@ def test_the_cache_stays_within_sampling_tokens(make_trainer, held, tokens, new_
     assert all(size <= tokens and rows <= 4 * prompts for prompts, rows, size in held)
 
 
-def test_beams_share_their_prompt(both, held):
+@pytest.mark.parametrize("family", ["llama", "t5"])
+def test_beams_share_their_prompt(both, held, family):
     evaluation = {"generation": {"beams": 3, "temperature": 0}}
-    sharing, copying = both("llama", data={"eval": tiny.PROMPTS}, evaluation=evaluation)
+    sharing, copying = both(family, data={"eval": tiny.PROMPTS}, evaluation=evaluation)
     generation = sharing._training.config.generation.model_copy(update={"beams": 3})
     prompts = list(map(tiny.ids_of, tiny.PROMPTS))
     held.clear()

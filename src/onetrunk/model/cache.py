@@ -1,8 +1,7 @@
 """A key-value cache that is allocated once, at the size of the request."""
 
-from typing import Any, NamedTuple, Self
+from typing import Any
 
-import torch
 from torch import Tensor
 from transformers.cache_utils import (
     Cache,
@@ -12,141 +11,17 @@ from transformers.cache_utils import (
     EncoderDecoderCache,
 )
 
-from onetrunk.indices import on_device
-from onetrunk.model.shared_keys import Groups, Shared, accept_shared_keys
+from onetrunk.model.cache_layers import PromptLayer, RowChange, SharingLayer, SizedLayer
+from onetrunk.model.shared_keys import Groups, accept_shared_keys
 
 
-class RowChange(NamedTuple):
-    """Another choice of rows, and the moves that make it in place."""
-
-    kept: Tensor
-    holes: Tensor
-    fillers: Tensor
-
-    @classmethod
-    def keeping(cls, rows: list[int], device: torch.device) -> Self:
-        holes = [at for at, row in enumerate(rows) if at != row]
-        parts = (rows, holes, [rows[at] for at in holes])
-        return cls(*(on_device(part, device) for part in parts))
-
-
-class _SizedLayer(DynamicLayer):
-    """Holds `capacity` positions, or else what it is first given, and shows the filled part.
-
-    Masked positions are still multiplied by their weight of 0, so those never written hold zeros.
-    """
-
-    keys: Tensor
-    values: Tensor
-
-    def __init__(self, rows: int, capacity: int | None) -> None:
-        super().__init__()
-        self._rows = rows
-        self._capacity = capacity
-        self._buffers: list[Tensor] = []
-
-    def update(
-        self, key_states: Tensor, value_states: Tensor, *_args: Any, **_kwargs: Any
-    ) -> tuple[Tensor, Tensor]:
-        start = self.get_seq_length()
-        end = start + key_states.shape[2]
-        if not self.is_initialized:
-            self.lazy_initialization(key_states, value_states)
-            # Rotated keys can be fp32 where the values are not, and attention rounds them too.
-            allocate = value_states.new_zeros if self._capacity else value_states.new_empty
-            self._buffers = [
-                allocate(self._rows, new.shape[1], self._capacity or end, new.shape[3])
-                for new in (key_states, value_states)
-            ]
-        for buffer, new in zip(self._buffers, (key_states, value_states), strict=True):
-            buffer[: len(new)].narrow(2, start, end - start).copy_(new)
-        return self._show(len(key_states), end)
-
-    def apply(self, change: RowChange) -> None:
-        filled = super().get_seq_length()
-        for buffer in self._buffers:
-            buffer[change.holes, :, :filled] = buffer[change.fillers, :, :filled]
-        self._show(len(change.kept), filled)
-
-    def static(self, cursor: Tensor) -> "_SizedLayer":
-        return _StaticLayer(self, cursor) if self.is_initialized else self
-
-    def _show(self, rows: int, filled: int) -> tuple[Tensor, Tensor]:
-        keys, values = (buffer[:rows, :, :filled] for buffer in self._buffers)
-        self.keys, self.values = keys, values
-        return keys, values
-
-
-class _StaticLayer(_SizedLayer):
-    """Shows all of another layer's room, and takes one token at a place that the device holds."""
-
-    is_compileable = True
-
-    def __init__(self, layer: _SizedLayer, cursor: Tensor) -> None:
-        super().__init__(layer._rows, layer._capacity)
-        self.lazy_initialization(layer.keys, layer.values)
-        self._buffers = layer._buffers
-        self._cursor = cursor
-        self._show(len(layer.keys), self._buffers[0].shape[2])
-
-    def update(
-        self, key_states: Tensor, value_states: Tensor, *_args: Any, **_kwargs: Any
-    ) -> tuple[Tensor, Tensor]:
-        for known, new in ((self.keys, key_states), (self.values, value_states)):
-            known.index_copy_(2, self._cursor, new.to(known.dtype))
-        return self.keys, self.values
-
-    def get_seq_length(self) -> Any:
-        return self._cursor[0]
-
-    def get_mask_sizes(self, *_args: Any) -> tuple[int, int]:
-        return self.get_max_length(), 0
-
-    def get_max_length(self) -> int:
-        return self.keys.shape[2]
-
-
-class _SharingLayer(DynamicLayer):
-    """Holds each prompt once, and for each row only what comes after it."""
-
-    def __init__(self, prompts: _SizedLayer, groups: Groups, room: int) -> None:
-        super().__init__()
-        self.lazy_initialization(prompts.keys, prompts.values)
-        self.prompts = prompts
-        self.groups = groups
-        self._width = prompts.get_seq_length()
-        rows = len(groups.prompts)
-        self._own = _SizedLayer(rows, room)
-        nothing = [
-            part[:1, :, :0].expand(rows, -1, -1, -1) for part in (prompts.keys, prompts.values)
-        ]
-        self._own.update(*nothing)
-
-    def update(self, key_states: Tensor, value_states: Tensor, *_args: Any, **_kwargs: Any) -> Any:
-        keys, values = self._own.update(key_states, value_states)
-        return (
-            Shared(self.prompts.keys, keys, self.groups),
-            Shared(self.prompts.values, values, self.groups),
-        )
-
-    def apply(self, change: RowChange) -> None:
-        self._own.apply(change)
-
-    def static(self, cursor: Tensor) -> Self:
-        self._own, self.is_compileable = self._own.static(cursor), True
-        return self
-
-    def get_seq_length(self) -> Any:
-        return self._width + self._own.get_seq_length()
-
-    def get_mask_sizes(self, *args: Any) -> tuple[int, int]:
-        return self._width + self._own.get_mask_sizes(*args)[0], 0
-
-
-def sized_cache(config: Any, blocks: int, rows: int, capacity: int, slides: bool) -> Cache:
+def sized_cache(
+    config: Any, blocks: int, rows: int, capacity: int, slides: bool, prompts: int
+) -> Cache:
     """Room for so many positions. Recurrent layers keep their own kind.
 
     So does a window that is too short for them, if it `slides`. Otherwise its mask is enough.
+    Cross-attention has room for so many `prompts`.
     """
 
     def is_replaced(layer: Any) -> bool:
@@ -156,21 +31,21 @@ def sized_cache(config: Any, blocks: int, rows: int, capacity: int, slides: bool
 
     cache = DynamicCache(config=config)
     cache.layers = [
-        _SizedLayer(rows, capacity) if is_replaced(layer) else layer for layer in cache.layers
+        SizedLayer(rows, capacity) if is_replaced(layer) else layer for layer in cache.layers
     ]
     if not config.is_encoder_decoder:
         return cache
     # T5's config gives the encoder's depth, which can be less than the decoder's.
-    cache.layers += [_SizedLayer(rows, capacity) for _ in range(blocks - len(cache.layers))]
+    cache.layers += [SizedLayer(rows, capacity) for _ in range(blocks - len(cache.layers))]
     cross = DynamicCache(config=config)
-    cross.layers = [_SizedLayer(rows, None) for _ in cache.layers]
+    cross.layers = [SizedLayer(prompts, None) for _ in cache.layers]
     return EncoderDecoderCache(cache, cross)
 
 
 def is_sized(cache: Cache) -> bool:
     """Whether no layer keeps a state of its own kind."""
     layers = _of_decoder(cache).layers
-    return all(isinstance(layer, _SizedLayer | _SharingLayer) for layer in layers)
+    return all(isinstance(layer, SizedLayer | SharingLayer) for layer in layers)
 
 
 def make_static(cache: Cache, cursor: Tensor) -> None:
@@ -182,20 +57,21 @@ def make_static(cache: Cache, cursor: Tensor) -> None:
 
 
 def share_prompts(cache: Cache, groups: Groups, room: int) -> None:
-    """From a row for each prompt to the rows of `groups`, with room for so many more positions."""
+    """Its rows stay as the prompts of `groups`, whose rows get room for so many more positions."""
     accept_shared_keys()
-    for at, layer in enumerate(cache.layers):
-        if not isinstance(layer, _SizedLayer):
-            layer.reorder_cache(groups.prompts)  # type: ignore[arg-type]
-        elif layer.is_initialized:
-            cache.layers[at] = _SharingLayer(layer, groups, room)
+    layers = _of_prompts(cache).layers
+    for at, layer in enumerate(layers):
+        if isinstance(layer, SizedLayer) and layer.is_initialized:
+            is_cross = isinstance(cache, EncoderDecoderCache)
+            layers[at] = (
+                PromptLayer(layer, groups) if is_cross else SharingLayer(layer, groups, room)
+            )
 
 
 def regroup(cache: Cache, prompt_change: RowChange, groups: Groups) -> None:
-    for layer in cache.layers:
-        if isinstance(layer, _SharingLayer):
-            layer.prompts.apply(prompt_change)
-            layer.groups = groups
+    for layer in _of_prompts(cache).layers:
+        if isinstance(layer, PromptLayer):
+            layer.regroup(prompt_change, groups)
 
 
 def pass_over(cache: Cache, layers: range, hidden: Tensor) -> None:
@@ -209,6 +85,10 @@ def _of_decoder(cache: Cache) -> Cache:
     return cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
 
 
+def _of_prompts(cache: Cache) -> Cache:
+    return cache.cross_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
+
+
 def change_rows(cache: Cache, change: RowChange, encoder_change: RowChange) -> None:
     if isinstance(cache, EncoderDecoderCache):
         _change_layers(cache.cross_attention_cache, encoder_change)
@@ -217,7 +97,7 @@ def change_rows(cache: Cache, change: RowChange, encoder_change: RowChange) -> N
 
 def _change_layers(cache: Cache, change: RowChange) -> None:
     for layer in cache.layers:
-        if not isinstance(layer, _SizedLayer | _SharingLayer):
+        if not isinstance(layer, SizedLayer | PromptLayer):
             layer.reorder_cache(change.kept)  # type: ignore[arg-type]
         elif layer.is_initialized:
             layer.apply(change)

@@ -12,7 +12,6 @@ from transformers import Cache
 
 from onetrunk.indices import on_device, picked
 from onetrunk.model.cache import (
-    RowChange,
     change_rows,
     is_sized,
     pass_over,
@@ -20,6 +19,7 @@ from onetrunk.model.cache import (
     share_prompts,
     sized_cache,
 )
+from onetrunk.model.cache_layers import RowChange
 from onetrunk.model.language_model import Encoded, LanguageModel, States
 from onetrunk.model.shared_keys import Groups
 from onetrunk.model.surgery import hidden_in, recording, replaying
@@ -58,6 +58,7 @@ class Decoding:
     _mask: Tensor
     _places: Tensor  # the active rows
     _seen: int  # the columns that are in the caches
+    _shares_context: bool  # the shared prompts are the decoder's own first columns
 
     _is_static = False
 
@@ -149,13 +150,11 @@ class Decoding:
         """From a row for each distinct prompt to all the rows."""
         places = {row: at for at, row in enumerate(self._active)}
         keep = [places[origin] for origin in self._origins]
-        if self._shared is None:
-            self._change(keep, keep)
-        else:
+        if self._shared is not None:
             groups = Groups.of(keep, self._ids.device)
-            self._ids, self._mask = self._ids[groups.prompts], self._mask[groups.prompts]
             for cache in self._caches:
                 share_prompts(cache, groups, self._max_new_tokens - 1)
+        self._change(keep, keep)
         self._activate(list(range(len(self._prompts))))
         if self._block_states is not None:
             read = self._block_states[:, : self._seen]
@@ -186,9 +185,15 @@ class Decoding:
         self._ids, self._mask = self._ids[change.kept], self._mask[change.kept]
         for reader in self._readers:
             if reader.encoded is not None and sources != list(range(len(self._active))):
-                reader.encoded = Encoded(*(part[encoder_change.kept] for part in reader.encoded))
+                reader.encoded = self._encoded_for(encoder_change.kept, reader.encoded)
             if reader.cache is not None:
                 change_rows(reader.cache, change, encoder_change)
+
+    def _encoded_for(self, rows: Tensor, encoded: Encoded) -> Encoded:
+        if self._shared is None:
+            return Encoded(encoded.states[rows], encoded.mask[rows])
+        # With their keys and values in the cache, only the shape of the states is read.
+        return Encoded(encoded.states[:1].expand(len(rows), -1, -1), encoded.mask[rows])
 
     def _start(self, model: LanguageModel, twins: Sequence[LanguageModel]) -> None:
         contexts = [model.context(prompt) for prompt in self._prompts]
@@ -197,6 +202,7 @@ class Decoding:
         self._padding = [self._context_width - len(context) for context in contexts]
         self._capacity = self._context_width + self._max_new_tokens - 1  # the last is never read
         self._seen = 0
+        self._shares_context = self._shared is not None and not model.anatomy.encoder
         self._activate(self._active)
         encoded = None
         for reading in (model, *twins):
@@ -207,11 +213,12 @@ class Decoding:
     def _new_cache(self, model: LanguageModel) -> Cache | None:
         if not model.shortcuts.kv_cache:
             return None
-        size = len(self._prompts), self._capacity
-        if self._shared is not None:
-            size = len(self._shared), self._context_width
-        slides = self._shared is None and not self._is_static
-        return sized_cache(model.model.config, model.depth, *size, slides)
+        prompts = len(self._shared or self._prompts)
+        rows, capacity = len(self._prompts), self._capacity
+        if self._shares_context:
+            rows, capacity = prompts, self._context_width
+        slides = not (self._shares_context or self._is_static)
+        return sized_cache(model.model.config, model.depth, rows, capacity, slides, prompts)
 
     def _encode(self, model: LanguageModel) -> Encoded:
         lengths = [len(self._prompts[row]) for row in self._active]

@@ -49,14 +49,19 @@ class Shared(NamedTuple):
     """Keys or values."""
 
     of_prompts: Annotated[Tensor, "P H L D"]
-    own: Annotated[Tensor, "B H T D"]
+    own: Annotated[Tensor, "B H T D"] | None  # cross-attention has none
     groups: Groups
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        _, heads, length, width = self.of_prompts.shape
+        own = 0 if self.own is None else self.own.shape[2]
+        return len(self.groups.prompts), heads, length + own, width
 
 
 def can_share_keys(model: Any) -> bool:
     """Whether its attention leaves the work to transformers' `sdpa` function."""
-    is_delegated = model._supports_attention_backend and model.config._attn_implementation == "sdpa"
-    return bool(is_delegated and not model.config.is_encoder_decoder)
+    return model.config._attn_implementation == "sdpa" and model._can_set_attn_implementation()
 
 
 @cache
@@ -78,22 +83,27 @@ def attend(
     values: Shared,
     attention_mask: Annotated[Tensor, "B 1 1 L+T"] | None,
     scaling: float | None = None,
+    position_bias: Tensor | None = None,
     **_others: Any,
 ) -> Annotated[Tensor, "B 1 heads D"]:
     rows, heads, _, width = query.shape
-    groups, key_heads = keys.groups, keys.own.shape[1]
-    queries = query.to(keys.own.dtype).reshape(rows, key_heads, -1, width)
+    groups, (_, key_heads, length, _) = keys.groups, keys.of_prompts.shape
+    dtype = keys.of_prompts.dtype
+    queries = query.to(dtype).reshape(rows, key_heads, -1, width)
     with torch.autocast(query.device.type, enabled=False):
-        early = groups.by_row(_scores(groups.by_prompt(queries), keys.of_prompts))
-        scores = torch.cat([early, _scores(queries, keys.own)], -1).view(rows, heads, 1, -1)
-        scores.mul_(width**-0.5 if scaling is None else scaling)
-        if attention_mask is not None and attention_mask.dtype == torch.bool:
-            scores.masked_fill_(~attention_mask, -inf)
-        elif attention_mask is not None:
-            scores.add_(attention_mask)
-        weights = scores.softmax(-1).to(values.own.dtype).view(*queries.shape[:3], -1)
-        early, late = weights.split([keys.of_prompts.shape[2], keys.own.shape[2]], -1)
-        output = groups.by_row(groups.by_prompt(early) @ values.of_prompts) + late @ values.own
+        scores = groups.by_row(_scores(groups.by_prompt(queries), keys.of_prompts))
+        if keys.own is not None:
+            scores = torch.cat([scores, _scores(queries, keys.own)], -1)
+        scores = scores.reshape(rows, heads, 1, -1).mul_(
+            width**-0.5 if scaling is None else scaling
+        )
+        for term in (attention_mask, position_bias):
+            if term is not None:
+                scores = scores.where(term, -inf) if term.dtype == torch.bool else scores.add_(term)
+        weights = scores.softmax(-1).to(dtype).view(*queries.shape[:3], -1)
+        output = groups.by_row(groups.by_prompt(weights[..., :length]) @ values.of_prompts)
+        if values.own is not None:
+            output += weights[..., length:] @ values.own
     return output.reshape(rows, 1, heads, -1)
 
 

@@ -34,7 +34,7 @@ class StaticDecoding(Decoding):
 
     def _fix_shapes(self) -> Tensor:
         last = self._seen - 1
-        cursors = on_device([last, last if self._shared is None else -1], self._ids.device)
+        cursors = on_device([last, -1 if self._shares_context else last], self._ids.device)
         self._ids = self._ids[:, -1:].clone()
         self._mask = F.pad(self._mask, (0, self._capacity - self._seen))
         for reader in self._readers:
