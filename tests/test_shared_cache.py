@@ -15,9 +15,13 @@ import plain
 import tiny
 from driving import assert_same_rollouts, budget, perturb, step
 from onetrunk.decode import sampler
-from onetrunk.model import generator_footprint, shared_keys
+from onetrunk.model import shared_keys
+from onetrunk.model.config import ModelConfig
+from onetrunk.model.generator import GeneratorSource
+from onetrunk.model.generator_footprint import GeneratorFootprint
 from onetrunk.model.shared_keys import Groups, Shared, attend
 from onetrunk.ops.batching import prompt_batches
+from onetrunk.ops.precision import Numerics
 from replaying import use_traces_as_graphs
 
 CPU = torch.device("cpu")
@@ -33,7 +37,7 @@ def both(make_trainer, monkeypatch):
     def make(*args, **sections):
         sharing = make_trainer(*args, **sections)
         with monkeypatch.context() as changes:
-            changes.setattr(generator_footprint, "can_share_keys", lambda _model: False)
+            changes.setattr(GeneratorFootprint, "can_share_keys", False)
             copying = make_trainer(*args, **sections | {"speed": {"cuda_graphs": False}})
         assert sharing.fast_paths["shared_cache"] and "shared_cache" not in copying.fast_paths
         perturb(sharing)
@@ -161,9 +165,44 @@ def test_a_short_prompt_is_left_to_fused_attention(make_trainer):
     assert "shared_cache" not in make_trainer(method=GROUPS, **sections).fast_paths
 
 
-def test_a_model_that_touches_its_keys_keeps_its_copies(make_trainer, monkeypatch, caplog):
+def test_an_evaluation_neither_shares_nor_shrinks_because_the_rollouts_share(make_trainer, held):
+    prompts = [letter * 60 for letter in "abcdefgh"]
+    sections = {"data": {"train": prompts, "eval": prompts * 2}, "method": GROUPS}
+    trainer = make_trainer("llama", generation={"max_new_tokens": 4}, **sections)
+    assert budget(trainer).plan.sampling_tokens >= 16 * 64
+    held.clear()
+    trainer.evaluate()
+    assert trainer.fast_paths["shared_cache"] and not held
+
+
+def test_rollouts_do_not_share_because_an_evaluations_beams_do(make_trainer, held):
+    trainer = make_trainer(
+        data={"train": ["a"], "eval": ["a" * 30]},
+        method=GROUPS,
+        generation={"max_new_tokens": 40},
+        evaluation={"generation": {"beams": 3, "temperature": 0}},
+    )
+    held.clear()
+    trainer.generate()
+    assert trainer.fast_paths["shared_cache"] and not held
+
+
+@pytest.mark.parametrize("attention", ["eager", "flex_attention"])
+def test_the_plan_knows_that_another_attention_cannot_share(saved_model, attention):
+    settings = ModelConfig(
+        name=saved_model("llama"), load_kwargs={"attn_implementation": attention}
+    )
+    assert not GeneratorFootprint(GeneratorSource(settings), settings, Numerics(CPU)).can_share_keys
+
+
+def test_the_plan_knows_of_a_model_that_touches_its_keys(make_trainer, monkeypatch):
     update = Cache.update
     monkeypatch.setattr(Cache, "update", lambda *a, **k: [x.clone() for x in update(*a, **k)])
+    assert "shared_cache" not in make_trainer("llama", method=GROUPS).fast_paths
+
+
+def test_a_wrong_result_is_noticed_at_the_start(make_trainer, monkeypatch, caplog):
+    monkeypatch.setattr(shared_keys, "attend", lambda *args, **kwargs: -attend(*args, **kwargs))
     with caplog.at_level(logging.WARNING):
         trainer = make_trainer("llama", method=GROUPS)
     assert not trainer.fast_paths["shared_cache"] and "shared_cache is not exact" in caplog.text

@@ -1,7 +1,7 @@
 """Beam search, on the same cache and with the same stops as sampling."""
 
 from collections.abc import Sequence
-from math import ceil, inf
+from math import inf
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from onetrunk.decode.means import Means
 from onetrunk.decode.text import ResponseReader
 from onetrunk.indices import on_device
 from onetrunk.model.decoding import Decoding
-from onetrunk.ops.batching import token_batches
+from onetrunk.ops.batching import cached_tokens, token_batches
 from onetrunk.types import Ids
 
 
@@ -58,8 +58,8 @@ class BeamSearch:
     def __call__(self, prompts: Sequence[Ids]) -> list[Ids]:
         width, new_tokens = self._config.beams, self._config.max_new_tokens
         searches = [_Search(self._config, self._means.reader) for _ in prompts]
-        sharers = min(self._means.sharers, width)
-        sizes = [ceil(width / sharers) * len(prompt) + width * new_tokens for prompt in prompts]
+        sharers = self._means.sharers
+        sizes = [cached_tokens(width, len(prompt), new_tokens, sharers) for prompt in prompts]
         for batch in token_batches(sizes, self._means.batch_tokens, tight=False):
             rows = [prompts[index] for index in batch for _ in range(width)]
             decoding = Decoding(

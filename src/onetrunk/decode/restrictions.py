@@ -64,7 +64,7 @@ class Restrictions:
         return self._nucleus(logits, self._top_p, self._top_k) if self._top_p else logits
 
     def _without_early_stops(self, logits: Logits, position: Tensor | int) -> Logits:
-        if not self._banned_until or (not self.is_static and position >= self._banned_until):
+        if not self._banned_until:
             return logits
         stops = constant(self._stop_ids, logits.device)
         is_early = torch.full_like(stops, self._banned_until) > position

@@ -74,6 +74,7 @@ class Decoding:
         self._max_new_tokens = max_new_tokens
         self._pass_tokens = pass_tokens
         self._record = record
+        # Where each row gets a copy, one reading serves any number.
         self._origins = _origins(prompts, sharers if sharers > 1 else len(prompts))
         self._active = sorted(set(self._origins))  # until the prompts have been read
         # The origins of the prompts that the cache holds once. None: each row has its own copy.

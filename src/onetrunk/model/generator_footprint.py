@@ -1,7 +1,7 @@
 """The memory that a language model takes, from its config alone. All sizes are in bytes."""
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -16,7 +16,6 @@ from onetrunk.model.kernels import use_fast_kernels
 from onetrunk.model.language_model import WORTH_TRIMMING, LanguageModel, Shortcuts
 from onetrunk.model.preparing import prepared
 from onetrunk.model.q_heads import with_q_heads
-from onetrunk.model.shared_keys import can_share_keys
 from onetrunk.model.tracing import Trace, Usage
 from onetrunk.model.trainable import has_adapter
 from onetrunk.model.tuning import frozen_parts
@@ -66,7 +65,7 @@ class GeneratorFootprint(Footprint):
             trains = training is not None
             self.weights = with_q_heads(self.weights, anatomy.width, self.vocabulary, trains)
             self.head_sum += 2 * 4 * anatomy.width * self.vocabulary * trains
-        self.can_share_keys = can_share_keys(model)
+        self._attention = source.attention or model.config._attn_implementation
         self._frozen_parts = frozen_parts(model, anatomy)
         self._policy = LanguageModel(model, anatomy, Shortcuts())
         self._decoding = self._decoding_trace()
@@ -76,6 +75,21 @@ class GeneratorFootprint(Footprint):
     def _cache(self, extent: Extent) -> int:
         """What decoding holds for one sequence."""
         return self._decoding.at(self._lengths(extent)).kept
+
+    @cached_property
+    @torch.no_grad()
+    def can_share_keys(self) -> bool:
+        """Whether its attention leaves keys and values to transformers' `sdpa` function."""
+        shortcuts = Shortcuts(chunked_head=True, kv_cache=True)
+        model = LanguageModel(self._model, self._policy.anatomy, shortcuts)
+
+        def two_tokens() -> None:
+            decoding = Decoding([[1, 1]] * 2, 2, 2, record=False, sharers=2)
+            decoding.next_states(model)
+            decoding.append(torch.ones(2, dtype=torch.long, device=CPU))
+            decoding.next_states(model)
+
+        return self._attention == "sdpa" and self._watch(two_tokens) is not None
 
     def frozen_states(self, extent: Extent) -> int:
         """The frozen work of one sequence."""

@@ -191,7 +191,7 @@ class LanguageModel(nn.Module):
         return states[..., : self.anatomy.width]
 
     def has_frozen_head(self, states: States) -> bool:
-        return not self.logits(states[:0].detach()).requires_grad
+        return self.shortcuts.chunked_head and not self.logits(states[:0].detach()).requires_grad
 
     def logits(self, states: States) -> Logits:
         """The model's own forward pass again, with nothing left for the decoder to do.

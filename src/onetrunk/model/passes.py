@@ -66,7 +66,7 @@ class Scoring:
         entropy: bool = False,
         values: bool = False,
         unrestricted: bool = False,
-        is_sharded: bool = False,
+        is_unsharded: bool = False,
     ) -> None:
         self._sequences = sequences
         self._temperature = temperature
@@ -75,7 +75,7 @@ class Scoring:
         self._entropy = entropy
         self._values = values
         self._unrestricted = unrestricted
-        self._is_sharded = is_sharded
+        self._is_unsharded = is_unsharded
 
     def run(self, network: Network) -> Outputs:
         sequences = self._sequences
@@ -103,7 +103,7 @@ class Scoring:
             return logprobs, entropy, token_logprobs(logits, tokens[rows], None, False)[0]
 
         # Sharding engines would take a backward pass through the head for the real one.
-        may_use_slopes = not (self._entropy or has_two_logprobs or self._is_sharded)
+        may_use_slopes = self._is_unsharded and not (self._entropy or has_two_logprobs)
         has_chunks = states.requires_grad and len(states) > self._head_tokens
         way = (
             with_slopes

@@ -59,11 +59,6 @@ class Shared(NamedTuple):
         return len(self.groups.prompts), heads, length + own, width
 
 
-def can_share_keys(model: Any) -> bool:
-    """Whether its attention leaves the work to transformers' `sdpa` function."""
-    return model.config._attn_implementation == "sdpa" and model._can_set_attn_implementation()
-
-
 @cache
 def accept_shared_keys() -> None:
     ALL_ATTENTION_FUNCTIONS["sdpa"] = partial(_either, ALL_ATTENTION_FUNCTIONS["sdpa"])

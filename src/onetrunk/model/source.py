@@ -105,13 +105,16 @@ class ModelSource:
                 return Path(found)
         return None
 
+    @property
+    def attention(self) -> str | None:
+        """The implementation that was asked for. None leaves the choice to transformers."""
+        return self._load_options.get("attn_implementation", self.config._attn_implementation)
+
     def hollow_as(self, auto_class: Any) -> Any:
         """The model on the meta device, without any adapter."""
         config, given = deepcopy(self.config), self.settings.name
-        if self._load_options.get("attn_implementation", config._attn_implementation) == "eager":
-            config._attn_implementation = "eager"
-        else:
-            config._attn_implementation = None  # a GPU's kernels keep about as much as SDPA
+        # A GPU's kernels keep about as much as SDPA.
+        config._attn_implementation = "eager" if self.attention == "eager" else None
         text = config.get_text_config()
         if getattr(text, "sliding_window", None):
             text.sliding_window = _SHORT_WINDOW

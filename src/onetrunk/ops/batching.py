@@ -37,13 +37,15 @@ def token_batches(lengths: Sequence[int], budget: int, tight: bool = True) -> li
     return batches
 
 
+def cached_tokens(rows: int, prompt: int, response: int, sharers: int) -> int:
+    """Of rows that are decoded together, where so many `sharers` have one copy of their prompt."""
+    return ceil(rows / sharers) * prompt + rows * response
+
+
 def prompt_batches(
     prompts: Sequence[Ids], new_tokens: int, budget: int, sharers: int = 1
 ) -> list[list[int]]:
-    """For decoding. The rows of one prompt are parted only if they are too many for a batch.
-
-    A prompt counts once for so many `sharers`.
-    """
+    """For decoding. The rows of one prompt are parted only if they are too many for a batch."""
     groups: dict[tuple[int, ...], list[int]] = {}
     for index, prompt in enumerate(prompts):
         groups.setdefault(tuple(prompt), []).append(index)
@@ -51,7 +53,7 @@ def prompt_batches(
     room = width = 0
 
     def size(rows: int) -> int:
-        return ceil(rows / sharers) * width + rows * new_tokens
+        return cached_tokens(rows, width, new_tokens, sharers)
 
     for ids in sorted(groups, key=len, reverse=True):
         rows = groups[ids]

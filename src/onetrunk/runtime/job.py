@@ -8,6 +8,7 @@ import torch
 
 from onetrunk.model.footprint import Footprint
 from onetrunk.model.generator_footprint import GeneratorFootprint
+from onetrunk.ops.batching import cached_tokens
 from onetrunk.runtime.config import EngineKind, Idle, SpeedConfig
 from onetrunk.runtime.setup import SHARDING, Setup
 from onetrunk.types import Extent
@@ -97,16 +98,22 @@ class Job:
     def has_shared_prompts(self) -> bool:
         return self.batch is not None and self.batch.samples > 1 and not self.is_rescaled
 
-    def sharers(self, sampling: Sampling) -> int:
+    def sharers(self, sampling: Sampling | None) -> int:
         """The rows for which the cache holds their prompt once."""
+        if sampling is None or not isinstance(self.model, GeneratorFootprint):
+            return 1
         _, extent, beams, samples = sampling.texts
-        is_possible = isinstance(self.model, GeneratorFootprint) and self.model.can_share_keys
-        is_worth_it = extent.prompt >= _WORTH_SHARING * extent.response
-        return max(beams, samples) if is_possible and is_worth_it else 1
+        rows = max(beams, samples) if extent.prompt >= _WORTH_SHARING * extent.response else 1
+        return rows if rows > 1 and self.model.can_share_keys else 1
+
+    def sampling_tokens(self, sampling: Sampling, rows: int) -> int:
+        """What so many of its longest rows need to be decoded together."""
+        extent = sampling.texts.extent
+        return cached_tokens(rows, extent.prompt, extent.response, self.sharers(sampling))
 
     @property
-    def most_sharers(self) -> int:
-        return max(map(self.sharers, self.samplings), default=1)
+    def has_shared_cache(self) -> bool:
+        return any(self.sharers(sampling) > 1 for sampling in self.samplings)
 
     @property
     def is_rescaled(self) -> bool:

@@ -208,17 +208,11 @@ class Peaks:
     def _sampling(self, sampling: Sampling) -> float:
         model, plan, extent = self._generator, self._plan, sampling.texts.extent
         sharers = self._job.sharers(sampling)
-        # A row's part of the cache.
-        part = _divided(sampling.prompts, sharers).continued(extent.response, extent.response)
-        budget, texts = plan.sampling_tokens, sampling.texts._replace(extent=part)
-        # Short prompts leave room for more rows, and each has a whole vocabulary.
-        beside_one = (budget - sampling.prompts.shortest) // extent.response
-        fitting = min(budget // part.shortest, beside_one, self._split.own_rows(texts.rows))
-        rows = min(self._split.rows(texts, budget), max(beside_one, texts.group))
-        cache = (1 + sampling.masked) * max(rows * model.cache(part), model.cache(extent))
+        rows, most_rows, each = self._split.decoded(sampling, sharers)
+        cache = (1 + sampling.masked) * max(rows * model.cache(each), model.cache(extent))
         frozen = rows * model.frozen_states(extent) * plan.cache_frozen
         copies = _DRAW_COPIES + _SORT_COPIES * sampling.sorts + _Q_COPIES * model.has_q_heads
-        drawing = max(rows, fitting) * 4 * model.vocabulary * copies
+        drawing = most_rows * 4 * model.vocabulary * copies
         prefill = self._reading(
             model, Texts(ceil(rows / sharers), sampling.prompts._replace(response=1))
         )
@@ -341,7 +335,3 @@ class Peaks:
     def _generator(self) -> GeneratorFootprint:
         assert isinstance(self._job.model, GeneratorFootprint)
         return self._job.model
-
-
-def _divided(extent: Extent, ways: int) -> Extent:
-    return Extent(*(ceil(length / ways) for length in extent))

@@ -198,15 +198,18 @@ class Planner:
         counts = [ceil(sampling.texts.rows / processes) for sampling in self._job.samplings]
         useful = min(self._useful.sampling_rows, counts[0])
         paid_for = self._forecast(plan).in_use_bytes
+        # Rows are the first sampling's. Another's may each need more, as when they share no prompt.
+        enough = max(map(self._job.sampling_tokens, self._job.samplings, counts))
+        most = bisect_left(range(enough), enough, key=self._sampling_tokens)
 
         def widened(rows: int) -> Plan:
-            return replace(plan, sampling_tokens=self._sampling_tokens(rows))
+            return replace(plan, sampling_tokens=min(self._sampling_tokens(rows), enough))
 
         def is_too_many(rows: int) -> bool:
             forecast = self._forecast(widened(rows))
             return not forecast.fits or (rows > useful and forecast.in_use_bytes > paid_for)
 
-        rows = max(bisect_left(range(1, max(counts) + 1), True, key=is_too_many), 1)
+        rows = max(bisect_left(range(1, most + 1), True, key=is_too_many), 1)
         if rows < counts[0]:  # as many batches, but of equal size and of whole groups
             samples = self._job.samplings[0].texts.samples
             unit = samples if rows >= samples else 1
@@ -214,10 +217,8 @@ class Planner:
         return widened(rows), _SAMPLING_BATCHES * max(useful / rows - 1, 0)
 
     def _sampling_tokens(self, rows: int) -> int:
-        if not (samplings := self._job.samplings):
-            return 1
-        extent, prompts = samplings[0].texts.extent, ceil(rows / self._job.sharers(samplings[0]))
-        return prompts * extent.longest + (rows - prompts) * extent.response
+        samplings = self._job.samplings
+        return self._job.sampling_tokens(samplings[0], rows) if samplings else 1
 
 
 def _useful_sizes(job: Job, hardware: Hardware) -> _Useful:

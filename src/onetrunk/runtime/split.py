@@ -2,9 +2,19 @@
 
 from dataclasses import dataclass
 from math import ceil
+from typing import NamedTuple
 
 from onetrunk.ops.rounds import PROMPT_COPY
-from onetrunk.runtime.job import Plan, Texts
+from onetrunk.runtime.job import Plan, Sampling, Texts
+from onetrunk.types import Extent
+
+
+class Decoded(NamedTuple):
+    """A batch that is decoded together."""
+
+    rows: float  # counted in sequences of the greatest length
+    most_rows: float  # where the prompts are short
+    each: Extent  # a row's part of the cache
 
 
 @dataclass(frozen=True)
@@ -23,6 +33,17 @@ class Split:
         _, extent, group, _ = texts
         fitting = min(budget / (extent.longest * group), budget // (extent.shortest * group))
         return min(max(fitting, 1) * group, self.own_rows(texts.rows))
+
+    def decoded(self, sampling: Sampling, sharers: int) -> Decoded:
+        texts, budget = sampling.texts, self.plan.sampling_tokens
+        response = texts.extent.response
+        prompts = Extent(*(ceil(length / sharers) for length in sampling.prompts))
+        each = prompts.continued(response, response)
+        # However few rows share it, one prompt is whole.
+        most = max((budget - sampling.prompts.shortest) // response, texts.group)
+        longest = min(self.rows(texts._replace(extent=each), budget), most)
+        shortest = min(budget // each.shortest, self.own_rows(texts.rows), most)
+        return Decoded(longest, max(longest, shortest), each)
 
     def micro_batch_rows(self, texts: Texts) -> float:
         """As `rows`, with any prompts that are kept for them."""
@@ -47,8 +68,12 @@ class Split:
     def round_prompt_tokens(self, texts: Texts) -> int:
         if not self.shares_prompts(texts):
             return 0
-        prompt, count = texts.extent.prompt, ceil(self.own_rows(texts.rows) / texts.samples)
-        return min(max(self.plan.micro_batch_tokens * 3 // 4, prompt), count * prompt)
+        extent, tokens = texts.extent, self.plan.micro_batch_tokens
+        # Only whole prompts fit in their share of a round, which is largest with one piece each.
+        share = max(1 / (1 + texts.group * _shared_row(texts) / max(extent.prompt, 1)), 1 / 2)
+        fitting = int(tokens * share) // max(extent.shortest - extent.response, 1)
+        count = min(ceil(self.own_rows(texts.rows) / texts.samples), max(fitting, 1))
+        return min(max(tokens * 3 // 4, extent.prompt), count * extent.prompt)
 
 
 def is_padded(texts: Texts, rows: float) -> bool:

@@ -104,7 +104,7 @@ class Policy(Trainee):
         needs = replace(
             needs,
             shared_prompts=budget.plan.share_prompts,
-            shared_cache=budget.forecast.job.most_sharers > 1,
+            shared_cache=budget.forecast.job.has_shared_cache,
             cuda_graphs=_replays(budget),
         )
         self._loaded = Loaded(
@@ -153,12 +153,14 @@ class Policy(Trainee):
         keys: list[int],
         generation: GenerationConfig,
         mask: MaskConfig | None = None,
+        planned: Sampling | None = None,
     ) -> Rollouts:
+        """`planned` is this work as the plan knows it, if its rows may share their prompts."""
         frozen: dict[int, FrozenStates] = {}
 
         def work(rows: list[int]) -> Rollouts:
             own = [prompts[row] for row in rows], [keys[row] for row in rows]
-            rollouts = self._sampled(*own, generation, mask)
+            rollouts = self._sampled(*own, generation, mask, planned)
             frozen.update(zip(rows, rollouts.sequences.frozen or (), strict=True))
             return light(rollouts)
 
@@ -171,7 +173,8 @@ class Policy(Trainee):
         self, prompts: Sequence[Ids], generation: GenerationConfig, mask: MaskConfig | None = None
     ) -> list[Ids]:
         def work(rows: list[int]) -> list[Ids]:
-            search = BeamSearch(self._means(generation, mask))
+            planned = self.budget.forecast.job.held_out_responses
+            search = BeamSearch(self._means(generation, mask, planned))
             return search([prompts[row] for row in rows])
 
         return in_order(self._decode(prompts, generation, mask, work))
@@ -190,7 +193,7 @@ class Policy(Trainee):
         sequences = self._sequences(texts)
         plan = self.budget.plan
         work = Scoring(
-            sequences, 1.0, plan.head_tokens, reference=reference, is_sharded=plan.is_sharded
+            sequences, 1.0, plan.head_tokens, reference=reference, is_unsharded=not plan.is_sharded
         )
         return self.engine.forward(work).logprobs, sequences.mask
 
@@ -250,9 +253,10 @@ class Policy(Trainee):
         keys: list[int],
         generation: GenerationConfig,
         mask: MaskConfig | None,
+        planned: Sampling | None,
     ) -> Rollouts:
         def sample(static: bool) -> Rollouts:
-            sampler = Sampler(self._means(generation, mask, static), self.device)
+            sampler = Sampler(self._means(generation, mask, planned, static), self.device)
             return sampler(prompts, keys, self.budget.plan.cache_frozen)
 
         if self.fast_paths.get("cuda_graphs"):
@@ -264,7 +268,11 @@ class Policy(Trainee):
         return sample(static=False)
 
     def _means(
-        self, generation: GenerationConfig, mask: MaskConfig | None, static: bool = False
+        self,
+        generation: GenerationConfig,
+        mask: MaskConfig | None,
+        planned: Sampling | None,
+        static: bool = False,
     ) -> Means:
         plan, reader = self.budget.plan, self.reader(generation)
         restrictions = Restrictions(
@@ -276,7 +284,7 @@ class Policy(Trainee):
             static,
         )
         sharers = (
-            self.budget.forecast.job.most_sharers if self.fast_paths.get("shared_cache") else 1
+            self.budget.forecast.job.sharers(planned) if self.fast_paths.get("shared_cache") else 1
         )
         sizes = plan.sampling_tokens, plan.micro_batch_tokens, sharers
         return Means(self.engine.forward, generation, reader, restrictions, *sizes)

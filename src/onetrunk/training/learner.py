@@ -139,5 +139,5 @@ class Learner:
         plan, reads = self._budget.plan, self._method.reads._asdict()
         temperature = self._generation.temperature
         return Scoring(
-            sequences, temperature, plan.head_tokens, is_sharded=plan.is_sharded, **reads
+            sequences, temperature, plan.head_tokens, is_unsharded=not plan.is_sharded, **reads
         )

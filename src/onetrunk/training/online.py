@@ -164,7 +164,8 @@ class OnlineTraining(Training):
             len(repeated), self.config.run.seed, Stream.ROLLOUTS, self.step + 1, *turn
         )
         with self.clock.timing("sampling"):
-            return self.trainee.sample(repeated, keys, self.config.generation, self._mask)
+            planned = self.trainee.budget.forecast.job.rollouts
+            return self.trainee.sample(repeated, keys, self.config.generation, self._mask, planned)
 
     def _scoring(self, rollouts: Rollouts, *turn: int) -> Callable[[], Scores]:
         if self._drawn is not None and (drawn := self._drawn[0]).rollouts is rollouts:
