@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
 from typing import Literal, TypeVar
 
@@ -11,6 +11,7 @@ import torch
 from onetrunk import ranks
 from onetrunk.errors import UsageError, is_out_of_memory
 from onetrunk.runtime.allocator import Ceiling, keep_freed_memory
+from onetrunk.runtime.attention import without_cudnn_attention
 from onetrunk.runtime.hardware import release_unused
 from onetrunk.runtime.job import Plan
 from onetrunk.runtime.peaks import GPU_RUNTIME
@@ -80,8 +81,11 @@ class Budget:
                 raise _ran_out(where) from error
             raise
 
-    def _held(self) -> AbstractContextManager[None]:
-        return self._ceiling.held() if self._ceiling else nullcontext()
+    @contextmanager
+    def _held(self) -> Iterator[None]:
+        """Every pass runs in here, so a block is recomputed by the kernel that first ran it."""
+        with without_cudnn_attention(), self._ceiling.held() if self._ceiling else nullcontext():
+            yield
 
     def _smaller(self, kind: Work) -> Plan:
         """The next step down, the cheapest first."""
