@@ -27,10 +27,12 @@ check: setup
 
 test: setup
 	$(BIN)/pytest -m 'not full' --numprocesses auto --maxprocesses 4 $(ARGS)
+	$(BIN)/pytest -m 'not full' --numprocesses auto --maxprocesses 4 --fake-cuda $(ARGS)
 
 # One at a time, since these train real models on every core.
 test-full: test
 	$(BIN)/pytest -m full $(ARGS)
+	$(BIN)/pytest -m full --fake-cuda $(ARGS)
 
 bench: setup $(PEERS)
 	$(BIN)/python -m benchmarks --trl-python .venv-trl/bin/python \

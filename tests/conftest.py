@@ -5,6 +5,7 @@ import torch
 from hypothesis import settings
 from transformers.utils import logging
 
+import fake_cuda
 import tiny
 from onetrunk import Trainer
 
@@ -13,6 +14,23 @@ settings.load_profile("seeded")
 logging.disable_progress_bar()
 _THREADS = torch.get_num_threads()
 torch.set_num_threads(1)  # tiny tensors are slower on more
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fake-cuda", action="store_true", help="run tests/cuda on the fake device")
+
+
+def pytest_configure(config):
+    if config.option.fake_cuda:
+        if torch.backends.cuda.is_built():
+            pytest.exit("The fake device needs a CPU build of torch. Run `make gpu-check`.", 0)
+        fake_cuda.install()
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A process cannot lose the device again, so it runs either its tests or all the others."""
+    is_test = collection_path.name.startswith("test_")
+    return (is_test and (collection_path.parent.name == "cuda") != config.option.fake_cuda) or None
 
 
 def vowels(completions):
