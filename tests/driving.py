@@ -106,9 +106,9 @@ def assert_same_rollouts(found, expected):
     for name in ("finished", "logprobs", "unrestricted_logprobs", "entropy", "values"):
         assert_close(getattr(found, name), getattr(expected, name), atol=1e-4, rtol=0)
     assert_close(found.sequences.frozen, expected.sequences.frozen, atol=1e-4, rtol=1e-4)
-    if sets := expected.sequences.allowed:
-        ours, plain = (
-            sets.codec.unpack(own.packed[found.mask], tiny.VOCABULARY)
-            for own in (found.sequences.allowed, sets)
-        )
-        assert torch.equal(ours, plain)
+    if expected.sequences.allowed:
+        assert torch.equal(allowed_sets(found.sequences), allowed_sets(expected.sequences))
+
+
+def allowed_sets(sequences):
+    return sequences.allowed.unpack(*sequences.mask.nonzero().T, tiny.VOCABULARY)

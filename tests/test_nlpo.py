@@ -8,7 +8,7 @@ import torch
 
 import plain
 import tiny
-from driving import network, perturb, rescored, step, weights
+from driving import allowed_sets, network, perturb, rescored, step, weights
 from learning import gap_closed, share_of_vowels, task
 from onetrunk import UsageError
 from onetrunk.decode.config import GenerationConfig, MaskConfig
@@ -38,9 +38,7 @@ def masks_of(model, sequences, **mask):
 
 
 def stored_sets(sequences):
-    packed, codec = sequences.allowed
-    allowed = codec.unpack(packed[sequences.mask], tiny.VOCABULARY)
-    return [set(row.nonzero()[:, 0].tolist()) for row in allowed]
+    return [set(row.nonzero()[:, 0].tolist()) for row in allowed_sets(sequences)]
 
 
 def left_by(mask, liked, stop_ids=(), **generation):

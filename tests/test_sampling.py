@@ -88,7 +88,9 @@ def test_the_update_renormalises_over_the_stored_set(make_trainer, saved_model, 
     assert (rollouts.logprobs - rollouts.unrestricted_logprobs)[mask].max() > 1e-3
     assert_close(outputs.logprobs[mask], rollouts.logprobs[mask])
     assert_close(outputs.entropy[mask], rollouts.entropy[mask])
-    assert rollouts.sequences.allowed.packed[0, 0].nbytes <= 600 / 8
+    packed = rollouts.sequences.allowed.packed
+    assert packed[0, 0].nbytes <= 600 / 8
+    assert rollouts.sequences.select([2, 0]).select([1]).allowed.packed is packed
     assert abs(step(trainer)["kl"]) < 1e-6
 
 

@@ -11,11 +11,14 @@ t. Masks come from lengths, never from token values, so the pad id may equal any
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import count
 from typing import Annotated, Any, NamedTuple, Protocol, Self
 
+import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from onetrunk.indices import picked
+from onetrunk.indices import on_device, picked
 
 PerToken = Annotated[Tensor, "B T"]
 PerSequence = Annotated[Tensor, "B"]
@@ -79,8 +82,29 @@ class SetCodec(Protocol):
 
 
 class AllowedSets(NamedTuple):
-    packed: Annotated[Tensor, "B T *"]
+    """They can take gigabytes, so every choice of sequences points into the one tensor."""
+
+    packed: Annotated[Tensor, "any T *"]
+    places: list[int | None]  # each sequence's row of it. None: another process holds the sets.
     codec: SetCodec
+
+    @classmethod
+    def stack(cls, rows: Sequence[Tensor | None], codec: SetCodec) -> Self:
+        """Copy each sequence's sets into a new tensor."""
+        held, numbers = [row for row in rows if row is not None], count()
+        packed = pad_sequence(held, batch_first=True) if held else torch.empty(0)
+        return cls(packed, [None if row is None else next(numbers) for row in rows], codec)
+
+    def unbind(self) -> list[Tensor | None]:
+        return [None if place is None else self.packed[place] for place in self.places]
+
+    def select(self, rows: Sequence[int]) -> Self:
+        return self._replace(places=[self.places[row] for row in rows])
+
+    def unpack(self, rows: Tensor, slots: Tensor, vocabulary: int) -> TokenSets:
+        """The sets at these coordinates, which count the sequences and not the rows of `packed`."""
+        places = on_device(self.places, rows.device)[rows]
+        return self.codec.unpack(self.packed[places, slots], vocabulary)
 
 
 class FrozenStates(NamedTuple):
@@ -100,7 +124,7 @@ class Sequences:
     allowed: AllowedSets | None = None
     frozen: list[FrozenStates] | None = None
     given: list[Ids] | None = None  # slots that are read but not scored; the mask lacks them
-    homes: list[int] | None = None  # the process that holds each one's frozen states
+    homes: list[int] | None = None  # the process that holds each one's frozen states and sets
 
     @property
     def examples(self) -> list[Example]:
@@ -120,7 +144,7 @@ class Sequences:
             [self.prompts[row] for row in rows],
             [self.responses[row] for row in rows],
             picked(self.mask, rows),
-            self.allowed and self.allowed._replace(packed=picked(self.allowed.packed, rows)),
+            self.allowed and self.allowed.select(rows),
             self.frozen and [self.frozen[row] for row in rows],
             self.given and [self.given[row] for row in rows],
             self.homes and [self.homes[row] for row in rows],

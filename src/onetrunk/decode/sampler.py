@@ -69,7 +69,9 @@ class Sampler:
 
         mask = length_mask([len(response) for response in tape.responses], self._device)
         columns = tape.columns(mask)
-        allowed = AllowedSets(columns["allowed"], self._codec) if self._codec else None
+        allowed = None
+        if self._codec is not None:
+            allowed = AllowedSets(columns["allowed"], list(range(len(prompts))), self._codec)
         in_order = [frozen[row] for row in range(len(prompts))]
         return Rollouts(
             rows=[prompt.row for prompt in prompts],

@@ -90,13 +90,12 @@ class Scoring:
             )
 
         tokens, sets = _tokens(sequences), None if self._reference else sequences.allowed
-        packed = sets.packed[_slots(sequences)] if sets else tokens
-
+        places = _slots(sequences) if sets else (tokens, tokens)
         has_two_logprobs = self._unrestricted and sets is not None
 
         def head(own: Tensor, rows: slice) -> tuple[Tensor | None, ...]:
             logits = tempered(model.logits(own), self._temperature)
-            allowed = sets.codec.unpack(packed[rows], logits.shape[1]) if sets else None
+            allowed = sets and sets.unpack(places[0][rows], places[1][rows], logits.shape[1])
             logprobs, entropy = token_logprobs(logits, tokens[rows], allowed, self._entropy)
             if not has_two_logprobs:
                 return logprobs, entropy, None

@@ -203,7 +203,7 @@ class Peaks:
         """What sampling leaves for the passes after it."""
         rows, extent, *_ = sampling.texts
         frozen = self._generator.frozen_states(extent) * self._plan.cache_frozen
-        return self._split.own_rows(rows) * frozen + rows * extent.response * sampling.set_bytes
+        return self._split.own_rows(rows) * (frozen + extent.response * sampling.set_bytes)
 
     def _sampling(self, sampling: Sampling) -> float:
         model, plan, extent = self._generator, self._plan, sampling.texts.extent

@@ -11,30 +11,39 @@ from onetrunk import ranks
 from onetrunk.ranks.dealing import in_order, stacked
 from onetrunk.types import AllowedSets, FrozenStates, Prompt, Rollouts, Scores, Sequences
 
+Parts = tuple[Tensor | None, ...]
+
 _ABSENT = FrozenStates(None, None)
 _RECORDS = Rollouts, Sequences, Scores
 
 
 def light(rollouts: Rollouts) -> Rollouts:
-    """What the other processes get. Frozen states are large, and move only when they are needed."""
-    sequences = replace(rollouts.sequences, frozen=None)
-    return replace(rollouts, rows=[{}] * len(rollouts.rows), sequences=sequences)
+    """What the other processes get. Frozen states and allowed sets move only when needed."""
+    sets, count = rollouts.sequences.allowed, len(rollouts.rows)
+    sets = sets and AllowedSets.stack([None] * count, sets.codec)
+    sequences = replace(rollouts.sequences, frozen=None, allowed=sets)
+    return replace(rollouts, rows=[{}] * count, sequences=sequences)
 
 
 def joined(
     prompts: Sequence[Prompt],
     parts: Sequence[tuple[list[int], Rollouts]],
-    frozen: dict[int, FrozenStates] | None,
+    own: tuple[list[int], Sequences] | None,
 ) -> Rollouts:
-    """All rollouts, with the `frozen` states of those that this process sampled."""
-    whole = interleaved(parts)
-    sequences = whole.sequences
-    if frozen is not None:
-        sequences = replace(
-            sequences,
-            frozen=[frozen.get(row, _ABSENT) for row in range(len(prompts))],
-            homes=in_order([(rows, [rank] * len(rows)) for rank, (rows, _) in enumerate(parts)]),
-        )
+    """All rollouts, with the frozen states and allowed sets of those that this process sampled."""
+    whole, (rows, sampled) = interleaved(parts), own or ([], None)
+    sequences, places = whole.sequences, {row: place for place, row in enumerate(rows)}
+    own_places = [places.get(row) for row in range(len(prompts))]
+    if sampled and sampled.allowed:
+        sequences = replace(sequences, allowed=sampled.allowed._replace(places=own_places))
+    states = (sampled.frozen or []) if sampled else []
+    # A process that ran out of memory may have dropped its states. Then all do without.
+    if all(ranks.gathered_numbers(not states or any(_kinds(states)))):
+        frozen = [_ABSENT if place is None else states[place] for place in own_places]
+        sequences = replace(sequences, frozen=frozen)
+    if sequences.frozen or sequences.allowed:
+        homes = in_order([(share, [rank] * len(share)) for rank, (share, _) in enumerate(parts)])
+        sequences = replace(sequences, homes=homes)
     return replace(whole, rows=[prompt.row for prompt in prompts], sequences=sequences)
 
 
@@ -50,7 +59,8 @@ def interleaved(parts: Sequence[tuple[list[int], Any]]) -> Any:
     if isinstance(first, Tensor):
         return stacked(parts)
     if isinstance(first, AllowedSets):
-        return first._replace(packed=of(attrgetter("packed")))
+        sets = in_order([(rows, record.unbind()) for rows, record in parts])
+        return AllowedSets.stack(sets, first.codec)
     if isinstance(first, dict):
         return {name: of(itemgetter(name)) for name in first}
     if isinstance(first, _RECORDS):
@@ -63,7 +73,7 @@ def selected(record: Any, rows: list[int], width: int) -> Any:
     if isinstance(record, Tensor):
         return record[rows, :width] if record.ndim > 1 else record[rows]
     if isinstance(record, AllowedSets):
-        return record._replace(packed=selected(record.packed, rows, width))
+        return record.select(rows)
     if isinstance(record, dict):
         return {name: selected(part, rows, width) for name, part in record.items()}
     if isinstance(record, _RECORDS):
@@ -73,29 +83,40 @@ def selected(record: Any, rows: list[int], width: int) -> Any:
 
 
 def brought_here(sequences: Sequences, shares: Sequence[Sequence[int]]) -> Sequences:
-    """With the frozen states of this process's share, from the processes that sampled them."""
-    homes, frozen, rank = sequences.homes, list(sequences.frozen or ()), ranks.world.rank
-    if homes is None or ranks.world.is_alone:
+    """With the frozen states and sets of this process's share, from those that sampled them."""
+    if (homes := sequences.homes) is None or ranks.world.is_alone:
         return sequences
+    if sequences.frozen:
+        frozen = [FrozenStates(*row) for row in _fetch(sequences.frozen, homes, shares)]
+        sequences = replace(sequences, frozen=frozen)
+    if sets := sequences.allowed:
+        fetched = _fetch([(row,) for row in sets.unbind()], homes, shares)
+        share = set(shares[ranks.world.rank])
+        if any(sets.places[row] is None for row in share):
+            rows = [own if row in share else None for row, (own,) in enumerate(fetched)]
+            sequences = replace(sequences, allowed=AllowedSets.stack(rows, sets.codec))
+    return sequences
+
+
+def _fetch(
+    held: Sequence[Parts], homes: Sequence[int], shares: Sequence[Sequence[int]]
+) -> list[Parts]:
+    """Send each row's tensors from its home to the processes that have it in their share."""
+    rank, fetched = ranks.world.rank, list(held)
 
     def moving(sender: int, receiver: int) -> list[int]:
         return [row for row in shares[receiver] if homes[row] == sender != receiver]
 
-    others = range(ranks.world.count)
     sent = [
-        [part for row in moving(rank, other) for part in frozen[row] if part is not None]
-        for other in others
+        [part for row in moving(rank, other) for part in held[row] if part is not None]
+        for other in range(ranks.world.count)
     ]
-    kinds = next(kinds for kinds in ranks.gathered(_kinds(frozen)) if any(kinds))
+    kinds = max(ranks.gathered(_kinds(held)))
     for sender, parcel in enumerate(map(iter, ranks.exchanged(sent))):
         for row in moving(sender, rank):
-            frozen[row] = FrozenStates(*(next(parcel) if has else None for has in kinds))
-    return replace(sequences, frozen=frozen)
+            fetched[row] = tuple(next(parcel) if has else None for has in kinds)
+    return fetched
 
 
-def has_states(frozen: Sequence[FrozenStates]) -> bool:
-    return any(_kinds(frozen))
-
-
-def _kinds(frozen: Sequence[FrozenStates]) -> list[bool]:
-    return [any(part is not None for part in parts) for parts in zip(*frozen, strict=True)]
+def _kinds(held: Sequence[Parts]) -> list[bool]:
+    return [any(part is not None for part in parts) for parts in zip(*held, strict=True)]

@@ -37,12 +37,11 @@ from onetrunk.runtime.engines.starting import Loaded
 from onetrunk.runtime.job import Sampling, Texts
 from onetrunk.runtime.offload import Parked, own_weights
 from onetrunk.trainees.base import Trainee
-from onetrunk.trainees.joining import brought_here, has_states, joined, light
+from onetrunk.trainees.joining import brought_here, joined, light
 from onetrunk.types import (
     ActionValues,
     Example,
     Extent,
-    FrozenStates,
     Ids,
     Mask,
     PerToken,
@@ -156,18 +155,17 @@ class Policy(Trainee):
         planned: Sampling | None = None,
     ) -> Rollouts:
         """`planned` is this work as the plan knows it, if its rows may share their prompts."""
-        frozen: dict[int, FrozenStates] = {}
+        sampled: tuple[list[int], Sequences] | None = None
 
         def work(rows: list[int]) -> Rollouts:
+            nonlocal sampled
             own = [prompts[row] for row in rows], [keys[row] for row in rows]
             rollouts = self._sampled(*own, generation, mask, planned)
-            frozen.update(zip(rows, rollouts.sequences.frozen or (), strict=True))
+            sampled = rows, rollouts.sequences
             return light(rollouts)
 
         parts = self._decode([prompt.ids for prompt in prompts], generation, mask, work)
-        # A process that ran out of memory may have dropped its states. Then all do without.
-        is_kept = all(ranks.gathered_numbers(not frozen or has_states(list(frozen.values()))))
-        return joined(prompts, parts, frozen if is_kept else None)
+        return joined(prompts, parts, sampled)
 
     def search(
         self, prompts: Sequence[Ids], generation: GenerationConfig, mask: MaskConfig | None = None
@@ -226,15 +224,15 @@ class Policy(Trainee):
             return self.engine.forward(work).logprobs
 
         if reference:
-            return self._of_rollouts(
-                of, sequences, self.network.reference, self._reference.visiting
-            )
+            unrestricted, model = replace(sequences, allowed=None), self.network.reference
+            return self._of_rollouts(of, unrestricted, model, self._reference.visiting)
         return self._of_rollouts(of, sequences, self.network.policy)
 
     def values(self, sequences: Sequences) -> PerToken:
         """A separate critic's."""
+        unrestricted = replace(sequences, allowed=None)
         return self._of_rollouts(
-            lambda part: self.engine.forward(Values(part)), sequences, self.network.critic
+            lambda part: self.engine.forward(Values(part)), unrestricted, self.network.critic
         )
 
     def save(self, folder: Path) -> None:
