@@ -12,6 +12,7 @@ import torch
 
 import onetrunk
 import tiny
+from benchmarks.soak import differences
 from onetrunk.config.schema import METHODS
 from onetrunk.runs.keeper import Keeper
 
@@ -105,6 +106,17 @@ def dying_in(owner, method, when):
 def killed_after(step, config, **options):
     with dying_in(Keeper, "complete_step", lambda keeper, _: keeper.training.step > step):
         onetrunk.train(config, **options)
+
+
+def assert_resumes(config, after=3):
+    config = changed(config, run={"save_every": after, "eval_every": after})
+    whole = onetrunk.train(in_folder(config, "whole"))
+    killed_after(after + 1, config)
+    assert checkpoints() == [after]
+    assert onetrunk.train(config, resume=True).metrics[after]["step"] == after + 1
+    assert differences(Path("run"), whole.dir) == []
+    assert all(line["grad_norm"] > 0 for line in whole.metrics)
+    return whole
 
 
 def checkpoints(run="run"):

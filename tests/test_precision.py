@@ -60,6 +60,12 @@ def test_only_what_is_frozen_is_stored_rounded(make_trainer, family, way):
     assert metrics["updates"] == 4 and metrics["sampler_gap"] < 0.25
 
 
+def test_int8_does_not_log_at_every_call(make_trainer, caplog):
+    model = {"quantization": "int8", "precision": "bf16"}
+    make_trainer("llama", "lora", model=model, generation={"max_new_tokens": 2}).generate()
+    assert "will be cast" not in caplog.text
+
+
 def test_a_family_whose_states_are_fp32_above_frozen_embeddings(make_trainer):
     sizes = {"d_model": 32, "ffn_dim": 64, "num_layers": 2, "attention_heads": 4}
     model = XGLMForCausalLM(XGLMConfig(vocab_size=tiny.VOCABULARY, **sizes))

@@ -19,6 +19,7 @@ from benchmarks.soak import differences, soak
 from driving import budget, step, weights
 from jobs import (
     EACH_METHOD,
+    assert_resumes,
     changed,
     checkpoints,
     dying_in,
@@ -32,16 +33,6 @@ from onetrunk import Trainer, UsageError, cli
 from onetrunk.runs import keeper
 
 _QUICK = {("gpt2", "full"), ("t5", "lora")}
-
-
-def assert_resumes(config, after=3):
-    config = changed(config, run={"save_every": after, "eval_every": after})
-    whole = onetrunk.train(in_folder(config, "whole"))
-    killed_after(after + 1, config)
-    assert checkpoints() == [after]
-    assert onetrunk.train(config, resume=True).metrics[after]["step"] == after + 1
-    assert differences(Path("run"), whole.dir) == []
-    assert all(line["grad_norm"] > 0 for line in whole.metrics)
 
 
 @pytest.mark.parametrize("method", EACH_METHOD)

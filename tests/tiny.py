@@ -97,6 +97,45 @@ OTHER_FAMILIES = {
     "pegasus": _BART,
 }
 
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16, "num_experts": 4}
+_WINDOWS = ["sliding_attention", "full_attention"]
+_GEMMA4 = {
+    **_GROUPED,
+    "num_hidden_layers": 4,
+    "layer_types": 2 * _WINDOWS,
+    "num_kv_shared_layers": 2,
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "sliding_window": 4,
+    "hidden_size_per_layer_input": 8,
+    "vocab_size_per_layer_input": VOCABULARY,
+}
+
+# Experts, recurrent layers, attention sinks, and blocks that read another's keys.
+RECENT_FAMILIES = {
+    "qwen3_moe": {**_GROUPED, **_EXPERTS, "head_dim": 8},
+    "qwen3_5_text": {
+        **_GROUPED,
+        "head_dim": 16,
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+    },
+    "gemma4_text": _GEMMA4,
+    "gemma4": {"text_config": {**_GEMMA4, "vocab_size": VOCABULARY}},
+    "gpt_oss": {
+        **_GROUPED,
+        "head_dim": 8,
+        "sliding_window": 4,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 10_000.0},
+    },
+    "lfm2": {**_GROUPED, "layer_types": ["conv", "full_attention", "conv"]},
+}
+
 ENCODERS = {"bert": _MLP, "roberta": _MLP, "distilbert": {**_DECODER, "hidden_dim": 64}}
 
 WAYS = {"full": {}, "top_layers": {"top_layers": 1}, "lora": {"lora": {"rank": 4}}}
@@ -140,7 +179,7 @@ def tokenizer(wrap="<s> $A", tokens=TOKENS, **options):
 
 def config(family, **changes):
     ids = {"pad_token_id": PAD, "eos_token_id": EOS, "bos_token_id": BOS}
-    sizes = {**FAMILIES, **OTHER_FAMILIES, **ENCODERS}[family]
+    sizes = {**FAMILIES, **OTHER_FAMILIES, **RECENT_FAMILIES, **ENCODERS}[family]
     return AutoConfig.for_model(family, **{"vocab_size": VOCABULARY, **ids, **sizes, **changes})
 
 

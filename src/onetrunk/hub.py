@@ -19,6 +19,8 @@ Part = Literal["encoder", "decoder"]
 
 # Left unsaid, transformers asks on the terminal whether to run a model's own code.
 UNTRUSTING: dict[str, Any] = {"trust_remote_code": False}
+# Left unsaid, it fetches kernels from the hub on a GPU, and some of those have no backward pass.
+NO_HUB_KERNELS: dict[str, Any] = {"use_kernels": False}
 
 
 def model_folder(name: str) -> str:
@@ -97,6 +99,7 @@ def load_weights(
                 "ignore_mismatched_sizes": any_head,
                 **UNTRUSTING,
                 **options,
+                **NO_HUB_KERNELS,
             },
         )
     new = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}

@@ -65,8 +65,9 @@ def _tokenizer(key: str, name: str, config: Any) -> Any:
 
 def _model(key: str, name: str, config: Any) -> Any:
     with hub.loading(key, name, can_trust=False), hub.without_load_report():
+        options = hub.UNTRUSTING | hub.NO_HUB_KERNELS
         model, report = AutoModel.from_pretrained(
-            name, config=config, dtype=torch.float32, output_loading_info=True, **hub.UNTRUSTING
+            name, config=config, dtype=torch.float32, output_loading_info=True, **options
         )
     # A masked language model is saved without a pooler, which BERTScore does not read.
     if missing := sorted(part for part in report["missing_keys"] if "pooler" not in part):

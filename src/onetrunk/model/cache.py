@@ -45,7 +45,12 @@ def sized_cache(
 def is_sized(cache: Cache) -> bool:
     """Whether no layer keeps a state of its own kind."""
     layers = _of_decoder(cache).layers
-    return all(isinstance(layer, SizedLayer | SharingLayer) for layer in layers)
+    return all(isinstance(layer, SizedLayer | SharingLayer) or _is_empty(layer) for layer in layers)
+
+
+def _is_empty(layer: Any) -> bool:
+    """That of a block which reads another's keys. Older transformers lacks the class."""
+    return type(layer).__name__ == "DummyLayer"
 
 
 def make_static(cache: Cache, cursor: Tensor) -> None:
@@ -53,7 +58,7 @@ def make_static(cache: Cache, cursor: Tensor) -> None:
     if not is_sized(cache):
         raise TypeError("a layer of this model keeps a state of its own kind")
     own: Any = _of_decoder(cache)
-    own.layers = [layer.static(cursor) for layer in own.layers]
+    own.layers = [layer if _is_empty(layer) else layer.static(cursor) for layer in own.layers]
 
 
 def share_prompts(cache: Cache, groups: Groups, room: int) -> None:
@@ -78,7 +83,8 @@ def pass_over(cache: Cache, layers: range, hidden: Tensor) -> None:
     """Counts positions in layers that did not run, since models ask those for the length so far."""
     blank = hidden.new_zeros(len(hidden), 1, hidden.shape[1], 1)
     for index in layers:
-        _of_decoder(cache).update(blank, blank, index)
+        if not _is_empty(_of_decoder(cache).layers[index]):
+            _of_decoder(cache).update(blank, blank, index)
 
 
 def _of_decoder(cache: Cache) -> Cache:

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import Cache
 from transformers.modeling_outputs import BaseModelOutput
 
-from onetrunk.indices import on_device
+from onetrunk.indices import constant, on_device
 from onetrunk.model.anatomy import Anatomy
 from onetrunk.model.cpu_attention import with_less_work
 from onetrunk.model.prefixes import Prefixes, causal_prefixes, continuation, prefix_length
@@ -201,7 +201,8 @@ class LanguageModel(nn.Module):
         if not self.shortcuts.chunked_head:
             return states[..., self.anatomy.width :]
         hidden = states[None]
-        inputs: dict[str, Any] = {"inputs_embeds": hidden}
+        # Any token will do. Given states, Gemma 4 would search its vocabulary for their ids.
+        inputs: dict[str, Any] = {"input_ids": constant((0,), states.device)[None]}
         if self.anatomy.encoder is not None:
             inputs = {"decoder_inputs_embeds": hidden, **_encoder_inputs(hidden, None)}
         output = self.anatomy.decoder_output(last_hidden_state=hidden)

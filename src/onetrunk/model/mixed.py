@@ -42,6 +42,8 @@ def mix_precision(model: Any, output: nn.Module | None, numerics: Numerics) -> N
     for module in model.modules():
         if hasattr(module, "cast_input_dtype_enabled"):  # peft would go to fp32 and back
             module.cast_input_dtype_enabled = not numerics.is_mixed
+        if numerics.is_mixed and any(w.requires_grad for w in _expert_weights(module).values()):
+            module.forward = MethodType(_run_experts, module)
     if numerics.is_mixed and isinstance(output, nn.Linear):
         output.__class__ = OutputLayer
 
@@ -62,6 +64,26 @@ def _run_in(module: Any, numerics: Numerics) -> None:
         del module.forward
 
 
+def _expert_weights(module: nn.Module) -> dict[str, nn.Parameter]:
+    is_experts = hasattr(module, "_apply_gate")  # transformers gives it to each such class
+    own = module.named_parameters(recurse=False) if is_experts else ()
+    return {name: weight for name, weight in own if weight.ndim == 3}
+
+
+def _run_experts(experts: nn.Module, states: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Autocast does not know `grouped_mm`, which in fp32 is a loop that waits for the device."""
+    kind, weights = states.device.type, _expert_weights(experts)
+    casts = vars(experts).get("kept_casts", {}) if torch.is_autocast_cache_enabled() else {}
+    if torch.is_autocast_enabled(kind) and not casts:
+        casts |= {name: w.to(torch.get_autocast_dtype(kind)) for name, w in weights.items()}
+    vars(experts).update(casts)  # these hide the parameters of the same names
+    try:
+        return type(experts).forward(experts, states, *args, **kwargs)
+    finally:
+        for name in casts:
+            del vars(experts)[name]
+
+
 @contextmanager
 def keeping_casts(network: nn.Module, numerics: Numerics) -> Iterator[None]:
     """Autocast drops its copies of the weights when the outermost context ends, so this is one."""
@@ -69,6 +91,9 @@ def keeping_casts(network: nn.Module, numerics: Numerics) -> Iterator[None]:
         for module in network.modules():
             if isinstance(module, OutputLayer):
                 kept.enter_context(module.keeping_cast())
+            elif _expert_weights(module):
+                vars(module)["kept_casts"] = {}
+                kept.callback(vars(module).pop, "kept_casts")
         yield
 
 
@@ -77,3 +102,4 @@ def product_weights(model: Any) -> Iterator[nn.Parameter]:
     for module in model.modules():
         if isinstance(module, nn.Linear | Conv1D) and not isinstance(module, OutputLayer):
             yield from module.parameters(recurse=False)
+        yield from _expert_weights(module).values()

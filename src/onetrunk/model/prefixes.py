@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer
 
 from onetrunk.indices import on_device
-from onetrunk.ops.masks import length_mask
+from onetrunk.ops.masks import continuation_mask
 from onetrunk.types import FrozenStates, Ids
 
 Picker = Callable[[Tensor], Tensor]
@@ -102,8 +102,7 @@ def continuation(
     """The cache, attention mask and positions for rows of these lengths after these prompts."""
     pick, before = prefixes.picker(prompts), list(map(prefix_length, prompts))
     width = max(before)
-    seen = length_mask([*before, width], prefixes.device)[:-1].flip(-1)
-    mask = torch.cat([seen, length_mask(lengths, prefixes.device)], 1).long()
+    mask = continuation_mask(before, lengths, prefixes.device)
     cache = Cache(layers=[_Continuing(prefixes.states, n, pick, width) for n in range(layers)])
     return cache, mask, (mask.cumsum(-1) - 1)[:, width:]
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from onetrunk.model.anatomy import Anatomy, examine
 from onetrunk.model.config import ModelConfig
+from onetrunk.model.library_kernels import checking_kernels
 from onetrunk.model.mixed import mix_precision
 from onetrunk.model.trainable import (
     choose_trainable,
@@ -22,14 +23,15 @@ def trains_all(training: ModelConfig | None) -> bool:
 def prepared(loaded: Any, training: ModelConfig | None, numerics: Numerics) -> tuple[Any, Anatomy]:
     """In the form in which it is saved. Without `training`, nothing trains."""
     require_usable_adapter(loaded)
-    anatomy = examine(without_wrapper(loaded.eval()))
-    if training is not None:
-        model = choose_trainable(loaded, anatomy, training)
-    else:
-        # Merging is faster, but into rounded weights it would lose part of the adapter.
-        merges = has_adapter(loaded) and not (numerics.is_mixed or numerics.quantization)
-        model = (loaded.merge_and_unload() if merges else loaded).requires_grad_(False)
-    inner = without_wrapper(model)
-    disable_dropout(model)
-    mix_precision(inner, inner.get_output_embeddings(), numerics)
+    inner = without_wrapper(loaded)
+    with checking_kernels(inner, numerics):
+        anatomy = examine(inner.eval())
+        if training is not None:
+            model = choose_trainable(loaded, anatomy, training)
+        else:
+            # Merging is faster, but into rounded weights it would lose part of the adapter.
+            merges = has_adapter(loaded) and not (numerics.is_mixed or numerics.quantization)
+            model = (loaded.merge_and_unload() if merges else loaded).requires_grad_(False)
+        disable_dropout(model)
+        mix_precision(inner, inner.get_output_embeddings(), numerics)
     return model, anatomy

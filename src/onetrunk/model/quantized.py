@@ -1,5 +1,6 @@
 """Frozen weights in 4 or 8 bits, by bitsandbytes."""
 
+import logging
 from collections.abc import Iterator
 from copy import deepcopy
 from typing import Any
@@ -32,6 +33,7 @@ def quantizable(model: Any) -> dict[str, nn.Module]:
 def quantization_config(hollow: Any, numerics: Numerics) -> BitsAndBytesConfig:
     """`hollow` is the model that will be loaded, without its weights."""
     chosen = quantizable(hollow)
+    logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_news)
     return BitsAndBytesConfig(
         load_in_4bit=numerics.quantization == "nf4",
         load_in_8bit=numerics.quantization == "int8",
@@ -42,6 +44,11 @@ def quantization_config(hollow: Any, numerics: Numerics) -> BitsAndBytesConfig:
         llm_int8_threshold=0.0,
         llm_int8_skip_modules=[path for path, _ in _linear_layers(hollow) if path not in chosen],
     )
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """An int8 layer logs that it casts its input, at every call that is not in fp16."""
+    return "inputs will be cast" not in str(record.msg)
 
 
 def keep_differentiable(model: nn.Module) -> None:

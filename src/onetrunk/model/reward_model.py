@@ -19,6 +19,7 @@ from onetrunk.model.classifier import Classifier, output_layer, probe_ids
 from onetrunk.model.config import ModelConfig
 from onetrunk.model.generator import generates, generator_class
 from onetrunk.model.kernels import use_fast_kernels
+from onetrunk.model.library_kernels import checking_kernels
 from onetrunk.model.mixed import mix_precision
 from onetrunk.model.preparing import trains_all
 from onetrunk.model.saving import staging, write_classifier
@@ -62,15 +63,16 @@ class BackboneSource(ModelSource):
 
 def prepare_classifier(model: Any, training: ModelConfig | None, numerics: Numerics) -> None:
     """Without `training`, nothing trains."""
-    disable_dropout(model)
     for part in model.modules():
         if isinstance(part, PreTrainedModel):  # each half of a T5 has a config of its own
             part.config.get_text_config().use_cache = False
-    if training is None:
-        model.requires_grad_(False)
-    else:
-        _choose_trainable(model, training)
-    mix_precision(model, output_layer(model)[1], numerics)
+    with checking_kernels(model, numerics):
+        disable_dropout(model)
+        if training is None:
+            model.requires_grad_(False)
+        else:
+            _choose_trainable(model, training)
+        mix_precision(model, output_layer(model)[1], numerics)
     use_fast_kernels(model)
 
 

@@ -1,6 +1,7 @@
 """What is known of a model before its weights are loaded, and loading them."""
 
 import json
+import logging
 from contextlib import suppress
 from copy import deepcopy
 from pathlib import Path
@@ -23,6 +24,10 @@ from onetrunk.ops.precision import Numerics
 from onetrunk.types import Ids
 from onetrunk.versions import require_extra
 
+logger = logging.getLogger(__name__)
+
+_KERNEL_OPTIONS = ("use_kernels", "kernel_config")
+_RUN_OPTIONS = ("attn_implementation", "experts_implementation", "use_safetensors")
 _HUB_OPTIONS = ("token", "cache_dir", "local_files_only", "subfolder", "trust_remote_code")
 # A text that is longer than the window needs a mask, and so must the few tokens of a trace.
 _SHORT_WINDOW = 4
@@ -35,7 +40,12 @@ class ModelSource:
         self._folder: Path | None = None
         self.adapter: str | None = None
         self._adapter_task: str | None = None
-        options = hub.UNTRUSTING | settings.load_kwargs
+        options = hub.UNTRUSTING | _without(settings.load_kwargs, *_KERNEL_OPTIONS)
+        if any(map(settings.load_kwargs.get, _KERNEL_OPTIONS)):
+            logger.warning(
+                "model.load_kwargs: kernels from the hub stay off, since some have no backward "
+                "pass. Remove use_kernels and kernel_config."
+            )
         self._hub_options = {k: v for k, v in options.items() if k in _HUB_OPTIONS}
         self._trust = {"trust_remote_code": options["trust_remote_code"]}
         self._file_options = _without(self._hub_options, "trust_remote_code")
@@ -85,7 +95,7 @@ class ModelSource:
     @property
     def base_is_stored(self) -> bool:
         """Whether loading the model by its name gives the weights and config that are trained."""
-        how_it_runs = {*_HUB_OPTIONS, "attn_implementation", "use_safetensors"}
+        how_it_runs = {*_HUB_OPTIONS, *_KERNEL_OPTIONS, *_RUN_OPTIONS}
         is_changed = self.settings.random_init or self.settings.load_kwargs.keys() - how_it_runs
         if not isinstance(self.settings.name, str) or is_changed:
             return False
@@ -216,5 +226,5 @@ class ModelSource:
         return hub.load_tokenizer(self.key, name, revision=revision, **self._hub_options)
 
 
-def _without(options: dict[str, Any], key: str) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if name != key}
+def _without(options: dict[str, Any], *keys: str) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name not in keys}

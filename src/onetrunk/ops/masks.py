@@ -18,6 +18,12 @@ def attention_mask(lengths: Sequence[int], device: torch.device) -> Tensor:
     return _Counted.of(length_mask(lengths, device).long(), sum(lengths))
 
 
+def continuation_mask(before: Sequence[int], after: Sequence[int], device: torch.device) -> Tensor:
+    """For prefixes that are padded on the left, and then rows that are padded on the right."""
+    mask = torch.cat([length_mask(before, device).flip(-1), length_mask(after, device)], 1)
+    return _Counted.of(mask.long(), sum(before) + sum(after))
+
+
 class _Counted(Tensor):
     """Every pass asks whether its mask is full, since flash attention takes none.
 

@@ -33,6 +33,7 @@ class Numerics:
     device: torch.device
     precision: str = "fp32"  # of matrix products, and of frozen weights unless they are quantised
     quantization: Quantization | None = None
+    destination: torch.device | None = None  # of a model that is prepared on the host
 
     @classmethod
     def of(
@@ -47,6 +48,10 @@ class Numerics:
         return _DTYPES[self.precision]
 
     @property
+    def final_device(self) -> torch.device:
+        return self.destination or self.device
+
+    @property
     def is_mixed(self) -> bool:
         return self.precision != "fp32"
 
@@ -55,13 +60,16 @@ class Numerics:
         """A share of the largest value. It allows for TF32 where the user has switched that on."""
         if self.quantization == "int8":  # it rounds activations too
             return _TOLERANCES["int8"]
-        backend = torch.backends.cuda if self.device.type == "cuda" else torch.backends.mkldnn
+        backend = torch.backends.cuda if self.final_device.type == "cuda" else torch.backends.mkldnn
         is_reduced = backend.matmul.fp32_precision in ("tf32", "bf16")
         return max(_TOLERANCES[self.precision], _TOLERANCES["tf32"] * is_reduced)
 
     def for_loading(self, trains_all: bool) -> Self:
         """Where nothing is frozen, no weight passes through the low precision."""
         return replace(self, precision="fp32") if trains_all else self
+
+    def on_host(self) -> Self:
+        return replace(self, device=torch.device("cpu"), destination=self.device)
 
     def __str__(self) -> str:
         return f"{self.precision} on {self.quantization}" if self.quantization else self.precision

@@ -10,8 +10,8 @@ import torch
 
 from onetrunk import ranks
 from onetrunk.errors import UsageError, is_out_of_memory
+from onetrunk.ops.attention import without_cudnn_attention
 from onetrunk.runtime.allocator import Ceiling, keep_freed_memory
-from onetrunk.runtime.attention import without_cudnn_attention
 from onetrunk.runtime.hardware import release_unused
 from onetrunk.runtime.job import Plan
 from onetrunk.runtime.peaks import GPU_RUNTIME

@@ -11,6 +11,7 @@ import transformers
 
 from onetrunk.compat.trlx.configs import ILQLConfig, TRLConfig
 from onetrunk.errors import UsageError
+from onetrunk.hub import NO_HUB_KERNELS
 from onetrunk.layout import holds_adapter
 from onetrunk.loop import Run
 from onetrunk.migration.trlx import swept
@@ -32,7 +33,7 @@ class Trained:
             kind = getattr(peft, f"AutoPeftModelFor{task}")
         else:
             kind = getattr(transformers, f"AutoModelFor{task}")
-        return kind.from_pretrained(folder).to(default_device())
+        return kind.from_pretrained(folder, **NO_HUB_KERNELS).to(default_device())
 
     def generate(self, input_ids: Any, attention_mask: Any = None, **kwargs: Any) -> Any:
         if isinstance(self.config.method, ILQLConfig):

@@ -8,7 +8,6 @@ import io
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, Generic, Protocol, TypeVar
 
 import cloudpickle
@@ -40,7 +39,7 @@ class Arrival(Generic[Built]):
         def outline() -> bytes | None:
             if builds:
                 with _on_all_threads():
-                    built.append(build(replace(numerics, device=torch.device("cpu"))))
+                    built.append(build(numerics.on_host()))
             return _outline_of(built[0]) if ranks.world.is_first else None
 
         self._outline = ranks.each(outline)[0] or b""

@@ -1,0 +1,50 @@
+"""The operators that a token launches and the host's waits, as `docs/speed.md` states them."""
+
+import pytest
+
+import fake_cuda
+
+GROUPS = {"name": "grpo", "samples_per_prompt": 3}
+
+
+@pytest.fixture
+def sample(make_trainer, saved_model):
+    def count(way, blocks, tokens):
+        model = {"name": saved_model("qwen3", num_hidden_layers=blocks)}
+        generation = {"min_new_tokens": tokens, "max_new_tokens": tokens}
+        trainer = make_trainer("qwen3", way, model=model, generation=generation)
+        with fake_cuda.counting() as work:
+            trainer.generate()
+        return work
+
+    return count
+
+
+@pytest.mark.parametrize("way, a_block, beside", [("full", 65, 120), ("lora", 90, 120)])
+def test_a_token_keeps_to_its_budget(sample, way, a_block, beside):
+    short, long, deeper_short, deeper = (sample(way, b, t) for b in (1, 2) for t in (9, 17))
+    one, two = (
+        (long.operators - short.operators) / 8,
+        (deeper.operators - deeper_short.operators) / 8,
+    )
+    assert two - one <= a_block and one - (two - one) <= beside
+    assert long.replays - short.replays == 8 and long.captures == 1
+    assert long.waits - short.waits == 1
+
+
+@pytest.mark.parametrize("way, method", [("full", {}), ("lora", GROUPS)])
+def test_an_optimizer_batch_waits_three_times_however_it_is_split(make_trainer, way, method):
+    def count_waits(epochs, **memory):
+        trainer = make_trainer(
+            "qwen3", way, method=method | {"update_epochs": epochs}, memory=memory
+        )
+        rollouts = trainer.generate()
+        with fake_cuda.counting() as work:
+            updates = trainer.update(rollouts)["updates"]
+        return work.waits, updates
+
+    (waits, updates), (more_waits, more_updates) = (
+        count_waits(1),
+        count_waits(2, micro_batch_tokens=16),
+    )
+    assert more_waits - waits == 3 * (more_updates - updates) > 0
