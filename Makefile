@@ -1,8 +1,9 @@
 PYTHON ?= python3
+PYTHON_VERSION ?= 3.12
 BIN := .venv/bin
 PEERS := .venv-trl/.installed .venv-trl-ppo/.installed
 
-.PHONY: setup demo check test test-full bench gpu-check memory quality reference
+.PHONY: setup demo check test test-full bench gpu-check offline-kit memory quality reference
 
 setup: .venv/.installed
 
@@ -38,6 +39,10 @@ bench: setup $(PEERS)
 
 gpu-check: setup
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
+# It needs no .venv, so that a login node does not have to install torch.
+offline-kit:
+	$(PYTHON) -m tools.offline_kit $(PYTHON_VERSION) $(ARGS)
 
 memory: setup
 	$(BIN)/python -m benchmarks.memory $(ARGS)
