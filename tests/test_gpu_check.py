@@ -12,13 +12,15 @@ import torch
 
 from benchmarks.gpu import schedule
 from benchmarks.gpu.__main__ import main
+from benchmarks.gpu.checks import attention
 from benchmarks.gpu.checks.workloads import WORKLOADS
-from benchmarks.gpu.models import SHAPES, built
-from benchmarks.gpu.records import Check, Lane
+from benchmarks.gpu.models import SHAPES, TINY, built
+from benchmarks.gpu.records import Check, Findings, Lane
 
 ONE_OF_EACH_KIND = (
     *("placement", "precision/fp16", "offload/adamw", "engine/2/fsdp/fp16"),
     *("cuda_graphs", "shared_cache", "compile", "recovery", "planner", "workload"),
+    "cudnn_attention",
 )
 
 
@@ -56,6 +58,25 @@ def test_the_tiny_size_passes(chosen):
     for name in WORKLOADS:
         figures = results[f"workload/{name}/tiny"]["figures"]
         assert figures["step"]["seconds"] > figures["step"]["seconds/update"] > 0
+    figures = results["cudnn_attention"]["figures"]
+    assert figures["gradient_error"] == pytest.approx(0, abs=1e-5)
+    for side in (figures["without_cudnn"], figures["with_cudnn"]):
+        assert side["finite"] and side["kernels"] and side["steps"][0]["seconds"] > 0
+
+
+def test_a_fault_that_only_cudnn_has_is_recorded_and_fails_nothing(monkeypatch):
+    attend = torch.nn.functional.scaled_dot_product_attention
+
+    def fail_with_cudnn(*arguments, **options):
+        if torch.backends.cuda.cudnn_sdp_enabled() and torch.is_grad_enabled():
+            raise RuntimeError("cuDNN found no plan")
+        return attend(*arguments, **options)
+
+    monkeypatch.setattr("torch.nn.functional.scaled_dot_product_attention", fail_with_cudnn)
+    monkeypatch.setattr(attention, "_STEPS", 1)
+    attention.compare(TINY, findings := Findings())
+    assert findings.problems == [] and findings.figures["without_cudnn"]["finite"]
+    assert "cuDNN found no plan" in findings.figures["with_cudnn"]["problems"][0]
 
 
 def test_a_failure_loses_no_other_result(monkeypatch):
@@ -103,7 +124,7 @@ def test_one_gpu_leaves_out_only_what_needs_two_and_the_rest_fits_in_the_time(mo
         expected = "it needs 2 GPUs, and there is 1" if lane.processes == 2 else None
         assert {check.obstacle for check in lane.checks} == {expected}
     *untimed, timed = (sum(check.seconds for check in lane.checks) for lane in lanes)
-    assert max(untimed) + timed < 540
+    assert max(untimed) + timed < 570
 
 
 @pytest.mark.parametrize("family", ["llama", "t5"])

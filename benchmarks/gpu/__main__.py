@@ -50,7 +50,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("checks", nargs="*", help="names or their first parts, as engine/fsdp")
     parser.add_argument("--out", type=Path, default=Path("runs/gpu-check.json"))
-    parser.add_argument("--seconds", type=float, default=540, help="for the whole run")
+    parser.add_argument("--seconds", type=float, default=570, help="for the whole run")
     parser.add_argument("--tiny", action="store_true", help="tiny sizes, which need no GPU")
     return parser
 

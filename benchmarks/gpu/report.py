@@ -68,6 +68,14 @@ def _machine() -> dict[str, Any]:
         "host_bytes": psutil.virtual_memory().total,
         "python": platform.python_version(),
         "cuda": torch.version.cuda,
+        "cudnn": _find_cudnn_version(),
         "torch": torch.__version__,
         **{name: installed_version(name) for name in _LIBRARIES},
     }
+
+
+def _find_cudnn_version() -> int | str | None:
+    try:
+        return torch.backends.cudnn.version()
+    except RuntimeError as error:  # another cuDNN comes first on the library path
+        return str(error)

@@ -7,7 +7,7 @@ from itertools import product
 
 import torch
 
-from benchmarks.gpu.checks import engines, memory, numerics, offload, speed, workloads
+from benchmarks.gpu.checks import attention, engines, memory, numerics, offload, speed, workloads
 from benchmarks.gpu.models import SHAPES, TINY
 from benchmarks.gpu.records import Check, Lane
 
@@ -82,6 +82,7 @@ def _timed(tiny: bool) -> Lane:
         Check("planner/lora", partial(memory.accuracy, "group", middle, True), 10),
         Check("planner/limit", partial(memory.under_a_limit, "long", least), 10),
         Check("offload/large", partial(offload.changes_nothing, least, "adamw"), 20, no_gpu),
+        Check("cudnn_attention", partial(attention.compare, least), 40),
     ]
     timings = [
         Check(
