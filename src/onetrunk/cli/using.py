@@ -47,6 +47,7 @@ def evaluate(
         raise UsageError("Name a run or a model: onetrunk eval MODEL... --data FILE.")
     if samples is not None and (samples.exists() or not samples.parent.is_dir()):
         raise UsageError(f"--samples: {samples} should be a new file in a folder that exists.")
+    _require_one_process("eval")
     from onetrunk.display.comparison import show_comparison
     from onetrunk.using.compare import compare
 
@@ -87,6 +88,7 @@ def generate(
     """
     if not prompts and sys.stdin.isatty():
         raise UsageError("Give a prompt: onetrunk generate MODEL PROMPT...")
+    _require_one_process("generate")
     from onetrunk.display.console import harmless, plain_console, print_line
     from onetrunk.using import generate as generating
 
@@ -119,6 +121,7 @@ def export(
     merge
         Add an adapter into its base, so that transformers loads the result without peft.
     """
+    _require_one_process("export")
     from onetrunk.using import export as exporting
 
     what = exporting.export(run, destination, checkpoint, merge, changes)
@@ -140,3 +143,9 @@ def report(*runs: Path, output: Path | None = None) -> None:
     from onetrunk.report.writing import write_report
 
     print(f"Wrote {write_report(runs, output)}")
+
+
+def _require_one_process(command: str) -> None:
+    from onetrunk.ranks.environment import require_one_process  # its package imports torch
+
+    require_one_process(command)

@@ -27,7 +27,10 @@ SECONDS = 300  # for each check; DeepSpeed compiles a library in its first
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve()"
 _ORDER, _REPORTS, _OUTPUT = "order.json", "reports.jsonl", "output.txt"
 # A check is a job of its own, even where the doctor was started by a launcher.
-_LAUNCHERS_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "ACCELERATE_")
+_LAUNCHERS_VARIABLES = (
+    *("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_"),
+    *("ACCELERATE_", "SLURM_STEP_", "OMPI_COMM_"),
+)
 
 
 @dataclass(frozen=True)

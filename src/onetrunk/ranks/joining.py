@@ -4,23 +4,36 @@ import atexit
 import logging
 import os
 import time
+from dataclasses import replace
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
 from onetrunk.errors import TrainingError, UsageError
+from onetrunk.ranks.environment import ALONE, Placement, export_placement, read_placement
+from onetrunk.ranks.gpus import check_claims, post_claim, select_device
 from onetrunk.ranks.place import world
 from onetrunk.ranks.watch import Watch
 
 _NEVER = timedelta(days=7)  # the watch tells a stall from a slow reward, which no collective can
 
 
+def find_placement() -> Placement | None:
+    """Asks the launcher's variables, and a group that the user's script has made."""
+    placement = read_placement()
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return placement
+    rank, count = dist.get_rank(), dist.get_world_size()
+    if placement is None:
+        local_rank = int(os.environ.get("LOCAL_RANK", rank))
+        return Placement("the launcher", rank, count, local_rank, count)
+    return replace(placement, rank=rank, count=count)
+
+
 def launched_count() -> int | None:
     """The number of processes that a launcher has started, if one has."""
-    if dist.is_initialized() and dist.get_world_size() > 1:
-        return dist.get_world_size()
-    return int(os.environ["WORLD_SIZE"]) if {"RANK", "WORLD_SIZE"} <= os.environ.keys() else None
+    return placement.count if (placement := find_placement()) else None
 
 
 def join(timeout: float, own_store: dist.Store | None = None) -> None:
@@ -28,14 +41,17 @@ def join(timeout: float, own_store: dist.Store | None = None) -> None:
     if world.watch is not None:
         world.watch.timeout = timeout
         return
-    if (count := launched_count() or 1) == 1:
+    if (placement := find_placement()) is None or placement.count == 1:
         return
-    rank = dist.get_rank() if dist.is_initialized() else int(os.environ["RANK"])
-    device = _own_device(int(os.environ.get("LOCAL_RANK", rank)))
-    store = own_store or _launchers_store(rank, count, timeout)
+    rank, count = placement.rank, placement.count
+    export_placement(placement)
+    device = select_device(placement.local_rank)
+    store = own_store or _connect_store(placement, timeout)
+    post_claim(store, rank, device)
     watch = Watch(store, world.pulse, rank, count, timeout, speaks=own_store is None)
     if absent := watch.absent():
         raise TrainingError(f"Process {absent[0]} of {count} never started. Read its own log.")
+    world.gpus_in_use = check_claims(store, rank, count)
     watch.start()
     owns_group = not dist.is_initialized()
     atexit.register(_leave, watch, owns_group)
@@ -47,8 +63,10 @@ def join(timeout: float, own_store: dist.Store | None = None) -> None:
         if present.item() != count:
             raise TrainingError(f"{present.item():.0f} processes answer, not {count}.")
     world.rank, world.count, world.device, world.watch = rank, count, device, watch
-    local = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE")  # DeepSpeed's name
-    world.on_this_machine = int(local or count)
+    world.on_this_machine = placement.local_count
+    if "OMP_NUM_THREADS" not in os.environ:  # torchrun sets it, but srun and mpirun do not
+        share = max((os.cpu_count() or 1) // placement.local_count, 1)
+        torch.set_num_threads(min(torch.get_num_threads(), share))
     if not world.is_first:
         _keep_quiet()
 
@@ -56,37 +74,37 @@ def join(timeout: float, own_store: dist.Store | None = None) -> None:
 def require_group(device: torch.device) -> None:
     """An engine needs one even for a process that is alone."""
     if not dist.is_initialized():
-        os.environ.setdefault("LOCAL_RANK", str(device.index or 0))  # DeepSpeed reads it
         _start_group(dist.HashStore(), 0, 1, device)
     world.device = device
+    # DeepSpeed takes LOCAL_RANK for the index of the GPU, and fails if Open MPI's differs.
+    if device.type == "cuda" or "LOCAL_RANK" not in os.environ:
+        os.environ["LOCAL_RANK"] = str(device.index or 0)
+    if "OMPI_COMM_WORLD_LOCAL_RANK" in os.environ:
+        os.environ["OMPI_COMM_WORLD_LOCAL_RANK"] = os.environ["LOCAL_RANK"]
 
 
-def require_gpus(count: int) -> None:
-    if 0 < (present := torch.cuda.device_count()) < count:
-        raise UsageError(
-            f"distributed.processes: each process needs a GPU of its own, and this machine has "
-            f"{present}, not {count}."
-        )
-
-
-def _own_device(local_rank: int) -> torch.device:
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    require_gpus(local_rank + 1)
-    torch.cuda.set_device(local_rank)
-    return torch.device("cuda", local_rank)
-
-
-def _launchers_store(rank: int, count: int, timeout: float) -> dist.Store:
-    if not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
-        raise UsageError(
-            f"This is process {rank} of {count}, but MASTER_ADDR and MASTER_PORT do not say where "
-            "the others are. Start it with torchrun, accelerate or deepspeed."
-        )
+def _connect_store(placement: Placement, timeout: float) -> dist.Store:
+    rank, count = placement.rank, placement.count
     waiting = timedelta(seconds=max(timeout, 120))
-    store, *_ = next(dist.rendezvous("env://", rank, count, timeout=waiting))
-    # torchrun keeps its store when it restarts the processes.
-    return dist.PrefixStore(f"onetrunk/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    try:
+        store, *_ = next(dist.rendezvous("env://", rank, count, timeout=waiting))
+    except dist.DistError as error:
+        address = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+        if "EADDRINUSE" in str(error):
+            raise UsageError(
+                f"The processes cannot meet at {address}, since that port is in use. Set "
+                "MASTER_PORT to a free one."
+            ) from error
+        reason = str(error).partition("\n")[0].rstrip(".")
+        raise TrainingError(
+            f"Process {rank} of {count} did not meet the others at {address}: {reason}. Read "
+            "their logs, and check that MASTER_ADDR names the first one's host. For a process "
+            f"that runs alone, set {ALONE}."
+        ) from error
+    # torchrun keeps its store when it restarts the processes, and two jobs may get one port.
+    names = ["SLURM_JOB_ID", "SLURM_STEP_ID"] if placement.launcher == "srun" else []
+    attempt = [os.environ.get(name, "0") for name in (*names, "TORCHELASTIC_RESTART_COUNT")]
+    return dist.PrefixStore("/".join(["onetrunk", *attempt]), store)
 
 
 def _start_group(store: dist.Store, rank: int, count: int, device: torch.device) -> None:

@@ -21,7 +21,8 @@ from torch.distributed import TCPStore
 
 from onetrunk.errors import TrainingError, UsageError, is_echo
 from onetrunk.ranks.failure import Failure, failure_key
-from onetrunk.ranks.joining import join, require_gpus
+from onetrunk.ranks.gpus import require_gpus
+from onetrunk.ranks.joining import join
 from onetrunk.ranks.place import world
 
 Result = TypeVar("Result")

@@ -15,6 +15,7 @@ class World:
     count: int = 1
     on_this_machine: int = 1
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    gpus_in_use: frozenset[int] = frozenset()  # by any process, as the first one numbers them
     # For small messages and long waits. It is on the CPU, so no GPU spins or synchronises for it.
     control: ProcessGroup | None = None
     pulse: Pulse = field(default_factory=Pulse)

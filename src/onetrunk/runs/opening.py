@@ -1,6 +1,7 @@
 """From a config to a training in its folder: a new one, or one that goes on."""
 
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -14,7 +15,8 @@ from onetrunk.config.schema import Config
 from onetrunk.errors import UsageError
 from onetrunk.importing import forgetting_files
 from onetrunk.launchers.squaring import squared
-from onetrunk.ranks.joining import join, launched_count
+from onetrunk.ranks.environment import ALONE, Placement, count_srun_tasks
+from onetrunk.ranks.joining import find_placement, join
 from onetrunk.rewards.url import check_servers
 from onetrunk.runs.experiment import Experiment
 from onetrunk.runs.folder import RunFolder, latest_run, require_no_strangers, require_unused
@@ -39,21 +41,47 @@ logger = logging.getLogger(__name__)
 
 
 def join_run(config: DistributedConfig) -> None:
-    """With the other processes, if a launcher has started any."""
-    launched = launched_count()
-    if config.processes not in (1, launched):
-        if launched is None:
-            raise UsageError(
-                "distributed.processes: a Trainer cannot start processes, since your loop has to "
-                f"run in each. Start your script with: torchrun --nproc-per-node {config.processes}"
-            )
-        raise UsageError(
-            f"distributed.processes is {config.processes}, but the launcher has started "
-            f"{launched}. Set --distributed.processes {launched}."
-        )
-    if launched is None and (gpus := torch.cuda.device_count()) > 1:
-        logger.warning(f"Using one of {gpus} GPUs. For all, set --distributed.processes {gpus}.")
+    """Joins the other processes, if a launcher has started any."""
+    placement = find_placement()
+    _require_count(config.processes, placement)
+    _warn_of_unused_resources(placement)
     join(config.timeout)
+
+
+def _require_count(processes: int, placement: Placement | None) -> None:
+    if processes == 1 or (placement and processes == placement.count):
+        return
+    if placement is None:
+        raise UsageError(
+            "distributed.processes: a Trainer cannot start processes, since your loop has to "
+            f"run in each. Start your script with: torchrun --nproc-per-node {processes}"
+        )
+    other_way = f", or start one task for each process: srun --ntasks {processes}"
+    raise UsageError(
+        f"distributed.processes is {processes}, but {placement.launcher} has started "
+        f"{placement.count}. Set --distributed.processes {placement.count}"
+        f"{other_way if placement.launcher == 'srun' else '.'}"
+    )
+
+
+def _warn_of_unused_resources(placement: Placement | None) -> None:
+    gpus = torch.cuda.device_count()
+    if placement is None:
+        if gpus > 1:
+            logger.warning(
+                f"Using one of {gpus} GPUs. For all, set --distributed.processes {gpus}."
+            )
+    elif placement.rank == 0:
+        if placement.launcher == "srun" and placement.local_count == 1 and gpus > 1:
+            logger.warning(
+                f"Using one of this node's {gpus} GPUs. For all, use srun --ntasks-per-node {gpus}."
+            )
+        nodes = os.environ.get("GROUP_WORLD_SIZE")  # torchrun's --nnodes
+        if nodes == "1" and (tasks := count_srun_tasks()) > 1:
+            logger.warning(
+                f"srun has started {tasks} tasks, and this one's torchrun trains without the "
+                "others. For one run, leave torchrun out: srun onetrunk train job.yaml"
+            )
 
 
 def open_run(config: Config, resume: bool = False, overwrite: bool = False) -> Keeper:
@@ -80,6 +108,7 @@ def loaded(
     config: Config, checkpoint: Checkpoint | None = None
 ) -> tuple[Training, Experiment | None]:
     """Only the first process has the experiment, and only if the run has checkpoints."""
+    _require_same_numbers(config)
     config, setup = squared(config, ranks.world.count)
     training = prepared(config, default_device())
     warn_of_unfinished_inputs(config)
@@ -101,6 +130,24 @@ def loaded(
         logger.warning("The work is split in a new way, which changes results only by rounding.")
     training.load(Budget(forecast))
     return training, next(iter(experiments), None)
+
+
+def _require_same_numbers(config: Config) -> None:
+    """Or the tasks of a sweep would train one model. Paths may well differ between machines."""
+    own = {
+        f"{section}.{key}": value
+        for section in ("method", "optimizer", "generation", "run")
+        for key, value in getattr(config, section)
+        if isinstance(value, int | float)
+    }
+    first, *others = ranks.gathered(own)
+    for rank, numbers in enumerate(others, 1):
+        if differences := first.items() ^ numbers.items():
+            key, _ = min(differences)
+            raise UsageError(
+                f"{key} is {first.get(key)} in process 0 and {numbers.get(key)} in process {rank}, "
+                f"but they train one model. If each is a run of its own, set {ALONE}."
+            )
 
 
 def _check_reward_servers(training: Training) -> None:

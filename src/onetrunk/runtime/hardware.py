@@ -43,8 +43,12 @@ class Hardware:
         return self.processes if ranks.world.is_alone else ranks.world.on_this_machine
 
     def has(self, device: torch.device) -> bool:
-        """Whether it is the device of any of the processes."""
-        is_others = self.processes > 1 and (device.index or 0) < self.neighbours
+        """Whether any process trains on it. An index is the first's, which holds such models."""
+        index = device.index or 0
+        if ranks.world.is_alone or self.is_cpu:
+            is_others = self.processes > 1 and index < self.neighbours
+        else:
+            is_others = index in ranks.world.gpus_in_use
         return device == self.device or (device.type == self.device.type and is_others)
 
     def least_of_all(self) -> "Hardware":
