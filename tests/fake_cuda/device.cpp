@@ -152,6 +152,18 @@ struct Call {
   }
 };
 
+// Like tensor cores, it sums 16-bit products in fp32. On most CPUs that is also far faster.
+void run_kernel(const OperatorHandle& op, const Call& call, torch::jit::Stack& stack, size_t first) {
+  bool is_product = among(call.name, {"mm", "addmm", "bmm"}) && op.schema().overload_name().empty();
+  auto dtype = is_product ? call.inputs[0].scalar_type() : kFloat;
+  bool widens = at::isReducedFloatingType(dtype) &&
+                std::ranges::all_of(call.inputs, [&](auto& t) { return t.scalar_type() == dtype; });
+  for (size_t at = first; widens && at < stack.size(); at++)
+    if (stack[at].isTensor()) stack[at] = stack[at].toTensor().to(kFloat);
+  op.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), &stack);
+  if (widens) stack[first] = stack[first].toTensor().to(dtype);
+}
+
 void run_on_host(const OperatorHandle& op, DispatchKeySet, torch::jit::Stack* stack) {
   const auto& schema = op.schema();
   size_t first = stack->size() - schema.arguments().size();
@@ -168,7 +180,7 @@ void run_on_host(const OperatorHandle& op, DispatchKeySet, torch::jit::Stack* st
   try {
     impl::ExcludeDispatchKeyGuard plain(autograd_dispatch_keyset_with_ADInplaceOrView |
                                         autocast_dispatch_keyset);
-    op.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), stack);
+    run_kernel(op, call, *stack, first);
   } catch (...) {
     relabel(call.on_gpu, GPU);
     throw;
