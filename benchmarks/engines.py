@@ -17,10 +17,11 @@ import torch
 
 from benchmarks.onetrunk_side import config_of
 from benchmarks.workloads import WORKLOADS, Workload
-from onetrunk import Trainer, ranks
-from onetrunk.ranks.launching import launch
-from onetrunk.runtime.engines.base import Engine
-from onetrunk.runtime.hardware import peak_bytes
+from onetrunk import Trainer
+from onetrunk.engine import ranks
+from onetrunk.engine.backends.base import Engine
+from onetrunk.engine.memory.hardware import peak_bytes
+from onetrunk.engine.ranks.launch import launch
 
 ENGINES = {
     "One process": {},
@@ -62,8 +63,8 @@ def _held(workload: Workload, distributed: dict[str, Any]) -> list[tuple[int, in
     trainer.update()
     with patch.object(Engine, "step", measuring):
         trainer.update()
-    planned = trainer._training.trainee.budget.forecast.peak_bytes
-    return ranks.gathered((found[0], peak_bytes(trainer.device), planned))
+    planned = trainer._training.runner.budget.forecast.peak_bytes
+    return ranks.all_gather((found[0], peak_bytes(trainer.device), planned))
 
 
 def _seconds(workload: Workload, steps: int) -> float:

@@ -7,9 +7,9 @@ from typing import Any
 
 from transformers import AutoTokenizer, GPTJConfig, PreTrainedConfig, T5Config
 
-from onetrunk.config.reading import load_config
-from onetrunk.display.plan import show_plan
-from onetrunk.training.start import plan_training
+from onetrunk.config.load import load_config
+from onetrunk.monitoring.terminal.plan import show_plan
+from onetrunk.training.setup import plan_training
 
 FLAN_T5_XXL = T5Config(
     vocab_size=32128,

@@ -50,14 +50,14 @@ def write_rows(file: Path, count: int) -> None:
 def _prepare(rows: str | list[str]) -> None:
     import torch
 
-    from onetrunk.config.reading import load_config
+    from onetrunk.config.load import load_config
     from onetrunk.data.order import prompts_for_step
-    from onetrunk.runs.row_digest import RowDigest
-    from onetrunk.training.start import prepared
+    from onetrunk.training.run_folder.row_digest import RowDigest
+    from onetrunk.training.setup import build_training
 
     sections = {"model": MODEL, "method": {"name": "ppo"}, "rewards": [{"metric": "length"}]}
     config = load_config(sections | {"data": {"train": rows}})
-    data = prepared(config, torch.device("cpu")).data
+    data = build_training(config, torch.device("cpu")).data
     for split in data.values():
         RowDigest(split)
     train = data["data.train"]

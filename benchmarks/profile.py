@@ -20,7 +20,7 @@ from benchmarks.onetrunk_side import config_of
 from benchmarks.operations import KINDS, NO_PHASE, OPTIMIZER, PHASE, seconds_by_kind
 from benchmarks.workloads import WORKLOADS, Workload
 from onetrunk import Trainer
-from onetrunk.runtime.engines.base import Engine
+from onetrunk.engine.backends.base import Engine
 
 
 class _Phases:

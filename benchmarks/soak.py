@@ -21,7 +21,7 @@ from safetensors import deserialize
 from xxhash import xxh3_128_hexdigest
 
 from onetrunk import cli
-from onetrunk.durable import unfinished
+from onetrunk.core.files import find_unfinished
 
 _MEASURED = ("seconds", "tokens_per_second", "peak_memory_bytes", "planned_memory_bytes")
 
@@ -141,7 +141,7 @@ def _logged(run: Path) -> int:
 
 
 def _is_saving(run: Path) -> bool:
-    return bool(unfinished(run / "checkpoints")) or (run / "best/.saving").exists()
+    return bool(find_unfinished(run / "checkpoints")) or (run / "best/.saving").exists()
 
 
 def main() -> None:

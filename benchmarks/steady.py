@@ -11,7 +11,7 @@ import psutil
 
 import onetrunk
 from onetrunk import recipes
-from onetrunk.runtime.allocator import trim
+from onetrunk.engine.memory.allocator import trim
 
 _STEPS, _EVERY, _ROLLOUTS = 500, 100, 4
 _MOST_GROWTH = 8 * 2**20  # bytes, from the first reading to the last

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import tiny
-from onetrunk.model.passes import Scoring
+from onetrunk.model.network.passes import LogProbPass
 
 
 def allocated(work):
@@ -28,11 +28,11 @@ def step(trainer):
 
 
 def network(trainer):
-    return trainer._training.trainee.network
+    return trainer._training.runner.network
 
 
 def budget(trainer):
-    return trainer._training.trainee.budget
+    return trainer._training.runner.budget
 
 
 def weights(trainer):
@@ -43,7 +43,7 @@ def weights(trainer):
 def rescored(trainer, sequences, **options):
     temperature = trainer.config.generation.temperature
     options.setdefault("values", not options.get("reference"))
-    return network(trainer)(Scoring(sequences, temperature, head_tokens=7, **options))
+    return network(trainer)(LogProbPass(sequences, temperature, head_tokens=7, **options))
 
 
 @torch.no_grad()
@@ -63,7 +63,7 @@ def first_update(trainer, rollouts=None):
         named = network(trainer).named_parameters()
         seen.append({name: p.grad.clone() for name, p in named if p.grad is not None})
 
-    with trainer._training.trainee.engine._optimizer.register_step_pre_hook(note):
+    with trainer._training.runner.engine._optimizer.register_step_pre_hook(note):
         metrics = trainer.update(rollouts)
     return metrics, seen[0]
 

@@ -14,7 +14,7 @@ import onetrunk
 import tiny
 from benchmarks.soak import differences
 from onetrunk.config.schema import METHODS
-from onetrunk.runs.keeper import Keeper
+from onetrunk.training.run_folder.checkpointer import Checkpointer
 
 
 def _online(**method):
@@ -97,14 +97,16 @@ def dying_in(owner, method, when):
 
     with (
         patch.object(owner, method, deadly),
-        patch.object(Keeper, "save_what_it_can"),
+        patch.object(Checkpointer, "save_what_it_can"),
         pytest.raises(Killed),
     ):
         yield
 
 
 def killed_after(step, config, **options):
-    with dying_in(Keeper, "complete_step", lambda keeper, _: keeper.training.step > step):
+    with dying_in(
+        Checkpointer, "complete_step", lambda checkpointer, _: checkpointer.training.step > step
+    ):
         onetrunk.train(config, **options)
 
 

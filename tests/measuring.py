@@ -5,10 +5,10 @@ import re
 import pytest
 import torch
 
-from onetrunk.errors import UsageError
-from onetrunk.metrics.catalogue import build_metric
-from onetrunk.metrics.config import MetricConfig
-from onetrunk.metrics.measurement import EncoderMetric, Texts
+from onetrunk.core.errors import UsageError
+from onetrunk.scoring.metrics.catalogue import build_metric
+from onetrunk.scoring.metrics.config import MetricConfig
+from onetrunk.scoring.metrics.measurement import EncoderMetric, Texts
 
 COMPLETIONS = [
     " The cats were sitting on the mat, purring.",

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import torch
 
 import tiny
+from onetrunk.data.columns.reading import read_rows
 from onetrunk.data.config import DataConfig
 from onetrunk.model.config import ModelConfig
-from onetrunk.model.generator import GeneratorSource
-from onetrunk.rewards.scorer import Scorer
-from onetrunk.rows.reading import read_rows
+from onetrunk.model.loading.generator import GeneratorSource
+from onetrunk.scoring.rewards.scorer import Scorer
 
 
 def rows_of(items, purpose="prompts"):
@@ -21,7 +21,7 @@ def loaded_scorer(configs, items, batch_tokens):
     plan = SimpleNamespace(micro_batch_tokens=batch_tokens, offload=(), is_sharded=False)
     scorer = Scorer(configs, [rows_of(items)], torch.device("cpu"))
     budget = SimpleNamespace(plan=plan, attempt=lambda _, work: work(), unsplittable=nullcontext)
-    for user in scorer.model_users:
+    for user in scorer.scorer_models:
         user.load(budget, "fp32")
     return scorer
 

@@ -7,8 +7,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from onetrunk import indices
-from onetrunk.ops import graphs
+from onetrunk.core.ops import graphs, transfer
 
 
 class _Undoing(TorchDispatchMode):
@@ -65,7 +64,7 @@ class HostReads(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, _types, args=(), kwargs=None):
         if function is torch.ops.aten.lift_fresh.default:  # a list becomes a tensor
-            self.count += not any(f.filename == indices.__file__ for f in extract_stack())
+            self.count += not any(f.filename == transfer.__file__ for f in extract_stack())
         # A mask's own answer is a single number that never was on the device.
         is_known = any(arg is answer for arg in args[:1] for answer in self._on_host)
         self.count += not is_known and graphs.waits(function, args, kwargs or {})

@@ -7,7 +7,7 @@ from xml.etree.ElementTree import TreeBuilder
 
 import yaml
 
-from onetrunk.report.writing import write_report
+from onetrunk.monitoring.report.writing import write_report
 
 
 class Page(HTMLParser):

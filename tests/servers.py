@@ -10,9 +10,9 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 import tiny
-from onetrunk.serving.app import server_for
-from onetrunk.serving.command import listening
-from onetrunk.serving.model import ServedModel
+from onetrunk.cli.server.model import ServedModel
+from onetrunk.cli.server.start import listen
+from onetrunk.scoring.server.app import server_for
 
 HOST = "127.0.0.1"
 PATIENCE = 120  # seconds, after which a test fails rather than hangs
@@ -41,7 +41,7 @@ def wait_until(condition):
 def serving(score=lengths, *, columns=(), token=None, limit=2**20, port=0):
     """Yields the address."""
     server = server_for(score, list(columns), token, limit)
-    with listening(HOST, port) as listener:
+    with listen(HOST, port) as listener:
         thread = Thread(target=server.run, args=[[listener]], daemon=True)
         thread.start()
         wait_until(lambda: server.started)

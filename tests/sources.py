@@ -2,8 +2,8 @@
 
 from datasets import Dataset, DatasetDict
 
-from onetrunk.rows.config import RowsConfig
-from onetrunk.rows.reading import read_rows, read_splits
+from onetrunk.data.columns.reading import read_rows, read_splits
+from onetrunk.data.config import RowsConfig
 
 
 def read(source, **options):

@@ -9,7 +9,7 @@ import torch
 
 import tiny
 from driving import VocabularyRows, count_tokens, network, step
-from onetrunk.model import decoding
+from onetrunk.model.kv_cache import decoding
 from replaying import HostReads
 
 FORCED = {"max_new_tokens": 10, "min_new_tokens": 10}

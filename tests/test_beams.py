@@ -8,10 +8,10 @@ import torch
 
 import plain
 import tiny
-from onetrunk.decode.beams import _Search
-from onetrunk.decode.config import GenerationChanges, GenerationConfig
-from onetrunk.evaluation.responses import respond
-from onetrunk.types import Prompt
+from onetrunk.core.types import Prompt
+from onetrunk.sampling.beams import _Search
+from onetrunk.sampling.config import GenerationChanges, GenerationConfig
+from onetrunk.scoring.evaluation.responses import respond
 
 STOPS = [tiny.EOS, *tiny.ids_of("xyz.")]
 
@@ -19,7 +19,7 @@ STOPS = [tiny.EOS, *tiny.ids_of("xyz.")]
 def responses(trainer, **options):
     prompts = [Prompt({"prompt": text}, trainer.tokenizer.encode(text)) for text in tiny.PROMPTS]
     generation = GenerationConfig(**{"temperature": 0, "stop_ids": STOPS, **options})
-    found = respond(trainer._training.trainee, prompts, generation, seed=0)
+    found = respond(trainer._training.runner, prompts, generation, seed=0)
     return [prompt.ids for prompt in prompts], found.samples.completion_ids
 
 

@@ -9,7 +9,7 @@ from bert_score import BERTScorer
 from transformers import AutoConfig, AutoModelForMaskedLM, BertTokenizer, RobertaTokenizer
 
 from measuring import COMPLETIONS, REFERENCES, ROWS, build, measure, refusal, score, texts_of
-from onetrunk.metrics import encoder
+from onetrunk.scoring.metrics import encoder
 
 
 def save_encoder(folder, family="bert"):
@@ -101,7 +101,7 @@ def test_an_encoder_with_missing_weights_is_refused(tmp_path):
 
 
 def test_bertscore_says_what_to_install(monkeypatch):
-    monkeypatch.setattr("onetrunk.versions.installed_version", lambda _name: None)
+    monkeypatch.setattr("onetrunk.core.versions.installed_version", lambda _name: None)
     with refusal("rewards.0: bertscore needs bert-score>=0.3.13, but it is not installed"):
         build("bertscore")
 
@@ -112,7 +112,9 @@ def test_a_models_download_is_announced_before_it_starts(bert, monkeypatch, capl
 
     tokenizer, config = encoder.encoder_source("key", bert, 1)
     monkeypatch.setattr(AutoConfig, "from_pretrained", lambda name, **_: config)
-    monkeypatch.setattr("onetrunk.hub.AutoTokenizer.from_pretrained", lambda name, **_: tokenizer)
+    monkeypatch.setattr(
+        "onetrunk.model.loading.hub.AutoTokenizer.from_pretrained", lambda name, **_: tokenizer
+    )
     monkeypatch.setattr(encoder.AutoModel, "from_pretrained", offline)
     with refusal("rewards.0.model: cannot load 'someone/encoder'"):
         build("bertscore", model="someone/encoder", layer=1)

@@ -9,9 +9,9 @@ import onetrunk
 import tiny
 import together
 from benchmarks.soak import differences
-from onetrunk import UsageError, watching
-from onetrunk.config.reading import load_config
-from onetrunk.training import clock
+from onetrunk import UsageError
+from onetrunk.config.load import load_config
+from onetrunk.training import base, events
 
 
 class Diary(onetrunk.Callback):
@@ -134,7 +134,7 @@ def test_a_trainer_says_that_it_calls_none(make_config, caplog):
 
 
 def test_the_report_is_written_while_the_run_goes_on(make_config, monkeypatch):
-    monkeypatch.setattr(watching, "_SECONDS_BETWEEN_REPORTS", 0)
+    monkeypatch.setattr(events, "_SECONDS_BETWEEN_REPORTS", 0)
     pages = []
 
     class Reading(onetrunk.Callback):
@@ -146,16 +146,16 @@ def test_the_report_is_written_while_the_run_goes_on(make_config, monkeypatch):
 
 
 def test_a_report_that_cannot_be_written_costs_a_warning(make_config, monkeypatch, caplog):
-    monkeypatch.setattr(watching, "_SECONDS_BETWEEN_REPORTS", 0)
-    monkeypatch.setattr(watching, "write_report", lambda _: 1 / 0)
+    monkeypatch.setattr(events, "_SECONDS_BETWEEN_REPORTS", 0)
+    monkeypatch.setattr(events, "write_report", lambda _: 1 / 0)
     assert len(onetrunk.train(make_config()).metrics) == 3
     assert caplog.text.count("The report could not be written") == 1
 
 
 def test_an_inner_phase_is_not_counted_twice(monkeypatch):
     ticks = iter([0, 1, 4, 10, 20, 22])
-    monkeypatch.setattr(clock, "time", type("Time", (), {"perf_counter": ticks.__next__}))
-    watch = clock.Clock()
+    monkeypatch.setattr(base, "time", type("Time", (), {"perf_counter": ticks.__next__}))
+    watch = base.Clock()
     with watch.timing("outer"), watch.timing("inner"):
         pass
     with watch.timing("inner"):

@@ -13,8 +13,8 @@ import onetrunk
 import tiny
 from jobs import changed, job
 from onetrunk import Trainer, cli
-from onetrunk.config.reading import load_config
-from onetrunk.runs.card import write_card
+from onetrunk.config.load import load_config
+from onetrunk.training.run_folder.card import write_card
 
 CHAT = [{"role": "user", "content": "why"}]
 

@@ -12,9 +12,9 @@ import onetrunk
 import tiny
 from jobs import changed, job, killed_after, noisy_vowels, snapshot
 from onetrunk import UsageError, cli
-from onetrunk.config.reading import load_config
-from onetrunk.model.identity import COMMIT, ModelFiles, differing
-from onetrunk.runs.experiment import Experiment
+from onetrunk.config.load import load_config
+from onetrunk.model.loading.identity import COMMIT, ModelFiles, differing
+from onetrunk.training.run_folder.experiment import Experiment
 
 
 def write_rows(path, prompts, end="\n"):

@@ -20,14 +20,15 @@ from torch.distributed import HashStore
 import jobs
 import onetrunk
 import tiny
-from onetrunk import UsageError, cli, ranks
-from onetrunk.doctor import children
-from onetrunk.ranks.environment import Placement, export_placement, read_placement
-from onetrunk.ranks.gpus import check_claims, post_claim, select_device
-from onetrunk.ranks.joining import require_group
-from onetrunk.runs.opening import join_run
-from onetrunk.runtime.config import DistributedConfig
-from onetrunk.runtime.hardware import Hardware
+from onetrunk import UsageError, cli
+from onetrunk.cli.doctor import children
+from onetrunk.engine import ranks
+from onetrunk.engine.config import DistributedConfig
+from onetrunk.engine.memory.hardware import Hardware
+from onetrunk.engine.ranks.environment import Placement, export_placement, read_placement
+from onetrunk.engine.ranks.gpus import check_claims, post_claim, select_device
+from onetrunk.engine.ranks.join import require_group
+from onetrunk.training.setup import join_run
 from together import ENGINES, assert_same_run, job, train_each
 
 TESTS = Path(__file__).parent
@@ -164,7 +165,7 @@ def test_a_port_that_is_in_use_is_named():
 
 @pytest.mark.parametrize("variables", [BATCH_SCRIPT, srun(count=1, tasks="1")])
 def test_a_batch_script_or_one_task_starts_processes_of_its_own(make_config, variables):
-    with under(variables), patch("onetrunk.loop.launch") as launch:
+    with under(variables), patch("onetrunk.training.loop.launch") as launch:
         onetrunk.train(make_config(distributed={"processes": 4}))
     assert launch.call_args.args[0] == 4
 
@@ -177,7 +178,7 @@ def test_a_batch_script_or_one_task_starts_processes_of_its_own(make_config, var
     ],
 )
 def test_idle_gpus_and_separate_torchruns_are_pointed_out(caplog, variables, warning):
-    with under(variables), seeing("abcd"), patch("onetrunk.runs.opening.join"):
+    with under(variables), seeing("abcd"), patch("onetrunk.training.setup.join"):
         join_run(DistributedConfig())
     assert warning in caplog.text
 
@@ -371,7 +372,7 @@ def test_uneven_nodes_save_at_the_time_limit_and_resume_under_mpirun(config, sta
 @pytest.mark.full
 def test_every_task_hears_of_a_shared_gpu(config, start):
     Path("script.py").write_text(
-        "from onetrunk import cli, loop\n"
+        "from onetrunk import cli, train\n"
         "from types import SimpleNamespace\n"
         "import torch\n"
         "torch.cuda.is_available, torch.cuda.device_count = lambda: True, lambda: 1\n"

@@ -15,7 +15,7 @@ from onetrunk.compat.trlx import training
 from onetrunk.compat.trlx.cutting import Cutter
 from onetrunk.compat.trlx.rows import sample_rows
 from onetrunk.compat.trlx.scoring import ScriptsFunction, Texts
-from onetrunk.config.reading import load_config
+from onetrunk.config.load import load_config
 
 DEFAULTS = {
     "ppo": trlx.default_ppo_config,

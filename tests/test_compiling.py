@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from driving import first_gradient, perturb, step
-from onetrunk.model import compiling
+from onetrunk.model.patches import compiling
 
 COMPILE = {"compile": True}
 

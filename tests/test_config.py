@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from onetrunk import UsageError, recipes
-from onetrunk.config.reading import load_config
+from onetrunk.config.load import load_config
 
 MINIMAL = {
     "model": {"name": "some/model"},

@@ -9,7 +9,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from onetrunk import UsageError
-from onetrunk.config.reading import load_config
+from onetrunk.config.load import load_config
 
 CLEAN = """\
 model:

@@ -13,10 +13,11 @@ import yaml
 
 import tiny
 from onetrunk.cli import main
-from onetrunk.config.converting import convert_file
-from onetrunk.config.reading import load_config
-from onetrunk.errors import UsageError
-from onetrunk.migration import rl4lms, trlx
+from onetrunk.config.importers.detect import convert_file
+from onetrunk.config.importers.rl4lms.task import convert_rl4lms
+from onetrunk.config.importers.trlx.task import convert_trlx
+from onetrunk.config.load import load_config
+from onetrunk.core.errors import UsageError
 from test_convert_rl4lms import task
 from test_convert_trlx import trlx_config
 
@@ -37,7 +38,7 @@ def saved(config, name="theirs.yml"):
 
 
 def convert(name, config):
-    return (rl4lms if name.startswith("rl4lms") else trlx).converted(config)
+    return (convert_rl4lms if name.startswith("rl4lms") else convert_trlx)(config)
 
 
 def places(value, path=()):

@@ -2,9 +2,9 @@
 
 import pytest
 
-from onetrunk.config.reading import load_config
-from onetrunk.errors import UsageError
-from onetrunk.migration.rl4lms import converted
+from onetrunk.config.importers.rl4lms.task import convert_rl4lms
+from onetrunk.config.load import load_config
+from onetrunk.core.errors import UsageError
 from test_convert_trlx import changed
 
 MASK = {"mask_type": "learned_top_p", "top_mask": 0.8, "target_update_iterations": 7}
@@ -56,7 +56,7 @@ def task(name="ppo", **changes):
 
 
 def checked(name="ppo", **changes):
-    conversion = converted(task(name, **changes))
+    conversion = convert_rl4lms(task(name, **changes))
     return load_config(conversion.sections), "\n".join(conversion.changes)
 
 
@@ -237,4 +237,4 @@ def test_a_sweep_gives_its_first_value():
 )
 def test_refusals(changes, cause):
     with pytest.raises(UsageError, match=cause):
-        converted(task(**changes))
+        convert_rl4lms(task(**changes))

@@ -6,9 +6,9 @@ import pytest
 import torch
 from peft import LoraConfig, PromptTuningConfig
 
-from onetrunk.config.reading import load_config
-from onetrunk.errors import UsageError
-from onetrunk.migration.trlx import converted
+from onetrunk.config.importers.trlx.task import convert_trlx
+from onetrunk.config.load import load_config
+from onetrunk.core.errors import UsageError
 
 METHODS = {
     "ppo": {
@@ -87,7 +87,7 @@ def changed(config, changes):
 
 def checked(name="ppo", rows=None, **changes):
     """As onetrunk reads it once the marked places are filled, and the keys that have notes."""
-    conversion = converted(trlx_config(name, **changes), rows)
+    conversion = convert_trlx(trlx_config(name, **changes), rows)
     fills = ["--data.train=rows.jsonl", *["--rewards.0.metric=length"] * (name in ("ppo", "rft"))]
     noted = {note.partition(":")[0] for note in conversion.changes}
     return load_config(conversion.sections, fills), noted
@@ -222,7 +222,7 @@ def test_a_prompt_leaves_room_for_the_longer_of_the_two_responses():
 def test_absent_keys_have_trlxs_defaults():
     config = trlx_config()
     del config["method"]["vf_coef"], config["method"]["cliprange_reward"]
-    method = converted(config).sections["method"]
+    method = convert_trlx(config).sections["method"]
     assert (method["value_coef"], method["score_clip"]) == (1, 10)
     assert checked(method__cliprange_reward=None)[0].method.score_clip is None
     assert checked("ilql", method__alpha=None)[0].method.target_rate == 0.001
@@ -271,4 +271,4 @@ def test_a_tracker_is_on_only_if_it_is_named():
 )
 def test_refusals(changes, cause):
     with pytest.raises(UsageError, match=cause):
-        converted(trlx_config(**changes))
+        convert_trlx(trlx_config(**changes))

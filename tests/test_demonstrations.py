@@ -9,9 +9,10 @@ from transformers import PreTrainedTokenizerFast
 import tiny
 from onetrunk import UsageError
 from onetrunk.data.config import TextFormat
-from onetrunk.data.demonstrations import DemonstrationEncoder
-from onetrunk.data.examples import tokenised
-from onetrunk.data.prompts import PromptEncoder
+from onetrunk.data.tokens.demonstrations import DemonstrationEncoder
+from onetrunk.data.tokens.prompts import PromptEncoder
+from onetrunk.data.tokens.tokenise import tokenise
+from onetrunk.engine.ranks.tokens import tokenise_prompts
 from reading import chat, rows_of, source_of, written
 
 MODELS = {family: tiny.model(family) for family in ("gpt2", "t5")}
@@ -23,7 +24,7 @@ WRAPS = {"gpt2": "<s> $A", "t5": "$A </s>", "bart": "<s> $A </s>"}
 def table(rows, family="gpt2", tokenizer=None, **options):
     source = source_of(tokenizer or tiny.tokenizer(WRAPS[family]), MODELS[family])
     encoder = DemonstrationEncoder(TextFormat(**options), source)
-    return tokenised(rows_of(rows, "demonstrations"), encoder, cache=False)
+    return tokenise(rows_of(rows, "demonstrations"), encoder, cache=False)
 
 
 def shown(row, *args, **options):
@@ -131,7 +132,7 @@ def test_a_prompt_has_the_ids_of_later_use_and_the_whole_reads_as_written(prompt
     tokenizer, row = merging_tokenizer(spaced), {"prompt": prompt, "completion": reply}
     ((text,),) = table([row], tokenizer=tokenizer)
     encoder = PromptEncoder(TextFormat(), source_of(tokenizer, MODELS["gpt2"]))
-    assert text.prompt == encoder.prompts(rows_of([row]), cache=False)[0].ids
+    assert text.prompt == tokenise_prompts(rows_of([row]), encoder, cache=False)[0].ids
     assert text.prompt == tokenizer.encode(prompt)
     assert tokenizer.decode(text.prompt + text.response) == f"{prompt}{reply}</s>"
 

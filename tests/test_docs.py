@@ -18,8 +18,8 @@ from onetrunk import cli
 from onetrunk.cli.app import app, parseable
 from onetrunk.compat.trlx import default_ppo_config
 from onetrunk.config.keys import types_at
-from onetrunk.config.reading import load_config
-from onetrunk.config.yaml_text import parse_yaml
+from onetrunk.config.load import load_config
+from onetrunk.config.yaml_loader import parse_yaml
 
 # These need a GPU, a download or minutes, or never end. Other tests run their like.
 ONLY_PARSED = re.compile(r"serve-reward|doctor|distributed|randomwalks|gsm8k|tldr|cnndm|defacto")

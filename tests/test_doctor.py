@@ -12,13 +12,13 @@ from threading import Event
 import psutil
 import pytest
 
-from onetrunk import versions
-from onetrunk.data.cache import _cache_folder
-from onetrunk.doctor import children, command, machine, step, trials
-from onetrunk.doctor.children import Outcome, outcomes
-from onetrunk.doctor.findings import Finding
-from onetrunk.errors import TrainingError
-from onetrunk.runtime.engines.base import Engine
+from onetrunk.cli.doctor import children, command, machine, step, trials
+from onetrunk.cli.doctor.children import Outcome, run_checks
+from onetrunk.cli.doctor.findings import Finding
+from onetrunk.core import versions
+from onetrunk.core.errors import TrainingError
+from onetrunk.data.tokens.cache import _cache_folder
+from onetrunk.engine.backends.base import Engine
 
 CHECKS = """
 import os, signal, subprocess, sys, time
@@ -59,7 +59,7 @@ def module(monkeypatch):
 @pytest.fixture
 def checked(module):
     module("checks", CHECKS)
-    return lambda *names: dict(outcomes("checks:check", names))
+    return lambda *names: dict(run_checks("checks:check", names))
 
 
 @pytest.fixture
@@ -81,7 +81,7 @@ def report(capsys, quick=True):
 
 def test_a_quick_look_needs_no_torch_in_the_doctors_own_process():
     program = (
-        "import sys; from onetrunk.doctor.command import doctor;"
+        "import sys; from onetrunk.cli.doctor.command import doctor;"
         "assert doctor(False, True) and 'torch' not in sys.modules"
     )
     text = subprocess.check_output([sys.executable, "-c", program], text=True)
@@ -125,7 +125,7 @@ def test_a_missing_extra_is_no_failure_and_is_not_tried(without_children, monkey
 def test_only_a_failure_of_fp32_ends_the_trials(module, monkeypatch, broken, last):
     module("checks", f"def check(name, _): assert name != {broken!r}, 'no kernel'; return 'fine'")
     monkeypatch.setattr(trials, "_STEP", "checks:check")
-    found = {finding.name: finding for finding in trials.tried(trials.PRECISIONS, 1, Event())}
+    found = {finding.name: finding for finding in trials.run_trials(trials.PRECISIONS, 1, Event())}
     remedy = trials.PRECISIONS[broken].remedy
     assert found[broken] == Finding(broken, "AssertionError: no kernel", "failed", remedy)
     assert found["adamw_8bit"].status == last

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from onetrunk import UsageError
-from onetrunk.config.yaml_text import parse_yaml
-from onetrunk.rows.config import RowsConfig
-from onetrunk.rows.reading import read_rows
+from onetrunk.config.yaml_loader import parse_yaml
+from onetrunk.data.columns.reading import read_rows
+from onetrunk.data.config import RowsConfig
 
 TABS = "prompt\tcompletion\n"
 

@@ -14,10 +14,10 @@ import plain
 import tiny
 from driving import perturb
 from onetrunk import Trainer, UsageError
-from onetrunk.evaluation import responses
-from onetrunk.evaluation.comparison import win_rate
-from onetrunk.evaluation.intervals import difference_interval, interval
-from onetrunk.metrics.measurement import Measurement
+from onetrunk.scoring.evaluation import responses
+from onetrunk.scoring.evaluation.comparison import win_rate
+from onetrunk.scoring.evaluation.intervals import difference_interval, interval
+from onetrunk.scoring.metrics.measurement import Measurement
 
 ROWS = [row | {"references": [row["completion"], "a b c"]} for row in tiny.DEMONSTRATIONS]
 ROWS = [*ROWS, ROWS[0]]  # a repeated row counts twice
@@ -136,7 +136,7 @@ def test_without_an_evaluation_file_a_share_is_held_out_and_never_trained_on(mak
     ],
 )
 def test_a_mistake_shows_before_the_weights_load(make_config, sections, cause, monkeypatch):
-    monkeypatch.delattr("onetrunk.model.source.ModelSource.load_as")
+    monkeypatch.delattr("onetrunk.model.loading.source.ModelSource.load_as")
     with pytest.raises(UsageError, match=cause):
         Trainer(make_config(**sections))
 

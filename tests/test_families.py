@@ -57,7 +57,7 @@ def test_trains_exactly_on_the_fast_paths(make_trainer, saved_model, family, way
 
 
 def policy_parameters(trainer):
-    return trainer._training.trainee.network.policy.model.named_parameters()
+    return trainer._training.runner.network.policy.model.named_parameters()
 
 
 @pytest.mark.parametrize(

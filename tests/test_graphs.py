@@ -5,10 +5,10 @@ import torch
 
 import tiny
 from driving import assert_same_rollouts, budget, perturb, step
-from onetrunk.decode import sampler
-from onetrunk.decode.tape import Tape
-from onetrunk.model.static_decoding import StaticDecoding
-from onetrunk.ops import graphs
+from onetrunk.core.ops import graphs
+from onetrunk.model.kv_cache.decoding import StaticDecoding
+from onetrunk.sampling import token_loop
+from onetrunk.sampling.token_loop import DrawBuffer
 from replaying import use_traces_as_graphs
 
 LONGER = {"max_new_tokens": 20}
@@ -44,8 +44,8 @@ def test_replayed_steps_draw_what_plain_ones_do(make_trainer, traces, family, wa
 
 @pytest.mark.parametrize("family", ["gpt2", "t5"])
 def test_restrictions_and_leaving_rows_are_replayed(make_trainer, traces, monkeypatch, family):
-    monkeypatch.setattr(sampler, "_STRIDE", 2)
-    monkeypatch.setattr(sampler, "_WORTH_LEAVING", 1)
+    monkeypatch.setattr(token_loop, "_STRIDE", 2)
+    monkeypatch.setattr(token_loop, "_WORTH_LEAVING", 1)
     replaying, plain = both(
         make_trainer,
         family,
@@ -60,8 +60,8 @@ def test_restrictions_and_leaving_rows_are_replayed(make_trainer, traces, monkey
 
 def test_the_host_reads_tokens_once_a_stride(make_trainer, traces, monkeypatch):
     trainer = make_trainer(generation={"max_new_tokens": 33, "min_new_tokens": 33})
-    reads, read = [], Tape.read
-    monkeypatch.setattr(Tape, "read", lambda *args: reads.append(args[2].stop) or read(*args))
+    reads, read = [], DrawBuffer.read
+    monkeypatch.setattr(DrawBuffer, "read", lambda *args: reads.append(args[2].stop) or read(*args))
     trainer.generate()
     assert reads == [1, 9, 17, 25, 33]
 

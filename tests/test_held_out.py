@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from onetrunk import UsageError
-from onetrunk.rows.config import RowsConfig
-from onetrunk.rows.reading import read_splits
+from onetrunk.data.columns.reading import read_splits
+from onetrunk.data.config import RowsConfig
 from reading import chat
 from sources import dataset_of, numbered, prompts, read, split
 

@@ -9,11 +9,11 @@ from transformers import AutoConfig, AutoModel, AutoTokenizer
 import onetrunk
 from driving import step
 from onetrunk import recipes
-from onetrunk.config.reading import load_config
-from onetrunk.decode.config import GenerationConfig
-from onetrunk.decode.text import ResponseReader
-from onetrunk.model.classifier import probe_ids
-from onetrunk.model.ordinary_ids import first_ordinary_id
+from onetrunk.config.load import load_config
+from onetrunk.model.network.anatomy import first_ordinary_id
+from onetrunk.model.network.classifier import probe_ids
+from onetrunk.sampling.config import GenerationConfig
+from onetrunk.sampling.stops import ResponseReader
 
 pytestmark = [pytest.mark.hub, pytest.mark.usefixtures("all_threads")]
 

@@ -3,10 +3,10 @@
 import pytest
 
 from onetrunk.data.config import TextFormat
-from onetrunk.data.demonstrations import DemonstrationEncoder
-from onetrunk.data.examples import tokenised
+from onetrunk.data.tokens.demonstrations import DemonstrationEncoder
+from onetrunk.data.tokens.tokenise import tokenise
 from onetrunk.model.config import ModelConfig
-from onetrunk.model.generator import GeneratorSource
+from onetrunk.model.loading.generator import GeneratorSource
 from reading import chat, rows_of
 
 pytestmark = pytest.mark.hub
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.hub
 def example(name, row, **options):
     source = GeneratorSource(ModelConfig(name=name))
     encoder = DemonstrationEncoder(TextFormat(**options), source)
-    return source.tokenizer, tokenised(rows_of([row], "demonstrations"), encoder, cache=False)[0]
+    return source.tokenizer, tokenise(rows_of([row], "demonstrations"), encoder, cache=False)[0]
 
 
 @pytest.mark.parametrize(

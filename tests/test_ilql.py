@@ -16,8 +16,8 @@ import plain
 import tiny
 from driving import VocabularyRows, first_update, network, perturb, weights
 from onetrunk import Trainer, UsageError, cli
+from onetrunk.core.types import ActionValues, Prompt, Text
 from onetrunk.methods.ilql import ILQL, ILQLConfig
-from onetrunk.types import ActionValues, Prompt, Text
 
 NAN = math.nan
 GREEDY = {"max_new_tokens": 5, "temperature": 0}
@@ -58,7 +58,7 @@ def trained_a_little(config):
     trainer = Trainer(config)
     for _ in range(2):  # so that heads and targets all differ
         perturb(trainer, 0.1)
-        trainer._training.trainee.sync_q_targets(0.5)
+        trainer._training.runner.sync_q_targets(0.5)
     return trainer
 
 
@@ -133,7 +133,7 @@ def test_decoding_samples_from_the_guided_distribution(make_offline, family, gui
     generation = {"guidance": guidance, "temperature": 0.7, "top_k": 6, "max_new_tokens": 5}
     trainer = trained_a_little(make_offline("ilql", family, generation=generation))
     prompts = [Prompt({"prompt": p}, tiny.ids_of(p)) for p in tiny.PROMPTS]
-    rollouts = trainer._training.trainee.sample(prompts, list(range(6)), trainer.config.generation)
+    rollouts = trainer._training.runner.sample(prompts, list(range(6)), trainer.config.generation)
     for prompt, response, found in zip(
         prompts, rollouts.completion_ids, rollouts.logprobs, strict=True
     ):

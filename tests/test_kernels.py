@@ -7,16 +7,16 @@ from torch.testing import assert_close
 import plain
 import tiny
 from driving import first_update, perturb
-from onetrunk.model import cpu_attention
-from onetrunk.model.anatomy import examine
-from onetrunk.model.checkpointing import blocks_in, checkpointed
-from onetrunk.model.kernels import use_fast_kernels
-from onetrunk.model.language_model import LanguageModel, Shortcuts
-from onetrunk.model.network import Network
-from onetrunk.model.output_layer import OutputLayer
-from onetrunk.model.summing import InPlaceSums
-from onetrunk.ops.masks import attention_mask, length_mask
-from onetrunk.types import Sequences
+from onetrunk.core.ops.masks import attention_mask, length_mask
+from onetrunk.core.types import Sequences
+from onetrunk.model.fast_paths.chunked_head import OutputLayer
+from onetrunk.model.network.anatomy import examine
+from onetrunk.model.network.language_model import FastPaths, LanguageModel
+from onetrunk.model.network.network import Network
+from onetrunk.model.patches import cpu_attention
+from onetrunk.model.patches.checkpointing import blocks_in, checkpoint_blocks
+from onetrunk.model.patches.fused import use_fast_kernels
+from onetrunk.model.patches.gradient_sums import InPlaceSums
 
 
 @pytest.mark.parametrize("trains_head", [True, False])
@@ -44,7 +44,7 @@ def test_trimming_and_summing_in_place_give_the_plain_gradient(
     own, fast = (tiny.model(family) for _ in range(2))
     use_fast_kernels(fast)
     model = LanguageModel(
-        fast, examine(fast), Shortcuts(chunked_head=True, trimmed_last_block=True)
+        fast, examine(fast), FastPaths(chunked_head=True, trimmed_last_block=True)
     )
     sums, generator = (
         InPlaceSums(Network(model, None, None, None)),
@@ -57,7 +57,7 @@ def test_trimming_and_summing_in_place_give_the_plain_gradient(
     for _ in range(2):  # the second pass finds a sum to add to
         prompts, responses = [[*ids(prompt_tokens), tiny.PAD], ids(24)], [ids(6), ids(3)]
         sequences = Sequences(prompts, responses, length_mask([6, 3], model.device))
-        with sums.in_use(), checkpointed(blocks_in(fast) if checkpointing else ()):
+        with sums.in_use(), checkpoint_blocks(blocks_in(fast) if checkpointing else ()):
             found = model.logits(model.response_states(sequences))
         rows = zip(prompts, responses, strict=True)
         expected = torch.cat([plain.forward(own, *row)[0] for row in rows])
@@ -84,7 +84,7 @@ def test_the_norm_of_a_large_gradient_is_accurate(make_trainer, saved_model):
     table = trainer.model.get_input_embeddings().weight
     table.grad = torch.randn(table.shape, generator=torch.Generator().manual_seed(0))
     expected = table.grad.double().norm().item()
-    assert trainer._training.trainee.engine.step(0.0) == pytest.approx(expected, rel=2e-4)
+    assert trainer._training.runner.engine.step(0.0) == pytest.approx(expected, rel=2e-4)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "t5"])

@@ -11,10 +11,10 @@ import yaml
 
 import jobs
 from onetrunk import UsageError
-from onetrunk.config.reading import load_config
-from onetrunk.launchers.squaring import squared
-from onetrunk.runtime.engines.zero_settings import zero_settings
-from onetrunk.training.start import plan_training
+from onetrunk.config.importers.launchers.reconcile import reconcile_launcher
+from onetrunk.config.load import load_config
+from onetrunk.engine.backends.zero_settings import zero_settings
+from onetrunk.training.setup import plan_training
 from together import assert_same_run, job, train_each
 
 BIN = Path(sys.executable).parent
@@ -160,7 +160,7 @@ def test_every_auto_is_resolved_and_the_rest_is_handed_on(config):
 
 def test_only_accelerates_own_variables_are_read(config, monkeypatch):
     monkeypatch.setenv("USE_DEEPSPEED", "true")
-    assert squared(load_config(config), 1)[1].engines == ("none",)
+    assert reconcile_launcher(load_config(config), 1)[1].engines == ("none",)
 
 
 def test_a_file_decides_what_the_config_leaves_open(config, caplog):
@@ -175,7 +175,7 @@ def test_a_file_decides_what_the_config_leaves_open(config, caplog):
             "offload_param": {"device": "cpu"},
         },
     }
-    merged, setup = squared(with_file(config, settings, optimizer={"lr": None}), 2)
+    merged, setup = reconcile_launcher(with_file(config, settings, optimizer={"lr": None}), 2)
     assert (merged.model.precision, merged.optimizer.lr) == ("fp16", 0.5)
     assert (setup.engines, setup.offloads) == (("zero2",), {"optimizer": True})
     for key in ("fp16.opt_level", "accumulation_steps", "tensorboard", "offload_param.device"):
@@ -206,7 +206,7 @@ def test_a_file_decides_what_the_config_leaves_open(config, caplog):
 )
 def test_a_conflict_or_a_fault_in_the_file_is_named(config, settings, changes, message):
     with pytest.raises(UsageError, match=message):
-        squared(with_file(config, settings, **changes), 2)
+        reconcile_launcher(with_file(config, settings, **changes), 2)
 
 
 @pytest.mark.parametrize(
@@ -228,7 +228,7 @@ def test_a_conflict_with_accelerate_is_named(config, monkeypatch, variables, cha
     for name, value in variables.items():
         monkeypatch.setenv(f"ACCELERATE_{name}", value)
     with pytest.raises(UsageError, match=message):
-        squared(load_config(jobs.changed(config, **changes)), 2)
+        reconcile_launcher(load_config(jobs.changed(config, **changes)), 2)
 
 
 @pytest.mark.parametrize(
@@ -245,4 +245,4 @@ def test_a_conflict_with_accelerate_is_named(config, monkeypatch, variables, cha
 )
 def test_what_an_engine_cannot_do_is_refused(config, distributed, changes, message):
     with pytest.raises(UsageError, match=message):
-        squared(load_config(jobs.changed(config, distributed=distributed, **changes)), 2)
+        reconcile_launcher(load_config(jobs.changed(config, distributed=distributed, **changes)), 2)

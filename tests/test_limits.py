@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from onetrunk import UsageError
-from onetrunk.config.reading import load_config
-from onetrunk.rows.decoding import decoded, whole_lines
-from onetrunk.rows.limits import CONFIG, ROW
+from onetrunk.config.load import load_config
+from onetrunk.data.sources.decoding import decode_text, whole_lines
+from onetrunk.data.sources.limits import CONFIG, ROW
 from reading import rows_of
 
 MINIMAL = {"model": "some/model", "data": {"train": "rows.jsonl"}, "method": {"name": "sft"}}
@@ -92,7 +92,7 @@ def test_an_endless_line_is_not_read_to_its_end():
             return len(buffer)
 
     with pytest.raises(UsageError, match=r"line 1: .*16,000,000 characters"):
-        next(whole_lines("a", decoded("a", io.BufferedReader(Endless()), ROW.characters)))
+        next(whole_lines("a", decode_text("a", io.BufferedReader(Endless()), ROW.characters)))
 
 
 def test_a_gzip_bomb_of_short_lines():

@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 import tiny
-from onetrunk.data import examples
 from onetrunk.data.config import TextFormat
-from onetrunk.data.demonstrations import DemonstrationEncoder
-from onetrunk.data.judged import PairEncoder
-from onetrunk.data.lookahead import Lookahead
-from onetrunk.data.prompts import PromptEncoder
+from onetrunk.data.tokens import tokenise
+from onetrunk.data.tokens.batch_tokenizer import BatchTokenizer
+from onetrunk.data.tokens.classifier_inputs import PairEncoder
+from onetrunk.data.tokens.demonstrations import DemonstrationEncoder
+from onetrunk.data.tokens.prompts import PromptEncoder
 from reading import chat, rows_of, source_of
 
 _PIECES = ["a", "The", " cat", " ", "  ", "\n", "é", "日本", "🙂", "</s>", "<s>", "<|endoftext|>"]
@@ -36,7 +36,7 @@ def tokenizer_of(name):
 def test_a_batch_has_the_ids_of_the_tokenizers_own_calls(name, texts, splits_special):
     tokenizer = tokenizer_of(name)
     tokenizer.split_special_tokens = splits_special
-    batched, alone = Lookahead(tokenizer), Lookahead(tokenizer)
+    batched, alone = BatchTokenizer(tokenizer), BatchTokenizer(tokenizer)
     for way in ("bare", "wrapped", "target"):
         tokenizer(
             ["a", "a a a a a"], padding=bool(tokenizer.pad_token), truncation=True, max_length=3
@@ -54,7 +54,7 @@ def test_a_tokenizer_with_code_of_its_own_is_not_bypassed():
             return super().encode(text[::-1], **options)
 
     tokenizer.__class__ = Reversing
-    tokens = Lookahead(tokenizer)
+    tokens = BatchTokenizer(tokenizer)
     tokens.prepare([("bare", "ab")])
     assert tokens.bare_ids("ab") == tiny.ids_of("ba")
 
@@ -83,8 +83,8 @@ _ITEMS = st.fixed_dictionaries(
 def test_a_table_holds_what_each_row_gives_alone(purpose, family, items, limit):
     rows = rows_of(items, purpose)
     batched, alone = (encoder_for(purpose, family, max_prompt_tokens=limit) for _ in range(2))
-    with patch.object(examples, "_BATCH_ROWS", 3):
-        table = examples.tokenised(rows, batched, cache=False)
+    with patch.object(tokenise, "_BATCH_ROWS", 3):
+        table = tokenise.tokenise(rows, batched, cache=False)
     assert list(table) == [alone.example(row, set()) for row in rows]
 
 
@@ -94,6 +94,8 @@ def test_rows_that_need_no_cut_are_not_tokenised_one_by_one(purpose, family):
     encoder = encoder_for(
         purpose, family, template="so {prompt}: {completion}", max_prompt_tokens=70
     )
-    with patch.object(Lookahead, "_alone", autospec=True, side_effect=Lookahead._alone) as alone:
-        examples.tokenised(rows, encoder, cache=False)
+    with patch.object(
+        BatchTokenizer, "_alone", autospec=True, side_effect=BatchTokenizer._alone
+    ) as alone:
+        tokenise.tokenise(rows, encoder, cache=False)
     assert {call.args[2] for call in alone.call_args_list} == {""}

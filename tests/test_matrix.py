@@ -15,8 +15,9 @@ import jobs
 import plain
 import tiny
 from benchmarks.soak import differences
-from onetrunk import cli, ranks
+from onetrunk import cli
 from onetrunk.config.schema import METHODS
+from onetrunk.engine import ranks
 from together import (
     ENGINES,
     assert_same_run,
@@ -54,7 +55,7 @@ def config_of(case, saved_model):
 
 def train_and_resume(configs):
     running = train_each({f"whole/{name}": config for name, config in configs.items()})
-    ranks.by_first(lambda: [broken_off(name) for name in configs])
+    ranks.on_rank_zero(lambda: [broken_off(name) for name in configs])
     train_each({f"resumed/{name}": config for name, config in configs.items()}, resume=True)
     return running
 

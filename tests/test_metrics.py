@@ -17,9 +17,9 @@ from pydantic import ValidationError
 from rouge_score.rouge_scorer import RougeScorer
 
 from measuring import ROWS, build, measure, refusal, score, texts_of
-from onetrunk.metrics import meteor, translation
-from onetrunk.metrics.config import METRICS, MetricConfig
-from onetrunk.metrics.measurement import Texts
+from onetrunk.scoring.metrics import meteor, translation
+from onetrunk.scoring.metrics.config import METRICS, MetricConfig
+from onetrunk.scoring.metrics.measurement import Texts
 
 _WORDS = st.sampled_from(["the", "The", "cat", "cats", "running", "runs", "3.5", "é", ",", "\n"])
 TEXT = st.lists(_WORDS, max_size=9).map(" ".join)
@@ -68,7 +68,9 @@ def test_a_wrong_entry_is_refused(entry, message):
 
 
 def test_the_config_imports_no_metric_package():
-    loaded = run_python("import sys, onetrunk.metrics.config; print(*sys.modules)").stdout.split()
+    loaded = run_python(
+        "import sys, onetrunk.scoring.metrics.config; print(*sys.modules)"
+    ).stdout.split()
     assert not {"nltk", "sacrebleu", "rouge_score", "bert_score", "torch"} & set(loaded)
 
 
@@ -110,7 +112,7 @@ def test_a_reference_that_nothing_can_match_is_reported_once(metric, reference, 
 def test_rouge_leaves_logging_alone():
     finished = run_python(
         "import logging\n"
-        "from onetrunk.metrics.rouge import Rouge, Texts\n"
+        "from onetrunk.scoring.metrics.rouge import Rouge, Texts\n"
         "Rouge('key', 'rougeL', True)(Texts(['a'], [['a']], [1]))\n"
         "print(logging.root.handlers)"
     )

@@ -28,8 +28,8 @@ from driving import network, step
 from jobs import changed, checkpoints, in_folder, job, killed_after, lines, noisy_vowels, snapshot
 from onetrunk import Trainer, TrainingError, UsageError, cli
 from onetrunk.config.schema import METHODS
-from onetrunk.runs import signals
-from onetrunk.runtime.engines.base import Engine
+from onetrunk.engine.backends.base import Engine
+from onetrunk.training.run_folder import signals
 
 
 def at_call(number, action, function=noisy_vowels):

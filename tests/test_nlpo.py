@@ -11,8 +11,8 @@ import tiny
 from driving import allowed_sets, network, perturb, rescored, step, weights
 from learning import gap_closed, share_of_vowels, task
 from onetrunk import UsageError
-from onetrunk.decode.config import GenerationConfig, MaskConfig
-from onetrunk.decode.restrictions import Restrictions
+from onetrunk.sampling.config import GenerationConfig, MaskConfig
+from onetrunk.sampling.restrictions import Restrictions
 
 STOPS = tiny.ids_of("xyz.")
 NEVER_MASKED = {*range(len(tiny.SPECIAL)), *STOPS}

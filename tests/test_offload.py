@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_leaves
 
 from driving import step, weights
 from onetrunk import Trainer
-from onetrunk.runtime import offload
-from onetrunk.runtime.optimizer import step_from_host
+from onetrunk.engine.memory import offload
+from onetrunk.engine.optimizer import step_from_host
 
 CPU = torch.device("cpu")
 
@@ -193,7 +193,7 @@ def test_what_cannot_be_pinned_waits_in_ordinary_memory(gpu, link, caplog):
 def test_an_error_leaves_every_tensor_on_the_host(gpu, link):
     tensors = [torch.ones(4) for _ in range(3)]
     with gpu:
-        parked = offload.Parked(tensors, CPU)
+        parked = offload.OffloadedWeights(tensors, CPU)
         with pytest.raises(ZeroDivisionError), parked.visiting():
             assert not tensors[0].is_pinned() and 1 / 0
         with pytest.raises(ZeroDivisionError):

@@ -13,8 +13,8 @@ import plain
 from driving import first_update, network, perturb, rescored, step, weights
 from onetrunk import Trainer, UsageError
 from onetrunk.config.schema import METHODS
+from onetrunk.core.types import Outputs, Scores
 from onetrunk.methods.online import Experience
-from onetrunk.types import Outputs, Scores
 
 NAN = math.nan
 # Two prompts with two samples each. The scores total 1, 3 | 2, 2.

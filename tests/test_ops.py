@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
+from onetrunk.core.ops.advantages import generalised_advantages, k3, ratio_of, whiten
+from onetrunk.core.ops.allowed import AllBut, AtMost, Bits
+from onetrunk.core.ops.batching import token_batches
+from onetrunk.core.ops.logprobs import token_logprobs
+from onetrunk.core.ops.randomness import Stream, draw, sequence_keys
 from onetrunk.data.order import epoch_order, prompts_for_step
-from onetrunk.ops.allowed import AllBut, AtMost, Bits
-from onetrunk.ops.batching import token_batches
-from onetrunk.ops.estimates import generalised_advantages, k3, ratio_of, whiten
-from onetrunk.ops.logprobs import token_logprobs
-from onetrunk.ops.randomness import Stream, draw, sequence_keys
 
 NAN = math.nan
 MASK = torch.tensor([[True, True, True], [True, False, False]])

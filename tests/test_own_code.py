@@ -15,11 +15,11 @@ import onetrunk
 import tiny
 from benchmarks.soak import differences
 from onetrunk import UsageError, cli
-from onetrunk.config.reading import load_config
-from onetrunk.config.writing import write_config
+from onetrunk.config.load import load_config
+from onetrunk.config.save import write_config
+from onetrunk.data.columns.reading import read_splits
+from onetrunk.data.config import RowsConfig
 from onetrunk.extend import PPO, PPOConfig
-from onetrunk.rows.config import RowsConfig
-from onetrunk.rows.reading import read_splits
 
 CODE = """
 from onetrunk.extend import *

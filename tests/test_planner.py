@@ -14,12 +14,12 @@ import tiny
 from driving import allocated, budget, network, step, weights
 from onetrunk import Trainer, UsageError
 from onetrunk.cli import main
-from onetrunk.config.reading import load_config
-from onetrunk.runtime import hardware
-from onetrunk.runtime.config import MemoryConfig
-from onetrunk.runtime.planner import Planner
-from onetrunk.training.start import plan_training
-from onetrunk.types import Extent, Sequences
+from onetrunk.config.load import load_config
+from onetrunk.core.types import Extent, Sequences
+from onetrunk.engine.config import MemoryConfig
+from onetrunk.engine.memory import hardware
+from onetrunk.engine.memory.planner import Planner
+from onetrunk.training.setup import plan_training
 
 GIB = 2**30
 LENGTH = [{"metric": "length"}]
@@ -82,7 +82,7 @@ def test_the_weights_are_counted_as_they_are_loaded(make_trainer, family, way, p
     )
     assert parts.get("reference", 0) == own_bytes(net.reference, besides=net.policy)
     assert parts["mask_policy"] == own_bytes(net.mask_policy, besides=net.policy)
-    state = trainer._training.trainee.engine._optimizer.state
+    state = trainer._training.runner.engine._optimizer.state
     trained = [p for p in net.policy.parameters() if p.requires_grad]
     assert parts["optimizer"] == sum(2 * state[p]["exp_avg"].nbytes for p in trained)
 
@@ -101,7 +101,7 @@ def test_quantised_weights_are_counted(make_trainer, saved_model, family, width,
 @pytest.mark.parametrize("family", ["gpt2", "gemma2", "mixtral", "t5", "bart"])
 def test_activations_are_predicted_from_a_few_tokens(make_trainer, family, way, checkpointing):
     trainer = make_trainer(family, way, memory={"checkpointing": checkpointing})
-    policy = trainer._training.trainee
+    policy = trainer._training.runner
     sequences = Sequences([[7] * 70], [[8] * 20], torch.ones(1, 20, dtype=torch.bool))
 
     class States:
@@ -177,7 +177,7 @@ def test_a_class_of_the_users_own_is_planned(make_trainer):
 
 def test_a_model_that_cannot_be_traced_still_trains(make_trainer, monkeypatch, caplog):
     traced = work_bytes(make_trainer(), "update")
-    monkeypatch.setattr("onetrunk.model.tracing.Hollow._note", None)
+    monkeypatch.setattr("onetrunk.model.footprint.tracing.Hollow._note", None)
     trainer = make_trainer()
     assert step(trainer)["updates"] == 4 and caplog.text.count("cannot be traced") == 1
     assert work_bytes(trainer, "update") == pytest.approx(traced, rel=0.5)
@@ -341,7 +341,7 @@ def test_a_refusal_names_settings_by_hand_and_more_devices(medium):
 
 def test_two_limits_give_the_same_run(make_trainer, saved_model, monkeypatch):
     monkeypatch.setattr(
-        "onetrunk.training.fitting.hardware_for",
+        "onetrunk.training.planning.hardware_for",
         lambda memory, device, *_: hardware.Hardware(device, memory.limit, 0),
     )
 

@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 
 from onetrunk.compat import pools
-from onetrunk.config.reading import load_config
-from onetrunk.errors import UsageError
-from onetrunk.migration.rl4lms import converted
-from onetrunk.rows.reading import read_rows, read_splits
-from onetrunk.rows.table import references_of
-from onetrunk.template import Template
+from onetrunk.config.importers.rl4lms.task import convert_rl4lms
+from onetrunk.config.load import load_config
+from onetrunk.core.errors import UsageError
+from onetrunk.core.template import Template
+from onetrunk.data.columns.reading import read_rows, read_splits
+from onetrunk.data.columns.table import references_of
 from test_convert_rl4lms import task
 
 
@@ -89,7 +89,7 @@ POOLS = [
 
 
 def data_of(pool, args):
-    return load_config(converted(task(datapool={"id": pool, "args": args})).sections).data
+    return load_config(convert_rl4lms(task(datapool={"id": pool, "args": args})).sections).data
 
 
 def read(data, row, purpose="prompts"):

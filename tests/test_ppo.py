@@ -8,11 +8,11 @@ import torch
 from torch import tensor
 from torch.testing import assert_close
 
+from onetrunk.core.types import Outputs, Scores
+from onetrunk.engine.config import OptimizerConfig
+from onetrunk.engine.optimizer import lr_factor
 from onetrunk.methods.online import Experience
 from onetrunk.methods.ppo import PPOConfig
-from onetrunk.runtime.config import OptimizerConfig
-from onetrunk.runtime.schedule import lr_factor
-from onetrunk.types import Outputs, Scores
 
 NAN = math.nan
 MASK = tensor([[True, True], [True, False]])

@@ -19,8 +19,8 @@ import tiny
 from driving import first_gradient, network, perturb, rescored, step, weights
 from learning import gap_closed, share_of_vowels, task
 from onetrunk import Trainer, UsageError
-from onetrunk.model import output_layer
-from onetrunk.ops.precision import Numerics
+from onetrunk.core.ops.precision import Numerics
+from onetrunk.model.fast_paths import chunked_head
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 BF16 = {"precision": "bf16"}
@@ -108,9 +108,9 @@ def test_the_gradient_is_near_that_of_fp32(make_trainer, precision, way):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_logits_are_not_rounded(dtype, monkeypatch):
-    monkeypatch.setattr(output_layer, "_UPCAST_ELEMENTS", 50)
+    monkeypatch.setattr(chunked_head, "_UPCAST_ELEMENTS", 50)
     torch.manual_seed(0)
-    layer = output_layer.OutputLayer(16, 41, dtype=dtype)
+    layer = chunked_head.OutputLayer(16, 41, dtype=dtype)
     rows = (100 * torch.randn(2, 3, 16)).bfloat16().requires_grad_()
     with torch.autocast("cpu", torch.bfloat16):
         found = layer(rows)
@@ -139,14 +139,14 @@ def test_a_step_that_is_not_finite_changes_nothing(make_trainer, precision, capl
         assert step(trainer)["updates"] == 0
     assert "skipped 4 of 4 updates" in caplog.text
     assert_close(weights(trainer), weights(control), atol=0, rtol=0)
-    states = [one._training.trainee.engine.state_dict() for one in (trainer, control)]
+    states = [one._training.runner.engine.state_dict() for one in (trainer, control)]
     assert states[0] == states[1]
 
 
 def test_a_batch_that_overflows_the_loss_scale_is_done_again(make_trainer):
     def norm(scale):
         trainer = make_trainer(model={"precision": "fp16"}, method=ONE_BATCH)
-        engine = trainer._training.trainee.engine
+        engine = trainer._training.runner.engine
         engine._scale.value = scale
         return step(trainer)["grad_norm"], engine._scale.value
 
@@ -260,7 +260,7 @@ def test_rewards_of_any_dtype(make_trainer, scores):
 
 def test_t5_is_refused_in_fp16_before_its_weights_load(make_trainer, monkeypatch, saved_model):
     saved_model("t5")
-    monkeypatch.setattr("onetrunk.hub.load_weights", None)
+    monkeypatch.setattr("onetrunk.model.loading.hub.load_weights", None)
     with pytest.raises(UsageError, match=r"model.precision: a t5 .* overflow in fp16. Use bf16"):
         make_trainer("t5", model={"precision": "fp16"})
 
@@ -283,7 +283,7 @@ def test_auto_is_bf16_where_it_is_native(monkeypatch, capability, expected):
 def test_the_stored_file_is_never_mapped_beside_the_weights(make_trainer, monkeypatch):
     backends = []
     monkeypatch.setattr(
-        "onetrunk.hub.safe_open",
+        "onetrunk.model.loading.hub.safe_open",
         lambda *args, **options: backends.append(options["backend"]) or safe_open(*args, **options),
     )
     make_trainer(way="lora", model=BF16)
@@ -297,7 +297,7 @@ def test_a_gpu_rounds_the_head_once_for_all_the_tokens_of_a_step(make_trainer, m
         factors.append(right)
         return left.to(out_dtype) @ right.to(out_dtype)
 
-    monkeypatch.setattr(output_layer, "multiplies_into_fp32", lambda _device, low: low is not None)
+    monkeypatch.setattr(chunked_head, "multiplies_into_fp32", lambda _device, low: low is not None)
     monkeypatch.setattr(torch, "mm", product)
     trainer = make_trainer(model=BF16, generation={"min_new_tokens": 5}, optimizer={"lr": 0.01})
     for _ in range(2):  # the second time, with the weights as they have become

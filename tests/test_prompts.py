@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 
 import tiny
 from onetrunk import UsageError
+from onetrunk.core.template import Template
+from onetrunk.data.columns.reading import read_rows
 from onetrunk.data.config import DataConfig, TextFormat
-from onetrunk.data.prompts import PromptEncoder
-from onetrunk.rows.reading import read_rows
-from onetrunk.template import Template
+from onetrunk.data.tokens.prompts import PromptEncoder
+from onetrunk.engine.ranks.tokens import tokenise_prompts
 from reading import chat, rows_of, source_of, written
 
 TOKENIZER = tiny.tokenizer()
@@ -21,7 +22,7 @@ MODELS = {True: tiny.model("gpt2"), False: tiny.model("t5")}
 def encoded(row, tokenizer=TOKENIZER, causal=True, **options):
     """The prompt's tokens, written out."""
     encoder = PromptEncoder(TextFormat(**options), source_of(tokenizer, MODELS[causal]))
-    (prompt,) = encoder.prompts(rows_of([row]), cache=False)
+    (prompt,) = tokenise_prompts(rows_of([row]), encoder, cache=False)
     return written(prompt.ids)
 
 
@@ -109,7 +110,9 @@ def test_places_and_columns_match_in_any_case(template, spelt):
     row = {spelt("title"): "a", spelt("prompt"): "b", spelt("completion"): "c"}
     config = DataConfig(train=[row], template=template)
     rows = read_rows("data.train", config.train, config, "prompts")
-    (prompt,) = PromptEncoder(config, source_of(TOKENIZER, MODELS[True])).prompts(rows, cache=False)
+    (prompt,) = tokenise_prompts(
+        rows, PromptEncoder(config, source_of(TOKENIZER, MODELS[True])), cache=False
+    )
     assert written(prompt.ids) == "<s>a.b"
 
 

@@ -13,8 +13,8 @@ from onetrunk import recipes
 from onetrunk.cli.app import app
 from onetrunk.compat.trlx.trained import Trained
 from onetrunk.config.schema import METHODS
-from onetrunk.metrics.config import METRICS
-from onetrunk.serving.app import server_for
+from onetrunk.scoring.metrics.config import METRICS
+from onetrunk.scoring.server.app import server_for
 from tools.fields import sections_in
 
 PINNED = yaml.safe_load(Path(__file__).with_name("public_names.yaml").read_text())

@@ -21,16 +21,16 @@ from hypothesis import strategies as st
 import jobs
 import onetrunk
 import tiny
-from onetrunk import TrainingError, UsageError, ranks
-from onetrunk.data import examples
-from onetrunk.model.passes import NextToken, Scoring
-from onetrunk.model.source import ModelSource
-from onetrunk.ops.rounds import Piece
-from onetrunk.ranks.dealing import dealt, equal_passes
-from onetrunk.ranks.pulse import Report, Stalls
-from onetrunk.runtime import checkpoint
-from onetrunk.runtime.engines.fsdp import FsdpShards
-from onetrunk.trainees.policy import Policy
+from onetrunk import TrainingError, UsageError
+from onetrunk.core.ops.shared_prompts import Piece
+from onetrunk.data.tokens import tokenise
+from onetrunk.engine import checkpoint, ranks
+from onetrunk.engine.backends.fsdp import FsdpShards
+from onetrunk.engine.policy import Policy
+from onetrunk.engine.ranks.assign import assign, equalise_passes
+from onetrunk.engine.ranks.pulse import Report, Stalls
+from onetrunk.model.loading.source import ModelSource
+from onetrunk.model.network.passes import DecodePass, LogProbPass
 from servers import lengths, save_judge, serving, wait_until
 from together import assert_same_run, in_processes, job, on, train_each
 
@@ -39,9 +39,9 @@ SIZES = st.lists(st.integers(1, 50), min_size=1, max_size=30)
 
 @given(SIZES, st.integers(1, 5), st.integers(1, 200), st.randoms())
 def test_each_row_is_dealt_once_and_all_make_as_many_passes(sizes, count, budget, random):
-    shares = dealt(sizes, count, [random.randrange(count) for _ in sizes])
+    shares = assign(sizes, count, [random.randrange(count) for _ in sizes])
     assert max(sum(sizes[i] for i in share) for share in shares) <= sum(sizes) / count + max(sizes)
-    (passes,) = equal_passes(list(map(Piece, sizes)), shares, budget)
+    (passes,) = equalise_passes(list(map(Piece, sizes)), shares, budget)
     assert len({len(own) for own in passes}) == 1
     assert sorted(i for own in passes for batch in own for i in batch) == list(range(len(sizes)))
     for share, own in zip(shares, passes, strict=True):
@@ -50,8 +50,8 @@ def test_each_row_is_dealt_once_and_all_make_as_many_passes(sizes, count, budget
 
 
 def test_rows_stay_at_home_unless_that_leaves_a_process_idle():
-    assert dealt([5, 5, 5, 5], 2, [1, 0, 0, 1]) == [[1, 2], [0, 3]]
-    assert dealt([5, 5, 5, 5], 2, [0, 0, 0, 0]) == [[0, 1], [2, 3]]
+    assert assign([5, 5, 5, 5], 2, [1, 0, 0, 1]) == [[1, 2], [0, 3]]
+    assert assign([5, 5, 5, 5], 2, [0, 0, 0, 0]) == [[0, 1], [2, 3]]
 
 
 def verdict(seconds, *processes):
@@ -80,7 +80,7 @@ def test_a_stall_is_told_from_slow_work():
 def counting(owner, name, work):
     with patch.object(owner, name, autospec=True, side_effect=getattr(owner, name)) as calls:
         work()
-    return ranks.gathered(calls.call_count)
+    return ranks.all_gather(calls.call_count)
 
 
 def done_once(config, judge):
@@ -89,9 +89,9 @@ def done_once(config, judge):
 
     fsdp = {"engine": "fsdp"}
     return {
-        "tokenised": counting(examples, "_encoded", start()),
-        "tokenised again": counting(examples, "_encoded", start()),
-        "without a cache": counting(examples, "_encoded", start(data={"cache": False})),
+        "tokenised": counting(tokenise, "_encoded", start()),
+        "tokenised again": counting(tokenise, "_encoded", start()),
+        "without a cache": counting(tokenise, "_encoded", start(data={"cache": False})),
         "loaded": counting(ModelSource, "load_as", start(rewards=[judge])),
         "on its device": counting(
             ModelSource, "load_as", start(rewards=[judge | {"device": "cpu"}])
@@ -116,7 +116,7 @@ def own_loop(config):
     def named(_name, own):  # as `cuda:1` is, for the second process alone its own device
         return own if ranks.world.rank == 1 else torch.device("meta")
 
-    with patch("onetrunk.rewards.classifier.device_named", named):
+    with patch("onetrunk.scoring.rewards.classifier.device_named", named):
         trainer = onetrunk.Trainer(config)
     lines = []
     while trainer.step < trainer.steps:
@@ -124,7 +124,7 @@ def own_loop(config):
         metrics = trainer.update(rollouts, trainer.score(rollouts))
         lines.append((rollouts.completions, pytest.approx(metrics["grad_norm"], rel=1e-4)))
     trainer.save(f"saved-{trainer.processes}")
-    return ranks.gathered([(texts, norm.expected) for texts, norm in lines]), lines
+    return ranks.all_gather([(texts, norm.expected) for texts, norm in lines]), lines
 
 
 def test_a_hand_written_loop_gets_the_whole_step_in_every_process(saved_model):
@@ -157,16 +157,16 @@ def mistakes(config):
     def error_of(**changes):
         with pytest.raises(UsageError) as caught:
             onetrunk.train(jobs.changed(config, **changes))
-        return ranks.gathered(str(caught.value))
+        return ranks.all_gather(str(caught.value))
 
     def saving_alone():
         trainer = onetrunk.Trainer(config)
         with pytest.raises(UsageError) as caught:
             trainer.save() if trainer.rank == 0 else trainer.update()
-        return ranks.gathered(str(caught.value))
+        return ranks.all_gather(str(caught.value))
 
     own_rows = {"train": tiny.PROMPTS[ranks.world.rank :]}
-    with patch.object(logging.getLogger("onetrunk.runs.keeper"), "warning"):
+    with patch.object(logging.getLogger("onetrunk.training.run_folder.checkpointer"), "warning"):
         return (
             error_of(data=own_rows),
             error_of(distributed={"processes": 3}),
@@ -211,7 +211,7 @@ def with_a_fault(config, owner, fault):
 
     def faulty(*args):
         is_due = ranks.world.rank == 1 and Path("run/checkpoints/step-000001").exists()
-        if is_due and (owner is NextToken or torch.is_grad_enabled()):
+        if is_due and (owner is DecodePass or torch.is_grad_enabled()):
             fault()
         return run(*args)
 
@@ -233,8 +233,16 @@ FAULTS = {
     "hangs": (hang, r"^Process 1 has stalled at \S+test_ranks.py"),
     "frozen": (lambda: os.kill(os.getpid(), signal.SIGSTOP), "Process 1 has not answered"),
 }
-QUICK = [("ddp", Scoring, "killed"), ("fsdp", Scoring, "raises"), ("fsdp", NextToken, "hangs")]
-SLOW = [("zero3", NextToken, "raises"), ("ddp", Scoring, "hangs"), ("zero2", Scoring, "frozen")]
+QUICK = [
+    ("ddp", LogProbPass, "killed"),
+    ("fsdp", LogProbPass, "raises"),
+    ("fsdp", DecodePass, "hangs"),
+]
+SLOW = [
+    ("zero3", DecodePass, "raises"),
+    ("ddp", LogProbPass, "hangs"),
+    ("zero2", LogProbPass, "frozen"),
+]
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import tiny
 from driving import budget, step, weights
 from onetrunk import Trainer, UsageError
-from onetrunk.runtime import allocator
+from onetrunk.engine.memory import allocator
 
 MIB = 2**20
 STEADY = {"eps": 1e-4}
@@ -74,7 +74,7 @@ def test_rewards_and_evaluation_recover_too(make_offline, make_trainer, caplog):
     Trainer(make_offline("reward")).save("judge")
     sections = {"rewards": [{"model": "judge"}], "data": {"eval": tiny.PROMPTS}}
     calm, troubled = make_trainer(**sections), make_trainer(**sections)
-    judge = troubled._training._scorer.model_users[0]._classifier.model
+    judge = troubled._training._scorer.scorer_models[0]._classifier.model
     limit(judge.transformer.h[0].mlp, lambda x: tokens(x) > 60)
     assert troubled.evaluate().metrics == pytest.approx(calm.evaluate().metrics, abs=1e-4)
     assert "Ran out of memory in scoring" in caplog.text
@@ -102,7 +102,7 @@ def test_running_out_while_loading_is_not_blamed_on_the_files(
     make_trainer, saved_model, monkeypatch
 ):
     saved_model("gpt2")
-    monkeypatch.setattr("onetrunk.hub.safe_open", lambda *_, **__: run_out())
+    monkeypatch.setattr("onetrunk.model.loading.hub.safe_open", lambda *_, **__: run_out())
     with pytest.raises(UsageError, match="Ran out of memory while loading"):
         make_trainer()
 

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from onetrunk.redacting import without_secrets
+from onetrunk.monitoring.redact import without_secrets
 from report_pages import logged, page_of
 
 

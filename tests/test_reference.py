@@ -4,7 +4,7 @@ import pytest
 from pydantic import Field
 
 from onetrunk.config.keys import all_keys
-from onetrunk.section import Section
+from onetrunk.core.config_base import Section
 from tools import fields, reference
 
 

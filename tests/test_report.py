@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import onetrunk
-from onetrunk.errors import TrainingError, UsageError
-from onetrunk.report.writing import write_report
+from onetrunk.core.errors import TrainingError, UsageError
+from onetrunk.monitoring.report.writing import write_report
 from report_pages import Page, logged, page_of, sample, words
 
 STORED = Path(__file__).parent / "stored_runs" / "format-1"
@@ -39,7 +39,8 @@ def test_a_real_run_shows_what_it_logged(make_config):
 def test_stored_runs_are_read_without_torch_and_left_alone():
     runs = [str(STORED / name) for name in ("ppo", "nlpo", "sft", "reward")]
     files = sorted(STORED.rglob("*"))
-    script = "import sys; from onetrunk.report.writing import write_report as w; w(sys.argv[1:])"
+    script = "import sys; from onetrunk.monitoring.report.writing import write_report as w"
+    script += "; w(sys.argv[1:])"
     subprocess.run(
         [sys.executable, "-c", f"{script}; sys.exit('torch' in sys.modules)", *runs], check=True
     )

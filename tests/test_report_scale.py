@@ -8,10 +8,10 @@ from pathlib import Path
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onetrunk.report import curves
-from onetrunk.report.numbers import linear_axis
-from onetrunk.report.sample_log import SampleLog
-from onetrunk.report.writing import write_report
+from onetrunk.monitoring.report import curves
+from onetrunk.monitoring.report.numbers import linear_axis
+from onetrunk.monitoring.report.sample_log import SampleLog
+from onetrunk.monitoring.report.writing import write_report
 from report_pages import Page, logged, page_of, sample, words
 
 

@@ -30,7 +30,7 @@ from jobs import (
     snapshot,
 )
 from onetrunk import Trainer, UsageError, cli
-from onetrunk.runs import keeper
+from onetrunk.training.run_folder import checkpointer
 
 _QUICK = {("gpt2", "full"), ("t5", "lora")}
 
@@ -77,7 +77,9 @@ def test_real_kills_in_other_processes_change_nothing(saved_model, method, monke
     Path("job.yaml").write_text(yaml.safe_dump(changed(config, data={"cache": False})))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     context = multiprocessing.get_context("forkserver")  # so that torch is imported once
-    context.set_forkserver_preload(["onetrunk.loop", "transformers.models.gpt2.modeling_gpt2"])
+    context.set_forkserver_preload(
+        ["onetrunk.training.loop", "transformers.models.gpt2.modeling_gpt2"]
+    )
     assert soak(["job.yaml"], 3, 0, Path.cwd(), context).total() == 3
     assert differences(Path("whole"), Path("broken")) == []
 
@@ -148,7 +150,7 @@ def test_the_last_few_and_the_best_are_kept(saved_model):
 def test_without_save_every_the_clock_decides(saved_model, monkeypatch):
     config = job("sft", saved_model("gpt2"), data={"eval": None}, run={"eval_every": None})
     onetrunk.train(config)
-    monkeypatch.setattr(keeper, "_SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(checkpointer, "_SECONDS_BETWEEN_SAVES", 0)
     onetrunk.train(in_folder(config, "slow"))
     assert (checkpoints(), checkpoints("slow")) == ([6], [5, 6])
 
@@ -163,7 +165,7 @@ def test_a_checkpoint_holds_only_what_cannot_be_loaded_again(saved_model):
 
 
 def test_a_large_state_is_spread_over_files(saved_model, monkeypatch):
-    monkeypatch.setattr("onetrunk.runtime.checkpoint._FILE_BYTES", 50_000)
+    monkeypatch.setattr("onetrunk.engine.checkpoint._FILE_BYTES", 50_000)
     assert_resumes(job("ppo", saved_model("gpt2")))
     assert len(list(Path("run/checkpoints/step-000006").glob("optimizer-*"))) > 3
 
@@ -204,7 +206,7 @@ def test_with_every_checkpoint_damaged_or_too_new_nothing_is_touched(saved_model
 
 def test_a_best_model_that_a_kill_cut_short_is_written(saved_model):
     config = job("sft", saved_model("gpt2"), evaluation={"best_is": "highest"})
-    with dying_in(keeper.Keeper, "_save_best", lambda _: True):
+    with dying_in(checkpointer.Checkpointer, "_save_best", lambda _: True):
         onetrunk.train(config)
     onetrunk.train(config, resume=True)
     assert differences(Path("run"), onetrunk.train(in_folder(config, "whole")).dir) == []
@@ -246,7 +248,7 @@ def test_the_plan_is_reused_while_it_fits(saved_model, caplog, monkeypatch):
     assert resumed_plan(limit="20GiB") == smaller and "new way" not in caplog.text
     assert resumed_plan(head_tokens=9).head_tokens == 9 and "new way" in caplog.text
     fits = property(lambda forecast: forecast.plan != smaller)
-    monkeypatch.setattr("onetrunk.runtime.planner.Forecast.fits", fits)
+    monkeypatch.setattr("onetrunk.engine.memory.planner.Forecast.fits", fits)
     assert resumed_plan() == own
 
 
@@ -317,7 +319,7 @@ def test_an_unreadable_checkpoint_or_a_later_folder_is_left_alone(saved_model, m
 
     config = job("sft", saved_model("gpt2"), run={"steps": 2, "save_every": 1})
     onetrunk.train(config)
-    monkeypatch.setattr("onetrunk.runtime.checkpoint.checksum", stale)
+    monkeypatch.setattr("onetrunk.engine.checkpoint.checksum", stale)
     with pytest.raises(UsageError, match=r"Cannot read .*Stale file handle"):
         onetrunk.train(config, resume=True)
     Path("run/run.json").write_text('{"format_version": 2}')

@@ -13,8 +13,8 @@ import tiny
 from driving import first_gradient, network, perturb, step, weights
 from onetrunk import Trainer, UsageError
 from onetrunk.methods.reward import RewardModelling
-from onetrunk.rewards.config import ClassifierRewardConfig
-from onetrunk.rewards.samples import Samples
+from onetrunk.scoring.rewards.config import ClassifierRewardConfig
+from onetrunk.scoring.rewards.samples import Samples
 from reading import chat, loaded_scorer
 
 BACKBONES = ["gpt2", "llama", "t5", "bart", "bert", "roberta", "distilbert"]

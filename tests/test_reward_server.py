@@ -16,9 +16,9 @@ from torch.testing import assert_close
 import onetrunk
 from jobs import job
 from onetrunk import UsageError
-from onetrunk.rewards.config import RewardConfig
-from onetrunk.rewards.samples import Samples
-from onetrunk.serving.batching import Batcher
+from onetrunk.scoring.rewards.config import RewardConfig
+from onetrunk.scoring.rewards.samples import Samples
+from onetrunk.scoring.server.batching import Batcher
 from reading import chat, loaded_scorer
 from servers import PATIENCE, lengths, save_judge, serving, serving_model, wait_until
 
@@ -185,8 +185,8 @@ def test_a_bad_request_does_not_fail_its_batch(busy):
 
 
 def test_batches_and_the_queue_are_bounded(busy, monkeypatch):
-    monkeypatch.setattr("onetrunk.serving.batching.MOST_SAMPLES", 2)
-    monkeypatch.setattr("onetrunk.serving.batching._MOST_WAITING", 3)
+    monkeypatch.setattr("onetrunk.scoring.server.batching.MOST_SAMPLES", 2)
+    monkeypatch.setattr("onetrunk.scoring.server.batching._MOST_WAITING", 3)
     model, url, pool = busy
     answers = model.queue(pool, url, ["a"], ["b"], ["c"])
     assert ask(url, json=body("d")).status_code == 429

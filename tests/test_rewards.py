@@ -13,8 +13,8 @@ from transformers import AutoModelForSequenceClassification, BertConfig, Roberta
 
 import tiny
 from onetrunk import UsageError
-from onetrunk.rewards.config import RewardConfig
-from onetrunk.rewards.samples import Samples
+from onetrunk.scoring.rewards.config import RewardConfig
+from onetrunk.scoring.rewards.samples import Samples
 from reading import loaded_scorer
 
 ROWS = [{"prompt": "a long prompt", "answer": 1}, {"prompt": "so", "answer": 2}]

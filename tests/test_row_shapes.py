@@ -8,11 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onetrunk import UsageError
-from onetrunk.data.config import DataConfig
-from onetrunk.rows.config import RowsConfig
-from onetrunk.rows.reading import read_rows
-from onetrunk.rows.shapes import demonstration_kind
-from onetrunk.rows.table import references_of
+from onetrunk.data.columns.reading import read_rows
+from onetrunk.data.columns.standardise import demonstration_kind
+from onetrunk.data.columns.table import references_of
+from onetrunk.data.config import DataConfig, RowsConfig
 from reading import chat
 
 SYSTEM = {"role": "system", "content": "Be brief."}

@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from onetrunk import UsageError
-from onetrunk.rows.config import RowsConfig, SetConfig
-from onetrunk.rows.names import looks_like_hub_id
+from onetrunk.data.config import RowsConfig, SetConfig
+from onetrunk.data.sources.names import looks_like_hub_id
 from sources import dataset_of, numbered, prompts, read, split
 
 pytestmark = pytest.mark.usefixtures("offline_datasets")
@@ -307,7 +307,8 @@ def test_a_config_survives_being_written_out():
 def test_text_files_need_no_heavy_import():
     script = f"""
 import sys
-from onetrunk.rows import config, reading
+from onetrunk.data import config
+from onetrunk.data.columns import reading
 reading.read_splits(config.RowsConfig(train={write("a.txt", "a")!r}), "prompts")
 assert not {{"torch", "datasets", "pyarrow"}} & set(sys.modules)
 """

@@ -14,8 +14,8 @@ import tiny
 from benchmarks.soak import is_measured
 from driving import step
 from onetrunk import UsageError
-from onetrunk.config.reading import load_config
-from onetrunk.config.writing import write_config
+from onetrunk.config.load import load_config
+from onetrunk.config.save import write_config
 
 MEASURED = {"seconds", "tokens_per_second", "peak_memory_bytes", "planned_memory_bytes"}
 REQUIRED = {"step", "loss", "grad_norm", "reward", "kl", "entropy", "response_tokens", "truncated"}

@@ -10,9 +10,9 @@ from torch.testing import assert_close
 import plain
 import tiny
 from driving import rescored, step
-from onetrunk.decode.config import GenerationConfig
-from onetrunk.decode.restrictions import Restrictions
-from onetrunk.decode.text import ResponseReader
+from onetrunk.sampling.config import GenerationConfig
+from onetrunk.sampling.restrictions import Restrictions
+from onetrunk.sampling.stops import ResponseReader
 
 DRAWS = 6000
 

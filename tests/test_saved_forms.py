@@ -11,13 +11,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onetrunk import UsageError
-from onetrunk.calls import Call
-from onetrunk.rewards.function import FunctionReward
-from onetrunk.rewards.samples import Samples
-from onetrunk.rows import spool
-from onetrunk.rows.config import RowsConfig
-from onetrunk.rows.reading import read_rows
-from onetrunk.rows.table import references_of
+from onetrunk.core.user_code import Call
+from onetrunk.data.columns.reading import read_rows
+from onetrunk.data.columns.table import references_of
+from onetrunk.data.config import RowsConfig
+from onetrunk.data.sources import spool
+from onetrunk.scoring.rewards.function import FunctionReward
+from onetrunk.scoring.rewards.samples import Samples
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 

@@ -11,7 +11,7 @@ from driving import first_gradient, network, perturb, step, weights
 from learning import gap_closed, share_of_vowels, task
 from onetrunk import Trainer, UsageError
 from onetrunk.cli import main
-from onetrunk.runtime import offload
+from onetrunk.engine.memory import offload
 
 NLPO = {"name": "nlpo", "mask": {"top_k": 9, "refresh_every": 1}}
 EVERYTHING = ["rewards", "reference", "mask_policy", "optimizer"]
@@ -152,7 +152,7 @@ def test_the_8bit_optimizer_follows_adamw_with_a_quarter_of_the_state(make_offli
         config = make_offline("sft", model=model, optimizer={"name": name}, run={"steps": 10})
         trainer = Trainer(config)
         loss = [trainer.update()["loss"] for _ in range(10)]
-        state = trainer._training.trainee.engine._optimizer.state
+        state = trainer._training.runner.engine._optimizer.state
         own = state[trainer.model.transformer.h[0].mlp.c_fc.weight].values()
         return loss, sum(value.nbytes for value in own if torch.is_tensor(value))
 
@@ -187,8 +187,8 @@ def test_what_is_offloaded_is_on_the_device_only_while_it_works(
         rewards=[{"model": "judge"}], method=NLPO, memory={"offload": EVERYTHING}
     )
     assert "saves nothing on a CPU" in caplog.text
-    net, optimizer = network(trainer), trainer._training.trainee.engine._optimizer
-    judge = trainer._training._scorer.model_users[0]._classifier.model
+    net, optimizer = network(trainer), trainer._training.runner.engine._optimizer
+    judge = trainer._training._scorer.scorer_models[0]._classifier.model
     parts = {"reference": net.reference, "mask_policy": net.mask_policy, "rewards": judge}
     seen, state_shares = set(), []
 
@@ -248,6 +248,6 @@ def test_what_cannot_work_is_refused(make_offline, make_trainer, sections, messa
     "sections", [{"model": {"quantization": "int8"}}, {"optimizer": {"name": "adamw_8bit"}}]
 )
 def test_a_missing_extra_is_named(make_trainer, monkeypatch, sections):
-    monkeypatch.setattr("onetrunk.versions.installed_version", lambda _name: None)
+    monkeypatch.setattr("onetrunk.core.versions.installed_version", lambda _name: None)
     with pytest.raises(UsageError, match='pip install "bitsandbytes>='):
         make_trainer(way="lora", **sections)

@@ -16,7 +16,7 @@ from transformers import AutoModelForSequenceClassification
 
 import tiny
 from onetrunk.cli import main
-from onetrunk.serving.command import listening
+from onetrunk.cli.server.start import listen
 from servers import HOST, PATIENCE, save_judge
 
 
@@ -92,13 +92,13 @@ def test_a_model_with_its_own_code_names_the_flag_that_trusts_it(capsys):
 
 
 def test_a_taken_port_is_found_before_the_model_is_looked_at(capsys):
-    with listening(HOST, 0) as taken:
+    with listen(HOST, 0) as taken:
         port = taken.getsockname()[1]
         assert f"--port: {port} is in use" in refusal(f"./absent --port {port}", capsys)
 
 
 def test_a_missing_extra_is_named(monkeypatch, capsys):
-    monkeypatch.setattr("onetrunk.versions.installed_version", {"fastapi": "99"}.get)
+    monkeypatch.setattr("onetrunk.core.versions.installed_version", {"fastapi": "99"}.get)
     assert 'Run: pip install "uvicorn>=' in refusal("judge --port 0", capsys)
 
 
@@ -108,6 +108,6 @@ def test_a_missing_extra_is_named(monkeypatch, capsys):
 )
 def test_an_open_server_warns_beyond_loopback(host, flags, warns, monkeypatch, caplog):
     unbound = nullcontext(SimpleNamespace(getsockname=lambda: (host, 8000)))
-    monkeypatch.setattr("onetrunk.serving.command.listening", lambda *_: unbound)
+    monkeypatch.setattr("onetrunk.cli.server.start.listen", lambda *_: unbound)
     main(["serve-reward", "judge", "--label", "good", "--host", host, *flags])
     assert ("Anyone who can reach" in caplog.text) == warns

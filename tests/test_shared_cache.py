@@ -14,14 +14,14 @@ from transformers import Cache
 import plain
 import tiny
 from driving import assert_same_rollouts, budget, perturb, step
-from onetrunk.decode import sampler
-from onetrunk.model import shared_keys
+from onetrunk.core.ops.batching import prompt_batches
+from onetrunk.core.ops.precision import Numerics
 from onetrunk.model.config import ModelConfig
-from onetrunk.model.generator import GeneratorSource
-from onetrunk.model.generator_footprint import GeneratorFootprint
-from onetrunk.model.shared_keys import Groups, Shared, attend
-from onetrunk.ops.batching import prompt_batches
-from onetrunk.ops.precision import Numerics
+from onetrunk.model.footprint.generator import GeneratorFootprint
+from onetrunk.model.kv_cache import shared_keys
+from onetrunk.model.kv_cache.shared_keys import Groups, Shared, attend
+from onetrunk.model.loading.generator import GeneratorSource
+from onetrunk.sampling import token_loop
 from replaying import use_traces_as_graphs
 
 CPU = torch.device("cpu")
@@ -111,8 +111,8 @@ def test_other_models_keep_their_copies_without_a_warning(make_trainer, family):
 @pytest.mark.parametrize("family", ["gpt2", "qwen2", "t5"])
 def test_it_holds_in_graphs_and_beside_a_mask_policy(both, monkeypatch, family):
     traces = use_traces_as_graphs(monkeypatch)
-    monkeypatch.setattr(sampler, "_STRIDE", 2)
-    monkeypatch.setattr(sampler, "_WORTH_LEAVING", 1)
+    monkeypatch.setattr(token_loop, "_STRIDE", 2)
+    monkeypatch.setattr(token_loop, "_WORTH_LEAVING", 1)
     method = {**GROUPS, "name": "nlpo", "mask": {"top_p": 0.95}}
     sharing, copying = both(family, "top_layers", method=method, generation=ENDING_EARLY)
     traces.clear()
@@ -147,7 +147,7 @@ def test_beams_share_their_prompt(both, held, family):
     prompts = list(map(tiny.ids_of, tiny.PROMPTS))
     held.clear()
     found, expected = (
-        one._training.trainee.search(prompts, generation) for one in (sharing, copying)
+        one._training.runner.search(prompts, generation) for one in (sharing, copying)
     )
     assert found == expected
     assert held and all(rows == 3 * prompts for prompts, rows, _ in held)

@@ -13,9 +13,9 @@ import plain
 import tiny
 from driving import count_tokens, first_update, perturb
 from onetrunk import Trainer, UsageError
-from onetrunk.ops.batching import prompt_batches
-from onetrunk.ops.rounds import Piece
-from onetrunk.ranks.dealing import dealt_by_prompt, equal_passes
+from onetrunk.core.ops.batching import prompt_batches
+from onetrunk.core.ops.shared_prompts import Piece
+from onetrunk.engine.ranks.assign import assign_by_prompt, equalise_passes
 
 UNCLIPPED = {"lr": 0, "max_grad_norm": None}
 GROUPS = {"rollouts": 24, "samples_per_prompt": 4, "batch_size": 24, "update_epochs": 1}
@@ -191,7 +191,7 @@ GROUPED = st.lists(
 def test_rounds_hold_each_row_once_within_the_budget(groups, count, budget):
     pieces = [Piece(n, 1, (at,) * size) for at, (size, rows) in enumerate(groups) for n in rows]
     longest, seen = max(piece.shared + piece.tokens for piece in pieces), []
-    rounds = equal_passes(pieces, dealt_by_prompt(pieces, count), budget)
+    rounds = equalise_passes(pieces, assign_by_prompt(pieces, count), budget)
     for together in rounds:
         assert len(set(map(len, together))) == 1
         for batches in filter(any, together):
@@ -210,8 +210,8 @@ def test_rounds_hold_each_row_once_within_the_budget(groups, count, budget):
 
 def test_a_prompt_goes_to_one_process_unless_others_would_be_idle():
     pieces = [Piece(5, 1, (prompt,) * 9) for prompt in (1, 2) for _ in range(4)]
-    assert dealt_by_prompt(pieces, 2) == [[0, 1, 2, 3], [4, 5, 6, 7]]
-    assert dealt_by_prompt(pieces, 4) == [[0, 2], [1, 3], [4, 6], [5, 7]]
+    assert assign_by_prompt(pieces, 2) == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    assert assign_by_prompt(pieces, 4) == [[0, 2], [1, 3], [4, 6], [5, 7]]
 
 
 def test_sampling_parts_a_prompts_rows_only_when_they_do_not_fit_together():

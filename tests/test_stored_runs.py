@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 import onetrunk
 from benchmarks.soak import is_measured
 from onetrunk import cli
-from onetrunk.runtime.checkpoint import FORMAT_VERSION
+from onetrunk.engine.checkpoint import FORMAT_VERSION
 
 STORED = Path(__file__).with_name("stored_runs")
 RUNS = sorted(str(path.parent.relative_to(STORED)) for path in STORED.glob("format-*/*/run.json"))

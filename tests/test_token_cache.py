@@ -9,10 +9,10 @@ import pytest
 
 import tiny
 from onetrunk import UsageError
-from onetrunk.data import cache, store
 from onetrunk.data.config import TextFormat
-from onetrunk.data.examples import tokenised
-from onetrunk.data.prompts import PromptEncoder
+from onetrunk.data.tokens import cache
+from onetrunk.data.tokens.prompts import PromptEncoder
+from onetrunk.data.tokens.tokenise import tokenise
 from reading import chat, rows_of, source_of
 
 MODEL = tiny.model("gpt2")
@@ -22,7 +22,7 @@ ROWS = ["abcdefgh", "so", chat("hi")]
 def table(rows=ROWS, tokenizer=None, cache=True, new_tokens=0, **options):
     source = source_of(tokenizer or tiny.tokenizer(), MODEL)
     encoder = PromptEncoder(TextFormat(**{"max_prompt_tokens": 7, **options}), source, new_tokens)
-    return tokenised(rows_of(rows), encoder, cache)
+    return tokenise(rows_of(rows), encoder, cache)
 
 
 def entries():
@@ -67,13 +67,13 @@ def test_cached_ids_are_still_checked_against_the_vocabulary():
     smaller = tiny.model("gpt2", vocab_size=tiny.TOKENS.index("z"))
     encoder = PromptEncoder(TextFormat(max_prompt_tokens=7), source_of(tiny.tokenizer(), smaller))
     with pytest.raises(UsageError, match=r"row 2: the tokenizer gives id"):
-        tokenised(rows_of(rows), encoder, cache=True)
+        tokenise(rows_of(rows), encoder, cache=True)
     assert len(entries()) == 1
 
 
 def test_ids_that_are_written_in_pieces_are_the_same(monkeypatch):
     expected = list(table(cache=False))
-    monkeypatch.setattr(store, "_HELD_IDS", 2)
+    monkeypatch.setattr("onetrunk.data.tokens.table._HELD_IDS", 2)
     assert list(table()) == list(table(cache=False)) == expected
 
 

@@ -15,11 +15,11 @@ from pydantic import TypeAdapter
 
 import onetrunk
 from jobs import changed, job, killed_after, lines
-from onetrunk import versions
-from onetrunk.config.reading import load_config
-from onetrunk.errors import UsageError
-from onetrunk.tracking.config import NAMES, TrackerConfig
-from onetrunk.tracking.trackers import KEPT, Trackers
+from onetrunk.config.load import load_config
+from onetrunk.core import versions
+from onetrunk.core.errors import UsageError
+from onetrunk.monitoring.config import NAMES, TrackerConfig
+from onetrunk.monitoring.trackers.group import KEPT, Trackers
 
 ODD_NAMES = ["f1@5 (%)", "f1#5 (%)", "../up", "a//b/", "größe 长", "x" * 300]
 

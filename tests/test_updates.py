@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import plain
 from driving import first_gradient, network, perturb, step, weights
 from learning import VOWELS, gap_closed, share_of_vowels, task
-from onetrunk.model.passes import Scoring
+from onetrunk.model.network.passes import LogProbPass
 
 
 def each_vowel(completion_ids):
@@ -125,7 +125,7 @@ def test_the_optimizer_is_adamw_with_every_setting_applied(make_trainer):
         method={"batch_size": 6, "update_epochs": 1},
         optimizer={"lr": 0.02, "warmup_steps": 1, **settings},
     )
-    assert trainer._training.trainee.engine._optimizer.defaults["fused"]
+    assert trainer._training.runner.engine._optimizer.defaults["fused"]
     expected, moments = weights(trainer), {}
     for count, lr in [(1, 0.01), (2, 0.02)]:
         for name, gradient in first_gradient(trainer, trainer.generate()).items():
@@ -149,6 +149,6 @@ def test_samples_of_one_prompt_differ_and_sit_together(make_trainer):
 def test_the_model_is_left_fit_for_other_optimizers(make_trainer):
     trainer = make_trainer("llama")
     step(trainer)
-    outputs = network(trainer)(Scoring(trainer.generate().sequences, 1.0, 64))
+    outputs = network(trainer)(LogProbPass(trainer.generate().sequences, 1.0, 64))
     outputs.logprobs.sum().backward()
     assert not trainer.model.get_input_embeddings().weight.grad.is_sparse

@@ -16,11 +16,11 @@ from torch.testing import assert_close
 import onetrunk
 from jobs import changed, job, lines, snapshot
 from onetrunk import UsageError, cli
-from onetrunk.config.reading import load_config
-from onetrunk.errors import TrainingError
-from onetrunk.rewards.config import UrlRewardConfig
-from onetrunk.rewards.samples import Samples
-from onetrunk.rewards.url import UrlReward
+from onetrunk.config.load import load_config
+from onetrunk.core.errors import TrainingError
+from onetrunk.scoring.rewards.config import UrlRewardConfig
+from onetrunk.scoring.rewards.samples import Samples
+from onetrunk.scoring.rewards.url import UrlReward
 from servers import PATIENCE, lengths, port_of, save_judge, scripted, serving, serving_model
 
 GOOD = (200, b'{"scores": [1, 2.5]}')
@@ -32,7 +32,7 @@ def pauses(monkeypatch):
     """Noted rather than waited for."""
     noted = []
     clock = SimpleNamespace(sleep=noted.append, monotonic=time.monotonic)
-    monkeypatch.setattr("onetrunk.rewards.connection.time", clock)
+    monkeypatch.setattr("onetrunk.scoring.rewards.connection.time", clock)
     monkeypatch.delenv("ONETRUNK_REWARD_TOKEN", raising=False)
     return noted
 
@@ -195,7 +195,7 @@ def test_ppo_through_a_server_that_restarts_equals_ppo_with_the_local_model(ppo,
             restarts.append(server.enter_context(again))
 
         again = serving_model(entry, port=port_of(url), limit=250)
-        monkeypatch.setattr("onetrunk.rewards.connection.time.sleep", restart)
+        monkeypatch.setattr("onetrunk.scoring.rewards.connection.time.sleep", restart)
         remote = onetrunk.train(ppo(stop_in_step_two, {"url": url} | shared, steps=3))
     assert restarts == [url]
     for name in ("reward", "reward/judge", "loss", "eval/reward/judge"):
@@ -225,7 +225,9 @@ def test_a_run_that_lost_its_server_resumes_with_another(ppo):
 
 
 def test_the_server_is_checked_before_any_weights_load(ppo, stopped, monkeypatch, saved_model):
-    monkeypatch.setattr("onetrunk.hub.load_weights", lambda *_, **__: pytest.fail("loaded"))
+    monkeypatch.setattr(
+        "onetrunk.model.loading.hub.load_weights", lambda *_, **__: pytest.fail("loaded")
+    )
     judge = {"model": save_judge("judge")}
     with pytest.raises(UsageError, match=r"gave up .*rewards\.1\.url"):
         onetrunk.train(ppo(judge, {"url": stopped}))

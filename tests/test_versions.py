@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from onetrunk import UsageError, versions
+from onetrunk import UsageError
+from onetrunk.core import versions
 
 PROJECT = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
 
@@ -40,7 +41,7 @@ def distribution(name, version, *lines):
 
 def test_this_environment_passes_without_importing_a_library():
     program = (
-        "import sys, onetrunk.versions as v; v.require_supported_versions();"
+        "import sys, onetrunk.core.versions as v; v.require_supported_versions();"
         "print(sorted({'torch', 'transformers', 'numpy', 'pydantic'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"

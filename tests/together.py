@@ -12,10 +12,10 @@ from safetensors.torch import load_file
 import jobs
 import onetrunk
 from benchmarks.soak import is_measured
-from onetrunk import ranks
-from onetrunk.ranks.launching import launch
-from onetrunk.runtime.checkpoint import Checkpoint
-from onetrunk.runtime.engines.starting import Loaded
+from onetrunk.engine import ranks
+from onetrunk.engine.backends.load import LoadedModel
+from onetrunk.engine.checkpoint import Checkpoint
+from onetrunk.engine.ranks.launch import launch
 
 ENGINES = {
     "ddp": {"engine": "ddp"},
@@ -69,18 +69,18 @@ def on(engine, config):
 
 def train_each(configs, **options):
     """Each in the folder of its name. Returns what each process's engine says that it is."""
-    running, start, home = {}, Loaded.engine, Path.cwd()
+    running, start, home = {}, LoadedModel.engine, Path.cwd()
     with pytest.MonkeyPatch.context() as changes:
         for name, config in configs.items():
 
             def noting(*args, name=name):
                 engine = start(*args)
-                running[name] = ranks.gathered(engine.running)
+                running[name] = ranks.all_gather(engine.running)
                 return engine
 
             (home / name).mkdir(parents=True, exist_ok=True)
             changes.chdir(home / name)
-            changes.setattr(Loaded, "engine", noting)
+            changes.setattr(LoadedModel, "engine", noting)
             onetrunk.train(deepcopy(config), **options)  # it may hold a model
     return running
 

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from onetrunk.section import Section
+from onetrunk.core.config_base import Section
 
 _NOUNS = {bool: "true or false", int: "integer", float: "number", str: "text", Path: "text"}
 _BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from onetrunk.config.save import SECTIONS
 from onetrunk.config.schema import METHODS, Config
-from onetrunk.config.writing import SECTIONS
-from onetrunk.section import Section
+from onetrunk.core.config_base import Section
 from tools import fields
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"

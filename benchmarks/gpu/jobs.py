@@ -10,8 +10,8 @@ from benchmarks.gpu import models
 from benchmarks.gpu.models import TINY, Shape
 from benchmarks.gpu.records import Findings
 from onetrunk import Trainer
-from onetrunk.runtime.hardware import default_device
-from onetrunk.types import Metrics
+from onetrunk.core.types import Metrics
+from onetrunk.engine.memory.hardware import default_device
 
 Config = dict[str, Any]
 
@@ -60,8 +60,8 @@ def supervised(**sections: Any) -> Config:
     return changed(config, **sections)
 
 
-def trainee(trainer: Trainer) -> Any:
-    return trainer._training.trainee
+def runner(trainer: Trainer) -> Any:
+    return trainer._training.runner
 
 
 def stepped(findings: Findings, trainer: Trainer) -> Metrics:
@@ -85,7 +85,7 @@ def seconds_of(metrics: Metrics) -> Metrics:
 
 def trained(trainer: Trainer) -> Tensor:
     """A copy of all that trains, as one vector."""
-    weights = trainee(trainer).network.parameters()
+    weights = runner(trainer).network.parameters()
     return torch.cat([weight.detach().flatten() for weight in weights if weight.requires_grad])
 
 

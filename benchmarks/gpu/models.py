@@ -16,7 +16,7 @@ from transformers import (
     T5Config,
 )
 
-from onetrunk import ranks
+from onetrunk.engine import ranks
 
 _PAD, _EOS, _FIRST_WORD = 0, 1, 3
 _CPU = torch.device("cpu")
@@ -79,7 +79,7 @@ def stored(family: str, shape: Shape = TINY) -> str:
             built(family, shape).save_pretrained(folder)
             tokenizer(shape).save_pretrained(folder)
 
-    ranks.by_first(write)
+    ranks.on_rank_zero(write)
     return str(folder)
 
 

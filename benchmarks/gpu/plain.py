@@ -9,7 +9,8 @@ from torch import Tensor
 
 from benchmarks.gpu import jobs, models
 from benchmarks.gpu.records import Findings
-from onetrunk import Trainer, ranks
+from onetrunk import Trainer
+from onetrunk.engine import ranks
 
 _SHARES = {"fp32": 1e-3, "fp16": 0.01, "bf16": 0.04}  # of a loss, or of a gradient's norm
 
@@ -18,7 +19,7 @@ def compare_sampling(findings: Findings, trainer: Trainer, family: str, precisio
     """After two steps, so that a sampler or a saved model with earlier weights would show."""
     gaps = [jobs.stepped(findings, trainer)["sampler_gap"] for _ in range(2)]
     findings.at_most("sampler_gap", torch.tensor(gaps).max().item(), jobs.GAPS[precision])
-    folder = trainer.save(Path(ranks.by_first(lambda: tempfile.mkdtemp(dir=".")), "model"))
+    folder = trainer.save(Path(ranks.on_rank_zero(lambda: tempfile.mkdtemp(dir=".")), "model"))
     model, rollouts = _loaded(family, str(folder)), trainer.generate()
     rows = zip(rollouts.sequences.prompts, rollouts.completion_ids, strict=True)
     with torch.no_grad():

@@ -14,8 +14,8 @@ import psutil
 import torch
 
 from benchmarks.gpu.records import Check, Result
-from onetrunk.durable import write_text
-from onetrunk.versions import installed_version
+from onetrunk.core.files import write_text
+from onetrunk.core.versions import installed_version
 
 FAILED, UNFINISHED = 1, 3  # exit statuses; 2 is argparse's
 _LIBRARIES = ("onetrunk", "transformers", "peft", "deepspeed", "bitsandbytes")

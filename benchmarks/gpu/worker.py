@@ -14,8 +14,8 @@ from pathlib import Path
 import torch
 
 from benchmarks.gpu.records import Check, Findings, Result
-from onetrunk import ranks
-from onetrunk.ranks.launching import launch
+from onetrunk.engine import ranks
+from onetrunk.engine.ranks.launch import launch
 
 ORDER, RESULTS = Path("order.pickle"), Path("results.jsonl")
 _STALL_SECONDS = 90
@@ -45,12 +45,12 @@ def _work(deadline: float) -> None:
     for check in pickle.loads(ORDER.read_bytes()):
         # It prints where each thread stands, and works even while one waits for the driver.
         faulthandler.dump_traceback_later(check.limit, exit=True)
-        left = min(ranks.gathered(deadline - time.monotonic()))
+        left = min(ranks.all_gather(deadline - time.monotonic()))
         result = _result_of(check) if check.seconds <= left else Result.too_late(check, left)
         if ranks.world.is_first:
             with RESULTS.open("a") as file:
                 file.write(f"{json.dumps(asdict(result))}\n")
-        if result.status != "out of time" and not all(ranks.gathered(_is_as_new())):
+        if result.status != "out of time" and not all(ranks.all_gather(_is_as_new())):
             return
 
 
@@ -66,7 +66,7 @@ def _result_of(check: Check) -> Result:
         findings.problems.append(traceback.format_exc())
     finally:
         logger.removeHandler(listener)
-    problems = dict.fromkeys(each for own in ranks.gathered(findings.problems) for each in own)
+    problems = dict.fromkeys(each for own in ranks.all_gather(findings.problems) for each in own)
     status, seconds = "failed" if problems else "passed", time.monotonic() - start
     return Result(status, "\n".join(problems), seconds, findings.figures, findings.warnings)
 
@@ -75,7 +75,7 @@ def _is_as_new() -> bool:
     """Whether the next check can run here. After some errors, every CUDA call fails."""
     if not torch.cuda.is_initialized():
         return True
-    from onetrunk.runtime.hardware import default_device, release_unused
+    from onetrunk.engine.memory.hardware import default_device, release_unused
 
     try:
         device = default_device()

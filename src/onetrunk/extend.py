@@ -1,7 +1,8 @@
 """What a method of your own is made of. Provisional: it may change between releases."""
 
+from onetrunk.core.types import Outputs, Terms
 from onetrunk.methods.a2c import A2C, A2CConfig
-from onetrunk.methods.base import OfflineMethod, PairwiseMethod, Targets, Terms
+from onetrunk.methods.base import OfflineMethod, PairwiseMethod, Targets
 from onetrunk.methods.dpo import DPO, DPOConfig
 from onetrunk.methods.grpo import GRPO, GRPOConfig
 from onetrunk.methods.ilql import ILQL, ILQLConfig
@@ -13,7 +14,6 @@ from onetrunk.methods.reward import RewardModelling, RewardModellingConfig
 from onetrunk.methods.rft import RFT, RFTConfig
 from onetrunk.methods.rloo import RLOO, RLOOConfig
 from onetrunk.methods.sft import SFT, SFTConfig
-from onetrunk.types import Outputs
 
 __all__ = [
     "A2C",

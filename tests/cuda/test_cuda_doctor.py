@@ -2,7 +2,7 @@
 
 import json
 
-from onetrunk.doctor import children, command, trials
+from onetrunk.cli.doctor import children, command, trials
 
 
 def test_the_doctor_tries_the_gpu(monkeypatch, capsys):

@@ -16,10 +16,10 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 import tiny
 from driving import first_gradient, step
 from onetrunk import Trainer
-from onetrunk.model import source
+from onetrunk.core.ops.precision import Numerics
 from onetrunk.model.config import ModelConfig
-from onetrunk.model.preparing import prepared
-from onetrunk.ops.precision import Numerics
+from onetrunk.model.loading import source
+from onetrunk.model.loading.prepare import prepare_generator
 
 BF16 = Numerics(torch.device("cuda", 0), "bf16")
 
@@ -31,7 +31,7 @@ def with_gradient(tensor, factor):
 
 def prepare(family, way="full", numerics=BF16, **changes):
     settings = ModelConfig(name=family, **tiny.WAYS[way])
-    return prepared(tiny.model(family, **changes), settings, numerics)[0]
+    return prepare_generator(tiny.model(family, **changes), settings, numerics)[0]
 
 
 @pytest.fixture
@@ -107,7 +107,7 @@ def test_an_attention_with_wrong_gradients_is_replaced(flash, warnings, way, fac
 
 def test_what_does_not_train_needs_no_right_gradient(flash, warnings):
     flash.factor = 0.0
-    model = prepared(tiny.model("llama", attn_implementation="fused"), None, BF16)[0]
+    model = prepare_generator(tiny.model("llama", attn_implementation="fused"), None, BF16)[0]
     assert model.config._attn_implementation == "fused" and not warnings()
 
 

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 import onetrunk
 import tiny
 from jobs import changed, job, killed_after
-from onetrunk.runtime.checkpoint import FORMAT_VERSION
+from onetrunk.engine.checkpoint import FORMAT_VERSION
 
 _REWARDS = [{"metric": "length"}]
 _JOBS = {

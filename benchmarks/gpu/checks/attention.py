@@ -15,7 +15,7 @@ from benchmarks.gpu.checks import workloads
 from benchmarks.gpu.models import Shape
 from benchmarks.gpu.records import Findings
 from onetrunk import Trainer
-from onetrunk.runtime import budget
+from onetrunk.engine.memory import budget
 
 _STEPS = 3
 _MOST_SECONDS = 20  # after which a side starts no more steps, to leave time for the workloads

@@ -18,7 +18,7 @@ def trains(engine: str, precision: str, processes: int, findings: Findings) -> N
     sections = {"distributed": ENGINES[engine], "memory": {"micro_batch_tokens": 64}}
     model = {"name": models.stored("llama"), "precision": precision, "top_layers": 1}
     trainer = Trainer(jobs.online(model=model, **sections))
-    running = jobs.trainee(trainer).engine.running
+    running = jobs.runner(trainer).engine.running
     findings.note(running=running, device=str(trainer.device))
     findings.require(running == (engine, processes), f"the engine reports {running}")
     plain.compare_sampling(findings, trainer, "llama", precision)

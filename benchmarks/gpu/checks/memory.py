@@ -11,11 +11,11 @@ from benchmarks.gpu.checks import workloads
 from benchmarks.gpu.models import TINY, Shape
 from benchmarks.gpu.records import Findings
 from onetrunk import Trainer
-from onetrunk.config.reading import load_config
-from onetrunk.runtime.config import MemoryConfig
-from onetrunk.runtime.hardware import default_device, release_unused
-from onetrunk.runtime.planner import Planner
-from onetrunk.training.start import plan_training
+from onetrunk.config.load import load_config
+from onetrunk.engine.config import MemoryConfig
+from onetrunk.engine.memory.hardware import default_device, release_unused
+from onetrunk.engine.memory.planner import Planner
+from onetrunk.training.setup import plan_training
 
 _TOLERANCE = 0.15
 _SLACK = 2**27  # workspaces and the like, which do not shrink with the job

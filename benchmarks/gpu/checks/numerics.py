@@ -7,7 +7,7 @@ import torch
 from benchmarks.gpu import jobs, models, plain
 from benchmarks.gpu.records import Findings
 from onetrunk import Trainer
-from onetrunk.runtime.hardware import default_device
+from onetrunk.engine.memory.hardware import default_device
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -50,7 +50,7 @@ def mixed(precision: str, family: str, findings: Findings) -> None:
         found = {w.dtype for w in trainer.model.parameters() if w.requires_grad == trains}
         findings.require(found == {dtype}, f"weights that should be {dtype} are {found}")
     if precision == "fp16":
-        scale = jobs.trainee(trainer).engine.state_dict()["loss_scale"]["value"]
+        scale = jobs.runner(trainer).engine.state_dict()["loss_scale"]["value"]
         findings.at_most("loss_scale", scale, 2**13)
     plain.compare_learning(findings, family, precision)
 
@@ -62,9 +62,9 @@ def _require_fast_paths(findings: Findings, trainer: Trainer) -> None:
 
 
 def _tensors(trainer: Trainer) -> dict[str, list[Any]]:
-    trainee, (judge,) = jobs.trainee(trainer), trainer._training._scorer.model_users
+    runner, (judge,) = jobs.runner(trainer), trainer._training._scorer.scorer_models
     return {
-        "network": [*trainee.network.parameters(), *trainee.network.buffers()],
-        "optimizer's state": list(trainee.engine.state_dict()["optimizer"].values()),
+        "network": [*runner.network.parameters(), *runner.network.buffers()],
+        "optimizer's state": list(runner.engine.state_dict()["optimizer"].values()),
         "reward model": list(judge._classifier.parameters()),
     }

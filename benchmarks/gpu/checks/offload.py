@@ -10,7 +10,7 @@ from benchmarks.gpu import jobs, models
 from benchmarks.gpu.models import Shape
 from benchmarks.gpu.records import Findings
 from onetrunk import Trainer
-from onetrunk.runtime import offload
+from onetrunk.engine.memory import offload
 
 _EVERYTHING = ["rewards", "reference", "mask_policy", "optimizer"]
 
@@ -43,15 +43,15 @@ def changes_nothing(shape: Shape, optimizer: str, findings: Findings) -> None:
 
 
 def _idle(trainer: Trainer) -> dict[str, list[Any]]:
-    trainee, (judge,) = jobs.trainee(trainer), trainer._training._scorer.model_users
-    network = trainee.network
+    runner, (judge,) = jobs.runner(trainer), trainer._training._scorer.scorer_models
+    network = runner.network
     return {
         "rewards": list(judge._classifier.parameters()),
         "reference": offload.own_weights(network.reference, network.policy),
         "mask_policy": offload.own_weights(network.mask_policy, network.policy),
         "optimizer": [
             value
-            for weight, state in trainee.engine._optimizer.state.items()
+            for weight, state in runner.engine._optimizer.state.items()
             for value in state.values()
             if isinstance(value, Tensor) and value.ndim and value.shape == weight.shape
         ],

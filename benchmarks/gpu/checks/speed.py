@@ -8,7 +8,7 @@ from benchmarks.gpu import jobs
 from benchmarks.gpu.models import Shape
 from benchmarks.gpu.records import Findings
 from onetrunk import Rollouts, Trainer
-from onetrunk.types import Prompt
+from onetrunk.core.types import Prompt
 
 
 def same(key: str, precision: str, shape: Shape, findings: Findings) -> None:
@@ -43,7 +43,7 @@ def _greedy(key: str, is_on: bool, precision: str, shape: Shape, findings: Findi
     drawn = trainer.generate()
     prompts = list(map(Prompt, drawn.rows, drawn.sequences.prompts))
     generation = trainer.config.generation.model_copy(update={"temperature": 0})
-    greedy = jobs.trainee(trainer).sample(prompts, [0] * len(prompts), generation)
+    greedy = jobs.runner(trainer).sample(prompts, [0] * len(prompts), generation)
     findings.note(**{f"grad_norm_{name}": jobs.stepped(findings, trainer)["grad_norm"]})
     warming = time.perf_counter() - start
     later = [jobs.stepped(findings, trainer) for _ in range(2)]

@@ -12,9 +12,9 @@ from benchmarks.gpu.models import SHAPES, TINY, Shape
 from benchmarks.gpu.records import Findings
 from benchmarks.onetrunk_side import config_of
 from onetrunk import Trainer
-from onetrunk.ops.precision import Numerics
-from onetrunk.runtime.hardware import default_device, peak_bytes, release_unused
-from onetrunk.runtime.peaks import GPU_RUNTIME
+from onetrunk.core.ops.precision import Numerics
+from onetrunk.engine.memory.hardware import default_device, peak_bytes, release_unused
+from onetrunk.engine.memory.peaks import GPU_RUNTIME
 
 _NAMES = ("long", "group", "short", "seq2seq", "pairs", "long-top2", "ragged", "seq2seq-nlpo")
 WORKLOADS = {name: workloads.WORKLOADS[name] for name in _NAMES}
@@ -58,7 +58,7 @@ def measure(findings: Findings, config: jobs.Config) -> None:
     if is_gpu := device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
     trainer = Trainer(config)
-    method, forecast = trainer.config.method, jobs.trainee(trainer).budget.forecast
+    method, forecast = trainer.config.method, jobs.runner(trainer).budget.forecast
     findings.note(
         weights=sum(weight.numel() for weight in trainer.model.parameters()),
         trains=trainer.config.model.way_of_training,

@@ -6,8 +6,8 @@ import sys
 import time
 from collections.abc import Sequence
 
-from onetrunk.errors import TrainingError, UsageError, is_echo
-from onetrunk.versions import require_supported_versions
+from onetrunk.core.errors import TrainingError, UsageError, is_echo
+from onetrunk.core.versions import require_supported_versions
 
 _ECHO_SECONDS = 4
 

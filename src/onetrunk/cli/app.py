@@ -7,7 +7,7 @@ from cyclopts import App, CycloptsError
 
 from onetrunk.cli import serving, training, using
 from onetrunk.cli.arguments import AsJson, Switch, with_keys_as_changes
-from onetrunk.errors import UsageError
+from onetrunk.core.errors import UsageError
 
 
 def doctor(*, as_json: AsJson = False, quick: Switch = False) -> None:
@@ -20,7 +20,7 @@ def doctor(*, as_json: AsJson = False, quick: Switch = False) -> None:
     quick
         Leave the trial runs out.
     """
-    from onetrunk.doctor import command
+    from onetrunk.cli.doctor import command
 
     if not command.doctor(as_json, quick):
         sys.exit(1)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from onetrunk.errors import UsageError
+from onetrunk.core.errors import UsageError
 
 AsJson = Annotated[bool, Parameter(name="--json", negative="")]
 Changes = Annotated[tuple[str, ...], Parameter(name="--set", show=False)]

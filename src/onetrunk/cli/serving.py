@@ -58,7 +58,7 @@ def serve_reward(
     batch_tokens
         The most tokens in one pass of the model; by default chosen to fit.
     """
-    from onetrunk.serving.command import serve
+    from onetrunk.cli.server.start import serve
 
     reward = {
         "model": model,

@@ -33,7 +33,7 @@ def train(
 
     # Checked before the slower import below.
     checked = config_to_train(config, overrides, in_place=resume or overwrite)
-    from onetrunk import loop
+    from onetrunk.training import loop
 
     loop.train(checked, resume=resume, overwrite=overwrite)
 
@@ -62,17 +62,17 @@ def plan(
     as_json
         Print the plan as JSON.
     """
-    from onetrunk.config.reading import load_config
+    from onetrunk.config.load import load_config
 
     checked = load_config(config, [f"--{change}" for change in changes])
-    from onetrunk.display.plan import show_plan
-    from onetrunk.training.start import plan_training
+    from onetrunk.monitoring.terminal.plan import show_plan
+    from onetrunk.training.setup import plan_training
 
-    verdict = plan_training(checked, device, processes)
+    report = plan_training(checked, device, processes)
     if as_json:
-        print(json.dumps(verdict.report(), indent=2))
+        print(json.dumps(report.report(), indent=2))
     else:
-        show_plan(verdict)
+        show_plan(report)
 
 
 def show_recipes(name: str | None = None, /) -> None:
@@ -100,6 +100,6 @@ def convert(file: str, /) -> None:
     file
         The YAML file to convert.
     """
-    from onetrunk.config.converting import convert_file
+    from onetrunk.config.importers.detect import convert_file
 
     print(convert_file(file), end="")

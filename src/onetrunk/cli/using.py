@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from onetrunk.cli.arguments import AsJson, Changes, Switch
-from onetrunk.errors import UsageError
+from onetrunk.core.errors import UsageError
 
 
 def evaluate(
@@ -48,8 +48,8 @@ def evaluate(
     if samples is not None and (samples.exists() or not samples.parent.is_dir()):
         raise UsageError(f"--samples: {samples} should be a new file in a folder that exists.")
     _require_one_process("eval")
-    from onetrunk.display.comparison import show_comparison
-    from onetrunk.using.compare import compare
+    from onetrunk.cli.inference.compare import compare
+    from onetrunk.monitoring.terminal.comparison import show_comparison
 
     source = {"name": data, "split": split, "config": config} if split or config else data
     named = [] if metrics is None else [f"evaluation.metrics=[{metrics.strip('[]')}]"]
@@ -89,8 +89,8 @@ def generate(
     if not prompts and sys.stdin.isatty():
         raise UsageError("Give a prompt: onetrunk generate MODEL PROMPT...")
     _require_one_process("generate")
-    from onetrunk.display.console import harmless, plain_console, print_line
-    from onetrunk.using import generate as generating
+    from onetrunk.cli.inference import generate as generating
+    from onetrunk.monitoring.terminal.console import harmless, plain_console, print_line
 
     texts = prompts or [sys.stdin.read().removesuffix("\n")]
     completions = generating.generate(model, texts, checkpoint, chat, changes)
@@ -122,7 +122,7 @@ def export(
         Add an adapter into its base, so that transformers loads the result without peft.
     """
     _require_one_process("export")
-    from onetrunk.using import export as exporting
+    from onetrunk.cli.inference import export as exporting
 
     what = exporting.export(run, destination, checkpoint, merge, changes)
     print(f"Exported {what} to {destination}")
@@ -140,12 +140,12 @@ def report(*runs: Path, output: Path | None = None) -> None:
     """
     if not runs:
         raise UsageError("Name a run folder: onetrunk report RUN...")
-    from onetrunk.report.writing import write_report
+    from onetrunk.monitoring.report.writing import write_report
 
     print(f"Wrote {write_report(runs, output)}")
 
 
 def _require_one_process(command: str) -> None:
-    from onetrunk.ranks.environment import require_one_process  # its package imports torch
+    from onetrunk.engine.ranks.environment import require_one_process  # its package imports torch
 
     require_one_process(command)

@@ -1,5 +1,5 @@
 """For code that was written for trlX or RL4LMs."""
 
-from onetrunk.versions import require_supported_versions
+from onetrunk.core.versions import require_supported_versions
 
 require_supported_versions()

@@ -11,9 +11,9 @@ from hashlib import sha256
 from itertools import accumulate
 from typing import Any, TypeVar, cast
 
-from onetrunk.errors import UsageError
-from onetrunk.rows.columns import as_text, as_texts
-from onetrunk.rows.record import Row
+from onetrunk.core.errors import UsageError
+from onetrunk.data.columns.names import as_text, as_texts
+from onetrunk.data.sources.record import Row
 
 __all__ = [
     "cnn_daily_mail",

@@ -11,14 +11,13 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, Self
 
-from onetrunk.calls import built
-from onetrunk.errors import UsageError
-from onetrunk.importing import imported, is_reference
-from onetrunk.rewards.scorer import as_plain
-from onetrunk.rows.record import STANDARD_COLUMNS
-from onetrunk.rows.table import references_of
-from onetrunk.template import Template
-from onetrunk.types import Ids, Row
+from onetrunk.core.errors import UsageError
+from onetrunk.core.template import Template
+from onetrunk.core.types import Ids, Row
+from onetrunk.core.user_code import import_object, instantiate, is_reference
+from onetrunk.data.columns.table import references_of
+from onetrunk.data.sources.record import STANDARD_COLUMNS
+from onetrunk.scoring.rewards.scorer import as_plain
 
 __all__ = [
     "BaseMetric",
@@ -108,7 +107,7 @@ class Reward:
     """A `RewardFunction` or a `BatchedRewardFunction`. Either gives a score for each token."""
 
     def __init__(self, wraps: Any, args: _Args = None, template: str | None = None) -> None:
-        self._reward = built("the reward's args", _class(wraps), args or {})
+        self._reward = instantiate("the reward's args", _class(wraps), args or {})
         self._template = _template(template)
         # By name, since the class may still inherit from RL4LMs' own.
         bases = [base.__name__ for base in type(self._reward).__mro__]
@@ -157,7 +156,7 @@ class Metric:
     """A `BaseMetric`. It gets no `model`."""
 
     def __init__(self, wraps: Any, args: _Args = None, template: str | None = None) -> None:
-        self._metric = built("the metric's args", _class(wraps), args or {})
+        self._metric = instantiate("the metric's args", _class(wraps), args or {})
         self._template = _template(template)
 
     def __call__(
@@ -189,7 +188,7 @@ def _class(name: Any) -> Any:
         raise UsageError(
             f"args.wraps: {name!r} should be written as file.py:Class or module:Class."
         )
-    return name if callable(name) else imported("args.wraps", name)
+    return name if callable(name) else import_object("args.wraps", name)
 
 
 def _template(text: str | None) -> Template:

@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic import BaseModel
 
 from onetrunk.config.schema import Config
-from onetrunk.rows.record import STANDARD_COLUMNS
-from onetrunk.rows.spelling import folded
+from onetrunk.data.columns.names import fold_name
+from onetrunk.data.sources.record import STANDARD_COLUMNS
 
 _TEXT_COLUMNS = (*STANDARD_COLUMNS, "content", "instruction", "input", "output")
 
@@ -64,7 +64,7 @@ def _children(kind: Any, part: str | int) -> list[Any]:
     if get_origin(kind) is Iterable and str(part).isdecimal():
         return [_RowText]
     if kind in (_RowText, RowValue):
-        is_text = str(part).isdecimal() or folded(str(part)) in _TEXT_COLUMNS
+        is_text = str(part).isdecimal() or fold_name(str(part)) in _TEXT_COLUMNS
         return [kind if is_text else RowValue]
     if get_origin(kind) in (list, tuple) and str(part).isdecimal():
         return [get_args(kind)[0]]

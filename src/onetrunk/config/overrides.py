@@ -5,9 +5,9 @@ from copy import copy
 from typing import Any
 
 from onetrunk.config.keys import keys_under, takes_list, takes_text, types_at
-from onetrunk.config.yaml_text import parse_yaml
-from onetrunk.errors import UsageError
-from onetrunk.rows.limits import CONFIG
+from onetrunk.config.yaml_loader import parse_yaml
+from onetrunk.core.errors import UsageError
+from onetrunk.data.sources.limits import CONFIG
 
 
 def apply_overrides(raw: dict[str, Any], arguments: Sequence[str]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from onetrunk.rows.names import looks_like_hub_id
+from onetrunk.data.sources.names import looks_like_hub_id
 
 # Given a value as written and as an absolute path, whether it is a path at all.
 _IsPath = Callable[[str, Path], bool]

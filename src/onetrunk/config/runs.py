@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from onetrunk.config.load import ConfigLike, load_config
 from onetrunk.config.paths import anchor_paths
-from onetrunk.config.reading import ConfigLike, load_config
 from onetrunk.config.schema import Config
-from onetrunk.config.yaml_text import read_sections
-from onetrunk.importing import is_reference
-from onetrunk.layout import CONFIG, SAVED_MODELS, holds_model, is_run
+from onetrunk.config.yaml_loader import read_sections
+from onetrunk.core.files import CONFIG, SAVED_MODELS, holds_model, is_run
+from onetrunk.core.user_code import is_reference
 
 
 def saved_models(run: Path) -> list[str]:

@@ -21,11 +21,10 @@ from pydantic import (
     model_validator,
 )
 
-from onetrunk.callbacks.config import CallbackConfig
+from onetrunk.core.config_base import Section
+from onetrunk.core.user_code import is_reference
 from onetrunk.data.config import DataConfig
-from onetrunk.decode.config import GenerationConfig
-from onetrunk.evaluation.config import EvaluationConfig, is_perplexity
-from onetrunk.importing import is_reference
+from onetrunk.engine.config import DistributedConfig, MemoryConfig, OptimizerConfig, SpeedConfig
 from onetrunk.methods.a2c import A2CConfig
 from onetrunk.methods.base import GUIDANCE_KEYS, HEAD_KEYS, MethodConfig, OfflineConfig
 from onetrunk.methods.dpo import DPOConfig
@@ -41,10 +40,10 @@ from onetrunk.methods.rft import RFTConfig
 from onetrunk.methods.rloo import RLOOConfig
 from onetrunk.methods.sft import SFTConfig
 from onetrunk.model.config import ModelConfig
-from onetrunk.rewards.config import ClassifierRewardConfig, RewardConfig
-from onetrunk.runtime.config import DistributedConfig, MemoryConfig, OptimizerConfig, SpeedConfig
-from onetrunk.section import Section
-from onetrunk.tracking.config import TrackerConfig
+from onetrunk.monitoring.config import CallbackConfig, TrackerConfig
+from onetrunk.sampling.config import GenerationConfig
+from onetrunk.scoring.evaluation.config import EvaluationConfig, is_perplexity
+from onetrunk.scoring.rewards.config import ClassifierRewardConfig, RewardConfig
 
 METHODS: dict[str, type[MethodConfig]] = {
     "sft": SFTConfig,

@@ -1,1 +1,1 @@
-"""From rows to token ids."""
+"""From files to token ids."""

@@ -1,14 +1,115 @@
 """The `data` section."""
 
-from typing import Literal
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import PositiveInt, field_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
-from onetrunk.rows.config import RowsConfig
-from onetrunk.section import Section
-from onetrunk.template import Template
+from onetrunk.core.config_base import PathText, Section
+from onetrunk.core.template import Template
+from onetrunk.core.user_code import Call, function_entry
+from onetrunk.data.sources.record import Standard
+
+# The hub's own export of a set whose main branch holds a script, which `datasets` no longer runs.
+PARQUET_EXPORT = "refs/convert/parquet"
 
 Side = Literal["start", "middle", "end"]
+
+
+class SetConfig(Section):
+    name: PathText = Field(min_length=1)
+    """The hub id or folder of a data set."""
+    config: str | None = None
+    """One of the configs that the set declares."""
+    split: str | None = None
+    """Such as `test`, `train[:1000]`, `train[10%:]` or `train+validation`."""
+    revision: str | None = None
+    """A hub branch, tag or commit."""
+
+
+class LoaderConfig(Call):
+    split: str | None = None
+    """Passed to a function that takes `split`. Otherwise it chooses from what is returned."""
+
+
+def is_dataset(value: Any) -> bool:
+    """Whether this is a Dataset or a DatasetDict. Whoever has one has imported `datasets`."""
+    datasets = sys.modules.get("datasets")
+    return datasets is not None and isinstance(value, datasets.Dataset | datasets.DatasetDict)
+
+
+def _source(value: Any) -> Any:
+    if isinstance(value, SetConfig | LoaderConfig) or is_dataset(value):
+        return value
+    if callable(value) or (isinstance(value, str) and value.rpartition(":")[0].endswith(".py")):
+        return LoaderConfig(function=value)
+    if isinstance(value, str | os.PathLike) and value != "":
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        if value and all(map(is_dataset, value.values())):  # a DatasetDict, copied as a dict
+            return sys.modules["datasets"].DatasetDict(value)
+        return (LoaderConfig if "function" in value else SetConfig).model_validate(dict(value))
+    if hasattr(value, "columns") and hasattr(value, "shape"):  # it would yield its column names
+        raise ValueError("is a data frame. Pass its rows, as in frame.to_dict('records')")
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes):
+        return list(value)
+    raise ValueError("should be a file, a folder, a hub id, or a list of prompts or rows")
+
+
+def _as_it_is(source: Any) -> Any:
+    return source
+
+
+Source = Annotated[
+    str | SetConfig | LoaderConfig | Iterable[Any],
+    PlainValidator(_source),
+    PlainSerializer(_as_it_is),
+]
+
+
+class RowsConfig(Section):
+    train: Source
+    """A file, a folder, a hub id, a list of rows, or a section with either `name` or
+    `function`."""
+    eval: Source | None = None
+    """The rows to evaluate on, with the keys of `train`. By default, see `held_out`."""
+    prepare: Annotated[Call, BeforeValidator(function_entry)] | None = None
+    """A function of your own that rewrites, splits or drops each row."""
+    columns: dict[Standard, str | Annotated[list[str], Field(min_length=1)]] = {}
+    """For each standard column, the data's own name or a list of candidates."""
+    strip: list[str] = []
+    """Markers to remove from both ends of text, such as `["TL;DR:"]`."""
+    held_out: Annotated[float, Field(ge=0, lt=1)] | Literal["auto"] = "auto"
+    """The share of `train` to evaluate on when there is no `eval`. `auto` is its validation split,
+    or else 5% and at most 256 rows."""
+
+    @property
+    def template_fields(self) -> list[str] | None:
+        """The columns of which a template makes the prompt. None without a template."""
+        return None
+
+    @field_validator("strip")
+    @classmethod
+    def _markers_are_visible(cls, markers: list[str]) -> list[str]:
+        if not all(marker.strip() for marker in markers):
+            raise ValueError("a marker needs more than whitespace")
+        return markers
+
+    @model_validator(mode="after")
+    def _one_way_to_hold_out(self) -> Self:
+        if self.eval is not None and self.held_out != "auto":
+            raise ValueError("data.held_out splits rows off when there is no data.eval. Set one")
+        return self
 
 
 class TextFormat(Section):

@@ -5,7 +5,7 @@ from math import ceil
 
 import numpy as np
 
-from onetrunk.ops.randomness import Stream, permutation
+from onetrunk.core.ops.randomness import Stream, permutation
 
 
 def prompts_for_step(size: int, count: int, seed: int, step: int) -> list[int]:

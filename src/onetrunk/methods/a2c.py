@@ -4,9 +4,9 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
+from onetrunk.core.types import Mask, Outputs, Terms
 from onetrunk.methods.actor_critic import ActorCritic, ActorCriticConfig
-from onetrunk.methods.base import Targets, Terms
-from onetrunk.types import Mask, Outputs
+from onetrunk.methods.base import Targets
 
 
 class A2CConfig(ActorCriticConfig):

@@ -4,13 +4,13 @@ from typing import Self, TypeVar
 
 from pydantic import Field, NonNegativeFloat, model_validator
 
+from onetrunk.core.config_base import PathText
+from onetrunk.core.ops.advantages import generalised_advantages, whiten
+from onetrunk.core.types import PerToken
 from onetrunk.methods.base import GUIDANCE_KEYS, Fraction, Targets
 from onetrunk.methods.online import Experience
 from onetrunk.methods.policy_gradient import PolicyGradient, PolicyGradientConfig
 from onetrunk.model.config import CriticKind
-from onetrunk.ops.estimates import generalised_advantages, whiten
-from onetrunk.section import PathText
-from onetrunk.types import PerToken
 
 
 class ActorCriticConfig(PolicyGradientConfig):

@@ -2,14 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
-from onetrunk.indices import picked
-from onetrunk.section import Section
-from onetrunk.types import Example, Row
+from onetrunk.core.config_base import Section
+from onetrunk.core.ops.transfer import take_rows
+from onetrunk.core.types import Example, Row, Terms
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
@@ -52,16 +52,8 @@ class OfflineConfig(MethodConfig):
         """`rows` are those that it will learn from."""
 
 
-class Terms(NamedTuple):
-    """Unreduced. The loop sums them under the mask and divides once for the optimizer step."""
-
-    loss: Tensor
-    mask: Tensor
-    logged: Mapping[str, Tensor]
-
-
 def rows_of(targets: Targets, rows: list[int]) -> Targets:
-    return {name: picked(target, rows) for name, target in targets.items()}
+    return {name: take_rows(target, rows) for name, target in targets.items()}
 
 
 class OfflineMethod(ABC):

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from pydantic import PositiveFloat
 from torch import Tensor
 
+from onetrunk.core.config_base import Section
+from onetrunk.core.types import Example, Row, Terms
 from onetrunk.methods.base import (
     GUIDANCE_KEYS,
     HEAD_KEYS,
@@ -15,11 +17,8 @@ from onetrunk.methods.base import (
     OfflineMethod,
     PairwiseMethod,
     Targets,
-    Terms,
     won,
 )
-from onetrunk.section import Section
-from onetrunk.types import Example, Row
 
 
 class FixedKLConfig(Section):

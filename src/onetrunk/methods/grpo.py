@@ -6,11 +6,11 @@ import torch
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from onetrunk.methods.base import Targets, Terms
+from onetrunk.core.ops.advantages import above_group, k3
+from onetrunk.core.types import Mask, Outputs, PerToken, Terms
+from onetrunk.methods.base import Targets
 from onetrunk.methods.online import Experience
 from onetrunk.methods.policy_gradient import ClippedConfig, PolicyGradient
-from onetrunk.ops.estimates import above_group, k3
-from onetrunk.types import Mask, Outputs, PerToken
 
 _LEAST_DEVIATION = 1e-4
 

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from onetrunk.errors import UsageError
-from onetrunk.methods.base import Fraction, OfflineConfig, OfflineMethod, Targets, Terms
-from onetrunk.ops.estimates import last_token, masked, ratio_of
-from onetrunk.rows.needs import rewards_of
-from onetrunk.types import ActionValues, Example, Mask, Row, Text
+from onetrunk.core.errors import UsageError
+from onetrunk.core.ops.advantages import last_token, masked, ratio_of
+from onetrunk.core.types import ActionValues, Example, Mask, Row, Terms, Text
+from onetrunk.data.columns.needs import rewards_of
+from onetrunk.methods.base import Fraction, OfflineConfig, OfflineMethod, Targets
 
 
 class ILQLConfig(OfflineConfig):

@@ -6,8 +6,8 @@ update renormalises over them, so the targets and the loss are PPO's own.
 
 from typing import Literal
 
-from onetrunk.decode.config import MaskConfig
 from onetrunk.methods.ppo import ProximalConfig
+from onetrunk.sampling.config import MaskConfig
 
 
 class NLPOConfig(ProximalConfig):

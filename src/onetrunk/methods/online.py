@@ -7,10 +7,10 @@ from typing import Any, ClassVar, NamedTuple, Self
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 from torch import Tensor
 
-from onetrunk.decode.config import MaskConfig
-from onetrunk.methods.base import GUIDANCE_KEYS, HEAD_KEYS, MethodConfig, Targets, Terms
-from onetrunk.ops.estimates import last_token
-from onetrunk.types import Mask, Metrics, Outputs, PerToken, Rollouts, Scores
+from onetrunk.core.ops.advantages import last_token
+from onetrunk.core.types import Mask, Metrics, Outputs, PerToken, Rollouts, Scores, Terms
+from onetrunk.methods.base import GUIDANCE_KEYS, HEAD_KEYS, MethodConfig, Targets
+from onetrunk.sampling.config import MaskConfig
 
 
 def _default_batch_size(values: dict[str, Any]) -> int:

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from onetrunk.errors import UsageError, suggest
-from onetrunk.importing import imported, is_reference
+from onetrunk.core.errors import UsageError, suggest
+from onetrunk.core.user_code import import_object, is_reference
 from onetrunk.methods.base import MethodConfig
 from onetrunk.methods.dpo import DPOConfig
 from onetrunk.methods.ilql import ILQLConfig
@@ -47,7 +47,7 @@ def own_method(section: Any) -> MethodConfig:
 
 
 def _class_at(reference: str) -> type[MethodConfig]:
-    kind = imported(_KEY, reference)
+    kind = import_object(_KEY, reference)
     name = reference.rpartition(":")[2]
     if not (inspect.isclass(kind) and issubclass(kind, _BASES)):
         raise UsageError(

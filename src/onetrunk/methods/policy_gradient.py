@@ -9,11 +9,11 @@ import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
-from onetrunk.methods.base import Targets, Terms
+from onetrunk.core.ops.advantages import k3, masked, ratio_of
+from onetrunk.core.types import Mask, Metrics, Outputs, PerToken, Scores, Terms
+from onetrunk.methods.base import Targets
 from onetrunk.methods.online import Experience, OnlineConfig, OnlineMethod, Reads
 from onetrunk.methods.shaping import KLConfig, ScoreMoments, ScoreScaling, adapted_kl_coef, clipped
-from onetrunk.ops.estimates import k3, masked, ratio_of
-from onetrunk.types import Mask, Metrics, Outputs, PerToken, Scores
 
 _EARLY_STOP_MARGIN = 1.5
 

@@ -5,10 +5,10 @@ from typing import Literal
 import torch
 from pydantic import PositiveFloat
 
+from onetrunk.core.types import Mask, Outputs, Terms
 from onetrunk.methods.actor_critic import ActorCritic, ActorCriticConfig
-from onetrunk.methods.base import Targets, Terms
+from onetrunk.methods.base import Targets
 from onetrunk.methods.policy_gradient import ClippedConfig
-from onetrunk.types import Mask, Outputs
 
 
 class ProximalConfig(ActorCriticConfig, ClippedConfig):

@@ -5,11 +5,11 @@ from typing import Literal
 import torch
 from pydantic import PositiveInt
 
-from onetrunk.methods.base import Fraction, Targets, Terms
+from onetrunk.core.ops.advantages import above_group, generalised_advantages, last_token, whiten
+from onetrunk.core.types import Mask, Outputs, PerToken, Terms
+from onetrunk.methods.base import Fraction, Targets
 from onetrunk.methods.online import Experience
 from onetrunk.methods.policy_gradient import ClippedConfig, PolicyGradient
-from onetrunk.ops.estimates import above_group, generalised_advantages, last_token, whiten
-from onetrunk.types import Mask, Outputs, PerToken
 
 
 class ReinforcePlusPlusConfig(ClippedConfig):

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from pydantic import PositiveInt
 from torch import Tensor
 
-from onetrunk.methods.base import OfflineConfig, OfflineMethod, PairwiseMethod, Targets, Terms, won
-from onetrunk.types import Example, PerSequence, Row, Text
+from onetrunk.core.types import Example, PerSequence, Row, Terms, Text
+from onetrunk.methods.base import OfflineConfig, OfflineMethod, PairwiseMethod, Targets, won
 
 
 class RewardModellingConfig(OfflineConfig):

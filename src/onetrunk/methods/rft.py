@@ -5,9 +5,9 @@ from typing import Literal, Self
 import torch
 from pydantic import PositiveInt, model_validator
 
-from onetrunk.methods.base import Fraction, Targets, Terms
+from onetrunk.core.types import Mask, Metrics, Outputs, Terms
+from onetrunk.methods.base import Fraction, Targets
 from onetrunk.methods.online import Experience, OnlineConfig, OnlineMethod, Reads
-from onetrunk.types import Mask, Metrics, Outputs
 
 _LAST_QUANTILE = 0.95
 

@@ -4,11 +4,11 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
-from onetrunk.methods.base import Targets, Terms
+from onetrunk.core.ops.advantages import above_group, last_token, masked
+from onetrunk.core.types import Mask, Outputs, PerToken, Terms
+from onetrunk.methods.base import Targets
 from onetrunk.methods.online import Experience
 from onetrunk.methods.policy_gradient import ClippedConfig, PolicyGradient
-from onetrunk.ops.estimates import above_group, last_token, masked
-from onetrunk.types import Mask, Outputs, PerToken
 
 
 class RLOOConfig(ClippedConfig):

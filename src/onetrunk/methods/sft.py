@@ -3,15 +3,8 @@
 from collections.abc import Sequence
 from typing import Literal, Protocol
 
-from onetrunk.methods.base import (
-    GUIDANCE_KEYS,
-    HEAD_KEYS,
-    OfflineConfig,
-    OfflineMethod,
-    Targets,
-    Terms,
-)
-from onetrunk.types import Example, Mask, PerToken, Row, Text
+from onetrunk.core.types import Example, Mask, PerToken, Row, Terms, Text
+from onetrunk.methods.base import GUIDANCE_KEYS, HEAD_KEYS, OfflineConfig, OfflineMethod, Targets
 
 
 class SFTConfig(OfflineConfig):

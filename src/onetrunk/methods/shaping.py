@@ -6,8 +6,8 @@ from typing import Literal, Self
 
 from pydantic import NonNegativeFloat, PositiveFloat, model_validator
 
-from onetrunk.section import Section
-from onetrunk.types import PerSequence, PerToken
+from onetrunk.core.config_base import Section
+from onetrunk.core.types import PerSequence, PerToken
 
 ScoreScaling = Literal["none", "running", "first_step"]
 

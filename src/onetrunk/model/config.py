@@ -7,8 +7,8 @@ import torch
 from pydantic import Field, PlainValidator, PositiveFloat, PositiveInt, model_validator
 from torch import nn
 
-from onetrunk.ops.precision import Numerics, Precision, Quantization
-from onetrunk.section import Section
+from onetrunk.core.config_base import Section
+from onetrunk.core.ops.precision import Numerics, Precision, Quantization
 
 CriticKind = Literal["shared", "separate"]
 

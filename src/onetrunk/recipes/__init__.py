@@ -4,7 +4,7 @@ import json
 import re
 from pathlib import Path
 
-from onetrunk.errors import UsageError, suggest
+from onetrunk.core.errors import UsageError, suggest
 
 _FOLDER = Path(__file__).parent
 

@@ -1,1 +1,1 @@
-"""Each kind of training, from a config to its steps."""
+"""The training loop, its steps and its run folder."""

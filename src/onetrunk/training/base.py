@@ -1,7 +1,9 @@
 """What every kind of training has."""
 
 import logging
+import time
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,38 +13,57 @@ from typing import Any, NamedTuple
 import torch
 from transformers import set_seed
 
-from onetrunk import ranks
 from onetrunk.config.schema import Config
-from onetrunk.data.stored_format import StoredFormat
-from onetrunk.errors import TrainingError
-from onetrunk.evaluation.best import Best
-from onetrunk.evaluation.config import EvaluationConfig
-from onetrunk.evaluation.held_out import spread_over
-from onetrunk.evaluation.result import Evaluation, Sample
+from onetrunk.core.errors import TrainingError
+from onetrunk.core.ops.randomness import Stream, seeded_globals
+from onetrunk.core.types import Metrics
+from onetrunk.core.versions import require_extra
+from onetrunk.data.columns.held_out import split_off
+from onetrunk.data.columns.reading import HeldOutPurpose, Purpose, read_splits
+from onetrunk.data.columns.table import Rows
+from onetrunk.data.tokens.text_format import StoredFormat
+from onetrunk.engine import ranks
+from onetrunk.engine.checkpoint import State
+from onetrunk.engine.memory.budget import Budget
+from onetrunk.engine.memory.job import Job
+from onetrunk.engine.microbatches import ModelRunner
+from onetrunk.engine.optimizer import lr_factor
 from onetrunk.model.config import ModelConfig
-from onetrunk.model.source import ModelSource
-from onetrunk.model.weights import Held, load_weights_into, unstored_weights
-from onetrunk.ops.randomness import Stream, seeded_globals
-from onetrunk.rewards.classifier import ClassifierReward
-from onetrunk.rewards.metric import MetricReward
-from onetrunk.rows.held_out import split_off
-from onetrunk.rows.reading import HeldOutPurpose, Purpose, read_splits
-from onetrunk.rows.table import Rows
-from onetrunk.runtime.budget import Budget
-from onetrunk.runtime.checkpoint import State
-from onetrunk.runtime.job import Job
-from onetrunk.runtime.schedule import lr_factor
-from onetrunk.trainees.base import Trainee
-from onetrunk.training.clock import Clock
-from onetrunk.types import Metrics
-from onetrunk.versions import require_extra
+from onetrunk.model.loading.source import ModelSource
+from onetrunk.model.loading.weights import Held, load_weights_into, unstored_weights
+from onetrunk.scoring.evaluation.best import Best
+from onetrunk.scoring.evaluation.config import EvaluationConfig
+from onetrunk.scoring.evaluation.held_out import spread_over
+from onetrunk.scoring.evaluation.result import Evaluation, Sample
+from onetrunk.scoring.rewards.classifier import ClassifierReward
+from onetrunk.scoring.rewards.metric import MetricReward
 
 logger = logging.getLogger(__name__)
 
 _LEAST_SHARE = 0.05
 
 
-class Step(NamedTuple):
+class Clock:
+    """No device is waited for: each phase ends by reading its results on the host."""
+
+    def __init__(self) -> None:
+        self._seconds: defaultdict[str, float] = defaultdict(float)
+
+    @contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        """The time of a phase inside this one counts for that phase alone."""
+        start, counted = time.perf_counter(), sum(self._seconds.values())
+        yield
+        inner = sum(self._seconds.values()) - counted
+        self._seconds[phase] += time.perf_counter() - start - inner
+
+    def taken(self) -> Metrics:
+        """The phases since the last call."""
+        seconds, self._seconds = self._seconds, defaultdict(float)
+        return {f"seconds/{phase}": value for phase, value in seconds.items()}
+
+
+class StepResult(NamedTuple):
     metrics: Metrics
     tokens: int  # those that were sampled, or else those that were read
     samples: list[Sample]
@@ -51,7 +72,7 @@ class Step(NamedTuple):
 class Training(ABC):
     """A constructor checks and prepares all that needs no weights. Those come with `load`."""
 
-    trainee: Trainee
+    runner: ModelRunner
     steps: int
     best: Best | None = None  # there is one if there are held-out rows
 
@@ -63,7 +84,7 @@ class Training(ABC):
         self.is_between_steps = True  # otherwise no checkpoint could continue it exactly
         self.non_finite_steps = 0  # in a row
         self.data: dict[str, Rows] = {}  # by key
-        self._model_users: list[ClassifierReward | MetricReward] = []
+        self._scorer_models: list[ClassifierReward | MetricReward] = []
         for key, reason in config.idle_keys.items():
             logger.warning(f"{key} has no effect: {reason}.")
         if config.optimizer.name == "adamw_8bit":
@@ -76,7 +97,9 @@ class Training(ABC):
         weights = () if isinstance(given, str) else given.parameters()
         return replace(
             job,
-            raters=[r for user in self._model_users for r in user.raters(precision)],
+            scorer_footprints=[
+                r for user in self._scorer_models for r in user.scorer_footprints(precision)
+            ],
             speed=config.speed,
             has_8bit_optimizer=config.optimizer.name == "adamw_8bit",
             loaded=sum(weight.nbytes for weight in weights if weight.device == self.device),
@@ -84,7 +107,7 @@ class Training(ABC):
 
     def load(self, budget: Budget) -> None:
         with budget.unsplittable("while loading"):
-            for user in self._model_users:
+            for user in self._scorer_models:
                 user.load(budget, self.config.model.precision)
             set_seed(self.config.run.seed)
             self._load(budget)
@@ -96,7 +119,7 @@ class Training(ABC):
     def _load(self, budget: Budget) -> None: ...
 
     @abstractmethod
-    def advance(self) -> Step: ...
+    def advance(self) -> StepResult: ...
 
     @abstractmethod
     def _evaluate(self) -> Evaluation: ...
@@ -112,7 +135,7 @@ class Training(ABC):
 
     def require_progress(self) -> None:
         if self.is_stuck:
-            ranks.by_first(self._give_up)
+            ranks.on_rank_zero(self._give_up)
 
     def _give_up(self) -> None:
         raise TrainingError(
@@ -126,7 +149,7 @@ class Training(ABC):
     def state(self) -> State:
         """All that changes in training. The schedule, the data's order and every draw follow from
         the step."""
-        engine = self.trainee.engine.state_dict()
+        engine = self.runner.engine.state_dict()
         tensors = {"weights": self.unstored_weights(), "optimizer": engine.pop("optimizer")}
         values = {
             "step": self.step,
@@ -139,25 +162,25 @@ class Training(ABC):
 
     def restore(self, state: State) -> None:
         values, tensors = state
-        with self.trainee.budget.unsplittable("while loading the checkpoint"):
+        with self.runner.budget.unsplittable("while loading the checkpoint"):
             load_weights_into(self.unstored_weights(), tensors["weights"])
             optimizer = tensors.get("optimizer", {})  # there is none before the first update
-            self.trainee.engine.load_state_dict(values["engine"] | {"optimizer": optimizer})
+            self.runner.engine.load_state_dict(values["engine"] | {"optimizer": optimizer})
         self._load_method_state(values["method"])
         if self.best is not None:
             self.best.load_state_dict(values["best"])
         self.step, self.non_finite_steps = values["step"], values["non_finite_steps"]
 
     def save(self, folder: Path) -> None:
-        with self.trainee.budget.unsplittable("while saving"):
-            self.trainee.save(folder)
+        with self.runner.budget.unsplittable("while saving"):
+            self.runner.save(folder)
 
     def save_shared(self, folder: Path) -> None:
         """What exporting any of the run's checkpoints needs beside its weights."""
-        ranks.by_first(lambda: self.trainee.tokenizer.save_pretrained(folder))
+        ranks.on_rank_zero(lambda: self.runner.tokenizer.save_pretrained(folder))
         if not isinstance(self.config.model.name, str):
-            with self.trainee.budget.unsplittable("while saving"):
-                self.trainee.save_skeleton(folder / "model")
+            with self.runner.budget.unsplittable("while saving"):
+                self.runner.save_skeleton(folder / "model")
 
     def next_lr(self, steps: int | None = None) -> float:
         optimizer = self.config.resolved_optimizer
@@ -182,7 +205,7 @@ class Training(ABC):
             )
 
     def unstored_weights(self) -> Mapping[str, Held]:
-        return unstored_weights(self.trainee.engine.residence.weights(), self.config.model)
+        return unstored_weights(self.runner.engine.weight_store.weights(), self.config.model)
 
     def _method_state(self) -> dict[str, Any]:
         return {}

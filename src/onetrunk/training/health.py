@@ -3,10 +3,10 @@
 import logging
 from collections import deque
 
-from onetrunk.decode.config import GenerationConfig
+from onetrunk.core.types import Metrics
 from onetrunk.methods.online import OnlineConfig
 from onetrunk.methods.policy_gradient import PolicyGradientConfig
-from onetrunk.types import Metrics
+from onetrunk.sampling.config import GenerationConfig
 
 logger = logging.getLogger(__name__)
 

@@ -1,17 +1,48 @@
-"""Learning from given examples, one optimizer step at a time."""
+"""Training a reward model on pairs."""
 
 import math
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from pathlib import Path
 
 import torch
+from torch import Tensor
 
+from onetrunk.config.schema import Config
+from onetrunk.core.ops.randomness import Stream, permutation
+from onetrunk.core.types import Example, Metrics, Terms
+from onetrunk.data.columns.reading import HeldOutPurpose, Purpose
+from onetrunk.data.columns.table import Rows
 from onetrunk.data.order import rows_for_step
-from onetrunk.data.store import TokenTable
-from onetrunk.methods.base import OfflineConfig, Targets, Terms, rows_of
-from onetrunk.rows.table import Rows
-from onetrunk.runtime.job import Texts
-from onetrunk.training.base import Step, Training
-from onetrunk.training.gradient import Gradient
-from onetrunk.types import Example, Metrics
+from onetrunk.data.tokens.demonstrations import DemonstrationEncoder
+from onetrunk.data.tokens.pairs import PreferenceEncoder, RewardedEncoder
+from onetrunk.data.tokens.table import TokenTable
+from onetrunk.engine import ranks
+from onetrunk.engine.memory.budget import Budget
+from onetrunk.engine.memory.job import Job, Texts
+from onetrunk.engine.microbatches import GradientAccumulator
+from onetrunk.engine.policy import Policy
+from onetrunk.engine.ranks.tokens import tokenise_once
+from onetrunk.engine.reward_model import RewardModelRunner, pair_encoder, reward_model_footprint
+from onetrunk.methods.base import OfflineConfig, Targets, rows_of
+from onetrunk.methods.ilql import ILQLConfig
+from onetrunk.methods.reward import RewardModellingConfig
+from onetrunk.model.config import ModelConfig
+from onetrunk.model.footprint.generator import GeneratorFootprint
+from onetrunk.model.loading.generator import GeneratorSource
+from onetrunk.model.network.centring import write_zero_point
+from onetrunk.model.network.reward_model import BackboneSource
+from onetrunk.model.network.trunk import Roles
+from onetrunk.scoring.evaluation.best import Best
+from onetrunk.scoring.evaluation.losses import LossEvaluator
+from onetrunk.scoring.evaluation.policies import PolicyEvaluator
+from onetrunk.scoring.evaluation.result import Evaluation
+from onetrunk.scoring.evaluation.reward_models import FIGURES, RewardModelEvaluator
+from onetrunk.scoring.evaluation.scorers import EvalScorers
+from onetrunk.scoring.rewards.scorer import Scorer
+from onetrunk.training.base import StepResult, Training
+
+_SIDES = {"chosen": 1, "both": 2, "none": 0}
 
 
 class OfflineTraining(Training):
@@ -37,24 +68,24 @@ class OfflineTraining(Training):
         samples = examples.most_texts if shares_prompts else 1
         return Texts(size * examples.most_texts, examples.extent, piece, samples)
 
-    def advance(self) -> Step:
+    def advance(self) -> StepResult:
         config, step, lr = self.config, self.step + 1, self.next_lr()
         rows = rows_for_step(len(self._examples), config.method.batch_size, config.run.seed, step)
         batch = [self._examples[row] for row in rows]
         given = self._rows.select(self._examples.row_indices[rows].tolist())
         with self.clock.timing(self._targets_phase):
-            targets = self._method.targets(self.trainee, batch, given)
+            targets = self._method.targets(self.runner, batch, given)
         with self.clock.timing("update"):
-            logged = self.trainee.engine.gather(lambda: self._accumulate(batch, targets))
+            logged = self.runner.engine.gather(lambda: self._accumulate(batch, targets))
         with self.clock.timing("update"), self._changing():
-            norm = self.trainee.engine.step(lr)
+            norm = self.runner.engine.step(lr)
             skipped = int(not math.isfinite(norm))
             self._count_step(1 - skipped, skipped)
             if not skipped:
                 self._after_update()
         metrics = {"step": step, **logged, "grad_norm": norm, "skipped_updates": skipped}
         metrics |= {"lr": lr, "epoch": step / self._steps_an_epoch}
-        return Step(metrics, sum(text.length for example in batch for text in example), [])
+        return StepResult(metrics, sum(text.length for example in batch for text in example), [])
 
     def _after_update(self) -> None:
         pass
@@ -64,6 +95,145 @@ class OfflineTraining(Training):
         method, pieces = self._method, self._method.pieces(batch)
 
         def terms_of(part: list[int]) -> Terms:
-            return method.terms(self.trainee, [pieces[at] for at in part], rows_of(targets, part))
+            return method.terms(self.runner, [pieces[at] for at in part], rows_of(targets, part))
 
-        return Gradient(self.trainee, pieces, method.divisor(batch)).gather(terms_of)
+        return GradientAccumulator(self.runner, pieces, method.divisor(batch)).gather(terms_of)
+
+
+class SupervisedTraining(OfflineTraining):
+    """SFT as it stands. The others change the rows, the method and what is held out."""
+
+    runner: Policy
+    _purpose: Purpose = "demonstrations"
+    _encoding: type[DemonstrationEncoder] = DemonstrationEncoder
+    _if_judged: HeldOutPurpose = "judged"  # what held-out rows need where responses are scored
+    _roles = Roles()
+    _figures: tuple[str, ...] = ("loss",)  # of held-out rows that are like those of training
+
+    def __init__(self, config: Config, device: torch.device) -> None:
+        super().__init__(config, device)
+        data = config.data
+        is_judged = bool(config.rewards or config.evaluation.metrics)
+        rows, held_out = self._read(self._purpose, self._if_judged if is_judged else None)
+        self._source = source = GeneratorSource(config.model)
+        self._record_format(rows, source)
+        encoder = self._encoding(data, source)
+        examples = tokenise_once(rows, encoder, data.cache)
+        self._learn_from(rows, examples)
+        self._loss_evaluator = None
+        if held_out is None:
+            return
+
+        imitates = held_out.purpose == "demonstrations"
+        holds_out_prompts = held_out.purpose == "prompts" or (
+            is_judged and self._if_judged == "prompts"
+        )
+        scorer = Scorer(config.rewards, [held_out], device) if config.rewards else None
+        eval_scorers = EvalScorers(config.evaluation.metrics, scorer, held_out, device)
+        self._evaluator = PolicyEvaluator(
+            held_out,
+            eval_scorers,
+            source,
+            data,
+            config.evaluation_generation,
+            config.run.seed,
+            loss=imitates,
+            samples=config.is_set("evaluation.generation"),
+        )
+        if not (imitates or holds_out_prompts):
+            table = tokenise_once(held_out, encoder, data.cache)
+            self._loss_evaluator = LossEvaluator(held_out, table, self._method)
+        figures = [*eval_scorers.figures, *(() if holds_out_prompts else self._figures)]
+        self.best = Best(config.evaluation, figures)
+        self._scorer_models = eval_scorers.scorer_models
+
+    def _job(self, model: ModelConfig) -> Job:
+        numerics, roles = model.numerics(self.device), self._roles
+        policy = GeneratorFootprint(self._source, model, numerics, roles.q_heads)
+        batch = self._batch(shares_prompts=self._purpose != "demonstrations")
+        job = Job(policy, batch, reference=policy.reference * roles.reference)
+        job = job if self.best is None else self._evaluator.added_to(job)
+        return job if self._loss_evaluator is None else self._loss_evaluator.added_to(job)
+
+    def _load(self, budget: Budget) -> None:
+        self.runner = Policy(self._source, self._roles, self.config.optimizer, budget)
+
+    def _evaluate(self) -> Evaluation:
+        evaluation = self._evaluator(self.runner)
+        if self._loss_evaluator is None:
+            return evaluation
+        found = evaluation.measurements | self._loss_evaluator(self.runner)
+        return replace(evaluation, measurements=found)
+
+    def _keys_for_evaluation(self) -> list[str]:
+        return [*super()._keys_for_evaluation(), "rewards"]
+
+
+class PreferenceTraining(SupervisedTraining):
+    _purpose = "pairs"
+    _encoding = PreferenceEncoder
+    _roles = Roles(reference=True)
+    _figures = ("loss", "accuracy", "margin", "chosen_score", "rejected_score")
+    _targets_phase = "reference"
+
+
+class QTraining(SupervisedTraining):
+    _purpose = "rewarded"
+    _encoding = RewardedEncoder
+    _if_judged = "prompts"  # its loss says little
+    _roles = Roles(q_heads=True)
+    _figures = ("loss", "q_loss", "value_loss", "cql_loss", "policy_loss")
+
+    def __init__(self, config: Config, method: ILQLConfig, device: torch.device) -> None:
+        super().__init__(config, device)
+        self._settings = method
+
+    def _after_update(self) -> None:
+        if self.step % self._settings.target_sync_every == 0:
+            self.runner.sync_q_targets(self._settings.target_rate)
+
+
+class RewardTraining(OfflineTraining):
+    runner: RewardModelRunner
+
+    def __init__(self, config: Config, method: RewardModellingConfig, device: torch.device) -> None:
+        super().__init__(config, device)
+        data = config.data
+        rows, held_out = self._read("pairs")
+        self._source = source = BackboneSource(config.model)
+        self._record_format(rows, source)
+        pairs = tokenise_once(rows, pair_encoder(source, data, keep_ties=False), data.cache)
+        self._learn_from(rows, pairs)
+        drawn = permutation(len(pairs), config.run.seed, Stream.CENTRING)[: method.zero_point_pairs]
+        self._zero_point = [t for index in drawn for t in pairs[index][: _SIDES[method.zero_point]]]
+        self._centrings: dict[int, dict[str, Tensor]] = {}
+        if held_out is not None:
+            self._evaluator = RewardModelEvaluator(held_out, source, data, data.cache)
+            self.best = Best(config.evaluation, list(FIGURES))
+
+    def _job(self, model: ModelConfig) -> Job:
+        footprint = reward_model_footprint(self._source, model, model.numerics(self.device))
+        job = Job(footprint, self._batch(self._source.is_causal), saves_merged=True)
+        return job if self.best is None else self._evaluator.added_to(job)
+
+    def _load(self, budget: Budget) -> None:
+        self.runner = RewardModelRunner(self._source, self.config.optimizer, budget)
+
+    def _evaluate(self) -> Evaluation:
+        with self._centred():
+            return self._evaluator(self.runner)
+
+    def save(self, folder: Path) -> None:
+        with self._centred():
+            super().save(folder)
+
+    def save_shared(self, folder: Path) -> None:
+        super().save_shared(folder)
+        ranks.on_rank_zero(lambda: write_zero_point(folder, self._zero_point))
+
+    def _centred(self) -> AbstractContextManager[None]:
+        """Training itself stays uncentred, so that evaluating and saving do not change it."""
+        if self.step not in self._centrings:
+            centring = self.runner.centring(self._zero_point) if self._zero_point else {}
+            self._centrings = {self.step: centring}
+        return self.runner.centred(self._centrings[self.step])

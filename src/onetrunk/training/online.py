@@ -1,46 +1,107 @@
 """Learning from the policy's own samples."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from statistics import fmean, pstdev
+from typing import Any, NamedTuple
 
 import torch
 
-from onetrunk import ranks
 from onetrunk.config.schema import Config
-from onetrunk.data.examples import tokenised
+from onetrunk.core.ops.advantages import masked_mean
+from onetrunk.core.ops.randomness import Stream, seeded_globals, sequence_keys
+from onetrunk.core.types import Metrics, Prompt, Rollouts, Scores, Text
+from onetrunk.data.columns.reading import read_rows
 from onetrunk.data.order import epoch_order, prompts_for_step, redrawn_prompts
-from onetrunk.data.prompts import PromptEncoder
-from onetrunk.evaluation.best import Best
-from onetrunk.evaluation.panel import Panel
-from onetrunk.evaluation.policies import PolicyEvaluator
-from onetrunk.evaluation.result import Evaluation
+from onetrunk.data.tokens.prompts import PromptEncoder
+from onetrunk.engine import ranks
+from onetrunk.engine.memory.budget import Budget
+from onetrunk.engine.memory.job import Job, Texts
+from onetrunk.engine.policy import Policy, check_stop_ids, sampling_of
+from onetrunk.engine.ranks.tokens import tokenise_once, tokenise_prompts
+from onetrunk.engine.rollouts import interleave, select_rows
 from onetrunk.methods.actor_critic import ActorCriticConfig
 from onetrunk.methods.online import Experience, OnlineConfig
 from onetrunk.model.config import CriticKind, ModelConfig
-from onetrunk.model.critic import RewardCritic
-from onetrunk.model.generator import GeneratorSource
-from onetrunk.model.generator_footprint import GeneratorFootprint
-from onetrunk.model.trunk import Needs
-from onetrunk.ops.randomness import Stream, seeded_globals, sequence_keys
-from onetrunk.rewards.samples import Samples
-from onetrunk.rewards.scorer import Scorer
-from onetrunk.rows.reading import read_rows
-from onetrunk.runtime.budget import Budget
-from onetrunk.runtime.job import Job, Texts
-from onetrunk.trainees.policy import Policy, check_stop_ids, sampling_of
-from onetrunk.training.base import Step, Training
+from onetrunk.model.footprint.generator import GeneratorFootprint
+from onetrunk.model.loading.generator import GeneratorSource
+from onetrunk.model.network.critic import RewardCritic
+from onetrunk.model.network.trunk import Roles
+from onetrunk.scoring.evaluation.best import Best
+from onetrunk.scoring.evaluation.policies import PolicyEvaluator
+from onetrunk.scoring.evaluation.result import Evaluation, Sample
+from onetrunk.scoring.evaluation.scorers import EvalScorers
+from onetrunk.scoring.rewards.samples import Samples
+from onetrunk.scoring.rewards.scorer import Scorer
+from onetrunk.training.base import StepResult, Training
 from onetrunk.training.health import Health
-from onetrunk.training.learner import Learner
-from onetrunk.training.redrawing import Drawn, redrawn
-from onetrunk.training.summary import readable, summarised
-from onetrunk.types import Metrics, Prompt, Rollouts, Scores, Text
+from onetrunk.training.update import Learner
 
 _DEFAULT_STEPS = 100
 _SAMPLES_A_STEP = 4
 
 
+def summarise(experience: Experience, method: OnlineConfig) -> Metrics:
+    rollouts, scores = experience.rollouts, experience.scores
+    totals = scores.total.tolist()
+    tied = {"tied_groups": fmean(method.tied_groups(scores, rollouts))}
+    return {
+        "reward": fmean(totals),
+        "reward_std": pstdev(totals) if math.isfinite(sum(totals)) else math.nan,
+        **(tied if method.samples_per_prompt > 1 else {}),
+        **{f"reward/{name}": fmean(own) for name, own in scores.by_name.items()},
+        "kl": experience.kl,
+        "entropy": masked_mean(rollouts.entropy, rollouts.mask).item(),
+        "response_tokens": fmean(map(len, rollouts.completion_ids)),
+        "truncated": fmean((~rollouts.finished).tolist()),
+    }
+
+
+def format_samples(rollouts: Rollouts, scores: Scores) -> list[Sample]:
+    totals, finished = scores.total.tolist(), rollouts.finished.tolist()
+    return [
+        {
+            "prompt": row["prompt"],
+            "completion": rollouts.completions[at],
+            "finished": finished[at],
+            "reward": totals[at],
+            **{f"reward/{name}": values[at] for name, values in scores.by_name.items()},
+        }
+        for at, row in enumerate(rollouts.rows)
+    ]
+
+
+class ScoredRollouts(NamedTuple):
+    rollouts: Rollouts
+    scores: Scores
+
+
+def resample_tied_groups(
+    drawn: ScoredRollouts, draw: Callable[[list[int], int], ScoredRollouts], method: OnlineConfig
+) -> tuple[ScoredRollouts, Metrics]:
+    """`draw` gets the tied groups and the turn, from 1. What is still tied at the end stays."""
+    metrics = {"first_reward": fmean(drawn.scores.total.tolist()), "resampled_groups": 0}
+    group_size = method.samples_per_prompt
+    for turn in range(1, method.redraws + 1):
+        is_tied = method.tied_groups(drawn.scores, drawn.rollouts)
+        if not (groups := [group for group, tied in enumerate(is_tied) if tied]):
+            break
+        metrics["resampled_groups"] += len(groups)
+        rows = range(len(is_tied) * group_size)
+        staying = [row for row in rows if not is_tied[row // group_size]]
+        leaving = [row for row in rows if is_tied[row // group_size]]
+        width = max((len(drawn.rollouts.completion_ids[row]) for row in staying), default=0)
+        drawn = ScoredRollouts(
+            *(
+                interleave([(leaving, new), (staying, select_rows(old, staying, width))])
+                for old, new in zip(drawn, draw(groups, turn), strict=True)
+            )
+        )
+    return drawn, metrics
+
+
 class OnlineTraining(Training):
-    trainee: Policy
+    runner: Policy
 
     def __init__(self, config: Config, method: OnlineConfig, device: torch.device) -> None:
         super().__init__(config, device)
@@ -57,29 +118,31 @@ class OnlineTraining(Training):
         mask = method.token_mask
         self._mask = mask = mask if mask and mask.excludes_any(source.vocabulary) else None
         self._critic = _critic_of(method, source)
-        self._drawn: tuple[Drawn, Metrics] | None = None  # what had to be scored in sampling
+        self._drawn: tuple[ScoredRollouts, Metrics] | None = (
+            None  # what had to be scored in sampling
+        )
         self._encoder = PromptEncoder(data, source, generation.max_new_tokens)
-        self._prompts = tokenised(self._rows, self._encoder, data.cache)
+        self._prompts = tokenise_once(self._rows, self._encoder, data.cache)
         if isinstance(self._critic, RewardCritic):
             longest = Text([0] * self._prompts.extent.prompt, [], [])
             self._critic.check(longest, generation.max_new_tokens)
 
         datasets = [self._rows] if held_out is None else [self._rows, held_out]
         self._scorer = Scorer(config.rewards, datasets, device)
-        self._model_users = self._scorer.model_users
+        self._scorer_models = self._scorer.scorer_models
         if held_out is not None:
-            panel = Panel(config.evaluation.metrics, self._scorer, held_out, device)
+            eval_scorers = EvalScorers(config.evaluation.metrics, self._scorer, held_out, device)
             self._evaluator = PolicyEvaluator(
                 held_out,
-                panel,
+                eval_scorers,
                 source,
                 data,
                 config.evaluation_generation,
                 config.run.seed,
                 mask=mask if mask and mask.in_evaluation else None,
             )
-            self.best = Best(config.evaluation, panel.figures)
-            self._model_users = panel.model_users
+            self.best = Best(config.evaluation, eval_scorers.figures)
+            self._scorer_models = eval_scorers.scorer_models
 
     def _job(self, model: ModelConfig) -> Job:
         method, source, numerics = self._method, self._source, model.numerics(self.device)
@@ -109,18 +172,20 @@ class OnlineTraining(Training):
 
     def _load(self, budget: Budget) -> None:
         config, method = self.config, self._method
-        needs = Needs(reference=True, mask_policy=self._mask is not None, critic=self._critic)
-        self.trainee = Policy(self._source, needs, config.optimizer, budget)
-        self._learner = Learner(self.trainee, self._algorithm, config.generation, method.batch_size)
+        roles = Roles(reference=True, mask_policy=self._mask is not None, critic=self._critic)
+        self.runner = Policy(self._source, roles, config.optimizer, budget)
+        self._learner = Learner(self.runner, self._algorithm, config.generation, method.batch_size)
 
-    def advance(self) -> Step:
+    def advance(self) -> StepResult:
         rollouts = self.generate(None)
         with self.clock.timing("reference"):
             experience = self._learner.experience(rollouts, self._scoring(rollouts))
         with self.clock.timing("update"):
             metrics = self._learn(experience)
         tokens = sum(map(len, rollouts.completion_ids))
-        return Step(metrics, tokens, readable(rollouts, experience.scores)[:_SAMPLES_A_STEP])
+        return StepResult(
+            metrics, tokens, format_samples(rollouts, experience.scores)[:_SAMPLES_A_STEP]
+        )
 
     def generate(self, given: Iterable[Any] | None) -> Rollouts:
         method, seed, step = self._method, self.config.run.seed, self.step + 1
@@ -132,27 +197,27 @@ class OnlineTraining(Training):
             listed = [given] if isinstance(given, str | Mapping) else list(given)
             as_given = self.config.data.model_copy(update={"prepare": None})
             rows = read_rows("prompts", listed, as_given, "prompts")
-            prompts = self._encoder.prompts(rows, cache=False)
+            prompts = tokenise_prompts(rows, self._encoder, cache=False)
         rollouts = self._sample(prompts)
         if not method.redraws:
             return rollouts
 
-        def draw(groups: list[int], turn: int) -> Drawn:
+        def draw(groups: list[int], turn: int) -> ScoredRollouts:
             others = [prompts[group] for group in groups]
             if given is None:
                 others = self._of_data(redrawn_prompts(size, len(groups), seed, step, turn))
             new = self._sample(others, turn)
-            return Drawn(new, self._scoring(new, turn)())
+            return ScoredRollouts(new, self._scoring(new, turn)())
 
-        first = Drawn(rollouts, self.score(rollouts))
-        self._drawn = redrawn(first, draw, method)
+        first = ScoredRollouts(rollouts, self.score(rollouts))
+        self._drawn = resample_tied_groups(first, draw, method)
         return self._drawn[0].rollouts
 
     def score(self, rollouts: Rollouts) -> Scores:
         return self._scoring(rollouts)()
 
     def update(self, rollouts: Rollouts, scores: Scores) -> Metrics:
-        scores = ranks.by_first(lambda: scores)  # the user's own could differ between processes
+        scores = ranks.on_rank_zero(lambda: scores)  # the user's own could differ between processes
         return self._learn(self._learner.experience(rollouts, lambda: scores))
 
     def _of_data(self, indices: list[int]) -> list[Prompt]:
@@ -164,8 +229,8 @@ class OnlineTraining(Training):
             len(repeated), self.config.run.seed, Stream.ROLLOUTS, self.step + 1, *turn
         )
         with self.clock.timing("sampling"):
-            planned = self.trainee.budget.forecast.job.rollouts
-            return self.trainee.sample(repeated, keys, self.config.generation, self._mask, planned)
+            planned = self.runner.budget.forecast.job.rollouts
+            return self.runner.sample(repeated, keys, self.config.generation, self._mask, planned)
 
     def _scoring(self, rollouts: Rollouts, *turn: int) -> Callable[[], Scores]:
         if self._drawn is not None and (drawn := self._drawn[0]).rollouts is rollouts:
@@ -185,19 +250,19 @@ class OnlineTraining(Training):
             epoch_order(count, group, self.config.run.seed, step, epoch)
             for epoch in range(method.update_epochs)
         )
-        metrics = {"step": step, **summarised(experience, method)}
+        metrics = {"step": step, **summarise(experience, method)}
         if self._drawn is not None and self._drawn[0].rollouts is experience.rollouts:
             metrics, self._drawn = metrics | self._drawn[1], None
         with self._changing():
             learned = self._learner.learn(experience, epochs, lr)
             self._count_step(learned["updates"], learned["skipped_updates"])
             if self._mask and step % self._mask.refresh_every == 0 and not self.non_finite_steps:
-                self.trainee.refresh_mask_policy()
+                self.runner.refresh_mask_policy()
         self._health.watch(metrics)
         return {**metrics, **learned, "lr": lr}
 
     def _evaluate(self) -> Evaluation:
-        return self._evaluator(self.trainee)
+        return self._evaluator(self.runner)
 
     def _method_state(self) -> dict[str, Any]:
         return self._algorithm.state_dict()

@@ -8,8 +8,8 @@ from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
 
-from onetrunk.config.yaml_text import read_sections
-from onetrunk.errors import UsageError, suggest
+from onetrunk.config.yaml_loader import read_sections
+from onetrunk.core.errors import UsageError, suggest
 
 Keywords = dict[str, Any]
 

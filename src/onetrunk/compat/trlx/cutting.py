@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
-from onetrunk.types import Row
+from onetrunk.core.types import Row
 
 logger = logging.getLogger(__name__)
 

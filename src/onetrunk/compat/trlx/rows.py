@@ -4,9 +4,9 @@ import logging
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from onetrunk.errors import UsageError
-from onetrunk.rewards.scorer import as_plain
-from onetrunk.types import Row
+from onetrunk.core.errors import UsageError
+from onetrunk.core.types import Row
+from onetrunk.scoring.rewards.scorer import as_plain
 
 logger = logging.getLogger(__name__)
 

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from onetrunk.calls import keywords_of
-from onetrunk.errors import UsageError
-from onetrunk.rewards.scorer import as_plain
-from onetrunk.types import Ids, Row
+from onetrunk.core.errors import UsageError
+from onetrunk.core.types import Ids, Row
+from onetrunk.core.user_code import keywords_of
+from onetrunk.scoring.rewards.scorer import as_plain
 
 
 @dataclass(frozen=True)

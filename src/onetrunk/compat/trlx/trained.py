@@ -10,12 +10,12 @@ import peft
 import transformers
 
 from onetrunk.compat.trlx.configs import ILQLConfig, TRLConfig
-from onetrunk.errors import UsageError
-from onetrunk.hub import NO_HUB_KERNELS
-from onetrunk.layout import holds_adapter
-from onetrunk.loop import Run
-from onetrunk.migration.trlx import swept
-from onetrunk.runtime.hardware import default_device
+from onetrunk.config.importers.trlx.task import find_sweeps
+from onetrunk.core.errors import UsageError
+from onetrunk.core.files import holds_adapter
+from onetrunk.engine.memory.hardware import default_device
+from onetrunk.model.loading.hub import NO_HUB_KERNELS
+from onetrunk.training.loop import Run
 
 
 @dataclass
@@ -43,7 +43,7 @@ class Trained:
         device = self.model.device
         mask = None if attention_mask is None else attention_mask.to(device)
         settings = dict(self.config.method.gen_kwargs)
-        settings |= {key: values[0] for key, values in swept(settings).items()} | kwargs
+        settings |= {key: values[0] for key, values in find_sweeps(settings).items()} | kwargs
         return self.model.generate(input_ids=input_ids.to(device), attention_mask=mask, **settings)
 
     generate_eval = generate

@@ -6,21 +6,21 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from onetrunk import loop
 from onetrunk.compat.trlx import defaults
 from onetrunk.compat.trlx.configs import TRLConfig
 from onetrunk.compat.trlx.cutting import Cutter
 from onetrunk.compat.trlx.rows import prompt_rows, sample_rows
 from onetrunk.compat.trlx.scoring import ScriptsFunction, Texts
 from onetrunk.compat.trlx.trained import Trained
-from onetrunk.config.reading import load_sections
-from onetrunk.errors import UsageError
-from onetrunk.layout import is_run
-from onetrunk.migration.trlx import converted
-from onetrunk.model.source import ModelSource
-from onetrunk.ranks.joining import launched_count
-from onetrunk.types import Row
-from onetrunk.using.rebuilding import Base
+from onetrunk.config.importers.trlx.task import convert_trlx
+from onetrunk.config.load import load_sections
+from onetrunk.core.errors import UsageError
+from onetrunk.core.files import is_run
+from onetrunk.core.types import Row
+from onetrunk.engine.ranks.join import launched_count
+from onetrunk.model.loading.source import ModelSource
+from onetrunk.training import loop
+from onetrunk.training.run_folder.rebuild import Base
 
 logger = logging.getLogger(__name__)
 
@@ -104,7 +104,7 @@ def _sections(config: TRLConfig, rows: int) -> tuple[dict[str, Any], bool]:
                 "start from a model that trlX saved, name that in model.model_path."
             )
         given["train"]["checkpoint_dir"] = None
-    conversion = converted(given, rows)
+    conversion = convert_trlx(given, rows)
     for note in conversion.changes:
         logger.warning(note)
     run = conversion.sections["run"]

@@ -1,1 +1,0 @@
-"""The user's own code at the events of a run."""

@@ -1,0 +1,1 @@
+"""RL4LMs' task files."""

@@ -1,0 +1,172 @@
+"""RL4LMs' rewards and metrics, which share most of their ids."""
+
+from typing import Any
+
+from onetrunk.config.importers.conversion import given, marked
+from onetrunk.config.importers.keys import Keys
+
+Entry = dict[str, Any]
+
+ADAPTERS = "onetrunk.compat.rl4lms"
+
+_ROUGES = {name.lower(): name for name in ("rouge1", "rouge2", "rougeL", "rougeLsum")}
+_ENCODERS = {  # bert-score's own choices
+    "en": None,
+    "zh": "google-bert/bert-base-chinese",
+    "tr": "dbmdz/bert-base-turkish-cased",
+    "en-sci": "allenai/scibert_scivocab_uncased",
+}
+_MULTILINGUAL = "google-bert/bert-base-multilingual-cased"
+
+
+def id_of(entry: Keys) -> str:
+    entry.require("id")
+    return entry.text("id", "")
+
+
+def own_class(entry: Keys, adapter: str) -> Entry:
+    """An id of the form `file.py:Class` takes the place of one in RL4LMs' registries."""
+    args = entry.section("args")
+    return _adapted(adapter, id_of(entry), {name: args.value(name) for name in args})
+
+
+def with_template(entries: list[Any], template: str | None) -> list[Any]:
+    """RL4LMs' classes read the prompt with its pool's prefix and suffix."""
+    return [
+        entry | {"args": entry["args"] | given(template=template)} if _is_adapted(entry) else entry
+        for entry in entries
+    ]
+
+
+def _adapted(adapter: str, path: str, args: dict[str, Any]) -> Entry:
+    name = {} if adapter == "pool" else {"name": path.rpartition(":")[2]}
+    return {"function": f"{ADAPTERS}:{adapter}", "args": given(wraps=path, args=args), **name}
+
+
+def _is_adapted(entry: Entry | str) -> bool:
+    return isinstance(entry, dict) and entry.get("function", "").startswith(ADAPTERS)
+
+
+def rewards_of(reward_fn: Keys) -> list[Entry]:
+    name, args = id_of(reward_fn), reward_fn.section("args")
+    if ":" in name:
+        return [own_class(reward_fn, "Reward")]
+    shaping = args.text("shaping_fn", None)
+    entries = _reward(name, reward_fn, "id", args)
+    if shaping is not None:
+        entries += _reward(shaping, args, "shaping_fn", Keys({}, args.key("shaping_fn")))
+    return entries
+
+
+def _reward(name: str, owner: Keys, key: str, args: Keys) -> list[Entry]:
+    if ":" in name:
+        return [_adapted("Reward", name, {})]
+    if name == "learned_reward":
+        return [_classifier(args)]
+    if name in ("rouge", "rouge_combined"):
+        _single_reference(args)
+        if name == "rouge_combined":
+            return [{"metric": kind, "weight": 1 / 3} for kind in ("rouge1", "rouge2", "rougeL")]
+        args.require("rouge_type")
+        return [{"metric": args.choice("rouge_type", _ROUGES, "")}]
+    if name == "ter":
+        owner.note(key, "the reward is -TER, where RL4LMs gives 1 - TER")
+    if name == "bleu":
+        owner.note(key, "BLEU is smoothed, so a response without a matching 4-gram can score")
+    if found := _shared(name, owner, key, args):
+        return [found]
+    owner.note(
+        key,
+        f"onetrunk has no reward {name}, so a place is marked for your own function. To keep an "
+        "RL4LMs class, write FILE.py:Class in this key instead",
+    )
+    settings = [f"{arg}={args.peek(arg)!r}" for arg in args if arg != "shaping_fn"]
+    args.lose_the_rest(f"it belongs to {name}. Give it to your function in `args`")
+    return [marked(f"the reward {name}" + (f" ({', '.join(settings)})" if settings else ""))]
+
+
+def metrics_of(entries: list[Keys], rewards: list[Entry]) -> tuple[list[Entry | str], list[Entry]]:
+    """Also the classifiers among them, which onetrunk lists with the rewards."""
+    metrics: list[Entry] = []
+    judges: list[Entry] = []
+    for entry in entries:
+        args = entry.section("args")
+        if id_of(entry) == "learned_reward":
+            args.needless("batch_size", "onetrunk splits scoring to fit the memory")
+            if (judge := _classifier(args)) in rewards:
+                entry.needless("id", "evaluation reports the reward, which is this learned_reward")
+            elif rewards:
+                entry.note("id", "learned_reward became a reward of weight 0, which is only logged")
+                judges.append(judge | {"weight": 0})
+            else:
+                judges.append(judge)
+        elif (found := _metrics(entry, args)) and all(metric in metrics for metric in found):
+            entry.needless("id", f"{id_of(entry)} is listed twice")
+        else:
+            metrics += [metric for metric in found if metric not in metrics]
+    names = [metric.get("name") for metric in metrics]
+    for at, metric in enumerate(metrics):
+        if "name" in metric and metric["name"] in names[:at]:
+            metric["name"] += f"_{at}"
+    return [m["metric"] if m.keys() == {"metric"} else m for m in metrics], judges
+
+
+def _metrics(entry: Keys, args: Keys) -> list[Entry]:
+    name = id_of(entry)
+    if ":" in name:
+        return [own_class(entry, "Metric")]
+    if name == "rouge":
+        _single_reference(args)
+        return [{"metric": kind} for kind in _ROUGES.values()]
+    if name == "diversity":
+        entry.note("id", "diversity became distinct1 to distinct3, without its other figures")
+        return [{"metric": f"distinct{n}"} for n in (1, 2, 3)]
+    if name == "causal_perplexity":
+        entry.note(
+            "id",
+            "causal_perplexity is of each row's completion, given its prompt. Remove the metric "
+            "if your rows have only prompts",
+        )
+        args.lose_the_rest("perplexity reads each row on its own, with the policy's tokenizer")
+        return [{"metric": "perplexity"}]
+    if found := _shared(name, entry, "id", args):
+        return [found]
+    entry.note("id", f"the metric {name} is not supported, and is left out")
+    args.lose_the_rest(f"it belongs to {name}")
+    return []
+
+
+def _shared(name: str, owner: Keys, key: str, args: Keys) -> Entry | None:
+    match name:
+        case "ter" | "chrf":
+            return {"metric": name}
+        case "meteor":
+            owner.note(key, "meteor needs WordNet (python -m nltk.downloader wordnet)")
+            return {"metric": name}
+        case "bleu":
+            return {"metric": "bleu", "tokenize": "none"}  # RL4LMs splits at white space
+        case "sacre_bleu":
+            return given(metric="bleu", name=name, tokenize=args.text("tokenize", None))
+        case "rouge_l_max":
+            owner.note(key, "rouge_l_max became rougeL, the F1 against the best reference")
+            args.lose_the_rest("rougeL has no such option")
+            return {"metric": "rougeL", "name": name, "stem": args.switch("stemming", True)}
+        case "bert_score":
+            model = _ENCODERS.get(args.text("language", "en").lower(), _MULTILINGUAL)
+            owner.note(key, "bert_score needs a package (pip install bert-score) and an encoder")
+            return given(metric="bertscore", model=model)
+    return None
+
+
+def _single_reference(args: Keys) -> None:
+    leave_out = args.lost if args.switch("use_single_ref", True) else args.needless
+    leave_out("use_single_ref", "ROUGE takes the best of a row's references")
+
+
+def _classifier(args: Keys) -> Entry:
+    args.require("model_name", "label_ix")
+    return given(
+        model=args.text("model_name", ""),
+        label=args.count("label_ix", 0, least=0),
+        template=None if args.switch("include_prompt_for_eval", True) else "{completion}",
+    )

@@ -1,0 +1,1 @@
+"""Records, errors and tensor mathematics. Importing the package itself loads no torch."""

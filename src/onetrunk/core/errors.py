@@ -1,0 +1,57 @@
+"""Mistakes and mishaps that the user can put right."""
+
+import logging
+from collections.abc import Callable, Iterable
+from difflib import get_close_matches
+from typing import TypeVar
+
+logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+_ECHO = "_onetrunk_is_echo"
+
+
+class UsageError(ValueError):
+    """A fault in the config, the data or a reward. The message names the cause and the remedy."""
+
+
+class TrainingError(RuntimeError):
+    """A run cannot go on, as when the disk is full. What it has saved is whole."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Torch has a class for it on a GPU, but on a CPU, and in cuBLAS, only a message."""
+    signs = ("out of memory", "can't allocate memory", "not enough memory", "_alloc_failed")
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    return isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
+
+
+def try_or_none(work: Callable[[], Result], what: str) -> Result | None:
+    """None if it fails, as a model's own code may in any way. Running out of memory is raised."""
+    try:
+        return work()
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        logger.debug(f"{what} failed", exc_info=True)
+        return None
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or all of them."""
+    choices = list(choices)
+    if nearest := get_close_matches(word, choices, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    return f"Choose from: {', '.join(choices)}."
+
+
+def as_echo(error: BaseException) -> BaseException:
+    """Marks another process's error, which that process reports."""
+    setattr(error, _ECHO, True)
+    return error
+
+
+def is_echo(error: BaseException) -> bool:
+    return hasattr(error, _ECHO)

@@ -1,0 +1,61 @@
+"""Advantages, KL estimates and masked statistics. What stands in a masked slot has no effect."""
+
+import torch
+from torch import Tensor
+
+from onetrunk.core.types import Mask, PerSequence, PerToken, Rollouts
+
+# exp(20) is far beyond any clip range, and its square still fits in fp32.
+_MAX_LOG_RATIO = 20.0
+
+
+def masked(values: PerToken, mask: Mask) -> PerToken:
+    return torch.where(mask, values, 0)
+
+
+def masked_mean(values: PerToken, mask: Mask) -> Tensor:
+    return masked(values, mask).sum() / mask.sum()
+
+
+def whiten(values: PerToken, mask: Mask) -> PerToken:
+    centred = masked(values - masked_mean(values, mask), mask)
+    return centred * (masked_mean(centred.square(), mask) + 1e-8).rsqrt()
+
+
+def last_token(mask: Mask) -> Mask:
+    return mask & (mask.cumsum(-1) == mask.sum(-1, keepdim=True))
+
+
+def ratio_of(log_ratio: Tensor) -> Tensor:
+    return log_ratio.clamp(max=_MAX_LOG_RATIO).exp()
+
+
+def k3(log_ratio: Tensor) -> Tensor:
+    """A non-negative estimate of KL(p || q) from log p - log q at samples of p."""
+    return (-log_ratio).clamp(max=_MAX_LOG_RATIO).expm1() + log_ratio.clamp(min=-_MAX_LOG_RATIO)
+
+
+def sequence_kl(rollouts: Rollouts, reference_logprobs: PerToken) -> PerSequence:
+    """Between the unrestricted policy and the reference, in nats."""
+    log_ratio = rollouts.unrestricted_logprobs - reference_logprobs
+    kl = log_ratio if rollouts.sequences.allowed is None else k3(log_ratio)
+    return masked(kl, rollouts.mask).sum(-1)
+
+
+def generalised_advantages(
+    rewards: PerToken, values: PerToken, mask: Mask, gamma: float, lam: float
+) -> PerToken:
+    """GAE. The value after the last token is 0, also at the length limit."""
+    values = masked(values, mask)
+    advantages = masked(rewards, mask) - values
+    advantages[:, :-1] += gamma * values[:, 1:]
+    for slot in reversed(range(mask.shape[1] - 1)):
+        advantages[:, slot] += gamma * lam * advantages[:, slot + 1]
+    return advantages
+
+
+def above_group(totals: PerSequence, size: int) -> Tensor:
+    """Each total less its group's mean, in a row for each group. Ties give exactly 0."""
+    groups = totals.view(-1, size)
+    offsets = groups - groups[:, :1]
+    return offsets - offsets.mean(-1, keepdim=True)

@@ -1,0 +1,100 @@
+"""Splitting work by length, and padding it."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from math import ceil
+from typing import Annotated, Literal
+
+import torch
+from torch import Tensor
+
+from onetrunk.core.ops.masks import attention_mask
+from onetrunk.core.ops.transfer import on_device
+from onetrunk.core.types import Ids
+
+# One more pass costs about as much as this share of a full one.
+_PADDING_SHARE = 1 / 8
+
+
+def token_batches(lengths: Sequence[int], budget: int, tight: bool = True) -> list[list[int]]:
+    """Indices in batches of similar length, longest first, each within `budget` padded tokens.
+
+    A sequence longer than the budget gets a batch of its own. With `tight`, a batch also ends
+    where padding would cost more than another pass.
+    """
+    batches: list[list[int]] = []
+    padding = 0
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        if batches:
+            width = lengths[batches[-1][0]]
+            padding += width - lengths[index]
+            wasteful = tight and padding > budget * _PADDING_SHARE
+            if width * (len(batches[-1]) + 1) <= budget and not wasteful:
+                batches[-1].append(index)
+                continue
+        batches.append([index])
+        padding = 0
+    return batches
+
+
+def cached_tokens(rows: int, prompt: int, response: int, sharers: int) -> int:
+    """Of rows that are decoded together, where so many `sharers` have one copy of their prompt."""
+    return ceil(rows / sharers) * prompt + rows * response
+
+
+def prompt_batches(
+    prompts: Sequence[Ids], new_tokens: int, budget: int, sharers: int = 1
+) -> list[list[int]]:
+    """For decoding. The rows of one prompt are parted only if they are too many for a batch."""
+    groups: dict[tuple[int, ...], list[int]] = {}
+    for index, prompt in enumerate(prompts):
+        groups.setdefault(tuple(prompt), []).append(index)
+    batches: list[list[int]] = []
+    room = width = 0
+
+    def size(rows: int) -> int:
+        return cached_tokens(rows, width, new_tokens, sharers)
+
+    for ids in sorted(groups, key=len, reverse=True):
+        rows = groups[ids]
+        while rows:
+            if not batches or size(len(rows)) > room:
+                batches.append([])
+                room, width = budget, len(ids)
+            count = max(bisect_right(range(1, len(rows) + 1), room, key=size), 1)
+            batches[-1] += rows[:count]
+            rows, room = rows[count:], room - size(count)
+    return batches
+
+
+def compact(stays: Sequence[bool]) -> list[int]:
+    """The rows that stay, the last ones moved into the gaps so that the others keep their place."""
+    count = sum(stays)
+    movers = (at for at in range(count, len(stays)) if stays[at])
+    return [at if stays[at] else next(movers) for at in range(count)]
+
+
+def pad(
+    rows: Sequence[Ids],
+    device: torch.device,
+    side: Literal["left", "right"] = "right",
+    filler: int = 0,
+) -> tuple[Annotated[Tensor, "B L"], Annotated[Tensor, "B L"]]:
+    """Ids and their attention mask."""
+    width = max(map(len, rows))
+    lengths = [len(row) for row in rows]
+    mask = attention_mask(lengths, device)
+    if side == "left":
+        padded, mask = [[filler] * (width - len(row)) + row for row in rows], mask.flip(-1)
+    else:
+        padded = [row + [filler] * (width - len(row)) for row in rows]
+    return on_device(padded, device), mask
+
+
+def coordinates(
+    columns: Sequence[Sequence[int]], device: torch.device
+) -> tuple[Annotated[Tensor, "N"], Annotated[Tensor, "N"]]:
+    """An index for the given columns of each row. Unlike a mask, it needs no read of the device."""
+    rows = [row for row, chosen in enumerate(columns) for _ in chosen]
+    flat = [column for chosen in columns for column in chosen]
+    return on_device(rows, device), on_device(flat, device)

@@ -1,0 +1,29 @@
+"""Whole numbers on their way to a device, without waiting for the work that is queued there.
+
+`torch.tensor(values, device=device)` waits, and so does indexing a tensor with a list.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def on_device(values: Sequence[Any], device: torch.device) -> Tensor:
+    on_host = torch.tensor(values, dtype=torch.long, device="cpu")
+    if device.type != "cuda":
+        return on_host.to(device)
+    return on_host.pin_memory().to(device, non_blocking=True)
+
+
+@cache
+def constant(values: tuple[int, ...], device: torch.device) -> Tensor:
+    """Sent once and kept for good, so that a CUDA graph can read it."""
+    with torch.inference_mode(False):
+        return on_device(values, device)
+
+
+def take_rows(tensor: Tensor, rows: Sequence[int]) -> Tensor:
+    return tensor[on_device(rows, tensor.device)]

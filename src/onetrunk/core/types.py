@@ -1,0 +1,210 @@
+"""The records that pass between layers, and the legend of tensor axes.
+
+    B  sequences             T  response slots, as many as the step's longest response has tokens
+    L  input positions       N  real response tokens of a batch, without padding
+    D  hidden width          V  vocabulary
+
+Every per-token tensor is aligned with the response: slot t describes the choice of response token
+t. Masks come from lengths, never from token values, so the pad id may equal any other.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import count
+from typing import Annotated, Any, NamedTuple, Protocol, Self
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from onetrunk.core.ops.transfer import on_device, take_rows
+
+PerToken = Annotated[Tensor, "B T"]
+PerSequence = Annotated[Tensor, "B"]
+Mask = Annotated[Tensor, "B T", bool]
+Logits = Annotated[Tensor, "N V"]
+TokenSets = Annotated[Tensor, "N V", bool]
+
+Ids = list[int]
+Row = dict[str, Any]
+Messages = list[dict[str, Any]]
+Metrics = dict[str, float]
+
+
+class Prompt(NamedTuple):
+    row: Row  # as in the data: before template and truncation
+    ids: Ids
+
+
+class Text(NamedTuple):
+    """One sequence of an offline method. For a classifier, `prompt` is what a pair shares."""
+
+    prompt: Ids
+    response: Ids
+    given: Ids  # the response's slots that carry no loss, such as a user's later turns
+
+    @property
+    def ids(self) -> Ids:
+        return self.prompt + self.response
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.response)
+
+    @property
+    def labels(self) -> int:
+        return len(self.response) - len(self.given)
+
+
+Example = list[Text]  # what one row becomes, such as the two sides of a pair
+
+
+class Extent(NamedTuple):
+    """The lengths of a set of sequences, in tokens."""
+
+    prompt: int  # the longest
+    response: int  # the longest
+    longest: int
+    shortest: int
+
+    def continued(self, least: int, most: int) -> "Extent":
+        """Of these prompts with responses of so many tokens."""
+        return Extent(self.prompt, most, self.longest + most, self.shortest + max(least, 1))
+
+
+class SetCodec(Protocol):
+    """A compact form for the sets of tokens that could be drawn."""
+
+    def pack(self, allowed: TokenSets) -> Tensor: ...
+
+    def unpack(self, packed: Tensor, vocabulary: int) -> TokenSets: ...
+
+
+class AllowedSets(NamedTuple):
+    """They can take gigabytes, so every choice of sequences points into the one tensor."""
+
+    packed: Annotated[Tensor, "any T *"]
+    places: list[int | None]  # each sequence's row of it. None: another process holds the sets.
+    codec: SetCodec
+
+    @classmethod
+    def stack(cls, rows: Sequence[Tensor | None], codec: SetCodec) -> Self:
+        """Copy each sequence's sets into a new tensor."""
+        held, numbers = [row for row in rows if row is not None], count()
+        packed = pad_sequence(held, batch_first=True) if held else torch.empty(0)
+        return cls(packed, [None if row is None else next(numbers) for row in rows], codec)
+
+    def unbind(self) -> list[Tensor | None]:
+        return [None if place is None else self.packed[place] for place in self.places]
+
+    def select(self, rows: Sequence[int]) -> Self:
+        return self._replace(places=[self.places[row] for row in rows])
+
+    def unpack(self, rows: Tensor, slots: Tensor, vocabulary: int) -> TokenSets:
+        """The sets at these coordinates, which count the sequences and not the rows of `packed`."""
+        places = on_device(self.places, rows.device)[rows]
+        return self.codec.unpack(self.packed[places, slots], vocabulary)
+
+
+class FrozenStates(NamedTuple):
+    """What the frozen part of the trunk made of one sequence."""
+
+    encoder: Annotated[Tensor, "L D"] | None
+    blocks: Annotated[Tensor, "L D"] | None
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """Prompts and responses as token ids, with all that is needed to score them again."""
+
+    prompts: list[Ids]
+    responses: list[Ids]
+    mask: Mask
+    allowed: AllowedSets | None = None
+    frozen: list[FrozenStates] | None = None
+    given: list[Ids] | None = None  # slots that are read but not scored; the mask lacks them
+    owner_ranks: list[int] | None = None  # the process that holds each one's frozen states and sets
+
+    @property
+    def examples(self) -> list[Example]:
+        return [[Text(p, r, [])] for p, r in zip(self.prompts, self.responses, strict=True)]
+
+    @cached_property
+    def slots(self) -> list[Ids]:
+        """Those that are scored, for each response."""
+        given = self.given or [[] for _ in self.responses]
+        return [
+            sorted(set(range(len(response))).difference(left_out))
+            for response, left_out in zip(self.responses, given, strict=True)
+        ]
+
+    def select(self, rows: list[int]) -> Self:
+        return type(self)(
+            [self.prompts[row] for row in rows],
+            [self.responses[row] for row in rows],
+            take_rows(self.mask, rows),
+            self.allowed and self.allowed.select(rows),
+            self.frozen and [self.frozen[row] for row in rows],
+            self.given and [self.given[row] for row in rows],
+            self.owner_ranks and [self.owner_ranks[row] for row in rows],
+        )
+
+
+class Outputs(NamedTuple):
+    """One scoring pass. All but the log-probs are there only when the pass asked for them."""
+
+    logprobs: PerToken
+    entropy: PerToken | None = None
+    values: PerToken | None = None
+    unrestricted_logprobs: PerToken | None = None
+
+
+class Terms(NamedTuple):
+    """Unreduced. The loop sums them under the mask and divides once for the optimizer step."""
+
+    loss: Tensor
+    mask: Tensor
+    logged: Mapping[str, Tensor]
+
+
+class ActionValues(NamedTuple):
+    """One pass through the policy and its Q heads, at the response's own tokens."""
+
+    logprobs: PerToken
+    values: PerToken
+    target_q: PerToken  # the smaller of the two targets', without a gradient
+    q: Annotated[Tensor, "B T 2"]
+    q_logprobs: Annotated[Tensor, "B T 2"]  # with each head's values read as logits
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    """Sampled responses, and what the policy knew when it drew them."""
+
+    rows: Sequence[Row]
+    completions: list[str]  # without the stop token or stop string
+    sequences: Sequences
+    finished: PerSequence  # ended by a stop, not by the length limit
+    logprobs: PerToken  # renormalised over the allowed set
+    unrestricted_logprobs: PerToken
+    entropy: PerToken
+    values: PerToken | None  # a shared critic's; a separate one runs with the reference
+
+    @property
+    def completion_ids(self) -> list[Ids]:
+        return self.sequences.responses
+
+    @property
+    def mask(self) -> Mask:
+        return self.sequences.mask
+
+
+@dataclass(frozen=True)
+class Scores:
+    per_token: PerToken  # the weighted sum; a score for the whole response is on its last token
+    by_name: dict[str, list[float]]  # each reward's own total for each sample, unweighted
+
+    @property
+    def total(self) -> PerSequence:
+        return self.per_token.sum(-1)

@@ -1,0 +1,1 @@
+"""Giving rows of any shape the standard columns."""

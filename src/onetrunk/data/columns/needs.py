@@ -1,0 +1,101 @@
+"""What each purpose needs of a row, and what may stand in for it.
+
+`row` has been recognised and has no nulls. `original` is the row before that, which tells a null
+column from a missing one. `named` holds the standard columns that the config names.
+"""
+
+from collections.abc import Container
+from contextlib import suppress
+
+from onetrunk.core.errors import UsageError
+from onetrunk.data.columns.names import as_text, missing_column, null_column
+from onetrunk.data.sources.record import REPLIES, Purpose, Row
+
+_LARGEST_REWARD = 1e38
+
+
+def complete_for(purpose: Purpose, row: Row, original: Row, named: Container[str]) -> None:
+    if purpose == "rewarded":
+        purpose = "pairs" if is_pair(row) else "demonstrations"
+        if purpose == "demonstrations":
+            _require(row, original, "reward")
+            row["reward"] = _as_reward(row["reward"])
+        elif "reward" in named and "reward" in row:
+            raise UsageError(
+                "data.columns.reward does not apply to a pair, whose sides get 1 and -1. To rate "
+                "one text, name it in data.columns.completion."
+            )
+    if purpose == "demonstrations" and "text" in named and "text" in row:
+        row["text"] = as_text("text", row["text"])
+        for outranking in ("messages", "completion"):
+            row.pop(outranking, None)
+        return
+    if purpose == "demonstrations":
+        _complete_demonstration(row, original, named)
+    elif purpose == "pairs":
+        _require(row, original, "chosen", "rejected", "prompt")
+    elif "prompt" not in row and "prompt" not in original and "text" in original:
+        _require(row, original, "text")
+        row["prompt"] = row["text"] = as_text("text", row["text"])
+    else:
+        _require(row, original, "prompt")
+    if "prompt" in row:
+        _require(row, original, *_nulls(original, *REPLIES))
+
+
+def is_pair(row: Row) -> bool:
+    """Of a row that may also be one text with its reward."""
+    has_own_reward = "reward" in row and ("completion" in row or "text" in row)
+    return ("chosen" in row or "rejected" in row) and not has_own_reward
+
+
+def rewards_of(row: Row) -> list[float]:
+    """Of each text of a row that was read for "rewarded"."""
+    return [1.0, -1.0] if is_pair(row) else [row["reward"]]
+
+
+def _as_reward(value: object) -> float:
+    with suppress(TypeError, ValueError, OverflowError):
+        if abs(number := float(value)) < _LARGEST_REWARD:  # type: ignore[arg-type]
+            return number
+    raise UsageError(f"'reward' should be a finite number, but is {value!r:.60}.")
+
+
+def _complete_demonstration(row: Row, original: Row, named: Container[str]) -> None:
+    if "messages" in row:
+        if _is_named_exchange(row, original, named):
+            del row["messages"]
+        return
+    if "prompt" in row:
+        for stand_in in (*row.get("references", ()), row.get("chosen")):
+            if stand_in is not None and "completion" not in original:
+                row.setdefault("completion", stand_in)
+        if "completion" in row:
+            return
+        if "instruction" in row:
+            _require(row, original, *_nulls(original, "output"))
+    # Naming either half says that the rows are not plain text, whatever else they hold.
+    if "text" in row and "prompt" not in named and "completion" not in named:
+        row["text"] = as_text("text", row["text"])
+        return
+    _require(row, original, *_nulls(original, "prompt", "completion", "messages", "text"))
+    missing = missing_column(original, "completion" if "prompt" in row else "prompt")
+    raise UsageError(f"{missing} To train on whole texts, set data.columns.text.")
+
+
+def _is_named_exchange(row: Row, original: Row, named: Container[str]) -> bool:
+    """Whether the config asks for a prompt and one reply, in spite of the row's `messages`."""
+    is_named = ("prompt" in named or "completion" in named) and "messages" not in named
+    reply = original.get("completion")
+    is_several = isinstance(reply, list) and len(reply) > 1  # then `messages` was made of it
+    return is_named and "completion" in row and not is_several
+
+
+def _nulls(original: Row, *names: str) -> list[str]:
+    return [name for name in names if name in original and original[name] is None]
+
+
+def _require(row: Row, original: Row, *names: str) -> None:
+    for name in names:
+        if name not in row:
+            raise null_column(repr(name)) if name in original else missing_column(original, name)

@@ -1,0 +1,120 @@
+"""Checked rows, and what their standard columns mean."""
+
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, overload
+
+from onetrunk.core.errors import UsageError, suggest
+from onetrunk.data.columns.names import ABSENT, as_texts, column_paths, look_up, with_folded_names
+from onetrunk.data.columns.standardise import Normaliser
+from onetrunk.data.sources.limits import ROW
+from onetrunk.data.sources.record import Row
+from onetrunk.data.sources.stores import Store
+
+
+class Layout(NamedTuple):
+    """What is asked of rows as a whole. It is noted as they are checked, which saves passes."""
+
+    columns: tuple[str, ...]
+    is_chat: bool
+    sides_open_with_space: tuple[bool, ...]  # of a pair's, for those that are not empty
+
+
+class Rows(Sequence[Row]):
+    """A view of a store. Rows are normalised on access, so a large set is never held twice."""
+
+    def __init__(
+        self,
+        key: str,
+        store: Store,
+        normalise: Normaliser,
+        indices: Sequence[int] | None = None,
+    ) -> None:
+        self.key = key
+        self.purpose = normalise.purpose
+        self._store = store
+        self._normalise = normalise
+        self._indices = range(len(store)) if indices is None else indices
+        self._layouts: list[Layout] = []  # of each row, once checked; equal ones are one object
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    @overload
+    def __getitem__(self, index: int) -> Row: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> "Rows": ...
+
+    def __getitem__(self, index: int | slice) -> "Row | Rows":
+        if isinstance(index, slice):
+            return self.select(range(len(self))[index])
+        return next(self._read([self._indices[index]]))
+
+    def __iter__(self) -> Iterator[Row]:
+        return self._read(self._indices)
+
+    def as_given(self) -> Iterator[Any]:
+        """The items as their source has them, but for the case and spaces of column names."""
+        return map(with_folded_names, self._store.read(self._indices))
+
+    def place(self, index: int) -> str:
+        """Where a message about this row should send the user."""
+        return self._store.place(self._indices[index])
+
+    def select(self, indices: Iterable[int], key: str | None = None) -> "Rows":
+        wanted = array("q", indices)
+        chosen = array("q", map(self._indices.__getitem__, wanted))
+        rows = Rows(key or self.key, self._store, self._normalise, chosen)
+        if self._layouts:
+            rows._layouts = list(map(self._layouts.__getitem__, wanted))
+        return rows
+
+    @property
+    def layouts(self) -> set[Layout]:
+        if not self._layouts:
+            self.check()
+        return set(self._layouts)
+
+    @property
+    def columns(self) -> set[str]:
+        """Those that any row has."""
+        return {name for layout in self.layouts for name in layout.columns}
+
+    @property
+    def prompts_are_inferred(self) -> bool:
+        return self._normalise.infers_prompt(next(iter(self._store.read(self._indices[:1]))))
+
+    def check(self) -> None:
+        """Reads every row, so that a broken one is found before any work is done."""
+        distinct: dict[Layout, Layout] = {}
+        found = map(_layout, self._read(self._indices, measured=True))
+        self._layouts = [distinct.setdefault(layout, layout) for layout in found]
+
+    def _read(self, indices: Sequence[int], measured: bool = False) -> Iterator[Row]:
+        for index, item in zip(indices, self._store.read(indices), strict=True):
+            try:
+                if measured:
+                    ROW.check(item)
+                row = self._normalise(item)
+            except UsageError as error:
+                raise UsageError(f"{self._store.place(index)}: {error}") from error
+            yield row
+
+
+def _layout(row: Row) -> Layout:
+    spaces = [row[side][0].isspace() for side in ("chosen", "rejected") if row.get(side)]
+    return Layout(tuple(row), not isinstance(row.get("prompt", ""), str), tuple(spaces))
+
+
+def references_of(row: Row, column: str | None = None) -> list[str]:
+    """The texts that a response to this row is compared with."""
+    if column is not None:
+        value = look_up(row, column)
+        if value is ABSENT:
+            raise UsageError(f"no column {column!r}. {suggest(column, column_paths(row))}")
+        return [] if value is None else as_texts(column, value)
+    for name in ("references", "completion", "chosen"):
+        if row.get(name) not in (None, []):
+            return as_texts(name, row[name])
+    return []

@@ -1,0 +1,1 @@
+"""Reading rows from files, the hub and the user's own code."""

@@ -1,0 +1,79 @@
+"""Choosing among a source's splits, and slicing them as `datasets` does."""
+
+import re
+from collections.abc import Callable, Iterable
+
+from onetrunk.core.errors import UsageError, suggest
+from onetrunk.data.sources.stores import Store, concat_stores
+
+Splits = dict[str, Callable[[], Store]]  # a split is read only if it is used
+
+_VALIDATION = ("validation", "valid", "val", "dev")
+_TEST = ("test", "eval")
+USUAL_SPLITS = ("train", *_VALIDATION, *_TEST)
+_TERM = re.compile(r"([^\[\]]+?)(?:\[ *(-?\d+%?)? *: *(-?\d+%?)? *\])?")
+
+Term = tuple[str, str | None, str | None]  # a split, and the bounds of its slice as written
+
+
+def choose_terms(key: str, splits: Splits, asked: str | None, held_out: bool) -> list[Term]:
+    if asked is not None:
+        return [_parse_term(key, splits, term.strip()) for term in asked.split("+")]
+    wanted = (*_VALIDATION, *_TEST) if held_out else ("train",)
+    name = next(iter(splits)) if len(splits) == 1 else _find(splits, wanted)
+    if name is None:
+        raise UsageError(
+            f"{key}: cannot tell which split to use among {', '.join(splits) or 'none'}. "
+            f"Name one, as in {key}: {{name: ..., split: ...}}."
+        )
+    return [(name, None, None)]
+
+
+def spare_validation(splits: Splits, used: list[Term]) -> str | None:
+    """The validation split, unless it is trained on."""
+    taken = {name for name, _, _ in used}
+    spare = [name for name in splits if name not in taken and "test" not in _words(name)]
+    return _find(spare, _VALIDATION)
+
+
+def open_terms(splits: Splits, terms: list[Term]) -> Store:
+    parts = []
+    for name, start, stop in terms:
+        store = splits[name]()
+        size = len(store)
+        parts.append((store, range(size)[_bound(start, size) : _bound(stop, size)]))
+    return concat_stores(parts)
+
+
+def _parse_term(key: str, splits: Splits, term: str) -> Term:
+    if not (match := _TERM.fullmatch(term)):
+        raise UsageError(
+            f"{key}.split: cannot read {term!r}. Write it like train, train[:1000] or train[10%:]."
+        )
+    name = match[1] if match[1] in splits else _find(splits, [match[1]])
+    if name is None:
+        raise UsageError(f"{key}.split: no split {match[1]!r}. {suggest(match[1], splits)}")
+    return name, match[2], match[3]
+
+
+def _bound(text: str | None, size: int) -> int | None:
+    if text is None:
+        return None
+    if not text.endswith("%"):
+        return int(text)
+    count = round(int(text[:-1]) * size / 100)
+    return max(size + count, 0) if text.startswith("-") else count
+
+
+def _find(names: Iterable[str], wanted: Iterable[str]) -> str | None:
+    """The first wanted split, under its own name or as a word in just one, as in `imdb_train`."""
+    for word in wanted:
+        found = [name for name in names if name.lower() == word]
+        found = found or [name for name in names if word in _words(name)]
+        if len(found) == 1:
+            return found[0]
+    return None
+
+
+def _words(name: str) -> list[str]:
+    return re.findall("[a-z]+", name.lower())

@@ -1,0 +1,98 @@
+"""Items as their source has them, each with the place where a message should send the user."""
+
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, groupby
+from typing import Any, Protocol
+
+from onetrunk.core.errors import UsageError
+
+_BATCH = 512
+
+
+class Store(Protocol):
+    def __len__(self) -> int: ...
+
+    def place(self, index: int) -> str: ...
+
+    def read(self, indices: Sequence[int]) -> Iterator[Any]: ...
+
+
+@dataclass(frozen=True)
+class Listed:
+    origin: str
+    items: Sequence[Any]
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def place(self, index: int) -> str:
+        return f"{self.origin}, row {index + 1}"
+
+    def read(self, indices: Sequence[int]) -> Iterator[Any]:
+        return (self.items[index] for index in indices)
+
+
+class Mapped:
+    """A `datasets.Dataset`, which stays on disk."""
+
+    def __init__(self, origin: str, dataset: Any) -> None:
+        self._origin = origin
+        # A format such as torch changes the types of values. A transform makes the rows.
+        keeps_format = dataset.format["type"] in (None, "custom")
+        self._dataset = dataset if keeps_format else dataset.with_format(None)
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def place(self, index: int) -> str:
+        return f"{self._origin}, row {index + 1}"
+
+    def read(self, indices: Sequence[int]) -> Iterator[Any]:
+        for start in range(0, len(indices), _BATCH):
+            wanted = indices[start : start + _BATCH]
+            low, high = min(wanted), max(wanted) + 1
+            offsets: Sequence[int]
+            if high - low <= 2 * len(wanted):  # a slice with gaps is quicker than a gather
+                batch, offsets = self._decode(slice(low, high)), [at - low for at in wanted]
+            else:
+                batch, offsets = self._decode(list(wanted)), range(len(wanted))
+            for offset in offsets:
+                yield {name: values[offset] for name, values in batch.items()}
+
+    def _decode(self, rows: slice | list[int]) -> Any:
+        try:
+            return self._dataset[rows]
+        except (ImportError, OSError, ValueError) as error:  # such as a column of images
+            raise UsageError(f"{self._origin}: cannot decode its rows. {error}") from error
+
+
+def concat_stores(parts: Sequence[tuple[Store, range]]) -> Store:
+    """Stretches of other stores, one after another."""
+    is_one_whole = len(parts) == 1 and len(parts[0][0]) == len(parts[0][1])
+    return parts[0][0] if is_one_whole else _Joined(parts)
+
+
+class _Joined:
+    def __init__(self, parts: Sequence[tuple[Store, range]]) -> None:
+        self._parts = parts
+        self._starts = [0, *accumulate(len(stretch) for _, stretch in parts)]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def place(self, index: int) -> str:
+        part = self._part_of(index)
+        store, stretch = self._parts[part]
+        return store.place(stretch[index - self._starts[part]])
+
+    def read(self, indices: Sequence[int]) -> Iterator[Any]:
+        for part, run in groupby(indices, self._part_of):
+            store, stretch = self._parts[part]
+            start = self._starts[part]
+            yield from store.read(array("q", (stretch[index - start] for index in run)))
+
+    def _part_of(self, index: int) -> int:
+        return bisect_right(self._starts, index) - 1

@@ -1,0 +1,1 @@
+"""Turning rows into token ids, and caching those."""

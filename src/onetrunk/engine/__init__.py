@@ -1,0 +1,1 @@
+"""Where and in what pieces work runs. Only this package knows of other processes."""

@@ -1,0 +1,1 @@
+"""One process, DDP, FSDP2 and ZeRO, behind one interface."""

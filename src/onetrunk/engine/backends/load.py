@@ -1,0 +1,174 @@
+"""Loading a network onto the planned engine.
+
+Under sharding no device, and only the first process, holds the whole model. That process prepares
+it on its host exactly as it would alone. The others get its modules without their weights, and
+then each block's weights at the moment when the block is sharded.
+"""
+
+import io
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Generic, Protocol, TypeVar
+
+import cloudpickle
+import torch
+from torch import Tensor, nn
+
+from onetrunk.core.errors import TrainingError
+from onetrunk.core.ops.precision import Numerics
+from onetrunk.engine import ranks
+from onetrunk.engine.backends.base import Engine
+from onetrunk.engine.backends.weights import WeightStore
+from onetrunk.engine.backends.zero_settings import zero_settings
+from onetrunk.engine.config import OptimizerConfig
+from onetrunk.engine.memory.budget import Budget
+from onetrunk.engine.ranks.join import require_group
+from onetrunk.model.loading.weights import Held
+from onetrunk.model.network.root import Root
+
+
+class HasNetwork(Protocol):
+    @property
+    def network(self) -> nn.Module: ...
+
+
+Built = TypeVar("Built", bound=HasNetwork)
+
+
+class ShardLoader(Generic[Built]):
+    def __init__(
+        self, build: Callable[[Numerics], Built], numerics: Numerics, is_given: bool
+    ) -> None:
+        """A model that `is_given` as an object is in every process already."""
+        self._device = numerics.device
+        builds = ranks.world.is_first or is_given
+        built: list[Built] = []
+
+        def outline() -> bytes | None:
+            if builds:
+                with _on_all_threads():
+                    built.append(build(numerics.on_host()))
+            return _outline_of(built[0]) if ranks.world.is_first else None
+
+        self._outline = ranks.on_every_rank(outline)[0] or b""
+        self.built = built[0] if builds else _from_outline(self._outline, {})
+        self._waiting = set(self.built.network.parameters())
+        for buffer in self.built.network.buffers():
+            buffer.data = buffer.data.to(self._device)
+
+    def deliver(self, weights: Iterable[nn.Parameter]) -> None:
+        """Each becomes the first process's, whole and on the device."""
+        for weight in weights:
+            if weight in self._waiting:
+                self._waiting.remove(weight)
+                whole = torch.empty(weight.shape, dtype=weight.dtype, device=self._device)
+                weight.data = ranks.broadcast(whole.copy_(weight.data))
+
+    def whole_copy(self, weights: Mapping[str, Held]) -> Built | None:
+        """On the first process's host, as it was built, with these weights and no others."""
+        whole = {}
+        for name, weight in weights.items():
+            gathered = weight.detach()
+            if ranks.world.is_first:
+                whole[name] = gathered.cpu()
+        return _from_outline(self._outline, whole) if ranks.world.is_first else None
+
+
+def _outline_of(built: HasNetwork) -> bytes:
+    names = {weight: name for name, weight in built.network.named_parameters()}
+
+    class Outliner(cloudpickle.Pickler):  # type: ignore[misc]
+        def persistent_id(self, value: Any) -> Any:
+            if isinstance(value, nn.Parameter) and value in names:
+                return names[value], value.shape, value.dtype, value.requires_grad
+            return None
+
+    Outliner(file := io.BytesIO()).dump(built)
+    return file.getvalue()
+
+
+def _from_outline(outline: bytes, values: Mapping[str, Tensor]) -> Any:
+    weights: dict[str, nn.Parameter] = {}
+
+    class Filler(pickle.Unpickler):
+        def persistent_load(self, description: Any) -> nn.Parameter:
+            name, shape, dtype, trains = description
+            hollow = torch.zeros((), dtype=dtype).expand(shape)  # a shape without memory
+            return weights.setdefault(name, nn.Parameter(values.get(name, hollow), trains))
+
+    return Filler(io.BytesIO(outline)).load()
+
+
+@contextmanager
+def _on_all_threads() -> Iterator[None]:
+    """Those of the processes that wait."""
+    own = torch.get_num_threads()
+    torch.set_num_threads(own * ranks.world.on_this_machine)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(own)
+
+
+class LoadedModel(Generic[Built]):
+    """A model in every process, whole or on its way into shards."""
+
+    def __init__(
+        self, build: Callable[[Numerics], Built], numerics: Numerics, sharded: bool, is_given: bool
+    ) -> None:
+        self._shard_loader = None
+        if sharded:
+            require_group(numerics.device)
+            self._shard_loader = ShardLoader(build, numerics, is_given)
+        self.built = self._shard_loader.built if self._shard_loader else build(numerics)
+        self._network: Any = self.built.network
+        if is_given and not sharded:  # a script may have drawn other weights in each process
+            for weight in self._network.parameters():
+                weight.data = ranks.broadcast(weight.data.contiguous())
+
+    def frozen(self, on_host: bool) -> WeightStore:
+        """For a model that never trains, which needs nothing of DeepSpeed."""
+        return self._fsdp_shards(on_host) if self._shard_loader else WeightStore(self._network)
+
+    def engine(self, config: OptimizerConfig, budget: Budget) -> Engine:
+        planned = budget.plan.engine, ranks.world.count
+        if planned[0] == "none":
+            return Engine(WeightStore(self._network), config, budget)
+        require_group(budget.forecast.hardware.device)
+        engine = self._distributed(self._network, config, budget)
+        if engine.running != planned:
+            raise TrainingError(f"The engine and world size are {engine.running}, not {planned}.")
+        return engine
+
+    def on_first(self, weights: Mapping[str, Held], use: Callable[[Built], None]) -> None:
+        """The first process gets the model with at least these weights whole, as for saving."""
+        whole: Any = self._shard_loader.whole_copy(weights) if self._shard_loader else self.built
+        ranks.on_rank_zero(lambda: use(whole))
+
+    # The engines are imported late, since that takes seconds.
+
+    def _distributed(self, network: Root, config: OptimizerConfig, budget: Budget) -> Engine:
+        if budget.plan.engine == "ddp":
+            from onetrunk.engine.backends.ddp import DDP
+
+            return DDP(WeightStore(network), config, budget)
+        if budget.plan.engine == "fsdp":
+            from onetrunk.engine.backends.fsdp import FSDP
+
+            return FSDP(self._fsdp_shards("weights" in budget.plan.offload), config, budget)
+        from onetrunk.engine.backends.zero import Partitioned, ZeRO, ZeroShards, use_group
+
+        use_group()
+        settings = zero_settings(budget.forecast)
+        if self._shard_loader is None:
+            return ZeRO(Partitioned(network), config, budget, settings)
+        return ZeRO(
+            ZeroShards(network, self._shard_loader.deliver, settings), config, budget, settings
+        )
+
+    def _fsdp_shards(self, on_host: bool) -> WeightStore:
+        from onetrunk.engine.backends.fsdp import FsdpShards
+
+        assert self._shard_loader is not None
+        return FsdpShards(self._network, self._shard_loader.deliver, on_host)

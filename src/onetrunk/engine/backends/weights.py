@@ -1,0 +1,149 @@
+"""Where a network's weights are, and passes without gradients that the processes divide."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from onetrunk.engine import ranks
+from onetrunk.engine.memory.budget import Budget, Work
+from onetrunk.engine.ranks.collectives import BrokenOff, in_step
+from onetrunk.model.loading.weights import Held
+from onetrunk.model.patches.checkpointing import blocks_in
+
+Result = TypeVar("Result")
+
+_DONE, _FAILED = -1, -2  # in place of the number of a block
+
+
+class WeightStore:
+    """Every process has every weight."""
+
+    def __init__(self, network: nn.Module) -> None:
+        self.network = network
+
+    def weights(self) -> dict[str, Held]:
+        return {name: self.held(weight) for name, weight in self.network.named_parameters()}
+
+    def held(self, weight: nn.Parameter) -> Held:
+        return weight
+
+    def read(
+        self,
+        budget: Budget,
+        kind: Work,
+        shares: Sequence[list[int]],
+        work: Callable[[list[int]], Result],
+        keep: Sequence[nn.Module] = (),
+    ) -> list[tuple[list[int], Result]]:
+        """Each process works on its share of some rows, and gets the results of all.
+
+        Sharded weights in the modules to `keep` are gathered once, and not for every pass.
+        """
+        world = ranks.world
+
+        def own() -> list[Result]:
+            with self._reading(keep), torch.no_grad(), self._counting_passes():
+                share = shares[world.rank]
+                return [budget.attempt(kind, partial(work, share))] if share else []
+
+        with world.pulse.working(), budget.unsplittable("while gathering weights"):
+            results = ranks.on_every_rank(own)
+        return [(share, r) for share, found in zip(shares, results, strict=True) for r in found]
+
+    def _counting_passes(self) -> AbstractContextManager[Any]:
+        """For the watchdog, since a classifier may read many batches in one call."""
+        model = self.network.get_submodule("model")
+        return model.register_forward_pre_hook(lambda *_: ranks.world.pulse.count_pass())
+
+    def _reading(self, keep: Sequence[nn.Module]) -> AbstractContextManager[None]:
+        return nullcontext()
+
+
+class Shards(WeightStore, ABC):
+    """Each process has a part of every weight, and a block is whole only while it runs.
+
+    All must gather the same block at the same time, although they sample different numbers of
+    batches and tokens. So before each block, a process says which one it needs. All gather one
+    of those, and a process that is done goes on helping. The code of a pass knows nothing of it.
+    """
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__(network)
+        self.blocks = running_blocks(network)
+        self._last_gathered = -1
+
+    @abstractmethod
+    def _outside_whole(self) -> AbstractContextManager[None]:
+        """For the weights outside the blocks. The engine itself gathers nothing in here."""
+
+    @abstractmethod
+    def _whole(self, block: nn.Module) -> AbstractContextManager[None]: ...
+
+    @contextmanager
+    def _reading(self, keep: Sequence[nn.Module]) -> Iterator[None]:
+        kept = {module for part in keep for module in part.modules()}
+        with ExitStack() as whole, ExitStack() as running:
+            _enter(whole, self._outside_whole())
+            for number, block in enumerate(self.blocks):
+                if block in kept:
+                    _enter(whole, self._whole(block))
+                    continue
+                fetch = partial(self._fetch, number, running)
+                whole.enter_context(block.register_forward_pre_hook(fetch, prepend=True))
+                whole.enter_context(block.register_forward_hook(lambda *_: running.close()))
+            if not kept:
+                whole.enter_context(without_cached_casts())
+            try:
+                yield
+            except BrokenOff:
+                raise
+            except BaseException:
+                if ranks.world.is_in_step:
+                    ranks.all_gather_int(_FAILED)
+                raise
+            self._help_until(_DONE)
+
+    def _fetch(self, number: int, running: ExitStack, *_: object) -> None:
+        self._help_until(number)
+        _enter(running, self._whole(self.blocks[number]))
+
+    def _help_until(self, wanted: int) -> None:
+        while (number := self._next(ranks.all_gather_int(wanted))) != wanted:
+            with in_step(), self._whole(self.blocks[number]):
+                pass
+
+    def _next(self, wanted: list[int]) -> int:
+        """The nearest block ahead, so that processes that have fallen out of step meet again."""
+        if _FAILED in wanted:
+            raise BrokenOff
+        after = self._last_gathered + 1
+        self._last_gathered = min(
+            (number for number in wanted if number != _DONE),
+            key=lambda number: (number - after) % len(self.blocks),
+            default=_DONE,
+        )
+        return self._last_gathered
+
+
+def _enter(stack: ExitStack, gathering: AbstractContextManager[None]) -> None:
+    with in_step():
+        stack.enter_context(gathering)
+
+
+def running_blocks(network: nn.Module) -> list[nn.Module]:
+    """A mere container is never called, so nothing would gather its weights."""
+    return [
+        block
+        for block in blocks_in(network)
+        if type(block).forward is not nn.Module.forward and list(block.parameters())
+    ]
+
+
+def without_cached_casts() -> AbstractContextManager[None]:
+    """Autocast would keep a 16-bit copy of every block that has run."""
+    return torch.autocast(ranks.world.device.type, enabled=False, cache_enabled=False)

@@ -1,0 +1,1 @@
+"""Planning a job's memory, and holding it to the plan."""

@@ -1,0 +1,120 @@
+"""A plan at work: holding the process to it, and making it smaller if an allocation fails."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict, replace
+from typing import Literal, TypeVar
+
+import torch
+
+from onetrunk.core.errors import UsageError, is_out_of_memory
+from onetrunk.engine import ranks
+from onetrunk.engine.memory.allocator import Ceiling, keep_freed_memory
+from onetrunk.engine.memory.hardware import release_unused
+from onetrunk.engine.memory.job import Plan
+from onetrunk.engine.memory.peaks import GPU_RUNTIME
+from onetrunk.engine.memory.planner import LEAST_HEAD_TOKENS, Forecast
+from onetrunk.model.patches.cudnn_attention import without_cudnn_attention
+
+logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+Work = Literal["sampling", "scoring", "the update"]
+
+# Pages that are handed back must be faulted in again, which can cost a tenth of a step. So under a
+# limit of at least `_ROOMY` times the plan, the heap may grow to `_SLACK` times the plan first.
+_ROOMY, _SLACK = 1.5, 1.12
+
+
+class Budget:
+    def __init__(self, forecast: Forecast) -> None:
+        self.forecast = forecast
+        self.plan = forecast.plan
+        hardware = forecast.hardware
+        self._device = hardware.device
+        self._ceiling = None
+        if hardware.is_cpu and self.plan.offload:
+            logger.warning("memory.offload saves nothing on a CPU, whose memory is the host's.")
+        if absent := [part for part in self.plan.offload if part not in forecast.job.idle]:
+            logger.warning(f"memory.offload: this job has nothing to move for {', '.join(absent)}.")
+        if hardware.is_cpu:
+            has_room = hardware.limit >= _ROOMY * forecast.peak_bytes
+            size = round(forecast.peak_bytes * (_SLACK if has_room else 1))
+            self._ceiling = Ceiling(size, hardware.limit)
+        elif hardware.is_rationed:
+            # The allocator then frees its cache, or fails, rather than go beyond the limit.
+            total = torch.cuda.get_device_properties(self._device).total_memory
+            share = min((hardware.limit - GPU_RUNTIME) / total, 1.0)
+            torch.cuda.set_per_process_memory_fraction(share, self._device)
+
+    def attempt(self, kind: Work, work: Callable[[], Result]) -> Result:
+        """`work` reads the plan each time, and must leave nothing behind when it fails."""
+        if self._ceiling:
+            keep_freed_memory()  # not before, so that what loading frees goes back to the system
+        while True:
+            try:
+                with self._held():
+                    return work()
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                if self.plan.is_sharded or (kind == "the update" and self.plan.engine != "none"):
+                    raise _ran_out(f"in {kind}, which the engine cannot start over") from error
+                if (smaller := self._smaller(kind)) == self.plan:
+                    raise _ran_out(f"in {kind}, even in the smallest pieces") from error
+            # Only here has the traceback let go of the failed pass's tensors.
+            release_unused(self._device)
+            changes = asdict(smaller).items() - asdict(self.plan).items()
+            shown = ", ".join(f"memory.{key} {str(v).lower()}" for key, v in sorted(changes))
+            level = logging.WARNING if ranks.world.is_first else logging.ERROR  # others are quiet
+            logger.log(level, f"Ran out of memory in {kind}. Trying again with {shown}.")
+            self.plan = smaller
+
+    @contextmanager
+    def unsplittable(self, where: str) -> Iterator[None]:
+        try:
+            with self._held():
+                yield
+        except (RuntimeError, MemoryError) as error:
+            if is_out_of_memory(error):
+                raise _ran_out(where) from error
+            raise
+
+    @contextmanager
+    def _held(self) -> Iterator[None]:
+        """Every pass runs in here, so a block is recomputed by the kernel that first ran it."""
+        with without_cudnn_attention(), self._ceiling.held() if self._ceiling else nullcontext():
+            yield
+
+    def _smaller(self, kind: Work) -> Plan:
+        """The next step down, the cheapest first."""
+        plan, job = self.plan, self.forecast.job
+
+        def halved(tokens: int, least: int) -> int:
+            return tokens if min(tokens, whole) <= least else max(min(tokens, whole) // 2, least)
+
+        whole = max(texts.rows * texts.extent.longest for texts in job.texts)
+        one_row = 2 * min(texts.extent.shortest for texts in job.texts) - 1
+        pieces = replace(plan, micro_batch_tokens=halved(plan.micro_batch_tokens, job.longest))
+        if kind == "sampling":
+            steps = [
+                replace(plan, sampling_tokens=halved(plan.sampling_tokens, job.longest)),
+                pieces,
+                replace(plan, cache_frozen=False),
+                replace(plan, sampling_tokens=min(plan.sampling_tokens, one_row)),
+            ]
+        else:
+            steps = [
+                replace(pieces, head_tokens=halved(plan.head_tokens, LEAST_HEAD_TOKENS)),
+                replace(plan, checkpointing=plan.checkpointing or kind == "the update"),
+                replace(plan, micro_batch_tokens=min(plan.micro_batch_tokens, one_row)),
+            ]
+        return next((step for step in steps if step != plan), plan)
+
+
+def _ran_out(where: str) -> UsageError:
+    return UsageError(
+        f"Ran out of memory {where}. Something else may be using it. Set memory.limit to what "
+        "is really free; `onetrunk plan` then shows what fits."
+    )

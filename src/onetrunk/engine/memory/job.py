@@ -1,0 +1,141 @@
+"""What the planner is told of a job, and what it decides."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from onetrunk.core.ops.batching import cached_tokens
+from onetrunk.core.types import Extent
+from onetrunk.engine.config import EngineKind, Idle, SpeedConfig
+from onetrunk.engine.memory.setup import SHARDING, Setup
+from onetrunk.model.footprint.base import Footprint
+from onetrunk.model.footprint.generator import GeneratorFootprint
+
+# A prompt's least length, as a share of the response's, that is worth giving up fused attention.
+_WORTH_SHARING = 1 / 4
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How work is split. Besides the engine, the keys are those of the `memory` section."""
+
+    sampling_tokens: int
+    micro_batch_tokens: int
+    head_tokens: int
+    cache_frozen: bool
+    checkpointing: bool
+    offload: tuple[Idle, ...]
+    keep_gathered: bool = False
+    engine: EngineKind = "none"
+    share_prompts: bool = False
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.engine in SHARDING
+
+
+class Texts(NamedTuple):
+    rows: int
+    extent: Extent
+    group: int = 1  # rows that cannot be parted: a pair, or a prompt's beams
+    samples: int = 1  # rows that could share a prompt
+
+
+class Sampling(NamedTuple):
+    texts: Texts
+    prompts: Extent
+    masked: bool = False
+    sorts: bool = False  # the vocabulary, for a nucleus
+    set_bytes: int = 0  # of one allowed set
+
+
+class ScorerFootprint(NamedTuple):
+    """A model that reads completions, for a reward or a metric."""
+
+    footprint: Footprint
+    context: int  # tokens
+    device: torch.device
+    can_move: bool = True  # to the host, or into shards
+    prompt_tokens: int | None = None  # the most, if it reads prompts in a way of its own
+
+
+@dataclass(frozen=True)
+class Job:
+    model: Footprint
+    batch: Texts | None = None  # of an optimizer step
+    rollouts: Sampling | None = None
+    held_out_responses: Sampling | None = None
+    held_out_texts: Texts | None = None
+    scorer_footprints: Sequence[ScorerFootprint] = ()
+    reference: int = 0  # bytes
+    mask_policy: int = 0
+    critic: GeneratorFootprint | None = None  # a separate one; a twin has the model's own
+    head_extras: int = 0  # how many of entropy and unrestricted log-probs the loss reads
+    has_8bit_optimizer: bool = False
+    saves_merged: bool = False
+    loaded: int = 0  # bytes of the model that are in use already, since it came as an object
+    setup: Setup = field(default_factory=Setup)
+    speed: SpeedConfig = field(default_factory=SpeedConfig)
+
+    @property
+    def samplings(self) -> list[Sampling]:
+        return [sampling for sampling in (self.rollouts, self.held_out_responses) if sampling]
+
+    @property
+    def texts(self) -> list[Texts]:
+        """All that the model reads, what it learns from first."""
+        every = (self.batch, self.held_out_texts, *(sampling.texts for sampling in self.samplings))
+        return [texts for texts in every if texts]
+
+    @property
+    def longest(self) -> int:
+        """Tokens of the largest piece that a micro-batch must hold."""
+        return self.texts[0].extent.longest * self.texts[0].group
+
+    @property
+    def has_shared_prompts(self) -> bool:
+        return self.batch is not None and self.batch.samples > 1 and not self.is_rescaled
+
+    def sharers(self, sampling: Sampling | None) -> int:
+        """The rows for which the cache holds their prompt once."""
+        if sampling is None or not isinstance(self.model, GeneratorFootprint):
+            return 1
+        _, extent, beams, samples = sampling.texts
+        rows = max(beams, samples) if extent.prompt >= _WORTH_SHARING * extent.response else 1
+        return rows if rows > 1 and self.model.can_share_keys else 1
+
+    def sampling_tokens(self, sampling: Sampling, rows: int) -> int:
+        """What so many of its longest rows need to be decoded together."""
+        extent = sampling.texts.extent
+        return cached_tokens(rows, extent.prompt, extent.response, self.sharers(sampling))
+
+    @property
+    def has_shared_cache(self) -> bool:
+        return any(self.sharers(sampling) > 1 for sampling in self.samplings)
+
+    @property
+    def is_rescaled(self) -> bool:
+        """Whether a prompt's keys can depend on how long its response is."""
+        length = self.model.rescaling_length
+        return length is not None and any(texts.extent.longest > length for texts in self.texts)
+
+    @property
+    def has_frozen_work(self) -> bool:
+        """Whether sampling computes anything that the later passes could reuse."""
+        if self.rollouts is None or not isinstance(self.model, GeneratorFootprint):
+            return False
+        return self.model.frozen_states(self.rollouts.texts.extent) > 0
+
+    @property
+    def idle(self) -> list[Idle]:
+        """What the job has that could wait on the host."""
+        present: dict[Idle, object] = {
+            "rewards": any(scorer.can_move for scorer in self.scorer_footprints),
+            "reference": self.reference,
+            "mask_policy": self.mask_policy,
+            "optimizer": self.batch,
+            "weights": self.batch,
+        }
+        return [part for part, is_there in present.items() if is_there]

@@ -1,0 +1,341 @@
+"""The peak of each phase of a job under a plan. All sizes are in bytes."""
+
+from math import ceil
+from typing import NamedTuple
+
+from onetrunk.core.types import Extent
+from onetrunk.engine.config import Idle
+from onetrunk.engine.memory.hardware import Hardware
+from onetrunk.engine.memory.job import Job, Plan, Sampling, ScorerFootprint, Texts
+from onetrunk.engine.memory.offload import OPTIMIZER_PIECES
+from onetrunk.engine.memory.split import Split, is_padded
+from onetrunk.model.footprint.base import Footprint
+from onetrunk.model.footprint.generator import GeneratorFootprint
+
+MIB = 2**20
+
+# What the libraries take once they run: code, workspaces and, on a GPU, its context.
+_CPU_RUNTIME, GPU_RUNTIME, _GPU_HOST_RUNTIME = 70 * MIB, 768 * MIB, 1024 * MIB
+
+# Vocabulary-wide fp32 tensors that are alive at once, for each position.
+_HEAD_COPIES, _EXTRA_COPIES, _DRAW_COPIES, _SORT_COPIES = 2.25, 2, 7, 7
+_Q_COPIES = 2
+
+_8BIT_STATE = 0.51  # two moments and their scales, as a share of the fp32 weights
+_UNFUSED_COPIES = 5  # of a weight, in the step of the 8-bit optimizer on a CPU
+_TENSORS_IN_FLIGHT = 2  # while loading
+_BUCKET_WEIGHTS = 50_000_000  # in one of DeepSpeed's messages
+_RETOKENISED = 1.25  # the most tokens that another tokenizer is expected to make of one
+
+
+class Peak(NamedTuple):
+    device: int
+    host: int  # beside an accelerator
+
+
+class Peaks:
+    def __init__(self, job: Job, plan: Plan, hardware: Hardware) -> None:
+        self._job = job
+        self._plan = plan
+        self._hardware = hardware
+        self._split = Split(plan, hardware.processes)
+        self._learners = [job.model, *([job.critic] if job.critic else [])]
+        self._trainable = sum(model.weights.trainable for model in self._learners)
+        # The number of processes over which each kind of tensor is spread.
+        processes, engine = hardware.processes, plan.engine
+        self._weight_ways = processes if plan.is_sharded else 1
+        self._gradient_ways = processes if plan.is_sharded or engine == "zero2" else 1
+        self._state_ways = processes if engine != "ddp" else 1
+        self.parts = self._parts()
+        self._away = {} if hardware.is_cpu else {p: self._offloaded(p) for p in plan.offload}
+
+    @property
+    def bucket(self) -> int:
+        """DeepSpeed keeps one, so it is no larger than FSDP's messages, which hold a block."""
+        block = self._job.model.weights.largest_block // 4 or _BUCKET_WEIGHTS
+        given = self._job.setup.deepspeed.get("zero_optimization", {}).get("reduce_bucket_size")
+        return 4 * int(given or min(_BUCKET_WEIGHTS, self._trainable // 4, block))
+
+    @property
+    def blocks(self) -> int:
+        """The gathered block that runs, and the next."""
+        return 2 * self._job.model.weights.largest_block
+
+    def is_offloaded(self, part: str) -> bool:
+        offload = self._plan.offload
+        return part in offload or ("weights" in offload and part in self._weights())
+
+    def by_phase(self) -> dict[str, Peak]:
+        job = self._job
+        phases = {"loading": self._loading()}
+        if job.rollouts:
+            held = self._held(job.rollouts)
+            phases["sampling"] = self._peak(held + self._sampling(job.rollouts))
+            phases["rewards"] = self._peak(held + self._rating(job.rollouts.texts))
+            phases["reference"] = self._peak(held + self._referring(job.rollouts.texts))
+        elif job.batch and job.reference:
+            phases["reference"] = self._peak(self._referring(job.batch))
+        if job.batch:
+            held = self._held(job.rollouts) if job.rollouts else 0
+            away = self._gradients * self._offloads_gradients
+            phases["update"] = self._peak(held + self._updating(job.batch), away)
+        if job.held_out_responses or job.held_out_texts:
+            phases["evaluation"] = self._peak(self._evaluating())
+        if job.batch:
+            phases["saving"] = self._saving()
+        return phases
+
+    def _parts(self) -> dict[str, int]:
+        """What lasts from phase to phase."""
+        job, hardware, engine = self._job, self._hardware, self._plan.engine
+        runtime = _CPU_RUNTIME if hardware.is_cpu else GPU_RUNTIME
+        state = _8BIT_STATE if job.has_8bit_optimizer else 2
+        has_own_copy = engine in ("zero1", "zero2") or (
+            engine == "zero3" and "optimizer" in self._plan.offload
+        )
+        rewards, others = (
+            sum(r.footprint.weights.frozen for r in self._scorers_here if r.can_move == moves)
+            for moves in (True, False)
+        )
+        parts = {
+            "libraries and data": hardware.in_use + runtime - job.loaded,
+            **{name: size // self._weight_ways for name, size in self._weights().items()},
+            "optimizer": round(self._trainable * (state + has_own_copy) / self._state_ways),
+            "gradients": self._gradients if engine in ("ddp", "zero3") else 0,
+            "rewards": rewards // self._weight_ways,
+            "other models": others,
+        }
+        return {name: size for name, size in parts.items() if size}
+
+    def _weights(self) -> dict[str, int]:
+        job = self._job
+        is_twin = job.critic is job.model
+        critic = job.critic.weights if job.critic else None
+        return {
+            "frozen weights": job.model.weights.frozen,
+            "trainable weights": job.model.weights.trainable,
+            "critic": critic.trainable + critic.frozen * (not is_twin) if critic else 0,
+            "reference": job.reference,
+            "mask_policy": job.mask_policy,
+        }
+
+    @property
+    def _gradients(self) -> int:
+        return self._trainable // self._gradient_ways
+
+    @property
+    def _offloads_gradients(self) -> bool:
+        return self._plan.engine == "fsdp" and "weights" in self._away
+
+    def _offloaded(self, part: Idle) -> int:
+        if part == "weights":
+            return sum(self.parts.get(name, 0) for name in self._weights())
+        return self.parts.get(part, 0)
+
+    def _gathered(self, *models: Footprint, twins: int = 0) -> int:
+        """Under sharding: all outside the blocks, the blocks in use, and a message's buffer."""
+        if not self._plan.is_sharded:
+            return 0
+        weights = [model.weights for model in models]
+        outside = sum(own.outside for own in weights) + twins * weights[0].outside_trainable
+        block = max(own.largest_block for own in weights)
+        return outside + max(3 * block, outside) * self._message_copies
+
+    @property
+    def _message_copies(self) -> int:
+        """Gloo works on a copy of each message."""
+        return 1 + self._hardware.is_cpu
+
+    @property
+    def _network_gathered(self) -> int:
+        job = self._job
+        twins = bool(job.reference) + bool(job.mask_policy) + (job.critic is job.model)
+        return self._gathered(*dict.fromkeys(self._learners), twins=twins)
+
+    @property
+    def _scorers_here(self) -> list[ScorerFootprint]:
+        return [
+            scorer for scorer in self._job.scorer_footprints if self._hardware.has(scorer.device)
+        ]
+
+    def _peak(self, work: float, host_work: int = 0) -> Peak:
+        hardware, away = self._hardware, sum(self._away.values())
+        device = sum(self.parts.values()) - away + round(work)
+        if hardware.is_cpu:
+            return Peak(device + host_work, 0)
+        host = hardware.host_in_use + _GPU_HOST_RUNTIME + away + host_work
+        texts = [sampling.texts for sampling in self._job.samplings]
+        for scorer in self._job.scorer_footprints:
+            if scorer.device.type == "cpu":
+                reading = max((self._scorer_reading(scorer, own) for own in texts), default=0)
+                host += self._on_first(scorer.footprint.weights.frozen + round(reading))
+        return Peak(device, host)
+
+    def _visiting(self, part: Idle) -> int:
+        return self._away.get(part, 0)
+
+    def _loading(self) -> Peak:
+        """Snapshots are made on the device, and optimizer state comes later."""
+        snapshots = self._visiting("reference") + self._visiting("mask_policy")
+        state = self.parts.get("optimizer", 0) - self._visiting("optimizer")
+        in_flight = _TENSORS_IN_FLIGHT * self._job.model.weights.largest
+        if self._plan.is_sharded:
+            models = [sum(self._weights().values())]
+            models += [r.footprint.weights.frozen for r in self._scorers_here if r.can_move]
+            return self._peak(
+                self._network_gathered - state, self._on_first(max(models) + in_flight)
+            )
+        return self._peak(snapshots - state + in_flight * (not self._hardware.is_cpu), in_flight)
+
+    def _on_first(self, size: int) -> int:
+        """Beside GPUs, the host's limit is a share of the machine, and the others leave theirs."""
+        return size if self._hardware.is_cpu else size // self._hardware.neighbours
+
+    def _saving(self) -> Peak:
+        weights = self._job.model.weights
+        merged = weights.merged if self._job.saves_merged else 0
+        is_whole = self._job.saves_merged or not weights.merged
+        is_copied = self._plan.is_sharded or not self._hardware.is_cpu
+        copied = (weights.trainable + weights.frozen * is_whole) * is_copied
+        return self._peak(
+            2 * weights.largest * self._plan.is_sharded, self._on_first(merged + copied)
+        )
+
+    def _held(self, sampling: Sampling) -> int:
+        """What sampling leaves for the passes after it."""
+        rows, extent, *_ = sampling.texts
+        frozen = self._generator.frozen_states(extent) * self._plan.cache_frozen
+        return self._split.own_rows(rows) * (frozen + extent.response * sampling.set_bytes)
+
+    def _sampling(self, sampling: Sampling) -> float:
+        model, plan, extent = self._generator, self._plan, sampling.texts.extent
+        sharers = self._job.sharers(sampling)
+        rows, most_rows, each = self._split.decoded(sampling, sharers)
+        cache = (1 + sampling.masked) * max(rows * model.cache(each), model.cache(extent))
+        frozen = rows * model.frozen_states(extent) * plan.cache_frozen
+        copies = _DRAW_COPIES + _SORT_COPIES * sampling.sorts + _Q_COPIES * model.has_q_heads
+        drawing = most_rows * 4 * model.vocabulary * copies
+        prefill = self._reading(
+            model, Texts(ceil(rows / sharers), sampling.prompts._replace(response=1))
+        )
+        extra = self._visiting("mask_policy") * sampling.masked + self._network_gathered
+        extra += self._casts(model, all_blocks=plan.keep_gathered)
+        extra += self._head_cast(model) * sampling.masked
+        if plan.is_sharded and plan.keep_gathered:
+            weights = model.weights
+            extra += weights.frozen + weights.trainable - weights.outside
+            extra += self._job.mask_policy * sampling.masked
+        return cache + frozen + max(drawing, prefill) + extra
+
+    def _rating(self, texts: Texts) -> float:
+        visiting = max((r.footprint.weights.frozen for r in self._scorers_here), default=0)
+        reading = max(
+            (self._scorer_reading(scorer, texts) for scorer in self._scorers_here), default=0
+        )
+        if self._plan.is_sharded:
+            movers = [scorer.footprint for scorer in self._scorers_here if scorer.can_move]
+            return reading + max(map(self._gathered, movers), default=0)
+        return reading + min(visiting, self._visiting("rewards"))
+
+    def _scorer_reading(self, scorer: ScorerFootprint, texts: Texts) -> float:
+        extent = texts.extent
+        prompt = scorer.prompt_tokens or extent.prompt * _RETOKENISED
+        tokens = min(round(prompt + extent.response * _RETOKENISED), scorer.context)
+        return self._reading(scorer.footprint, Texts(texts.rows, Extent(tokens, 0, tokens, 1)))
+
+    def _referring(self, texts: Texts) -> float:
+        passes = (self._reading(model, texts) + self._casts(model) for model in self._learners)
+        held = self._prefixes(texts) + self._visiting("reference") + self._network_gathered
+        return max(*passes, self._head(texts)) + held
+
+    def _updating(self, batch: Texts) -> float:
+        model, plan = self._job.model, self._plan
+        rows = self._split.micro_batch_rows(batch)
+        padded = self._split.shares_prompts(batch) or is_padded(batch, rows)
+        costs = [own.learning(batch.extent, padded, plan.checkpointing) for own in self._learners]
+        kept = rows * sum(cost.kept for cost in costs)
+        kept += 2 * self._prefixes(batch) * len(self._learners)  # with their gradients
+        kept += sum(self._casts(own, all_blocks=not plan.checkpointing) for own in self._learners)
+        # A weight's new gradient is whole before it is added to the sum.
+        weights, in_place = model.weights, self._sums_in_place
+        incoming = weights.largest_trainable_inside if in_place else weights.largest_trainable
+        head = self._head(batch, _EXTRA_COPIES * self._job.head_extras)
+        if self._split.positions(batch) > plan.head_tokens and not in_place:
+            head += model.head_sum
+        backward = rows * max(cost.backward for cost in costs) + model.weights.unpacked
+        passing = max(kept + max(head, backward), self._reading(model, batch))
+        gradients = 0 if "gradients" in self.parts or self._offloads_gradients else self._gradients
+        is_even = batch.extent.shortest == batch.extent.longest
+        if (
+            is_even
+            and rows == self._split.own_rows(batch.rows)
+            and not self._split.shares_prompts(batch)
+        ):
+            # In a single micro-batch, the gradients take the place of the activations.
+            passing -= min(passing, gradients) / 2
+        return gradients + max(passing + incoming + self._reducing(), self._stepping())
+
+    @property
+    def _sums_in_place(self) -> bool:
+        """Whether the output layer and the embedding add straight to their gradient's sum."""
+        is_rounded = self._job.model.numerics.is_mixed and not self._hardware.is_cpu
+        return self._plan.engine in ("none", "ddp") and not is_rounded
+
+    def _reducing(self) -> int:
+        """Gathered weights, and whole gradients on their way into shards."""
+        weights, engine = self._job.model.weights, self._plan.engine
+        outside = (1 + self._message_copies) * weights.outside_trainable
+        whole = (outside + self.blocks) * self._plan.is_sharded
+        in_flight = 2 * max(self.bucket, weights.largest_trainable)  # a large weight goes alone
+        part = self._trainable // self._state_ways * (engine == "zero1")
+        return self._network_gathered + whole + part + in_flight * engine.startswith("zero")
+
+    def _stepping(self) -> float:
+        largest, state = self._job.model.weights.largest_trainable, self._visiting("optimizer")
+        if self._plan.engine not in ("none", "ddp"):  # their optimizer runs where its state is
+            return self._trainable / self._state_ways * (self._plan.engine in ("zero1", "zero2"))
+        if self._job.has_8bit_optimizer and self._hardware.is_cpu:
+            return _UNFUSED_COPIES * largest
+        return min(state, state / OPTIMIZER_PIECES + 2 * largest)
+
+    def _evaluating(self) -> float:
+        job, peaks = self._job, [0.0]
+        if (sampling := job.held_out_responses) is not None:
+            work = [self._sampling(sampling), self._rating(sampling.texts)]
+            if job.rollouts or job.reference:
+                work.append(self._referring(sampling.texts))
+            peaks.append(self._held(sampling) + max(work))
+        if (texts := job.held_out_texts) is not None:
+            reading = self._reading(job.model, texts) + self._casts(job.model)
+            held = self._prefixes(texts) + self._visiting("reference") + self._network_gathered
+            peaks.append(max(reading, self._head(texts)) + held)
+        return max(peaks)
+
+    def _reading(self, model: Footprint, texts: Texts) -> float:
+        rows = self._split.micro_batch_rows(texts)
+        return rows * model.reading(texts.extent, is_padded(texts, rows)) + model.weights.unpacked
+
+    def _casts(self, model: Footprint, all_blocks: bool = False) -> int:
+        """Sharded, a block's are dropped with the block."""
+        casts = model.weights.casts
+        if self._plan.is_sharded and not all_blocks:
+            casts = min(casts, model.weights.largest_block // 2)
+        return casts + self._head_cast(model)
+
+    def _head_cast(self, model: Footprint) -> int:
+        return model.trainable_head // 2 * (model.numerics.is_mixed and not self._hardware.is_cpu)
+
+    def _head(self, texts: Texts, more_copies: float = 0) -> float:
+        if not isinstance(model := self._job.model, GeneratorFootprint):
+            return 0
+        positions = min(self._plan.head_tokens, self._split.positions(texts))
+        copies = _HEAD_COPIES + model.caps_logits + more_copies + _Q_COPIES * model.has_q_heads
+        return positions * 4 * model.vocabulary * copies
+
+    def _prefixes(self, texts: Texts) -> int:
+        return self._split.round_prompt_tokens(texts) * self._job.model.prefix
+
+    @property
+    def _generator(self) -> GeneratorFootprint:
+        assert isinstance(self._job.model, GeneratorFootprint)
+        return self._job.model

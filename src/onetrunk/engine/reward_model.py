@@ -1,0 +1,116 @@
+"""A reward model that is being trained."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from torch import Tensor
+from transformers import AutoModelForSequenceClassification
+
+from onetrunk.core.ops.precision import Numerics
+from onetrunk.core.types import PerSequence, Text
+from onetrunk.data.config import TextFormat
+from onetrunk.data.tokens.classifier_inputs import PairEncoder
+from onetrunk.engine import ranks
+from onetrunk.engine.backends.load import LoadedModel
+from onetrunk.engine.config import OptimizerConfig
+from onetrunk.engine.memory.budget import Budget
+from onetrunk.engine.microbatches import ModelRunner
+from onetrunk.engine.ranks.assign import assign_evenly, stack_in_order
+from onetrunk.model.config import ModelConfig
+from onetrunk.model.footprint.base import ReaderFootprint
+from onetrunk.model.loading.weights import Held
+from onetrunk.model.network.centring import centred_weights, using
+from onetrunk.model.network.classifier import (
+    Classifier,
+    ClassifierPass,
+    CompletionScorePass,
+    readable_length,
+)
+from onetrunk.model.network.reward_model import BackboneSource, RewardModel
+
+
+def pair_encoder(source: BackboneSource, form: TextFormat, *, keep_ties: bool) -> PairEncoder:
+    context = readable_length(source.config, source.tokenizer)
+    return PairEncoder(form, source.tokenizer, context, source.check_ids, keep_ties)
+
+
+def reward_model_footprint(
+    source: BackboneSource, training: ModelConfig | None, numerics: Numerics
+) -> ReaderFootprint:
+    hollow = source.hollow_as(AutoModelForSequenceClassification)
+    return ReaderFootprint("model.precision", hollow, training, numerics)
+
+
+class RewardModelRunner(ModelRunner):
+    network: Classifier
+
+    def __init__(
+        self,
+        source: BackboneSource,
+        optimizer: OptimizerConfig,
+        budget: Budget,
+    ) -> None:
+        job = budget.forecast.job
+        self.numerics = job.model.numerics
+        shares = budget.plan.share_prompts
+        build = partial(RewardModel, source, trains=job.batch is not None, shares=shares)
+        self._loaded = LoadedModel(build, self.numerics, budget.plan.is_sharded, source.is_given)
+        self._reward_model = self._loaded.built
+        self.network = self._reward_model.network
+        self.engine = self._loaded.engine(optimizer, budget)
+        self.budget = budget
+        self.model = self._reward_model.model
+        self.tokenizer = source.tokenizer
+
+    @property
+    def fast_paths(self) -> dict[str, bool]:
+        return self._reward_model.fast_paths | self.engine.fast_paths
+
+    @property
+    def learners(self) -> list[Classifier]:
+        return [self.network]
+
+    def scores(self, texts: Sequence[Text]) -> PerSequence:
+        """Of one micro-batch, with gradients."""
+        if self.network.prefixes is not None:
+            return self.engine.forward(CompletionScorePass(texts))[:, 0]
+        ids, tokens = [text.ids for text in texts], self.budget.plan.micro_batch_tokens
+        calls = len(self.network.batches(ids, tokens))
+        if self.budget.plan.is_sharded:
+            calls = max(ranks.all_gather_int(calls))
+        return self.engine.forward(ClassifierPass(ids, tokens, calls))[:, 0]
+
+    def outputs(self, texts: Sequence[Text]) -> Tensor:
+        """Of any number of texts, which the processes divide."""
+
+        def of(rows: list[int]) -> Tensor:
+            ids = [texts[row].ids for row in rows]
+            return self.engine.forward(ClassifierPass(ids, self.budget.plan.micro_batch_tokens))
+
+        shares = assign_evenly([text.length for text in texts])
+        return stack_in_order(self.engine.weight_store.read(self.budget, "scoring", shares, of))
+
+    def centring(self, texts: Sequence[Text]) -> dict[str, Tensor]:
+        """The output weights under which these texts average 0."""
+        output = self._reward_model.output
+        return centred_weights(output, self._output_weights(), partial(self.outputs, texts))
+
+    @contextmanager
+    def centred(self, centring: dict[str, Tensor]) -> Iterator[None]:
+        with using(self._output_weights(), centring):
+            yield
+
+    def save(self, folder: Path) -> None:
+        self._with_whole(lambda model: model.save(folder))
+
+    def save_skeleton(self, folder: Path) -> None:
+        self._with_whole(lambda model: model.save(folder, merge=False))
+
+    def _with_whole(self, use: Callable[[RewardModel], None]) -> None:
+        self._loaded.on_first(self.engine.weight_store.weights(), use)
+
+    def _output_weights(self) -> dict[str, Held]:
+        named = self._reward_model.output.named_parameters()
+        return {name: self.engine.weight_store.held(weight) for name, weight in named}

@@ -1,1 +1,0 @@
-"""What Accelerate and DeepSpeed files ask for, squared with the config."""

@@ -1,1 +1,0 @@
-"""The configs of RL4LMs and trlX as onetrunk's, from dict to dict."""

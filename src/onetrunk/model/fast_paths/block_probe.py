@@ -1,0 +1,154 @@
+"""The outputs and gradients of a model's layers, compared between two ways of running them.
+
+Each layer gets the same input and the same gradient both times. Through a whole model, rounding
+would add up, and could send a token to another expert.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import cycle, islice
+from math import hypot, isfinite
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from onetrunk.core.ops.precision import Numerics
+from onetrunk.model.loading import hub
+from onetrunk.model.loading.trainable import trains
+from onetrunk.model.network.classifier import probe_ids
+from onetrunk.model.patches.checkpointing import blocks_in
+from onetrunk.model.patches.reroute import Function, reroute
+
+_TOKENS = 80  # more than one chunk of a recurrent kernel
+_SAMPLE = 2**16  # elements that are kept of a weight's gradient
+_SLACK = 2.5  # times the logits' tolerance, since a gradient is rounded on both passes
+_NOISE = 0.1  # of a layer's whole gradient: some weights' own, such as a key bias's, is zero
+_TINY = 1e-12
+
+_OUTPUT, _INPUT_GRADIENT = _OF_STATES = "the output", "the input's gradient"
+
+Results = dict[str, Tensor]
+
+
+class BlockProbe:
+    """What the model computes now is taken to be right."""
+
+    def __init__(self, model: Any, numerics: Numerics) -> None:
+        self._model = model
+        self._numerics = numerics
+        self._learns = trains(model)
+        self._blocks = list({_kind(block): block for block in blocks_in(model)}.values())
+        self._inputs: dict[nn.Module, Tensor] = {}
+        self._expected = self._measure()
+
+    def find_faults(self) -> list[str]:
+        found, faults = self._measure(), []
+        tolerance = _SLACK * self._numerics.tolerance
+        for layer, expected in self._expected.items():
+            sizes = {name: plain.norm().item() for name, plain in expected.items()}
+            noise = _NOISE * hypot(*(sizes[name] for name in sizes.keys() - _OF_STATES))
+            for name, plain in expected.items():
+                size = max(sizes[name], 0 if name in _OF_STATES else noise, _TINY)
+                error = (found[layer][name] - plain).norm().item()
+                if isfinite(size) and not error <= tolerance * size:
+                    faults.append(f"in {type(layer).__name__}, {name} is off by {error / size:.0%}")
+        return faults
+
+    @torch.no_grad()
+    def _measure(self) -> dict[nn.Module, Results]:
+        model, results = self._model, dict[nn.Module, Results]()
+        routes: dict[nn.Module, Function] = {}
+        for block in self._blocks:
+            routes[block] = partial(self._run_on_device, block)
+            routes |= {layer: partial(self._run, layer, results) for layer in _layers(block)}
+        with reroute(routes):
+            model(**_probe_inputs(model))
+        return results
+
+    def _run_on_device(self, block: nn.Module, forward: Function, *args: Any, **kwargs: Any) -> Any:
+        """A model that is to be sharded is still on the host, and may not fit the device whole."""
+        home, device = self._numerics.device, self._numerics.final_device
+        if home == device:
+            return forward(*args, **kwargs)
+        args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(device), (args, kwargs))
+        block.to(device)
+        try:
+            with torch.autocast(device.type, self._numerics.dtype, self._numerics.is_mixed):
+                output = forward(*args, **kwargs)
+        finally:
+            block.to(home)
+        return tree_map_only(Tensor, lambda tensor: tensor.to(home), output)
+
+    def _run(
+        self,
+        layer: nn.Module,
+        results: dict[nn.Module, Results],
+        forward: Function,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        given = next(filter(_is_states, (*args, *kwargs.values())), None)
+        if given is None or layer in results:
+            return forward(*args, **kwargs)
+        states = self._inputs.setdefault(layer, given.clone()).detach().requires_grad_(self._learns)
+        with torch.set_grad_enabled(self._learns):
+            own = states.clone()  # some layers write to their input
+            args, kwargs = tree_map_only(Tensor, lambda t: own if t is given else t, (args, kwargs))
+            whole = forward(*args, **kwargs)
+            output = next(filter(_is_states, tree_leaves(whole)))
+            results[layer] = {_OUTPUT: output.detach().to(torch.float32, copy=True)}
+            if self._learns:
+                results[layer] |= _gradients(layer, states, output)
+        return tree_map_only(Tensor, Tensor.detach, whole)
+
+
+def _gradients(layer: nn.Module, states: Tensor, output: Tensor) -> Results:
+    weights = {name: weight for name, weight in layer.named_parameters() if weight.requires_grad}
+    direction = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(output)
+    # The term that is always 0 lets a kernel without a backward pass show as a gradient of 0.
+    loss = (output * direction).float().mean(-2).sum() + 0 * states.flatten()[0]
+    with torch.autocast(output.device.type, enabled=False):
+        of_states, *of_weights = torch.autograd.grad(
+            loss, [states, *weights.values()], materialize_grads=True
+        )
+    return {_INPUT_GRADIENT: of_states.float()} | {
+        f"the gradient of {name!r}": _sample(gradient)
+        for name, gradient in zip(weights, of_weights, strict=True)
+    }
+
+
+def _sample(gradient: Tensor) -> Tensor:
+    """With about the norm of the whole."""
+    stride = gradient.numel() // _SAMPLE | 1
+    return gradient.flatten()[::stride].float() * stride**0.5
+
+
+def _probe_inputs(model: Any) -> dict[str, Any]:
+    length = min(_TOKENS, (hub.context_length(model.config, "decoder") or _TOKENS) - 2)
+    *ordinary, last = probe_ids(model, 9)
+    ids = torch.tensor([[*islice(cycle(ordinary), length - 1), last]], device=model.device)
+    inputs: dict[str, Any] = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    if model.config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = ids
+    return inputs | {"use_cache": False} if model.can_generate() else inputs
+
+
+def _kind(block: nn.Module) -> tuple[Any, ...]:
+    """The last block of each kind stands for the others, since that one trains if any does."""
+    windows = [getattr(module, "sliding_window", None) for module in block.modules()]
+    return *map(type, block.modules()), *(weight.shape for weight in block.parameters()), *windows
+
+
+def _layers(module: nn.Module) -> Iterator[nn.Module]:
+    """Attention, the feed-forward layer and the like."""
+    for child in module.children():
+        if isinstance(child, nn.ModuleList):
+            yield from _layers(child)
+        elif list(child.parameters()):
+            yield child
+
+
+def _is_states(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point() and value.ndim > 1

@@ -1,0 +1,1 @@
+"""The memory that a model takes, found without its weights."""

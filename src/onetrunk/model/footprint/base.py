@@ -1,0 +1,151 @@
+"""The memory that a model takes, from its config alone. All sizes are in bytes."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from onetrunk.core.errors import try_or_none
+from onetrunk.core.ops.batching import pad
+from onetrunk.core.ops.precision import Numerics, has_native_bf16
+from onetrunk.core.types import Extent
+from onetrunk.model.config import ModelConfig
+from onetrunk.model.footprint.tracing import Hollow, Trace, Usage
+from onetrunk.model.footprint.weights import Weights, weigh
+from onetrunk.model.loading import hub
+from onetrunk.model.loading.quantized import quantizable
+from onetrunk.model.network.classifier import probe_ids
+from onetrunk.model.network.reward_model import prepare_classifier
+from onetrunk.model.patches.checkpointing import blocks_in, checkpoint_blocks
+from onetrunk.model.patches.mixed_precision import check_range
+
+logger = logging.getLogger(__name__)
+
+CPU = torch.device("cpu")
+_STATES_A_BLOCK = 24  # that a typical block keeps for its backward pass
+_GRADIENTS_AT_ONCE = 3  # of the size of the largest activation
+
+
+class Activations(NamedTuple):
+    """For one sequence."""
+
+    kept: int  # from the forward pass for the backward pass
+    backward: int  # beside that
+
+
+class Footprint(ABC):
+    weights: Weights
+    trainable_head = 0  # a vocabulary-wide one
+    head_sum = 0  # adding up its gradient over several chunks
+
+    def __init__(self, key: str, model: Any, numerics: Numerics) -> None:
+        check_range(key, model.config, numerics)
+        self.numerics = numerics
+        self.width: int = model.get_input_embeddings().weight.shape[1]
+        self.rescaling_length = hub.rescaling_length(model.config)
+        self._model = model.eval()
+        self._hollow = Hollow(model)
+        self._on_cpu = Numerics(CPU, numerics.precision)
+        self._quantized = list(quantizable(model).values()) if numerics.quantization else []
+        self._is_guessed = False
+        self._trace = cache(self._traced)
+        self.reading = cache(self._reading)
+        self.learning = cache(self._learning)
+
+    @property
+    def prefix(self) -> int:
+        """What is kept of one token of a shared prompt: keys and values, or an encoder's state."""
+        states = 1 if self._model.config.is_encoder_decoder else 2 * len(blocks_in(self._model))
+        return states * self.width * self.numerics.dtype.itemsize
+
+    def _reading(self, extent: Extent, padded: bool) -> int:
+        """The peak of one sequence's share of a pass without gradients."""
+        return self._usage(extent, padded, learns=False, checkpointing=False).peak
+
+    def _learning(self, extent: Extent, padded: bool, checkpointing: bool) -> Activations:
+        plain = self._usage(extent, padded, learns=True, checkpointing=False)
+        backward = _GRADIENTS_AT_ONCE * plain.largest_kept
+        if not checkpointing:
+            return Activations(plain.kept, backward)
+        inputs = self._usage(extent, padded, learns=True, checkpointing=True).kept
+        return Activations(inputs, plain.block_kept + backward)
+
+    @abstractmethod
+    def _pass(self, padded: bool) -> Any:
+        """Reads one sequence whose lengths are the primes, and if `padded` a shorter one."""
+
+    def _lengths(self, extent: Extent) -> dict[int, int]:
+        return dict.fromkeys(self._hollow.primes, extent.longest)
+
+    def _usage(self, extent: Extent, padded: bool, learns: bool, checkpointing: bool) -> Usage:
+        usage = self._trace(padded, learns, checkpointing).at(self._lengths(extent))
+        return Usage(*(size // (1 + padded) for size in usage))
+
+    def _traced(self, padded: bool, learns: bool, checkpointing: bool) -> Trace:
+        blocks = blocks_in(self._model)
+        with torch.set_grad_enabled(learns), checkpoint_blocks(blocks if checkpointing else ()):
+            trace = self._watch(lambda: self._pass(padded))
+        a_block = 1 if checkpointing else _STATES_A_BLOCK
+        states = a_block * len(blocks) if learns else _STATES_A_BLOCK
+        return trace or self._guess(states * (1 + padded))
+
+    def _watch(self, work: Callable[[], Any]) -> Trace | None:
+        """None if the model fails. If that is more than its want of weights, loading says why."""
+
+        def traced() -> Trace:
+            with self._as_on_its_device(), self._hollow.tracing(blocks_in(self._model)) as trace:
+                _held = work()
+            return trace
+
+        return try_or_none(traced, "The trace")
+
+    def _guess(self, states: int) -> Trace:
+        """As much as so many fp32 hidden states for each token."""
+        if not self._is_guessed:
+            logger.warning(f"{type(self._model).__name__} cannot be traced, so its plan is rough.")
+        self._is_guessed = True
+        return Trace(
+            [4 * self.width * self._hollow.primes[0]] * states, [(at, 1) for at in range(states)]
+        )
+
+    @contextmanager
+    def _as_on_its_device(self) -> Iterator[None]:
+        """Where CUDA keeps more than a CPU does."""
+        numerics, config = self.numerics, self._model.config.get_text_config()
+        with ExitStack() as changes:
+            if numerics.device.type == "cuda":
+                for norm in (m for m in self._model.modules() if isinstance(m, nn.LayerNorm)):
+                    changes.enter_context(norm.register_forward_pre_hook(lambda _, x: x[0].float()))
+                # Of its fused kernels only flash attention takes grouped queries.
+                heads = getattr(config, "num_attention_heads", None)
+                is_grouped = (getattr(config, "num_key_value_heads", None) or heads) != heads
+                if is_grouped and not (numerics.is_mixed and has_native_bf16(numerics.device)):
+                    changes.enter_context(sdpa_kernel(SDPBackend.MATH))
+            yield
+
+
+class ReaderFootprint(Footprint):
+    """Of a model that reads a text whole: a classifier, or a bare encoder that never trains."""
+
+    def __init__(
+        self, key: str, hollow: Any, training: ModelConfig | None, numerics: Numerics
+    ) -> None:
+        super().__init__(key, hollow, numerics)
+        config = hollow.config.get_text_config()
+        config.pad_token_id = getattr(config, "pad_token_id", None) or 0
+        with self._hollow:
+            prepare_classifier(hollow, training, self._on_cpu)
+        self._hollow.fill(hollow)
+        self.weights = weigh(hollow, self._quantized, numerics)
+
+    def _pass(self, padded: bool) -> Any:
+        length = self._hollow.primes[0] - self._model.config.is_encoder_decoder
+        rows = [probe_ids(self._model, length - row) for row in range(1 + padded)]
+        ids, mask = pad(rows, CPU, filler=self._model.config.get_text_config().pad_token_id)
+        return self._model(input_ids=ids, attention_mask=mask)[0]

@@ -1,0 +1,154 @@
+"""The memory that a language model takes, from its config alone. All sizes are in bytes."""
+
+from dataclasses import replace
+from functools import cache, cached_property
+from typing import Any
+
+import torch
+from torch import nn
+
+from onetrunk.core.ops.masks import length_mask
+from onetrunk.core.ops.precision import Numerics
+from onetrunk.core.types import Extent, Sequences
+from onetrunk.model.config import ModelConfig
+from onetrunk.model.fast_paths.verify import frozen_parts
+from onetrunk.model.footprint.base import CPU, Footprint
+from onetrunk.model.footprint.tracing import Trace, Usage
+from onetrunk.model.footprint.weights import weigh
+from onetrunk.model.kv_cache.decoding import Decoding
+from onetrunk.model.loading.generator import GeneratorSource, generator_class
+from onetrunk.model.loading.prepare import prepare_generator
+from onetrunk.model.loading.trainable import has_adapter
+from onetrunk.model.network.language_model import WORTH_TRIMMING, FastPaths, LanguageModel
+from onetrunk.model.network.q_heads import with_q_heads
+from onetrunk.model.patches.checkpointing import blocks_in
+from onetrunk.model.patches.fused import use_fast_kernels
+
+
+class GeneratorFootprint(Footprint):
+    def __init__(
+        self,
+        source: GeneratorSource,
+        training: ModelConfig | None,
+        numerics: Numerics,
+        q_heads: bool = False,
+    ) -> None:
+        super().__init__(
+            "model.precision", source.hollow_as(generator_class(source.config)), numerics
+        )
+        self.vocabulary = source.vocabulary
+        model = self._model
+        if source.has_own_head:
+            head = model.get_output_embeddings()
+            head.weight = nn.Parameter(torch.empty_like(head.weight, device="meta"))
+            self._hollow.fill(model)
+        if source.start_ids:  # the config alone may lack it
+            model.generation_config.decoder_start_token_id = source.start_ids[0]
+        with self._hollow:
+            _, anatomy = prepare_generator(model, training, self._on_cpu)
+        self._hollow.fill(model)
+        anatomy = replace(anatomy, start_ids=anatomy.start_ids[:1])
+        use_fast_kernels(model)
+        self.weights = weigh(model, self._quantized, numerics)
+        head = model.get_output_embeddings()
+        self.trainable_head = head.weight.nbytes * head.weight.requires_grad
+        self.head_sum = self.trainable_head
+        is_new_adapter = (
+            training and training.lora and not (source.adapter or has_adapter(training.name))
+        )
+        self.reference = 0 if is_new_adapter else self.weights.snapshot
+        self.has_q_heads = q_heads
+        self.caps_logits = bool(
+            getattr(model.config.get_text_config(), "final_logit_softcapping", 0)
+        )
+        if q_heads:
+            trains = training is not None
+            self.weights = with_q_heads(self.weights, anatomy.width, self.vocabulary, trains)
+            self.head_sum += 2 * 4 * anatomy.width * self.vocabulary * trains
+        self._attention = source.attention or model.config._attn_implementation
+        self._frozen_parts = frozen_parts(model, anatomy)
+        self._policy = LanguageModel(model, anatomy, FastPaths())
+        self._decoding = self._decoding_trace()
+        self.cache = cache(self._cache)
+        self._trimmed_trace = cache(self._traced_with_trimming)
+
+    def _cache(self, extent: Extent) -> int:
+        """What decoding holds for one sequence."""
+        return self._decoding.at(self._lengths(extent)).kept
+
+    @cached_property
+    @torch.no_grad()
+    def can_share_keys(self) -> bool:
+        """Whether its attention leaves keys and values to transformers' `sdpa` function."""
+        fast_paths = FastPaths(chunked_head=True, kv_cache=True)
+        model = LanguageModel(self._model, self._policy.anatomy, fast_paths)
+
+        def two_tokens() -> None:
+            decoding = Decoding([[1, 1]] * 2, 2, 2, record=False, sharers=2)
+            decoding.next_states(model)
+            decoding.append(torch.ones(2, dtype=torch.long, device=CPU))
+            decoding.next_states(model)
+
+        return self._attention == "sdpa" and self._watch(two_tokens) is not None
+
+    def frozen_states(self, extent: Extent) -> int:
+        """The frozen work of one sequence."""
+        encoder, blocks = self._frozen_parts
+        decoded = extent.response if self._policy.anatomy.encoder else extent.longest
+        positions = extent.prompt * encoder + decoded * bool(blocks)
+        return positions * self._policy.anatomy.width * self.numerics.dtype.itemsize
+
+    def _usage(self, extent: Extent, padded: bool, learns: bool, checkpointing: bool) -> Usage:
+        """A trace has one response token, so a trimmed last block is scaled up from there."""
+        whole = super()._usage(extent, padded, learns, checkpointing)
+        responses = extent.longest // extent.shortest  # in the room of the longest sequence
+        share = responses * extent.response / extent.longest
+        if not (learns and self._policy.anatomy.positionwise and share <= WORTH_TRIMMING):
+            return whole
+        trace = self._trimmed_trace(padded, checkpointing)
+        least = trace.at(self._lengths(extent)).kept // (1 + padded)
+        picked = extent.response * self.width * self.numerics.dtype.itemsize  # attention's output
+        return whole._replace(kept=round(least + share * (whole.kept - least)) + picked)
+
+    def _traced_with_trimming(self, padded: bool, checkpointing: bool) -> Trace:
+        fast_paths = self._policy.fast_paths
+        self._policy.fast_paths = replace(fast_paths, trimmed_last_block=True)
+        try:
+            return self._traced(padded, True, checkpointing)
+        finally:
+            self._policy.fast_paths = fast_paths
+
+    def _lengths(self, extent: Extent) -> dict[int, int]:
+        if self._policy.anatomy.encoder is None:
+            return super()._lengths(extent)
+        return dict(zip(self._hollow.primes, (extent.prompt, extent.response), strict=True))
+
+    def _shape(self) -> tuple[int, int]:
+        prompt, response = self._hollow.primes
+        return prompt, response if self._policy.anatomy.encoder else 1
+
+    def _pass(self, padded: bool) -> Any:
+        (prompt, response), rows = self._shape(), range(1 + padded)
+        prompts, responses = [[1] * (prompt - row) for row in rows], [[1] * response for _ in rows]
+        mask = length_mask([response for _ in rows], CPU)
+        return self._policy.response_states(Sequences(prompts, responses, mask))
+
+    @torch.no_grad()
+    def _decoding_trace(self) -> Trace:
+        prompt, response = self._shape()
+
+        def begin() -> Decoding:
+            decoding = Decoding([[1] * prompt], response, prompt, record=False)
+            decoding.next_states(self._policy)
+            return decoding
+
+        # What fails here, the loaded model will not take either.
+        for fast_paths in (
+            FastPaths(chunked_head=True, kv_cache=True),
+            FastPaths(chunked_head=True),
+            FastPaths(),
+        ):
+            self._policy.fast_paths = fast_paths
+            if trace := self._watch(begin):
+                return trace
+        return self._guess(2 * len(blocks_in(self._model)))

@@ -1,0 +1,1 @@
+"""Keys and values: for decoding, and for prompts that several rows share."""

@@ -1,0 +1,1 @@
+"""Loading a model, choosing what trains, and saving it."""

@@ -1,0 +1,83 @@
+"""Frozen weights in 4 or 8 bits, by bitsandbytes."""
+
+import logging
+from collections.abc import Iterator
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import BitsAndBytesConfig
+from transformers.pytorch_utils import Conv1D
+
+from onetrunk.core.ops.precision import Numerics
+from onetrunk.model.loading import hub
+
+# NF4 has an 8-bit scale for every 64 weights, and an fp32 scale for every 256 of those.
+BYTES_A_WEIGHT = {"nf4": 1 / 2 + 1 / 64 + 4 / (64 * 256), "int8": 1.0}
+
+
+def quantizable(model: Any) -> dict[str, nn.Module]:
+    """The linear layers, except the heads and those that the model's authors found sensitive."""
+    head = set(hub.head_weights(model).values())
+    sensitive = getattr(model, "_keep_in_fp32_modules", None) or ()
+    return {
+        path: layer
+        for path, layer in _linear_layers(model)
+        if layer.weight not in head
+        and layer is not model.get_output_embeddings()
+        and not any(part in path.split(".") for part in sensitive)
+    }
+
+
+def quantization_config(hollow: Any, numerics: Numerics) -> BitsAndBytesConfig:
+    """`hollow` is the model that will be loaded, without its weights."""
+    chosen = quantizable(hollow)
+    logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_news)
+    return BitsAndBytesConfig(
+        load_in_4bit=numerics.quantization == "nf4",
+        load_in_8bit=numerics.quantization == "int8",
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=numerics.dtype,
+        # Outliers are found over a whole batch, which would make a row depend on its neighbours.
+        llm_int8_threshold=0.0,
+        llm_int8_skip_modules=[path for path, _ in _linear_layers(hollow) if path not in chosen],
+    )
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """An int8 layer logs that it casts its input, at every call that is not in fp16."""
+    return "inputs will be cast" not in str(record.msg)
+
+
+def keep_differentiable(model: nn.Module) -> None:
+    """On some CPUs, a pass without gradients would repack 4-bit layers for inference alone."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            vars(module)["support_avx512bf16_for_cpu"] = False
+
+
+def unquantized_shell(model: Any) -> Any:
+    """A model of the same kind without weights, to save ordinary ones through."""
+    config = deepcopy(model.config)
+    vars(config).pop("quantization_config", None)
+    with torch.device("meta"):
+        return type(model)(config)
+
+
+def dense_weight(layer: Any, like: nn.Module) -> Tensor:
+    """A layer's weight, laid out as in its unquantised counterpart."""
+    from bitsandbytes.functional import dequantize_4bit, int8_vectorwise_dequant
+
+    packed = layer.weight
+    if packed.dtype == torch.int8:  # the scales move to the layer in its first pass
+        scales = layer.state.SCB if packed.SCB is None else packed.SCB
+        weight = int8_vectorwise_dequant(packed.data, scales)
+    else:
+        weight = dequantize_4bit(packed.data, packed.quant_state)
+    return weight.T if isinstance(like, Conv1D) else weight
+
+
+def _linear_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    return ((path, m) for path, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D))

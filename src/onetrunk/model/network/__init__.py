@@ -1,0 +1,1 @@
+"""The policy, its reference and critic, reward models, and the passes through them."""

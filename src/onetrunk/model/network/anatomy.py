@@ -1,0 +1,144 @@
+"""Finding the parts of a model by watching it run, so that no family needs code of its own."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache
+
+from onetrunk.core.errors import UsageError
+
+_PAST_SPECIAL_TOKENS = 2000
+
+
+def first_ordinary_id(model: Any) -> int:
+    """Vocabularies open with tokens that were hardly trained, on which rounding can be a hundred
+    times as large as on text. A toy vocabulary has no room to get past them."""
+    vocabulary = getattr(model.config.get_text_config(decoder=True), "vocab_size", 0)
+    return _PAST_SPECIAL_TOKENS if vocabulary > 2 * _PAST_SPECIAL_TOKENS else 0
+
+
+class Caching(NamedTuple):
+    """How a model's forward pass is told to go on from a cache."""
+
+    keyword: str
+    takes_positions: bool
+
+    @classmethod
+    def of(cls, model: Any) -> Self:
+        arguments = inspect.signature(model.forward).parameters
+        # transformers renamed this argument within version 5.
+        keyword = "cache" if "cache" in arguments else "past_key_values"
+        return cls(keyword, "position_ids" in arguments and not model.config.is_encoder_decoder)
+
+    def options(self, cache: Cache | None, positions: Tensor | None = None) -> dict[str, Any]:
+        placed = (
+            {"position_ids": positions} if self.takes_positions and positions is not None else {}
+        )
+        return {self.keyword: cache, "use_cache": True, **placed}
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    """Parts are named by their paths, which also hold in a twin of the model."""
+
+    decoder: str
+    blocks: str
+    blocks_return_tuples: bool
+    attentions: tuple[str, ...]  # the encoder's too
+    positionwise: tuple[str, ...]  # the last block's parts from its attention's output on
+    after_blocks: tuple[str, ...]  # the final norm
+    encoder: str | None
+    start_ids: list[int]  # what an encoder-decoder's decoder reads first
+    decoder_output: type
+    caching: Caching
+    width: int
+
+
+def examine(model: Any) -> Anatomy:
+    paths = {module: path for path, module in model.named_modules()}
+    decoder = next(
+        (part for part in (model.get_decoder(), model.base_model) if stack_of(part) is not None),
+        model,
+    )
+    blocks = stack_of(decoder)
+    if blocks is None or decoder is model:
+        raise UsageError(f"model.name: found no stack of decoder blocks in {type(model).__name__}.")
+    encoder = paths[model.get_encoder()] if model.config.is_encoder_decoder else None
+
+    ids = torch.ones(1, 2, dtype=torch.long, device=model.device)
+    inputs = {"decoder_input_ids": ids} if encoder else {}
+    with calls_inside(decoder) as calls, torch.no_grad():
+        model(input_ids=ids, attention_mask=ids, use_cache=False, **inputs)
+    called = [module for module, _ in calls]
+    if decoder not in called or blocks[-1] not in called:
+        raise UsageError(f"model.name: {type(model).__name__} does not run its blocks in a stack.")
+    last_block = called.index(blocks[-1])
+    output = calls[-1][1]
+    # An encoder-decoder's decoder reads next to nothing but the response.
+    positionwise = [] if encoder else _after_mixing(blocks[-1], called)
+    return Anatomy(
+        decoder=paths[decoder],
+        blocks=paths[blocks],
+        blocks_return_tuples=not isinstance(calls[last_block][1], torch.Tensor),
+        attentions=tuple(path for module, path in paths.items() if _is_attention(module)),
+        positionwise=tuple(paths[part] for part in positionwise),
+        after_blocks=tuple(paths[module] for module in called[last_block + 1 : -1]),
+        encoder=encoder,
+        start_ids=start_ids(model.config, model.generation_config) if encoder else [],
+        decoder_output=type(output),
+        caching=Caching.of(model),
+        width=output[0].shape[-1],
+    )
+
+
+def _after_mixing(block: nn.Module, called: list[nn.Module]) -> list[nn.Module]:
+    """Attention is taken to be the block's first part with a matrix. The probe checks that."""
+
+    def parts_of(module: nn.Module) -> list[nn.Module]:
+        parts = [part for part in module.children() if part in called and _has_matrix(part)]
+        return sorted(parts, key=called.index)
+
+    if not (parts := parts_of(block)):
+        return []
+    projections = parts_of(parts[0])
+    while len(projections) == 1:  # a wrapper
+        projections = parts_of(projections[0])
+    return projections[-1:] + parts[1:]
+
+
+def _is_attention(module: nn.Module) -> bool:
+    """The innermost module that is called so."""
+    return [part for part in module.modules() if "Attention" in type(part).__name__] == [module]
+
+
+def _has_matrix(module: nn.Module) -> bool:
+    return any(weight.ndim > 1 for weight in module.parameters())
+
+
+def stack_of(module: nn.Module) -> nn.ModuleList | None:
+    lists = [part for part in module.modules() if isinstance(part, nn.ModuleList)]
+    return max(lists, key=lambda part: sum(p.numel() for p in part.parameters()), default=None)
+
+
+@contextmanager
+def calls_inside(root: nn.Module) -> Iterator[list[tuple[nn.Module, Any]]]:
+    """Each module and its output, in the order in which they return."""
+    calls: list[tuple[nn.Module, Any]] = []
+    with ExitStack() as hooks:
+        for module in root.modules():
+            hooks.enter_context(module.register_forward_hook(lambda m, _, y: calls.append((m, y))))
+        yield calls
+
+
+def start_ids(model_config: Any, generation_config: Any) -> list[int]:
+    forced = generation_config.forced_bos_token_id  # mBART's and NLLB's target language
+    for name in ("decoder_start_token_id", "bos_token_id"):
+        for config in (generation_config, model_config):
+            if (token := getattr(config, name, None)) is not None:
+                return [token] if forced is None else [token, forced]
+    raise UsageError("model.name: the model's config has no decoder_start_token_id. Add one.")

@@ -1,0 +1,69 @@
+"""A policy, with the snapshots and the critic that its method needs."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from onetrunk.model.network.language_model import LanguageModel, States
+from onetrunk.model.network.q_heads import QHeads
+from onetrunk.model.network.root import Root
+
+
+class Critic(NamedTuple):
+    trunk: LanguageModel | None  # None: it reads the policy's states
+    head: "ValueHead"
+
+
+class Network(Root):
+    """Policy, reference, mask policy and critic, sharing every frozen weight."""
+
+    def __init__(
+        self,
+        policy: LanguageModel,
+        reference: LanguageModel | None,
+        mask_policy: LanguageModel | None,
+        critic: Critic | None,
+        q_heads: QHeads | None = None,
+    ) -> None:
+        super().__init__()
+        self.policy = policy
+        self.reference = reference
+        self.mask_policy = mask_policy
+        self.critic = None if critic is None else critic.trunk
+        self.value_head = None if critic is None else critic.head
+        self.q_heads = q_heads
+
+    @property
+    def model(self) -> Any:
+        return self.policy.model
+
+    def head_parameters(self) -> Iterable[nn.Parameter]:
+        head = self.value_head or self.q_heads
+        return () if head is None else head.parameters()
+
+    def shared_values(self, states: States) -> Tensor | None:
+        """The values of the policy's own states, where the critic is a head on those."""
+        if self.value_head is None or self.critic is not None:
+            return None
+        return self.value_head(self.policy.hidden(states))
+
+
+class ValueHead(nn.Module):
+    def __init__(self, norm: nn.Module, linear: nn.Module) -> None:
+        super().__init__()
+        self.norm = norm
+        self.linear = linear
+
+    @classmethod
+    def untrained(cls, width: int, device: torch.device) -> "ValueHead":
+        linear = nn.Linear(width, 1, device=device)
+        # From zero, an untrained critic sends no noise into the trunk or into the advantages.
+        nn.init.zeros_(linear.weight)
+        nn.init.zeros_(linear.bias)
+        # Final states differ in scale a thousandfold between families; one learning rate needs one.
+        return cls(nn.LayerNorm(width, elementwise_affine=False), linear)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.linear(self.norm(hidden.float()))[..., 0]

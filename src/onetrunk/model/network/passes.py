@@ -1,0 +1,157 @@
+"""The kinds of work that the network does."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from onetrunk.core.ops.batching import coordinates
+from onetrunk.core.ops.logprobs import tempered, token_logprobs
+from onetrunk.core.ops.transfer import on_device
+from onetrunk.core.types import ActionValues, Logits, Outputs, PerToken, Sequences
+from onetrunk.model.fast_paths.chunked_head import in_chunks, recompute, with_slopes
+from onetrunk.model.kv_cache.decoding import Decoding
+from onetrunk.model.network.network import Network
+
+
+class Prediction(NamedTuple):
+    logits: Logits
+    values: Tensor | None  # a shared critic's
+    mask_logits: Logits | None = None
+
+
+class DecodePass:
+    """One step of decoding: the policy, guided by any Q heads, and if `masked` the mask policy."""
+
+    def __init__(self, decoding: Decoding, masked: bool, guidance: float) -> None:
+        self._decoding = decoding
+        self._masked = masked
+        self._guidance = guidance
+
+    def run(self, network: Network) -> Prediction:
+        policy = network.policy
+        twins = [network.mask_policy] if self._masked and network.mask_policy else []
+        states = self._decoding.next_states(policy, *twins)
+        logits = [model.logits(own) for model, own in zip([policy, *twins], states, strict=True)]
+        if network.q_heads is not None and self._guidance:
+            advantages = network.q_heads.advantages(policy.hidden(states[0]))
+            logits[0] = advantages.mul_(self._guidance).add_(logits[0])
+        return Prediction(logits[0], network.shared_values(states[0]), *logits[1:])
+
+
+class CriticPass:
+    """A separate critic's values."""
+
+    def __init__(self, sequences: Sequences) -> None:
+        self._sequences = sequences
+
+    def run(self, network: Network) -> PerToken:
+        assert network.critic is not None and network.value_head is not None
+        states = network.critic.response_states(self._sequences)
+        return _aligned(network.value_head(network.critic.hidden(states)), self._sequences)
+
+
+class LogProbPass:
+    """Log-probs of given responses: the policy's over the allowed set, or the reference's over all.
+
+    The head sees `head_tokens` response positions at a time.
+    """
+
+    def __init__(
+        self,
+        sequences: Sequences,
+        temperature: float,
+        head_tokens: int,
+        *,
+        reference: bool = False,
+        entropy: bool = False,
+        values: bool = False,
+        unrestricted: bool = False,
+        is_unsharded: bool = False,
+    ) -> None:
+        self._sequences = sequences
+        self._temperature = temperature
+        self._head_tokens = head_tokens
+        self._reference = reference
+        self._entropy = entropy
+        self._values = values
+        self._unrestricted = unrestricted
+        self._is_unsharded = is_unsharded
+
+    def run(self, network: Network) -> Outputs:
+        sequences = self._sequences
+        model = network.reference if self._reference else network.policy
+        assert model is not None
+        states = model.response_states(sequences)
+        values = None
+        if self._values:
+            shared = network.shared_values(states)
+            values = (
+                CriticPass(sequences).run(network)
+                if shared is None
+                else _aligned(shared, sequences)
+            )
+
+        tokens, sets = _tokens(sequences), None if self._reference else sequences.allowed
+        places = _slots(sequences) if sets else (tokens, tokens)
+        has_two_logprobs = self._unrestricted and sets is not None
+
+        def head(own: Tensor, rows: slice) -> tuple[Tensor | None, ...]:
+            logits = tempered(model.logits(own), self._temperature)
+            allowed = sets and sets.unpack(places[0][rows], places[1][rows], logits.shape[1])
+            logprobs, entropy = token_logprobs(logits, tokens[rows], allowed, self._entropy)
+            if not has_two_logprobs:
+                return logprobs, entropy, None
+            return logprobs, entropy, token_logprobs(logits, tokens[rows], None, False)[0]
+
+        # Sharding engines would take a backward pass through the head for the real one.
+        may_use_slopes = self._is_unsharded and not (self._entropy or has_two_logprobs)
+        has_chunks = states.requires_grad and len(states) > self._head_tokens
+        way = (
+            with_slopes
+            if may_use_slopes and has_chunks and model.has_frozen_head(states)
+            else recompute
+        )
+        logprobs, entropy, unrestricted = in_chunks(head, states, self._head_tokens, way)
+        if self._unrestricted and not has_two_logprobs:
+            unrestricted = logprobs
+        logprobs, entropy, unrestricted = _all_aligned([logprobs, entropy, unrestricted], sequences)
+        return Outputs(logprobs, entropy, values, unrestricted)
+
+
+class QPass:
+    """The policy and its Q heads on given responses, `head_tokens` positions at a time."""
+
+    def __init__(self, sequences: Sequences, head_tokens: int) -> None:
+        self._sequences = sequences
+        self._head_tokens = head_tokens
+
+    def run(self, network: Network) -> ActionValues:
+        policy, heads, tokens = network.policy, network.q_heads, _tokens(self._sequences)
+        assert heads is not None
+        states = policy.response_states(self._sequences)
+
+        def head(own: Tensor, rows: slice) -> tuple[Tensor, ...]:
+            logprobs, _ = token_logprobs(policy.logits(own).float(), tokens[rows], None, False)
+            return logprobs, *heads.of_tokens(policy.hidden(own), tokens[rows])
+
+        outputs = in_chunks(head, states, self._head_tokens, recompute)
+        return ActionValues(*_all_aligned(outputs, self._sequences))
+
+
+def _tokens(sequences: Sequences) -> Tensor:
+    scored = zip(sequences.responses, sequences.slots, strict=True)
+    tokens = [ids[at] for ids, slots in scored for at in slots]
+    return on_device(tokens, sequences.mask.device)
+
+
+def _slots(sequences: Sequences) -> tuple[Tensor, Tensor]:
+    return coordinates(sequences.slots, sequences.mask.device)
+
+
+def _aligned(values: Tensor, sequences: Sequences) -> PerToken:
+    shape = sequences.mask.shape + values.shape[1:]
+    return values.new_zeros(shape).index_put(_slots(sequences), values)
+
+
+def _all_aligned(outputs: list[Tensor | None], sequences: Sequences) -> list[Any]:
+    return [None if values is None else _aligned(values, sequences) for values in outputs]

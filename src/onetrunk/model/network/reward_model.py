@@ -1,0 +1,152 @@
+"""A backbone of any kind with a one-output head, ready to train, and back to a folder."""
+
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import (
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    AutoModelForSequenceClassification,
+    PreTrainedModel,
+)
+
+from onetrunk.core.errors import UsageError
+from onetrunk.core.ops.precision import Numerics
+from onetrunk.model.config import ModelConfig
+from onetrunk.model.fast_paths.verify import disable_dropout, warn_of_plain_path
+from onetrunk.model.loading import hub
+from onetrunk.model.loading.generator import generates, generator_class
+from onetrunk.model.loading.prepare import trains_all
+from onetrunk.model.loading.saving import staging, write_classifier
+from onetrunk.model.loading.source import ModelSource
+from onetrunk.model.loading.trainable import add_adapter, has_adapter, top_blocks
+from onetrunk.model.network.anatomy import calls_inside, stack_of
+from onetrunk.model.network.classifier import Classifier, output_layer, probe_ids
+from onetrunk.model.patches.fused import use_fast_kernels
+from onetrunk.model.patches.library_kernels import checking_kernels
+from onetrunk.model.patches.mixed_precision import mix_precision
+
+
+class BackboneSource(ModelSource):
+    def __init__(self, settings: ModelConfig) -> None:
+        super().__init__(settings)
+        is_known = type(self.config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+        if not is_known and not hasattr(self.config, "auto_map"):
+            raise UsageError(
+                f"model.name: transformers has no sequence classifier for {self.config.model_type} "
+                "models, so it could not load the result. Choose another backbone."
+            )
+        if settings.quantization and self.adapter:
+            raise UsageError(
+                "model.quantization: an adapter cannot be merged into quantised weights to start a "
+                "reward model. Start from a whole model."
+            )
+        # Plain transformers needs a pad token to score a batch, and padding on the left would
+        # move the positions of some families.
+        self.tokenizer.padding_side = "right"
+        if self.tokenizer.pad_token is None:
+            self.tokenizer.pad_token = self.tokenizer.eos_token
+
+    @property
+    def is_causal(self) -> bool:
+        """Otherwise what it makes of a prompt depends on the completion."""
+        return generates(self.config) and not self.config.is_encoder_decoder
+
+    @property
+    def loads_as_classifier(self) -> bool:
+        """Otherwise it is a language model with an adapter to merge, or is already loaded."""
+        is_named = isinstance(self.settings.name, str)
+        return is_named and (self.is_stored_classifier or not self.adapter)
+
+
+def prepare_classifier(model: Any, training: ModelConfig | None, numerics: Numerics) -> None:
+    """Without `training`, nothing trains."""
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel):  # each half of a T5 has a config of its own
+            part.config.get_text_config().use_cache = False
+    with checking_kernels(model, numerics):
+        disable_dropout(model)
+        if training is None:
+            model.requires_grad_(False)
+        else:
+            _choose_trainable(model, training)
+        mix_precision(model, output_layer(model)[1], numerics)
+    use_fast_kernels(model)
+
+
+class RewardModel:
+    def __init__(
+        self, source: BackboneSource, numerics: Numerics, trains: bool, shares: bool = False
+    ) -> None:
+        self.tokenizer = source.tokenizer
+        training = source.settings if trains else None
+        model, new = _with_one_output(source, numerics.for_loading(trains_all(training)))
+        self.model = model
+        model.config.get_text_config().pad_token_id = self.tokenizer.pad_token_id
+        model.config.id2label, model.config.label2id = {0: "reward"}, {"reward": 0}
+        model.config.problem_type = "regression"  # so that a pipeline applies no sigmoid
+
+        path, output = output_layer(model)
+        if output is None:
+            raise UsageError(f"model.name: {type(model).__name__} has no linear output layer.")
+        self.output = output
+        if f"{path}.weight" in new:
+            nn.init.normal_(self.output.weight, std=(self.output.in_features + 1) ** -0.5)
+        prepare_classifier(model, training, numerics)
+        self.network = Classifier("model.name", model, numerics.tolerance)
+        self.fast_paths = {"shared_prompts": self.network.can_share_prompts()} if shares else {}
+        if not all(self.fast_paths.values()):
+            warn_of_plain_path("shared_prompts", model)
+
+    def save(self, folder: Path, merge: bool = True) -> None:
+        """Adapters are merged or left out, so that transformers alone loads it."""
+        with staging(folder) as stage:
+            write_classifier(self.model, stage, merge)
+            self.tokenizer.save_pretrained(stage)
+
+
+def _with_one_output(source: BackboneSource, numerics: Numerics) -> tuple[Any, set[str]]:
+    """The classifier, and the names of its new weights."""
+    if source.loads_as_classifier:
+        source.config.num_labels = 1
+        model, new = source.load_as(AutoModelForSequenceClassification, numerics, any_head=True)
+    else:
+        model, new = source.load_as(generator_class(source.config), numerics)
+    model = model.merge_and_unload() if has_adapter(model) else model
+    if type(model).__name__.endswith("ForSequenceClassification") and model.config.num_labels == 1:
+        return model, new
+    config = deepcopy(model.config)
+    config.num_labels = 1
+    kind = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)]
+    options = {"config": config, "state_dict": model.state_dict(), "dtype": numerics.dtype}
+    model, new = hub.load_weights(source.key, kind, None, any_head=True, **options)
+    return model.to(numerics.device), new
+
+
+def _choose_trainable(model: Any, settings: ModelConfig) -> None:
+    head = list(hub.head_weights(model).values())
+    backbone = model.base_model
+    parts, after_blocks = [backbone], []
+    if settings.top_layers:
+        blocks = stack_of(model.get_decoder() if model.config.is_encoder_decoder else backbone)
+        if blocks is None:
+            raise UsageError(f"model.top_layers: {type(model).__name__} has no stack of blocks.")
+        parts = top_blocks(blocks, settings.top_layers)
+        with calls_inside(backbone) as calls, torch.no_grad():
+            ids = torch.tensor([probe_ids(model, 2)], device=model.device)
+            model(input_ids=ids, attention_mask=torch.ones_like(ids))
+        called = [module for module, _ in calls]
+        later = called[called.index(blocks[-1]) + 1 :]
+        after_blocks = [module for module in later if not any(module.children())]
+    if settings.lora is None:
+        chosen = [weight for part in parts + after_blocks for weight in part.parameters()]
+    else:
+        pooler = getattr(backbone, "pooler", None)  # trained whole, with the head
+        inside = [child for part in parts for child in part.children() if child is not pooler]
+        add_adapter(model, inside, settings.lora)
+        chosen = [weight for name, weight in model.named_parameters() if "lora_" in name]
+    model.requires_grad_(False)
+    for weight in chosen + head:
+        weight.requires_grad_(True)

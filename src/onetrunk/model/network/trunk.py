@@ -1,0 +1,145 @@
+"""A model, from its source to a network that is ready to train, and back to a folder."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from onetrunk.core.ops.precision import Numerics
+from onetrunk.model.config import CriticKind
+from onetrunk.model.fast_paths.verify import enable_fast_paths
+from onetrunk.model.loading import hub
+from onetrunk.model.loading.adapter_base import record_base
+from onetrunk.model.loading.generator import GeneratorSource, generator_class
+from onetrunk.model.loading.prepare import prepare_generator, trains_all
+from onetrunk.model.loading.saving import staging, write_model
+from onetrunk.model.loading.trainable import has_adapter, without_wrapper
+from onetrunk.model.loading.weights import load_weights_into
+from onetrunk.model.network.critic import RewardCritic
+from onetrunk.model.network.language_model import LanguageModel
+from onetrunk.model.network.network import Critic, Network, ValueHead
+from onetrunk.model.network.q_heads import QHeads
+from onetrunk.model.network.twin import refreshable_snapshot, snapshot, trainable_branch
+
+logger = logging.getLogger(__name__)
+
+# In a folder of its own, since some loaders take every weights file beside the model's.
+CRITIC_FILE = Path("critic", "critic.safetensors")
+CRITIC_PARTS = ("critic.", "value_head.", "q_heads.")  # how the names of its weights begin
+
+
+@dataclass(frozen=True)
+class Roles:
+    """What a method wants beside the policy."""
+
+    trains: bool = True
+    reference: bool = False
+    mask_policy: bool = False
+    critic: CriticKind | RewardCritic | None = None
+    q_heads: bool = False
+    shared_prompts: bool = False
+    shared_cache: bool = False
+    cuda_graphs: bool = False
+
+
+class Trunk:
+    def __init__(self, source: GeneratorSource, roles: Roles, numerics: Numerics) -> None:
+        self.tokenizer = source.tokenizer
+        self._base_is_stored = source.base_is_stored
+        training = source.settings if roles.trains else None
+        stored = numerics.for_loading(trains_all(training))
+        loaded, _ = source.load_as(generator_class(source.config), stored)
+        self.model, anatomy = prepare_generator(loaded, training, numerics)
+        inner = without_wrapper(self.model)
+        leans_on_base = has_adapter(self.model) and source.base_is_stored and roles.trains
+        self._base_weights = source.base_files.weights() if leans_on_base else None
+        policy, self.fast_paths = enable_fast_paths(
+            inner,
+            anatomy,
+            numerics,
+            roles.mask_policy,
+            roles.shared_prompts,
+            roles.cuda_graphs,
+            roles.shared_cache,
+        )
+        q_heads = None
+        if roles.q_heads:
+            q_heads = QHeads(anatomy.width, source.vocabulary, numerics).to(policy.device)
+        self.network = Network(
+            policy,
+            snapshot(policy, numerics.dtype) if roles.reference else None,
+            refreshable_snapshot(policy, numerics.dtype) if roles.mask_policy else None,
+            _critic(policy, roles, numerics),
+            q_heads,
+        )
+        self._critic_origin = roles.critic.name if isinstance(roles.critic, RewardCritic) else ""
+        if (roles.critic or roles.q_heads) and (file := source.beside_weights(CRITIC_FILE)):
+            self._load_critic(file)
+
+    @property
+    def stop_ids(self) -> set[int]:
+        """Every end token that the model or its tokenizer declares."""
+        owners = (self.model.generation_config, self.model.config.get_text_config(), self.tokenizer)
+        declared = [getattr(owner, "eos_token_id", None) for owner in owners]
+        lists = [ids if isinstance(ids, list | tuple) else [ids] for ids in declared]
+        return {token for ids in lists for token in ids if token is not None}
+
+    def save(
+        self, folder: Path, critic: Mapping[str, Tensor] | None = None, origin: str = ""
+    ) -> None:
+        """With its own critic, unless it is given another and the model that this started from."""
+        if critic is None:
+            critic, origin = self._critic_weights(), self._critic_origin
+        critic = {name: weight.detach().contiguous() for name, weight in critic.items()}
+        with staging(folder) as stage:
+            write_model(self.model, stage, self._base_is_stored)
+            self.tokenizer.save_pretrained(stage)
+            if self._base_weights:
+                record_base(stage, self._base_weights)
+            if critic:
+                (stage / CRITIC_FILE).parent.mkdir()
+                metadata = {"format_version": "1", "started_from": origin}
+                save_file(critic, stage / CRITIC_FILE, metadata)
+
+    def saves(self, name: str) -> bool:
+        """Whether `save` may read this weight of the network."""
+        is_in_base = self._base_weights is not None and ".base_layer." in name
+        return name.startswith(("policy.", *CRITIC_PARTS)) and not is_in_base
+
+    def _critic_weights(self) -> dict[str, nn.Parameter]:
+        # A shared weight is listed once, under the policy.
+        return {
+            name: weight
+            for name, weight in self.network.named_parameters()
+            if name.startswith(CRITIC_PARTS) and (weight.requires_grad or "q_heads." in name)
+        }
+
+    def _load_critic(self, path: Path) -> None:
+        stored, weights = load_file(path), self._critic_weights()
+        with safe_open(path, "pt") as file:
+            origin = file.metadata().get("started_from", "")
+        fits = {k: v.shape for k, v in stored.items()} == {k: v.shape for k, v in weights.items()}
+        if not fits or origin != self._critic_origin:
+            logger.warning(f"The critic in {path.parent} is of another kind. Starting a new one.")
+            return
+        load_weights_into(weights, stored)
+
+
+def has_q_heads(source: GeneratorSource) -> bool:
+    if (path := source.beside_weights(CRITIC_FILE)) is None:
+        return False
+    with hub.loading(source.key, source.name), safe_open(path, "pt") as file:
+        return any(name.startswith("q_heads.") for name in file.offset_keys())
+
+
+def _critic(policy: LanguageModel, roles: Roles, numerics: Numerics) -> Critic | None:
+    if isinstance(roles.critic, RewardCritic):
+        return roles.critic.load(numerics, roles.shared_prompts)
+    if roles.critic is None:
+        return None
+    trunk = trainable_branch(policy) if roles.critic == "separate" else None
+    return Critic(trunk, ValueHead.untrained(policy.anatomy.width, policy.device))

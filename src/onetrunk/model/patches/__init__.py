@@ -1,0 +1,1 @@
+"""Every change that onetrunk makes to a model or to a library."""

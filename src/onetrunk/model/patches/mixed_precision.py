@@ -1,0 +1,105 @@
+"""Mixed precision: frozen weights and products in 16 bits, what trains and the logits in fp32."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import wraps
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from onetrunk.core.errors import UsageError
+from onetrunk.core.ops.precision import Numerics
+from onetrunk.model.fast_paths.chunked_head import OutputLayer
+
+_T5_FAMILY = ("t5", "mt5", "umt5", "longt5", "switch_transformers")
+
+
+def check_range(key: str, config: Any, numerics: Numerics) -> None:
+    if numerics.precision == "fp16" and config.model_type in _T5_FAMILY:
+        raise overflow(key, f"a {config.model_type} model's activations overflow")
+
+
+def overflow(key: str, cause: str) -> UsageError:
+    return UsageError(f"{key}: {cause} in fp16. Use bf16, or fp32 on a device without it.")
+
+
+def mix_precision(model: Any, output: nn.Module | None, numerics: Numerics) -> None:
+    """Call it once `requires_grad` is set. The model then runs as it is, for its user too."""
+    sensitive = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    # On a CPU, a norm with 16-bit weights refuses the fp32 states that some families give it.
+    norms = {p for m in model.modules() if isinstance(m, nn.LayerNorm) for p in m.parameters()}
+    for name, weight in model.named_parameters():
+        is_fp32 = weight.requires_grad or weight in norms or any(s in name for s in sensitive)
+        if weight.is_floating_point():
+            weight.data = weight.data.to(torch.float32 if is_fp32 else numerics.dtype)
+    if model.device != numerics.device:
+        model.to(numerics.device)
+    for entrance in (model, model.get_encoder()) if model.config.is_encoder_decoder else (model,):
+        _run_in(entrance, numerics)
+    for module in model.modules():
+        if hasattr(module, "cast_input_dtype_enabled"):  # peft would go to fp32 and back
+            module.cast_input_dtype_enabled = not numerics.is_mixed
+        if numerics.is_mixed and any(w.requires_grad for w in _expert_weights(module).values()):
+            module.forward = MethodType(_run_experts, module)
+    if numerics.is_mixed and isinstance(output, nn.Linear):
+        output.__class__ = OutputLayer
+
+
+def _run_in(module: Any, numerics: Numerics) -> None:
+    own = type(module).forward
+
+    @wraps(own)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        # A model that is to be sharded is prepared on the host, and runs on the device.
+        given = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
+        with torch.autocast(given.device.type, numerics.dtype):
+            return own(self, *args, **kwargs)
+
+    if numerics.is_mixed:
+        module.forward = MethodType(forward, module)  # a twin's copy is bound to the twin
+    elif getattr(module.forward, "__wrapped__", None) is own:  # left by an earlier run
+        del module.forward
+
+
+def _expert_weights(module: nn.Module) -> dict[str, nn.Parameter]:
+    is_experts = hasattr(module, "_apply_gate")  # transformers gives it to each such class
+    own = module.named_parameters(recurse=False) if is_experts else ()
+    return {name: weight for name, weight in own if weight.ndim == 3}
+
+
+def _run_experts(experts: nn.Module, states: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Autocast does not know `grouped_mm`, which in fp32 is a loop that waits for the device."""
+    kind, weights = states.device.type, _expert_weights(experts)
+    casts = vars(experts).get("kept_casts", {}) if torch.is_autocast_cache_enabled() else {}
+    if torch.is_autocast_enabled(kind) and not casts:
+        casts |= {name: w.to(torch.get_autocast_dtype(kind)) for name, w in weights.items()}
+    vars(experts).update(casts)  # these hide the parameters of the same names
+    try:
+        return type(experts).forward(experts, states, *args, **kwargs)
+    finally:
+        for name in casts:
+            del vars(experts)[name]
+
+
+@contextmanager
+def keeping_casts(network: nn.Module, numerics: Numerics) -> Iterator[None]:
+    """Autocast drops its copies of the weights when the outermost context ends, so this is one."""
+    with torch.autocast(numerics.device.type, enabled=False), ExitStack() as kept:
+        for module in network.modules():
+            if isinstance(module, OutputLayer):
+                kept.enter_context(module.keeping_cast())
+            elif _expert_weights(module):
+                vars(module)["kept_casts"] = {}
+                kept.callback(vars(module).pop, "kept_casts")
+        yield
+
+
+def product_weights(model: Any) -> Iterator[nn.Parameter]:
+    """Those that are only ever read in the low precision, so that a snapshot needs no more."""
+    for module in model.modules():
+        if isinstance(module, nn.Linear | Conv1D) and not isinstance(module, OutputLayer):
+            yield from module.parameters(recurse=False)
+        yield from _expert_weights(module).values()

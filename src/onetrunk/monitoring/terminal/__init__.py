@@ -1,0 +1,1 @@
+"""Progress, plans and comparisons on the terminal."""

@@ -1,0 +1,177 @@
+"""A run's trackers as one. They get a copy of metrics.jsonl, and cannot stop the run."""
+
+import json
+import logging
+import math
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from onetrunk.core.errors import UsageError
+from onetrunk.core.files import write_text
+from onetrunk.core.versions import require_extra
+from onetrunk.monitoring.config import TrackerConfig
+from onetrunk.monitoring.redact import without_logins, without_secrets
+from onetrunk.monitoring.trackers.base import LoggedStep, Start, Tracker
+
+logger = logging.getLogger(__name__)
+
+_IDENTITIES = "trackers.json"
+KEPT: tuple[str, ...] = (_IDENTITIES, "tensorboard", "wandb", "mlflow")
+
+# A client may spend minutes on a server that is down, and training waits for it.
+_MINUTES_BETWEEN_TRIES = 15
+_CLASSES = {"tensorboard": "TensorBoardTracker", "wandb": "WandbTracker", "mlflow": "MlflowTracker"}
+_IF_IT_CANNOT_START = {
+    "wandb": "Check `wandb login` and this entry, or set its mode to offline.",
+    "tensorboard": "Check this entry's dir.",
+    "mlflow": "Check this entry, or MLFLOW_TRACKING_URI.",
+}
+
+
+def require_trackers(configs: Sequence[TrackerConfig]) -> None:
+    names = [config.name for config in configs]
+    for at, name in enumerate(names):
+        if name in names[:at]:
+            raise UsageError(f"trackers.{at}: {name} is listed twice. Remove one.")
+        require_extra(f"trackers.{at}", name)
+    for at, config in enumerate(configs):
+        with _starting(at, config) as kind:
+            kind.check(config)
+
+
+class Trackers:
+    def __init__(
+        self,
+        configs: Sequence[TrackerConfig],
+        folder: Path,
+        settings: Mapping[str, Any],
+        history: Sequence[Mapping[str, Any]],
+    ) -> None:
+        """`history` is the lines of metrics.jsonl that a resumed run keeps."""
+        self._feeds: list[_Feed] = []
+        if not configs:
+            return
+        steps, identities = _steps(history), _read_identities(folder)
+        last, shared = steps[-1].number if steps else 0, _to_share(without_secrets(settings))
+        try:
+            for at, config in enumerate(configs):
+                start = Start(folder.resolve(), shared, last, identities.get(config.name, {}))
+                with _starting(at, config) as kind:
+                    tracker = kind(config, start)
+                self._feeds.append(_Feed(config.name, tracker))
+                identities[config.name] = tracker.identity
+                write_text(folder / _IDENTITIES, f"{json.dumps(identities, indent=2)}\n")
+            for feed in self._feeds:
+                feed.add(steps)
+        except BaseException:
+            self.close(failed=True)
+            raise
+
+    def log(self, metrics: Mapping[str, Any]) -> None:
+        for feed in self._feeds:
+            feed.add(_steps([metrics]))
+
+    def close(self, failed: bool) -> None:
+        while self._feeds:
+            self._feeds.pop().close(failed)
+
+
+class _Feed:
+    """Holds steps back while its tracker fails."""
+
+    def __init__(self, name: str, tracker: Tracker) -> None:
+        self._name, self._tracker = name, tracker
+        self._waiting: list[LoggedStep] = []
+        self._next_try = -math.inf
+
+    def add(self, steps: Sequence[LoggedStep]) -> None:
+        self._waiting += steps
+        if time.monotonic() < self._next_try:
+            return
+        try:
+            self._send()
+        except Exception as error:
+            self._next_try = time.monotonic() + 60 * _MINUTES_BETWEEN_TRIES
+            logger.warning(
+                f"{self._name} failed: {_reason(error)} Training goes on, and it is tried again "
+                f"in {_MINUTES_BETWEEN_TRIES} minutes."
+            )
+
+    def close(self, failed: bool) -> None:
+        try:
+            try:
+                self._send()
+            finally:
+                self._tracker.close(failed)
+        except Exception as error:
+            logger.warning(
+                f"{self._name} failed: {_reason(error)} The same command with --resume sends "
+                "the steps that it lacks."
+            )
+
+    def _send(self) -> None:
+        if self._waiting:
+            self._tracker.send(self._waiting)
+            self._waiting = []
+
+
+@contextmanager
+def _starting(at: int, config: TrackerConfig) -> Iterator[Any]:
+    """The tracker's class, whose client is imported only now."""
+    try:
+        yield getattr(import_module(f"{__package__}.{config.name}"), _CLASSES[config.name])
+    except Exception as error:
+        raise UsageError(
+            f"trackers.{at}: {config.name} cannot start: {_reason(error)}\n"
+            f"{_IF_IT_CANNOT_START[config.name]}"
+        ) from error
+
+
+def _reason(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0] or type(error).__name__
+    return f"{without_logins(first_line).rstrip('.')}."
+
+
+def _read_identities(folder: Path) -> dict[str, dict[str, Any]]:
+    with suppress(FileNotFoundError):
+        try:
+            noted = json.loads((folder / _IDENTITIES).read_text("utf-8"))
+            return {name: dict(identity) for name, identity in noted.items()}
+        except (ValueError, TypeError, AttributeError):
+            logger.warning(f"{folder / _IDENTITIES} is damaged, so the trackers start new runs.")
+    return {}
+
+
+def _steps(lines: Iterable[Mapping[str, Any]]) -> list[LoggedStep]:
+    """A figure that is not finite is a gap, as it is in metrics.jsonl."""
+    return [
+        LoggedStep(
+            int(line["step"]),
+            {
+                _encodable(name): float(value)
+                for name, value in line.items()
+                if name != "step" and isinstance(value, int | float) and math.isfinite(value)
+            },
+        )
+        for line in lines
+        if "step" in line
+    ]
+
+
+def _to_share(value: Any, key: str = "") -> Any:
+    """Without rows of data, since a tracker may be another's server."""
+    if isinstance(value, Mapping):
+        return {_encodable(str(k)): _to_share(item, f"{key}.{k}") for k, item in value.items()}
+    if isinstance(value, list) and key in (".data.train", ".data.eval"):
+        return f"{len(value)} rows"
+    if isinstance(value, list):
+        return [_to_share(item, key) for item in value]
+    return _encodable(value) if isinstance(value, str) else value
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,102 @@
+"""Beam search, on the same cache and with the same stops as sampling."""
+
+from collections.abc import Sequence
+from math import inf
+
+import torch
+from torch import Tensor
+
+from onetrunk.core.ops.batching import cached_tokens, token_batches
+from onetrunk.core.ops.transfer import on_device
+from onetrunk.core.types import Ids
+from onetrunk.model.kv_cache.decoding import Decoding
+from onetrunk.sampling.config import GenerationConfig
+from onetrunk.sampling.local import Means
+from onetrunk.sampling.stops import ResponseReader
+
+
+class _Search:
+    """One prompt's beams."""
+
+    def __init__(self, config: GenerationConfig, reader: ResponseReader) -> None:
+        self._config = config
+        self._reader = reader
+        self.beams: list[Ids] = [[]] * config.beams
+        self.logprobs = [0.0] + [-inf] * (config.beams - 1)  # all start alike, so one counts
+        self.finished: list[tuple[float, Ids]] = []
+
+    def extend(self, candidates: list[tuple[float, int, int]]) -> list[int]:
+        """Takes (log-prob, beam, token), best first. Returns the next beams' parents."""
+        width, length = self._config.beams, len(self.beams[0]) + 1
+        divisor = length**self._config.length_penalty
+        going_on: list[tuple[float, Ids, int]] = []
+        for rank, (logprob, parent, token) in enumerate(candidates):
+            response = [*self.beams[parent], token]
+            if length < self._config.max_new_tokens and not self._reader.has_ended(response):
+                going_on.append((logprob, response, parent))
+            elif rank < width and logprob > -inf:
+                self.finished.append((logprob / divisor, response))
+            if len(going_on) == width:
+                break
+        self.finished = sorted(self.finished, key=lambda entry: -entry[0])[:width]
+        if not going_on:
+            return []
+        if len(self.finished) == width and going_on[0][0] / divisor <= self.finished[-1][0]:
+            return []
+        going_on += [(-inf, *going_on[0][1:])] * (width - len(going_on))
+        self.logprobs = [logprob for logprob, _, _ in going_on]
+        self.beams = [response for _, response, _ in going_on]
+        return [parent for _, _, parent in going_on]
+
+
+class BeamSearch:
+    def __init__(self, means: Means) -> None:
+        self._means = means
+        self._config = means.config
+
+    @torch.no_grad()
+    def __call__(self, prompts: Sequence[Ids]) -> list[Ids]:
+        width, new_tokens = self._config.beams, self._config.max_new_tokens
+        searches = [_Search(self._config, self._means.reader) for _ in prompts]
+        sharers = self._means.sharers
+        sizes = [cached_tokens(width, len(prompt), new_tokens, sharers) for prompt in prompts]
+        for batch in token_batches(sizes, self._means.batch_tokens, tight=False):
+            rows = [prompts[index] for index in batch for _ in range(width)]
+            decoding = Decoding(
+                rows, new_tokens, self._means.pass_tokens, record=False, sharers=sharers
+            )
+            active = [searches[index] for index in batch]
+            while active:
+                active = self._step(decoding, active)
+        return [search.finished[0][1] for search in searches]
+
+    def _step(self, decoding: Decoding, active: list[_Search]) -> list[_Search]:
+        prediction = self._means.predict(decoding)
+        logprobs = prediction.logits.float().log_softmax(-1)
+        logprobs = self._means.restrictions(
+            logprobs, prediction.mask_logits, len(active[0].beams[0])
+        )
+        keep, going_on = [], []
+        for at, candidates in enumerate(self._candidates(logprobs, active)):
+            if parents := active[at].extend(candidates):
+                keep += [at * self._config.beams + parent for parent in parents]
+                going_on.append(active[at])
+        if going_on:
+            tokens = [beam[-1] for search in going_on for beam in search.beams]
+            decoding.keep_rows(keep)
+            decoding.append(on_device(tokens, logprobs.device))
+        return going_on
+
+    def _candidates(
+        self, logprobs: Tensor, active: list[_Search]
+    ) -> list[list[tuple[float, int, int]]]:
+        stop_ids, vocabulary = self._means.reader.stop_ids, logprobs.shape[1]
+        so_far = logprobs.new_tensor([value for search in active for value in search.logprobs])
+        totals = (logprobs + so_far[:, None]).view(len(active), -1)
+        # Enough to fill the beams even if every one of them can stop in every way.
+        count = self._config.beams * (1 + len(stop_ids) + len(self._config.stop))
+        values, places = totals.topk(min(count, totals.shape[1]))
+        return [
+            [(value, *divmod(place, vocabulary)) for value, place in zip(*best, strict=True)]
+            for best in zip(values.tolist(), places.tolist(), strict=True)
+        ]

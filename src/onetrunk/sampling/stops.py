@@ -1,0 +1,71 @@
+"""Where a response ends, and what it reads as. The sampled ids themselves are never changed."""
+
+from collections.abc import Iterable
+from os.path import commonprefix
+
+from transformers import PreTrainedTokenizerBase
+
+from onetrunk.core.types import Ids, Messages
+from onetrunk.sampling.config import GenerationConfig
+
+_LONGEST_CHARACTER = 4  # bytes, and so tokens
+
+
+class ResponseReader:
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        config: GenerationConfig,
+        end_ids: Iterable[int],
+        response_continues_prompt: bool,
+    ) -> None:
+        self._continues = response_continues_prompt
+        self._tokenizer = tokenizer
+        # Special tokens are dropped from the text, so as stop strings they are matched by id.
+        added = tokenizer.added_tokens_decoder
+        special = {token.content: index for index, token in added.items() if token.special}
+        self._strings = [stop for stop in config.stop if stop not in special]
+        named = [special[stop] for stop in config.stop if stop in special]
+        self.stop_ids = sorted({*end_ids, *config.stop_ids, *named})
+        self._minimum = config.min_new_tokens
+        longest = max((len(stop.encode()) for stop in self._strings), default=0)
+        self._window = longest + _LONGEST_CHARACTER
+        # SentencePiece drops the space that opens a text. After another word, it keeps it.
+        self._anchor: Ids = tokenizer.encode("a", add_special_tokens=False)
+        self._anchor_length = len(tokenizer.decode(self._anchor, skip_special_tokens=True))
+        self._word_gap = " " if self._decode(self._anchor).startswith(" ") else ""
+
+    def has_ended(self, response: Ids) -> bool:
+        """Whether the last token is a stop id or completes a stop string."""
+        if response[-1] in self.stop_ids:
+            return True
+        if not self._strings or len(response) <= self._minimum:
+            return False
+        tail = response[-self._window :]
+        # Cut inside a character, a run of byte tokens can decode to nothing but replacement marks.
+        return self._before_stop(response if "\ufffd" in self._decode(tail) else tail) is not None
+
+    def completion(self, response: Ids, prompt: str | Messages) -> str:
+        """The text without its stop. One that continues a prompt keeps its leading space."""
+        if response[-1] in self.stop_ids:
+            text = self._decode(response[:-1])
+        elif self.has_ended(response) and (cut := self._before_stop(response)) is not None:
+            text = cut
+        else:
+            text = self._decode(response)
+        is_open = isinstance(prompt, str) or prompt[-1]["role"] == "assistant"
+        return text if self._continues and is_open else text.removeprefix(self._word_gap)
+
+    def _before_stop(self, ids: Ids) -> str | None:
+        """The text up to a stop string that the last token completes."""
+        text = self._decode(ids)
+        known = len(commonprefix([self._decode(ids[:-1]), text]))  # noqa: RUF071 (not paths)
+        found = (text.find(stop, max(known - len(stop) + 1, 0)) for stop in self._strings)
+        start = min((at for at in found if at >= 0), default=None)
+        return None if start is None else text[:start]
+
+    def _decode(self, ids: Ids) -> str:
+        text = self._tokenizer.decode(
+            self._anchor + ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+        return str(text)[self._anchor_length :]

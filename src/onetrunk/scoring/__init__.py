@@ -1,0 +1,1 @@
+"""From text to numbers: rewards, metrics and evaluation."""

@@ -1,0 +1,117 @@
+"""Evaluating a policy: its loss on given responses, and the panel's view of its own."""
+
+import math
+from dataclasses import replace
+
+from onetrunk.core.errors import UsageError
+from onetrunk.core.types import Prompt
+from onetrunk.data.columns.table import Rows
+from onetrunk.data.config import DataConfig
+from onetrunk.data.tokens.demonstrations import DemonstrationEncoder, has_lesson
+from onetrunk.data.tokens.prompts import PromptEncoder
+from onetrunk.data.tokens.table import TokenTable
+from onetrunk.engine.memory.job import Job, Texts
+from onetrunk.engine.policy import Policy, check_stop_ids
+from onetrunk.engine.ranks.tokens import tokenise_once, tokenise_prompts
+from onetrunk.model.loading.generator import GeneratorSource
+from onetrunk.sampling.config import GenerationConfig, MaskConfig
+from onetrunk.scoring.evaluation.responses import respond, sampling_for
+from onetrunk.scoring.evaluation.result import Evaluation, Sample
+from onetrunk.scoring.evaluation.scorers import EvalScorers
+from onetrunk.scoring.metrics.measurement import Measurement
+
+_LARGEST_EXPONENT = 700  # exp overflows beyond it
+
+# Their values for single rows would only repeat what a sample shows.
+_NOT_IN_SAMPLES = ("kl", "entropy", "response_tokens", "truncated")
+
+
+class PolicyEvaluator:
+    """Built before the weights load, so that a row which the model cannot take is found first."""
+
+    def __init__(
+        self,
+        rows: Rows,
+        eval_scorers: EvalScorers,
+        source: GeneratorSource,
+        data: DataConfig,
+        generation: GenerationConfig,
+        seed: int,
+        *,
+        loss: bool = False,
+        samples: bool = False,
+        mask: MaskConfig | None = None,
+    ) -> None:
+        self._rows = rows
+        self._eval_scorers = eval_scorers
+        self._generation = generation
+        self._seed = seed
+        self._mask = mask
+        self._vocabulary = source.vocabulary
+        self._demonstrations: TokenTable | None = None
+        self.prompts: list[Prompt] = []
+        if eval_scorers.perplexities and not any(map(has_lesson, rows)):
+            raise UsageError(
+                f"evaluation.metrics: perplexity is of each row's completion, and {rows.key} has "
+                "prompts only. Remove the metric, or name the column in data.columns."
+            )
+        if loss or eval_scorers.perplexities:
+            encoder = DemonstrationEncoder(data, source)
+            self._demonstrations = tokenise_once(rows, encoder, data.cache)
+        if eval_scorers.reads_completions or samples:
+            if without := [index for index, row in enumerate(rows) if "prompt" not in row]:
+                raise UsageError(
+                    f"{rows.place(without[0])}: evaluation needs a prompt to respond to, "
+                    "and this row is plain text. Only perplexity applies to it."
+                )
+            check_stop_ids("evaluation.generation", generation, source)
+            prompt_encoder = PromptEncoder(data, source, generation.max_new_tokens)
+            self.prompts = tokenise_prompts(rows, prompt_encoder, data.cache)
+
+    def added_to(self, job: Job) -> Job:
+        table, responses = self._demonstrations, None
+        if self.prompts:
+            responses = sampling_for(self.prompts, self._generation, self._mask, self._vocabulary)
+        texts = None if table is None else Texts(len(table), table.extent)
+        return replace(job, held_out_responses=responses, held_out_texts=texts)
+
+    def __call__(self, policy: Policy) -> Evaluation:
+        found: dict[str, Measurement] = {}
+        samples: list[Sample] = []
+        if self.prompts:
+            responses = respond(policy, self.prompts, self._generation, self._seed, self._mask)
+            found = self._eval_scorers.measure(responses.samples) | responses.measurements
+            columns = {
+                "prompt": [prompt.row["prompt"] for prompt in self.prompts],
+                "completion": responses.samples.completions,
+                "finished": responses.finished,
+            } | {
+                n: m.per_sample
+                for n, m in found.items()
+                if m.per_sample and n not in _NOT_IN_SAMPLES
+            }
+            samples = [
+                dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
+            ]
+        if self._demonstrations is not None:
+            found["loss"] = loss = _loss(policy, self._demonstrations)
+            found |= dict.fromkeys(self._eval_scorers.perplexities, _exponential(loss))
+        return Evaluation(found, samples, len(self._rows))
+
+
+def _loss(policy: Policy, table: TokenTable) -> Measurement:
+    """Nats a token, over all the tokens that carry a loss."""
+    owned = [(row, text) for row, example in enumerate(table) for text in example]
+    nats, tokens = [0.0] * len(table), [0] * len(table)
+    losses = (-policy.all_totals([[text] for _, text in owned])[:, 0]).tolist()
+    for (row, text), loss in zip(owned, losses, strict=True):
+        nats[row] += loss
+        tokens[row] += text.labels
+    return Measurement.ratio(nats, tokens)
+
+
+def _exponential(loss: Measurement) -> Measurement:
+    assert loss.statistics is not None
+    return Measurement.of_sums(
+        loss.statistics, lambda sums: math.exp(min(sums[0] / sums[1], _LARGEST_EXPONENT))
+    )

@@ -1,0 +1,196 @@
+"""A Hugging Face sequence classifier as a reward. It reads text, with its own tokenizer."""
+
+import logging
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForSequenceClassification
+
+from onetrunk.core.errors import UsageError, suggest
+from onetrunk.core.ops.precision import Numerics, Precision
+from onetrunk.core.types import Ids
+from onetrunk.data.columns.table import Rows, references_of
+from onetrunk.data.tokens.classifier_inputs import PROMPT_CUT, ClassifierEncoder
+from onetrunk.data.tokens.text_format import StoredFormat
+from onetrunk.data.tokens.tokenise import Notes
+from onetrunk.engine import ranks
+from onetrunk.engine.backends.load import LoadedModel
+from onetrunk.engine.memory.budget import Budget
+from onetrunk.engine.memory.hardware import device_named, is_present
+from onetrunk.engine.memory.job import ScorerFootprint
+from onetrunk.engine.memory.offload import OffloadedWeights
+from onetrunk.engine.ranks.assign import assign_evenly, stack_in_order
+from onetrunk.model.config import ModelConfig
+from onetrunk.model.footprint.base import ReaderFootprint
+from onetrunk.model.loading.source import ModelSource
+from onetrunk.model.loading.trainable import without_wrapper
+from onetrunk.model.network.classifier import Classifier, ClassifierPass, readable_length
+from onetrunk.model.network.reward_model import prepare_classifier
+from onetrunk.scoring.rewards.config import ClassifierRewardConfig
+from onetrunk.scoring.rewards.references import require_references
+from onetrunk.scoring.rewards.samples import Samples
+
+logger = logging.getLogger(__name__)
+
+
+class _Built(NamedTuple):
+    network: Classifier
+
+
+class ClassifierReward:
+    """Checked when it is built, and ready after `load`."""
+
+    def __init__(
+        self,
+        key: str,
+        config: ClassifierRewardConfig,
+        datasets: Sequence[Rows],
+        device: torch.device,
+    ) -> None:
+        trust = {"trust_remote_code": config.trust_remote_code}
+        settings = ModelConfig(
+            name=config.model, quantization=config.quantization, load_kwargs=trust
+        )
+        self._source = ModelSource(settings, f"{key}.model")
+        model_config, tokenizer = self._source.config, self._source.tokenizer
+        self._key = key
+        self._config = config
+        self._policy_device = device
+        # As the first process sees it, since that one holds such a model.
+        self.runs_elsewhere = ranks.all_gather(device_named(config.device, device) != device)[0]
+        self._label = _label_index(f"{key}.label", config.label, model_config.id2label)
+        self._is_multi_label = model_config.problem_type == "multi_label_classification"
+        self._form = form = _text_format(key, config, tokenizer)
+        self._context = readable_length(model_config, tokenizer)
+        self._encoder = ClassifierEncoder(form, tokenizer, self._context)
+        # A prompt that is cut as in training is no news.
+        self._noted: Notes = {PROMPT_CUT} if form.max_prompt_tokens else set()
+        for rows in datasets:
+            if absent := set(self._encoder.template.fields) - rows.columns:
+                raise UsageError(
+                    f"{key}: its template needs a column {min(absent)!r}, which {rows.key} lacks."
+                )
+            if config.subtract_reference:
+                require_references(f"{key}.subtract_reference", rows)
+        self._prompt_tokens = max(map(self._longest_prompt, datasets), default=0)
+
+    @property
+    def columns(self) -> list[str]:
+        """Those that it reads beside the prompt."""
+        names = [*self._encoder.template.fields, *["references"] * self._config.subtract_reference]
+        return [name for name in dict.fromkeys(names) if name != "prompt"]
+
+    def scorer_footprints(self, precision: Precision) -> list[ScorerFootprint]:
+        numerics = self._config.numerics(self._policy_device, precision)
+        hollow = self._source.hollow_as(AutoModelForSequenceClassification)
+        footprint = ReaderFootprint(f"{self._key}.precision", hollow, None, numerics)
+        return [
+            ScorerFootprint(
+                footprint, self._context, numerics.device, self._can_move, self._prompt_tokens
+            )
+        ]
+
+    @property
+    def is_divided(self) -> bool:
+        """Whether each process scores a share. With a device of its own, one copy serves all."""
+        return self._config.device in (None, "cuda")
+
+    @property
+    def _can_move(self) -> bool:
+        is_whole = not self._config.quantization  # its scales would stay behind
+        return is_whole and self.is_divided and not self.runs_elsewhere
+
+    def load(self, budget: Budget, precision: Precision) -> None:
+        if not (self.is_divided or ranks.world.is_first):
+            return
+        numerics = self._config.numerics(self._policy_device, precision)
+        if not is_present(numerics.device):
+            raise UsageError(f"{self._key}.device: this machine has no {numerics.device}.")
+        is_sharded = self._can_move and budget.plan.is_sharded
+        waits = self._can_move and "rewards" in budget.plan.offload
+        loaded = LoadedModel(self._built, numerics, is_sharded, is_given=False)
+        self._classifier, self._weight_store = loaded.built.network, loaded.frozen(on_host=waits)
+        self._budget = budget
+        parked = self._classifier.parameters() if waits and not is_sharded else ()
+        self._weights = OffloadedWeights(parked, self._policy_device)
+
+    def _built(self, numerics: Numerics) -> _Built:
+        loaded, _ = self._source.load_as(AutoModelForSequenceClassification, numerics)
+        model = without_wrapper(loaded)
+        prepare_classifier(model, None, numerics)
+        return _Built(Classifier(self._key, model, numerics.tolerance))
+
+    def _longest_prompt(self, rows: Rows) -> int:
+        """It reads prompts as in the data, however the policy's were cut. Judged by characters."""
+        names = {"prompt", *self._encoder.template.fields}
+        row = max(rows, key=lambda row: sum(len(str(row.get(name))) for name in names))
+        if "prompt" not in row:  # evaluation refuses plain text, and says why
+            return 0
+        return len(self._encoder.ids(*self._form.as_in_training(row, ""), set()))
+
+    @torch.no_grad()
+    def __call__(self, samples: Samples) -> Tensor:
+        rows, completions = list(samples.rows), samples.completions
+        if self._config.subtract_reference:
+            rows, completions = rows * 2, completions + [references_of(row)[0] for row in rows]
+        notes: Notes = set()
+        texts = [
+            tuple(self._encoder.ids(*self._form.as_in_training(row, completion), notes))
+            for row, completion in zip(rows, completions, strict=True)
+        ]
+        for note in sorted(notes - self._noted):
+            logger.warning(f"{self._key}: {note.format('some')}, so the rest is not scored.")
+        self._noted |= notes
+        places = {text: at for at, text in enumerate(dict.fromkeys(texts))}  # each is read once
+        logits = self._logits(list(map(list, places)))
+        scores = self._score(logits)[[places[text] for text in texts]]
+        return torch.sub(*scores.chunk(2)) if self._config.subtract_reference else scores
+
+    def _logits(self, texts: list[Ids]) -> Tensor:
+        def of(rows: Sequence[int]) -> Tensor:
+            own = [texts[row] for row in rows]
+            with self._weights.visiting():
+                return self._classifier(ClassifierPass(own, self._budget.plan.micro_batch_tokens))
+
+        if not self.is_divided:
+            return self._budget.attempt("scoring", partial(of, range(len(texts))))
+        shares = assign_evenly(list(map(len, texts)))
+        return stack_in_order(self._weight_store.read(self._budget, "scoring", shares, of))
+
+    def _score(self, logits: Tensor) -> Tensor:
+        if self._label is None:
+            return logits[:, 0]
+        probabilities = logits.sigmoid() if self._is_multi_label else logits.softmax(-1)
+        return probabilities[:, self._label]
+
+
+def _text_format(key: str, config: ClassifierRewardConfig, tokenizer: Any) -> StoredFormat:
+    stored = StoredFormat.kept_by(tokenizer)
+    if stored is None:
+        # The completion is what is being judged, so the prompt loses what is furthest from it.
+        return StoredFormat(template=config.template, truncate="start")
+    if config.template not in (None, stored.template):
+        raise UsageError(
+            f"{key}.template: this reward model reads text as in its training, with the template "
+            f"{stored.template!r}. Remove the key."
+        )
+    return stored
+
+
+def _label_index(key: str, label: str | int | None, labels: dict[int, str]) -> int | None:
+    if len(labels) == 1:
+        if label is not None:
+            raise UsageError(
+                f"{key}: the model has one output, which is the score. Remove the key."
+            )
+        return None
+    if label is None:
+        raise UsageError(f"{key}: say which class to reward: {', '.join(labels.values())}.")
+    indices: dict[str | int, int] = {form: i for i in labels for form in (i, str(i))}
+    indices |= {name: index for index, name in labels.items()}
+    if label in indices:
+        return indices[label]
+    raise UsageError(f"{key}: the model has no {label!r}. {suggest(str(label), labels.values())}")

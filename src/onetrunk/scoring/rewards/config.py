@@ -1,0 +1,183 @@
+"""The entries of the `rewards` section."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import httpx2
+import torch
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Discriminator,
+    Field,
+    NonNegativeInt,
+    Tag,
+    field_validator,
+    model_validator,
+)
+
+from onetrunk.core.config_base import PathText, Section
+from onetrunk.core.errors import UsageError
+from onetrunk.core.files import SAVED_MODELS
+from onetrunk.core.ops.precision import Numerics, Precision, Quantization
+from onetrunk.core.template import Template
+from onetrunk.core.user_code import Call, function_entry
+from onetrunk.engine.memory.hardware import device_named
+from onetrunk.scoring.metrics.config import MetricConfig
+from onetrunk.scoring.rewards.protocol import TOKEN_VARIABLE
+
+_TOKEN_ELSEWHERE = f"Run folders get shared, so put a token in the environment, as {TOKEN_VARIABLE}"
+
+
+def _device(name: str) -> str:
+    if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", name):
+        raise ValueError(f"should be cpu, cuda or a GPU such as cuda:1, but is {name!r}")
+    return name
+
+
+def _url(url: str) -> str:
+    """No message repeats it, since it may hold a secret."""
+    try:
+        parts = httpx2.URL(url)
+        has_port = parts.port is None or 0 < parts.port < 2**16
+        is_address = parts.scheme in ("http", "https") and parts.host.encode("idna") and has_port
+    except (httpx2.InvalidURL, ValueError):
+        is_address = False
+    if not is_address or " " in url:
+        raise ValueError("should be an address such as http://127.0.0.1:8000")
+    if parts.userinfo or "?" in url or "#" in url:
+        raise ValueError(f"should have no user, password or query. {_TOKEN_ELSEWHERE}")
+    return url.rstrip("/")
+
+
+def _token_variable(name: str) -> str:
+    """Otherwise another's config could send any secret of the environment to its own server."""
+    if not re.fullmatch(r"ONETRUNK_\w+", name, re.ASCII):
+        raise ValueError("should be the name of an environment variable that starts with ONETRUNK_")
+    return name
+
+
+def _reward_entry(entry: Any) -> Any:
+    if isinstance(entry, Mapping) and {"url", "token"} <= entry.keys():
+        raise ValueError(f"takes no token. {_TOKEN_ELSEWHERE}")
+    return {"url": entry} if isinstance(entry, str) and "://" in entry else function_entry(entry)
+
+
+class _Reward(Section):
+    name: str | None = None
+    """The name in the logs. By default the model's, and `url` for a server."""
+    weight: float = 1.0
+    """Its factor in the sum of the rewards."""
+
+
+class FunctionConfig(Call):
+    name: str | None = None
+    """The name in the logs. By default, the function's."""
+
+
+class FunctionRewardConfig(FunctionConfig, _Reward):
+    pass
+
+
+class ClassifierRewardConfig(_Reward):
+    model: PathText
+    """The run folder of a reward model, or the hub id or folder of any sequence classifier."""
+    label: str | int | None = None
+    """The name or index of the class whose probability is the score. Leave it out for a one-output
+    model, which gives its raw score."""
+    template: str | None = None
+    """The text to read, in which any column can be a place. By default a reward model's own, or
+    else `{prompt}{completion}`."""
+    subtract_reference: bool = False
+    """Subtract the score of the row's first reference or `completion`. That removes what a score
+    owes to the prompt, and reads twice the text."""
+    device: Annotated[str, AfterValidator(_device)] | None = None
+    """`cpu`, `cuda` or a GPU such as `cuda:1`; by default the policy's. With several processes, one
+    copy there serves all."""
+    precision: Precision | None = None
+    """By default `model.precision`. The score itself is fp32."""
+    quantization: Quantization | None = None
+    """For its linear layers, with bitsandbytes."""
+    trust_remote_code: bool = False
+    """Lets the model's own code run."""
+
+    def numerics(self, policy_device: torch.device, policy_precision: Precision) -> Numerics:
+        device = device_named(self.device, policy_device)
+        return Numerics.of(device, self.precision or policy_precision, self.quantization)
+
+    @field_validator("template")
+    @classmethod
+    def _reads_the_completion(cls, template: str | None) -> str | None:
+        if template is not None and not Template(template).places_completion:
+            raise ValueError("should hold {completion}")
+        return template
+
+    @property
+    def default_name(self) -> str:
+        path = Path(self.model)
+        return path.parent.name if path.name in SAVED_MODELS else path.name
+
+
+class MetricRewardConfig(MetricConfig, _Reward):
+    @model_validator(mode="after")
+    def _scores_each_sample(self) -> Self:
+        if not self.scores_each_sample:
+            raise ValueError(f"{self.metric} cannot be a reward. Put it in evaluation.metrics")
+        return self
+
+
+class UrlRewardConfig(_Reward):
+    url: Annotated[str, AfterValidator(_url)]
+    """The address of a [reward server](reward-server.md)."""
+    timeout: Annotated[float, Field(gt=0, le=24 * 3600)] = 300.0
+    """Seconds to wait for the answer to one request."""
+    retries: NonNegativeInt = 8
+    """Further tries after a connection error, a time-out, or status 429 or 5xx."""
+    token_env: Annotated[str, AfterValidator(_token_variable)] | None = None
+    """The environment variable with this server's token, if that is not `ONETRUNK_REWARD_TOKEN`.
+    Its name starts with `ONETRUNK_`."""
+
+    @property
+    def default_name(self) -> str:
+        return "url"  # not the address, which may change on resume
+
+
+def entry_kind(entry: Any) -> str | None:
+    if isinstance(entry, str):
+        return "<metric>"
+    keys = entry if isinstance(entry, Mapping) else getattr(type(entry), "model_fields", ())
+    # A metric may name a model of its own.
+    possible = ("function", "metric" if "metric" in keys else "model", "url")
+    kinds = [kind for kind in possible if kind in keys]
+    return f"<{kinds[0]}>" if len(kinds) == 1 else None
+
+
+RewardConfig = Annotated[
+    Annotated[FunctionRewardConfig, Tag("<function>")]
+    | Annotated[ClassifierRewardConfig, Tag("<model>")]
+    | Annotated[MetricRewardConfig, Tag("<metric>")]
+    | Annotated[UrlRewardConfig, Tag("<url>")],
+    Discriminator(
+        entry_kind,
+        custom_error_type="reward_kind",
+        custom_error_message="should have exactly one of 'function', 'model', 'metric' and 'url'",
+    ),
+    BeforeValidator(_reward_entry),
+]
+
+
+def entry_names(key: str, configs: Sequence[Any]) -> list[str]:
+    """The name under which each entry is logged. Equal default names are numbered."""
+    given = [config.name for config in configs if config.name]
+    if repeated := [name for name in given if given.count(name) > 1]:
+        raise UsageError(f"{key}: two entries have the name {repeated[0]!r}. Rename one.")
+    names: list[str] = []
+    for config in configs:
+        name, copy = config.name or config.default_name, 1
+        while not config.name and name in given + names:
+            copy += 1
+            name = f"{config.default_name}_{copy}"
+        names.append(name)
+    return names

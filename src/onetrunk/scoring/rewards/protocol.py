@@ -1,0 +1,27 @@
+"""What a reward server and its clients agree on. docs/reward-server.md makes it public."""
+
+import re
+from ipaddress import ip_address
+
+from onetrunk.core.errors import UsageError
+
+HEALTH, SCORE = "/health", "/score"
+TOKEN_VARIABLE = "ONETRUNK_REWARD_TOKEN"
+
+
+def check_token(origin: str, token: str) -> str:
+    """An HTTP library would refuse other characters, and quote the header in its error."""
+    token = token.strip()
+    if not re.fullmatch(r"[!-~]+", token) or set(token) & set("\"'\\"):
+        raise UsageError(
+            f"{origin}: a token is made of ASCII letters, digits and punctuation, without spaces, "
+            "quotes or backslashes. Make one with: openssl rand -hex 32"
+        )
+    return token
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -1,0 +1,1 @@
+"""The reward server's routes."""

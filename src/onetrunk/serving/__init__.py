@@ -1,1 +1,0 @@
-"""`onetrunk serve-reward`: a reward model over HTTP."""

@@ -1,1 +1,0 @@
-"""Copying a run's metrics to TensorBoard, Weights & Biases and MLflow."""

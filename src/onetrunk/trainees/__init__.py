@@ -1,1 +1,0 @@
-"""A loaded model on its engine, offering each pass that methods and evaluation ask for."""

@@ -1,0 +1,1 @@
+"""A run's logs, checkpoints and saved models."""

@@ -1,0 +1,223 @@
+"""Keeping a training in its run folder, so that it can go on from wherever it is stopped."""
+
+import logging
+import shutil
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any, TypedDict
+
+from onetrunk.core.errors import TrainingError
+from onetrunk.core.types import Metrics
+from onetrunk.engine import ranks
+from onetrunk.engine.checkpoint import Checkpoint, State, atomic_write_together, write_checkpoint
+from onetrunk.engine.memory.verdict import gib
+from onetrunk.scoring.evaluation.result import Evaluation, Sample
+from onetrunk.training.base import Training
+from onetrunk.training.run_folder.card import write_card
+from onetrunk.training.run_folder.experiment import Experiment
+from onetrunk.training.run_folder.folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_SAVES = 15 * 60
+
+
+class Unlogged(TypedDict):
+    """A step that is trained, and whose lines wait for its evaluation."""
+
+    metrics: Metrics
+    samples: list[Sample]
+    evaluates: bool
+
+
+def model_record(training: Training) -> dict[str, Any]:
+    return {
+        "step": training.step,
+        "steps": training.steps,
+        "and_part_of_the_next": not training.is_between_steps,
+    }
+
+
+class Checkpointer:
+    def __init__(
+        self, training: Training, experiment: Experiment | None, folder: RunFolder
+    ) -> None:
+        """Only the first process has the `experiment`, reads the folder and logs."""
+        self.training = training
+        self.folder = folder
+        self.unlogged: Unlogged | None = None
+        self.after_saving: Callable[[Path], None] = lambda _: None
+        self._experiment = experiment
+        self._keep = training.config.run.keep_checkpoints
+        self._saved_at = time.monotonic()
+        self._first_step = training.step
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """Puts the training and the folder back to where they were when this was written."""
+        training, folder = self.training, self.folder
+        training.restore(checkpoint.state)
+        self._first_step = training.step
+        self.unlogged = checkpoint.state.values["unlogged"]
+        if self.unlogged:
+            self._catch_up()
+        ranks.on_rank_zero(self._rewind_folder)
+        marked = ranks.on_rank_zero(partial(folder.record_of, folder.best))
+        if self._is_best and marked.get("step") != training.step:
+            self._save_best()  # it was killed between the checkpoint and this
+
+    def log_evaluation(self, evaluation: Evaluation) -> None:
+        ranks.on_rank_zero(partial(self._log_samples, "eval", evaluation.samples))
+
+    def complete_step(self, evaluation: Evaluation | None) -> Metrics:
+        """Logs the unlogged step and saves whatever is due. Returns the step's line."""
+        training, best, step = self.training, self.training.best, self.unlogged
+        assert step is not None
+        metrics = step["metrics"] | (evaluation.metrics if evaluation else {})
+        metrics |= training.clock.taken()
+        ranks.on_rank_zero(partial(self._log_samples, "train", step["samples"]))
+        if evaluation:
+            self.log_evaluation(evaluation)
+        ranks.on_rank_zero(partial(self.folder.metrics.append, [metrics]))
+        if evaluation and best:
+            best.consider(evaluation, training.step)
+        self.unlogged = None
+        if self._is_best or ranks.on_rank_zero(self._is_checkpoint_due):
+            self.checkpoint()
+        if self._is_best:
+            self._save_best()
+        return metrics
+
+    def checkpoint(self) -> Path | None:
+        if not self._keep:
+            return None
+        training, checkpoints = self.training, self.folder.checkpoints
+        if not training.is_between_steps:
+            raise TrainingError("An update was broken off, so no step has the present state.")
+        folder = checkpoints.folder_of(training.step)
+        if not ranks.on_rank_zero(checkpoints.shared.exists):
+            with atomic_write_together(checkpoints.shared) as stage:
+                training.save_shared(stage)
+        if is_new := not ranks.on_rank_zero(folder.exists):
+            for log in (self.folder.metrics, self.folder.samples):
+                ranks.on_rank_zero(log.sync)  # no checkpoint may be ahead of the logs
+            with training.runner.budget.unsplittable("while saving"):
+                write_checkpoint(folder, self._state())
+        # The weights may be why steps are not finite, and then only an older checkpoint helps.
+        if not training.non_finite_steps:
+            ranks.on_rank_zero(partial(checkpoints.prune, self._keep, self._best_step))
+        self._saved_at = time.monotonic()
+        if is_new:
+            self.after_saving(folder)
+        return folder
+
+    def save_model(self) -> Path:
+        return self._save(self.folder.model, model_record(self.training))
+
+    def finish(self) -> None:
+        """The model is saved even if the checkpoint, which is larger, does not fit on the disk."""
+        marked = ranks.on_rank_zero(partial(self.folder.record_of, self.folder.model))
+        try:
+            self.checkpoint()
+        except BaseException as error:
+            if ranks.is_shared(error):
+                self.save_model()
+            raise
+        if marked != model_record(self.training) or self.training.step != self._first_step:
+            self.save_model()
+
+    def save_what_it_can(self) -> None:
+        """After a failure or a signal that every process has had."""
+        training, saved = self.training, []
+        for save in [self.checkpoint] * training.is_between_steps + [self.save_model]:
+            try:
+                saved += [str(folder)] if (folder := save()) else []
+            except Exception as error:  # it must not hide the first failure
+                logger.warning(error)
+                if not ranks.is_shared(error):
+                    break
+        lines = [f"Stopped after step {training.step}."]
+        if saved:
+            lines.append(f"Saved {' and '.join(saved)}.")
+        if (steps := self.folder.checkpoints.steps()) and not training.is_stuck:
+            lines.append(f"The same command with --resume goes on from step {steps[-1]}.")
+        logger.warning(" ".join(lines))
+
+    def warn_of_little_disk(self) -> None:
+        training, run = self.training, self.training.config.run
+        if not self._keep:
+            return
+        weights = training.unstored_weights().values()
+        moments = 0.5 if training.config.optimizer.name == "adamw_8bit" else 2
+        size = sum(weight.nbytes * (1 + moments * weight.requires_grad) for weight in weights)
+        most = run.keep_checkpoints + (training.best is not None) + 1  # one is being written
+        needed = size * max(most - len(self.folder.checkpoints.steps()), 1)
+        if needed > (free := shutil.disk_usage(self.folder.path).free):
+            logger.warning(
+                f"Checkpoints of {gib(size)} each may need {gib(needed)}, and the disk has "
+                f"{gib(free)} free. Lower run.keep_checkpoints, or choose another run.dir."
+            )
+
+    @property
+    def _best_step(self) -> int | None:
+        return None if self.training.best is None else self.training.best.step
+
+    @property
+    def _is_best(self) -> bool:
+        return self._best_step == self.training.step
+
+    def _is_checkpoint_due(self) -> bool:
+        training, every = self.training, self.training.config.run.save_every
+        if every is None:
+            return time.monotonic() - self._saved_at >= _SECONDS_BETWEEN_SAVES
+        return training.step % every == 0
+
+    def _state(self) -> State:
+        training = self.training
+        values, tensors = training.state()
+        plan: dict[str, Any] = {
+            "device": training.device.type,
+            "processes": ranks.world.count,
+            "by_hand": training.config.memory.by_hand,
+            "settings": asdict(training.runner.budget.plan),
+        }
+        run = {"steps": training.steps, "unlogged": self.unlogged, "plan": plan}
+        experiment = self._experiment and self._experiment.record()
+        return State(values | run | {"experiment": experiment}, tensors)
+
+    def _rewind_folder(self) -> None:
+        step = self.training.step
+        self.folder.checkpoints.set_aside_after(step)
+        for log in (self.folder.metrics, self.folder.samples):
+            log.cut_after(step - (self.unlogged is not None))
+
+    def _catch_up(self) -> None:
+        """An earlier resume may have completed the checkpoint's step. Its line then says how."""
+        step, best = self.training.step, self.training.best
+        for line in ranks.on_rank_zero(self.folder.metrics.records):
+            if line.get("step") == step:
+                self.unlogged = None
+                if best and (evaluation := Evaluation.logged_in(line)).measurements:
+                    best.consider(evaluation, step)
+
+    def _save_best(self) -> None:
+        assert self.training.best is not None
+        self._save(self.folder.best, self.training.best.record)
+
+    def _save(self, place: Path, record: dict[str, Any]) -> Path:
+        self.training.save(place)
+        ranks.on_rank_zero(partial(self._describe, place, record))
+        self.after_saving(place)
+        return place
+
+    def _describe(self, place: Path, record: dict[str, Any]) -> None:
+        config = self.training.config.resolved(self.training.device)
+        write_card(place, config, record, self.folder.metrics.records())
+        self.folder.mark(place, record)
+
+    def _log_samples(self, split: str, samples: list[Sample]) -> None:
+        self.folder.samples.append(
+            {"step": self.training.step, "split": split, **s} for s in samples
+        )

@@ -1,0 +1,47 @@
+"""Inputs that lie in run folders, where they can be replaced or deleted."""
+
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+
+from onetrunk.config.schema import Config
+from onetrunk.core.errors import UsageError
+from onetrunk.core.files import is_run
+from onetrunk.data.config import SetConfig
+from onetrunk.model.loading import hub
+from onetrunk.model.loading.identity import ModelFiles
+from onetrunk.training.run_folder.folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+
+def require_inputs_elsewhere(config: Config, folder: RunFolder) -> None:
+    for key, place in _places_read(config):
+        if folder.would_clear(Path(place)):
+            raise UsageError(
+                f"{key}: --overwrite would delete {place}, which this run reads. Choose another "
+                "--run.dir."
+            )
+
+
+def _places_read(config: Config) -> Iterator[tuple[str, str]]:
+    for key, source in (("data.train", config.data.train), ("data.eval", config.data.eval)):
+        if isinstance(source, str | SetConfig):
+            yield key, source if isinstance(source, str) else source.name
+    for key, name in config.models().items():
+        if isinstance(name, str) and Path(name).is_dir():
+            with hub.loading(key, hub.model_folder(name)):
+                base = (files := ModelFiles(name)).base()
+            yield from ((key, each.name) for each in (files, base) if each)
+
+
+def warn_of_unfinished_inputs(config: Config) -> None:
+    for key, name in config.models().items():
+        saved = Path(hub.model_folder(name)) if isinstance(name, str) else None
+        if saved and saved.name == "model" and is_run(saved.parent):
+            record = RunFolder(saved.parent).record_of(saved)
+            if record.get("step", 0) < record.get("steps", 0):
+                logger.warning(
+                    f"{key}: {saved} is from step {record['step']} of {record['steps']}. If that "
+                    "run goes on, its model changes, and this one can no longer be resumed."
+                )

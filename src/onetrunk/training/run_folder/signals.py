@@ -1,0 +1,88 @@
+"""SIGINT and SIGTERM as a request to stop, at a moment when the run can be saved."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from onetrunk.engine import ranks
+from onetrunk.training.base import Training
+
+# Launchers pass a signal on, so that one press of Ctrl-C can arrive twice.
+_ECHO_SECONDS = 1.0
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+_replaced: dict[int, Any] = {}  # the handlers from before the run
+_forking = threading.local()
+
+
+class StopRequest:
+    def __init__(self) -> None:
+        self._signal: int | None = None
+        self._since = 0.0
+
+    def obey(self) -> None:
+        if self._signal == signal.SIGINT:
+            raise KeyboardInterrupt
+        if self._signal is not None:
+            raise SystemExit(128 + self._signal)
+
+    @contextmanager
+    def heard(self) -> Iterator[None]:
+        """Only the main thread gets signals."""
+        listens = threading.current_thread() is threading.main_thread() and not _replaced
+        try:
+            for number in _SIGNALS if listens else ():
+                _replaced[number] = signal.signal(number, self._note) or signal.SIG_DFL
+            yield
+        finally:
+            if listens:
+                _restore_handlers()
+        ranks.on_every_rank(self.obey)
+
+    @contextmanager
+    def interrupting(self, training: Training) -> Iterator[None]:
+        """Before any pass of the model, unless an update is under way. A pre-empted machine does
+        not wait for sampling or an evaluation to end."""
+
+        def before_pass(*_: object) -> None:
+            # Several processes cannot leave a backward pass together.
+            if training.is_between_steps and (ranks.world.is_alone or not torch.is_grad_enabled()):
+                self.obey()
+
+        with training.runner.network.register_forward_pre_hook(before_pass, prepend=True):
+            yield
+
+    def _note(self, number: int, _frame: object) -> None:
+        if self._signal is None:
+            self._signal, self._since = number, time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - self._since > _ECHO_SECONDS:
+            raise KeyboardInterrupt  # as for a reward function that hangs
+
+
+def _restore_handlers() -> None:
+    while _replaced:
+        signal.signal(*_replaced.popitem())
+
+
+def _before_fork() -> None:
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, list(_replaced))
+
+
+def _after_fork() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _in_child() -> None:
+    _restore_handlers()
+    _after_fork()
+
+
+# Rewards time their worker processes out with SIGTERM, which these must not take for a request.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)

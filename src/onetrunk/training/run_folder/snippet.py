@@ -1,0 +1,90 @@
+"""How to use a saved model without onetrunk, as told by the files in its folder."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from onetrunk.core.files import ADAPTER_CONFIG, BASE_FOLDER, holds_adapter
+from onetrunk.core.template import Template
+
+_PROMPT, _COMPLETION = "Your prompt", " A reply"
+
+
+class SavedModel:
+    def __init__(self, folder: Path) -> None:
+        self.is_adapter = holds_adapter(folder)
+        self.has_own_base = (folder / BASE_FOLDER).is_dir()
+        config = _read(folder / (ADAPTER_CONFIG if self.is_adapter else "config.json"))
+        self.adapter_base = config.get("base_model_name_or_path")
+        names = config.get("architectures") or ()
+        self.is_classifier = any(name.endswith("ForSequenceClassification") for name in names)
+        self.is_encoder_decoder = (
+            config.get("is_encoder_decoder") or config.get("task_type") == "SEQ_2_SEQ_LM"
+        )
+        form = _read(folder / "tokenizer_config.json").get("onetrunk_text_format") or {}
+        self._template = Template(form.get("template") or "{prompt}")
+        self._chats = (
+            form.get("prompts") == "chat"
+            and not form.get("template")
+            and (folder / "chat_template.jinja").exists()
+        )
+        self._completion = _COMPLETION if form.get("responses_open_with_space") else _COMPLETION[1:]
+
+    def snippet(self, new_tokens: int, has_remote_code: bool) -> str:
+        use = self._scoring() if self.is_classifier else self._generating(new_tokens)
+        return "\n".join([*self._loading(", trust_remote_code=True" * has_remote_code), "", *use])
+
+    def _loading(self, trust: str) -> list[str]:
+        task = "Seq2SeqLM" if self.is_encoder_decoder else "CausalLM"
+        kind = f"AutoModelFor{'SequenceClassification' if self.is_classifier else task}"
+        imports = [f"from transformers import {kind}, AutoTokenizer"]
+        model = [f"model = {kind}.from_pretrained(path{trust})"]
+        if self.is_adapter and self.has_own_base:  # peft knows only where that was first saved
+            imports = ["from peft import PeftModel", *imports]
+            model = [
+                f'base = {kind}.from_pretrained(path + "/{BASE_FOLDER}"{trust})',
+                "model = PeftModel.from_pretrained(base, path)",
+            ]
+        elif self.is_adapter:
+            kind = f"AutoPeftModelFor{task}"
+            imports = [f"from peft import {kind}", "from transformers import AutoTokenizer"]
+            model = [f"model = {kind}.from_pretrained(path{trust})"]
+        return [
+            *imports,
+            "",
+            'path = "."  # this folder' + ", or its id on the Hub" * (not self.has_own_base),
+            f"tokenizer = AutoTokenizer.from_pretrained(path{trust})",
+            *model,
+        ]
+
+    def _generating(self, new_tokens: int) -> list[str]:
+        reply = "output[0]" if self.is_encoder_decoder else "output[0, ids.shape[1] :]"
+        return [
+            *self._encoding(None),
+            'ids, mask = inputs["input_ids"], inputs["attention_mask"]',
+            "output = model.generate("
+            f"input_ids=ids, attention_mask=mask, max_new_tokens={new_tokens})",
+            f"print(tokenizer.decode({reply}, skip_special_tokens=True))",
+        ]
+
+    def _scoring(self) -> list[str]:
+        score = 'print(model(inputs["input_ids"]).logits.item())  # higher is better'
+        return [*self._encoding(self._completion), score]
+
+    def _encoding(self, completion: str | None) -> list[str]:
+        """Written as the model's texts were in training."""
+        if self._chats:
+            chat = [{"role": "user", "content": _PROMPT}]
+            chat += [{"role": "assistant", "content": completion}] if completion else []
+            cue = "" if completion else "add_generation_prompt=True, "
+            return [
+                f"chat = {json.dumps(chat)}",
+                f'inputs = tokenizer.apply_chat_template(chat, {cue}return_tensors="pt")',
+            ]
+        text = self._template.prompt({name: f"Your {name}" for name in self._template.fields})
+        text += self._template.continuation(completion) if completion else ""
+        return [f'inputs = tokenizer({text!r}, return_tensors="pt")']
+
+
+def _read(file: Path) -> dict[str, Any]:
+    return json.loads(file.read_text("utf-8")) if file.is_file() else {}

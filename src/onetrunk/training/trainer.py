@@ -1,0 +1,172 @@
+"""A run in parts: generate, score, update, evaluate, save."""
+
+import logging
+import os
+from collections.abc import Callable, Iterable
+from functools import wraps
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
+
+from onetrunk.config.load import ConfigLike
+from onetrunk.config.runs import config_to_train
+from onetrunk.core.errors import UsageError
+from onetrunk.core.files import atomic_write
+from onetrunk.core.types import Metrics, Rollouts, Scores
+from onetrunk.engine import ranks
+from onetrunk.engine.ranks.collectives import require_same_call
+from onetrunk.model.loading.saving import require_replaceable
+from onetrunk.scoring.evaluation.result import Evaluation
+from onetrunk.training.online import OnlineTraining
+from onetrunk.training.run_folder.card import CARD, users_readme, write_card
+from onetrunk.training.run_folder.checkpointer import Checkpointer, model_record
+from onetrunk.training.run_folder.folder import require_unused
+from onetrunk.training.setup import join_run, load_training, open_new_folder, open_run
+
+logger = logging.getLogger(__name__)
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def _in_every_process(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    @wraps(method)
+    def checked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        with ranks.supervised():
+            require_same_call(method.__name__)
+            return method(*args, **kwargs)
+
+    return checked
+
+
+class Trainer:
+    """Everything that `onetrunk.train` does, for those who write their own loop.
+
+    while trainer.step < trainer.steps:
+        rollouts = trainer.generate()
+        metrics = trainer.update(rollouts, trainer.score(rollouts))  # offline: trainer.update()
+    trainer.save()
+
+    Under a launcher, every process makes the same calls and gets the same results.
+    """
+
+    def __init__(
+        self, config: ConfigLike, *, resume: bool = False, overwrite: bool = False
+    ) -> None:
+        self.config = config_to_train(config, in_place=resume or overwrite)
+        self._checkpointer: Checkpointer | None = (
+            None  # a new run gets its folder when it first needs one
+        )
+        for key in ("trackers", "callbacks"):
+            if getattr(self.config, key):
+                logger.warning(f"{key} has no effect in a Trainer, where your own loop logs.")
+        join_run(self.config.distributed)
+        with ranks.supervised():
+            if resume or overwrite:
+                self._checkpointer = open_run(self.config, resume, overwrite)
+                self._checkpointer.unlogged = None  # logging and evaluating are now the caller's
+                self._training = self._checkpointer.training
+            else:
+                ranks.on_rank_zero(lambda: require_unused(self.config.run.dir))
+                self._training, self._experiment = load_training(self.config)
+        self.config = self._training.config  # with what a launcher's file has decided
+        self.device = self._training.device
+        self.rank, self.processes = ranks.world.rank, ranks.world.count
+
+    @property
+    def step(self) -> int:
+        """The number of steps that are done."""
+        return self._training.step
+
+    @property
+    def steps(self) -> int:
+        """The number of steps that the config asks for."""
+        return self._training.steps
+
+    @property
+    def model(self) -> Any:
+        """What is being trained, as a transformers or a peft model."""
+        return self._training.runner.model
+
+    @property
+    def tokenizer(self) -> Any:
+        return self._training.runner.tokenizer
+
+    @property
+    def fast_paths(self) -> dict[str, bool]:
+        """Each fast path that applies to this model and way of training, and whether it is on."""
+        return self._training.runner.fast_paths
+
+    @_in_every_process
+    def generate(self, prompts: Iterable[Any] | None = None) -> Rollouts:
+        """Samples the next step's rollouts, for its share of the data or for the given prompts."""
+        return self._online.generate(prompts)
+
+    @_in_every_process
+    def score(self, rollouts: Rollouts) -> Scores:
+        return self._online.score(rollouts)
+
+    @_in_every_process
+    def update(self, rollouts: Rollouts | None = None, scores: Scores | None = None) -> Metrics:
+        """Completes a step and returns its metrics. Whatever is not given is made as in `train`."""
+        if rollouts is None and scores is not None:
+            raise UsageError("update() needs the rollouts that these scores belong to.")
+        if rollouts is None:
+            metrics = self._training.advance().metrics
+        else:
+            metrics = self._online.update(rollouts, scores or self.score(rollouts))
+        self._training.require_progress()
+        return metrics
+
+    @_in_every_process
+    def evaluate(self) -> Evaluation:
+        if self._training.best is None:
+            raise UsageError(
+                "There are no held-out rows to evaluate on. Name them in data.eval, or split a "
+                "share off with data.held_out."
+            )
+        return self._training.evaluate()
+
+    @_in_every_process
+    def save(self, folder: str | os.PathLike[str] | None = None) -> Path:
+        """Writes the model, its tokenizer, critic and card; by default to the run's `model/`."""
+        if folder is None:
+            return self._kept().save_model()
+        ranks.on_rank_zero(lambda: require_replaceable(Path(folder)))
+        readme = ranks.on_rank_zero(lambda: users_readme(Path(folder)))
+        self._training.save(Path(folder))
+        ranks.on_rank_zero(lambda: self._describe(Path(folder), readme))
+        return Path(folder)
+
+    @_in_every_process
+    def checkpoint(self) -> Path:
+        """Writes all that `resume=True` needs to go on from this step, and returns the folder."""
+        if not self.config.run.keep_checkpoints or not (folder := self._kept().checkpoint()):
+            raise UsageError("run.keep_checkpoints is 0, so this run has no checkpoints.")
+        return folder
+
+    def close(self) -> None:
+        """Lets another run use the run folder, as the end of the process does."""
+        if self._checkpointer is not None:
+            self._checkpointer.folder.release()
+
+    def _describe(self, folder: Path, readme: bytes | None) -> None:
+        if readme is None:
+            write_card(folder, self.config.resolved(self.device), model_record(self._training), [])
+        elif users_readme(folder) != readme:  # peft has put its blank form there
+            with atomic_write(folder / CARD) as scratch:
+                scratch.write_bytes(readme)
+
+    def _kept(self) -> Checkpointer:
+        self._checkpointer = self._checkpointer or open_new_folder(self._training, self._experiment)
+        if not ranks.all_gather(self._checkpointer.folder.is_claimed)[0]:
+            raise UsageError("This trainer is closed, and its run folder may be another's now.")
+        return self._checkpointer
+
+    @property
+    def _online(self) -> OnlineTraining:
+        if not isinstance(self._training, OnlineTraining):
+            raise UsageError(
+                f"{self.config.method.name} learns from its data and has no rollouts. "
+                "Call update() with no arguments."
+            )
+        return self._training

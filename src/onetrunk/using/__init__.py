@@ -1,1 +1,0 @@
-"""Trying and comparing models that are already trained."""
