@@ -1,3 +1,5 @@
+import gc
+from collections import defaultdict
 from functools import cache
 
 import pytest
@@ -8,6 +10,7 @@ from transformers.utils import logging
 import fake_cuda
 import tiny
 from onetrunk import Trainer
+from rotation import covering
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -31,6 +34,24 @@ def pytest_ignore_collect(collection_path, config):
     """A process cannot lose the device again, so it runs either its tests or all the others."""
     is_test = collection_path.name.startswith("test_")
     return (is_test and (collection_path.parent.name == "cuda") != config.option.fake_cuda) or None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    rotated = defaultdict(list)
+    for item in items:
+        is_quick = hasattr(item, "callspec") and not item.get_closest_marker("full")
+        if is_quick and item.get_closest_marker("rotated"):
+            rotated[item.nodeid.partition("[")[0]].append(item)
+    for name, cases in rotated.items():
+        quick = covering([item.callspec.params for item in cases], seed=name)
+        for index, item in enumerate(cases):
+            if index not in quick:
+                item.add_marker("full")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk through all of torch and transformers
 
 
 def vowels(completions):

@@ -12,6 +12,8 @@ from driving import VocabularyRows, count_tokens, network, step
 from onetrunk.model.kv_cache import decoding
 from replaying import HostReads
 
+pytestmark = pytest.mark.rotated
+
 FORCED = {"max_new_tokens": 10, "min_new_tokens": 10}
 
 

@@ -13,6 +13,8 @@ from onetrunk.sampling.beams import _Search
 from onetrunk.sampling.config import GenerationChanges, GenerationConfig
 from onetrunk.scoring.evaluation.responses import respond
 
+pytestmark = pytest.mark.rotated
+
 STOPS = [tiny.EOS, *tiny.ids_of("xyz.")]
 
 

@@ -11,7 +11,7 @@ import together
 from benchmarks.soak import differences
 from onetrunk import UsageError
 from onetrunk.config.load import load_config
-from onetrunk.training import base, events
+from onetrunk.training import base, session
 
 
 class Diary(onetrunk.Callback):
@@ -134,7 +134,7 @@ def test_a_trainer_says_that_it_calls_none(make_config, caplog):
 
 
 def test_the_report_is_written_while_the_run_goes_on(make_config, monkeypatch):
-    monkeypatch.setattr(events, "_SECONDS_BETWEEN_REPORTS", 0)
+    monkeypatch.setattr(session, "_SECONDS_BETWEEN_REPORTS", 0)
     pages = []
 
     class Reading(onetrunk.Callback):
@@ -146,8 +146,8 @@ def test_the_report_is_written_while_the_run_goes_on(make_config, monkeypatch):
 
 
 def test_a_report_that_cannot_be_written_costs_a_warning(make_config, monkeypatch, caplog):
-    monkeypatch.setattr(events, "_SECONDS_BETWEEN_REPORTS", 0)
-    monkeypatch.setattr(events, "write_report", lambda _: 1 / 0)
+    monkeypatch.setattr(session, "_SECONDS_BETWEEN_REPORTS", 0)
+    monkeypatch.setattr(session, "write_report", lambda _: 1 / 0)
     assert len(onetrunk.train(make_config()).metrics) == 3
     assert caplog.text.count("The report could not be written") == 1
 
@@ -160,8 +160,8 @@ def test_an_inner_phase_is_not_counted_twice(monkeypatch):
         pass
     with watch.timing("inner"):
         pass
-    assert watch.taken() == {"seconds/inner": 5, "seconds/outer": 7}
-    assert watch.taken() == {}
+    assert watch.take() == {"seconds/inner": 5, "seconds/outer": 7}
+    assert watch.take() == {}
 
 
 @pytest.mark.parametrize(

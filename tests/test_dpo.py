@@ -16,6 +16,8 @@ from driving import first_update, network, perturb
 from onetrunk import Trainer, UsageError
 from onetrunk.methods.dpo import DPO, DPOConfig
 
+pytestmark = pytest.mark.rotated
+
 
 @pytest.mark.parametrize(
     ("loss", "expected"),

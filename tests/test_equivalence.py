@@ -9,6 +9,8 @@ import plain
 import tiny
 from driving import first_gradient, network, perturb, rescored, step, weights
 
+pytestmark = pytest.mark.rotated
+
 KINDS = ["gpt2", "llama", "t5"]  # absolute positions, rotary ones, and an encoder
 TEMPERATURE, MINIMUM, TOP_K = 0.8, 2, 20
 ONE_BATCH = {"batch_size": 6, "update_epochs": 1}

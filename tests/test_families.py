@@ -11,6 +11,8 @@ import tiny
 from driving import rescored, step, weights
 from onetrunk import UsageError
 
+pytestmark = pytest.mark.rotated
+
 CASES = [(family, way) for family in tiny.FAMILIES for way in tiny.WAYS] + [
     pytest.param(family, way, marks=() if way == "top_layers" else pytest.mark.full)
     for family in tiny.OTHER_FAMILIES

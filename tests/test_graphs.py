@@ -11,6 +11,8 @@ from onetrunk.sampling import token_loop
 from onetrunk.sampling.token_loop import DrawBuffer
 from replaying import use_traces_as_graphs
 
+pytestmark = pytest.mark.rotated
+
 LONGER = {"max_new_tokens": 20}
 PLAIN = {"cuda_graphs": False}
 

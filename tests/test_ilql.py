@@ -18,6 +18,10 @@ from driving import VocabularyRows, first_update, network, perturb, weights
 from onetrunk import Trainer, UsageError, cli
 from onetrunk.core.types import ActionValues, Prompt, Text
 from onetrunk.methods.ilql import ILQL, ILQLConfig
+from onetrunk.sampling.base import Request
+from onetrunk.sampling.local import LocalSampler
+
+pytestmark = pytest.mark.rotated
 
 NAN = math.nan
 GREEDY = {"max_new_tokens": 5, "temperature": 0}
@@ -133,10 +137,9 @@ def test_decoding_samples_from_the_guided_distribution(make_offline, family, gui
     generation = {"guidance": guidance, "temperature": 0.7, "top_k": 6, "max_new_tokens": 5}
     trainer = trained_a_little(make_offline("ilql", family, generation=generation))
     prompts = [Prompt({"prompt": p}, tiny.ids_of(p)) for p in tiny.PROMPTS]
-    rollouts = trainer._training.runner.sample(prompts, list(range(6)), trainer.config.generation)
-    for prompt, response, found in zip(
-        prompts, rollouts.completion_ids, rollouts.logprobs, strict=True
-    ):
+    sampler = LocalSampler(trainer._training.runner, trainer.config.generation)
+    rollouts = sampler.sample([Request(prompt.ids, key) for key, prompt in enumerate(prompts)])
+    for prompt, response, found in zip(prompts, rollouts.responses, rollouts.logprobs, strict=True):
         z = guided(trainer, prompt.ids, response, guidance)
         z = z.masked_fill(z < z.topk(6).values[:, -1:], -math.inf) / 0.7
         expected = plain.chosen(z.log_softmax(-1), response)

@@ -15,14 +15,16 @@ from onetrunk.model.network.language_model import FastPaths, LanguageModel
 from onetrunk.model.network.network import Network
 from onetrunk.model.patches import cpu_attention
 from onetrunk.model.patches.checkpointing import blocks_in, checkpoint_blocks
-from onetrunk.model.patches.fused import use_fast_kernels
 from onetrunk.model.patches.gradient_sums import InPlaceSums
+from onetrunk.model.patches.modules import use_fast_modules
+
+pytestmark = pytest.mark.rotated
 
 
 @pytest.mark.parametrize("trains_head", [True, False])
 def test_a_model_is_unchanged_by_them(trains_head):
     own, fast = (tiny.model("gpt2", vocab_size=9001) for _ in range(2))
-    use_fast_kernels(fast)
+    use_fast_modules(fast)
     assert isinstance(fast.transformer.h[0].mlp.act, torch.nn.GELU)
     assert isinstance(fast.lm_head, OutputLayer)
     ids, results = torch.randint(9001, (2, 7)), []
@@ -42,7 +44,7 @@ def test_trimming_and_summing_in_place_give_the_plain_gradient(
 ):
     monkeypatch.setattr(cpu_attention, "_WORTH_HALVING", range(4, 100))
     own, fast = (tiny.model(family) for _ in range(2))
-    use_fast_kernels(fast)
+    use_fast_modules(fast)
     model = LanguageModel(
         fast, examine(fast), FastPaths(chunked_head=True, trimmed_last_block=True)
     )

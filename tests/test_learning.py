@@ -24,7 +24,7 @@ _CHARACTERS = tiny.TOKENS[len(tiny.SPECIAL) :]
 OFFLINE = ("sft", "reward", "dpo", "ilql")
 assert {*ONLINE, *OFFLINE} == METHODS.keys()
 
-pytestmark = pytest.mark.parametrize("seed", [0, 1, 2])
+pytestmark = [pytest.mark.parametrize("seed", [0, 1, 2]), pytest.mark.rotated]
 
 
 @pytest.mark.parametrize("name", ONLINE)

@@ -31,6 +31,8 @@ from onetrunk.config.schema import METHODS
 from onetrunk.engine.backends.base import Engine
 from onetrunk.training.run_folder import signals
 
+pytestmark = pytest.mark.rotated
+
 
 def at_call(number, action, function=noisy_vowels):
     calls = count(1)

@@ -14,6 +14,8 @@ from onetrunk import UsageError
 from onetrunk.sampling.config import GenerationConfig, MaskConfig
 from onetrunk.sampling.restrictions import Restrictions
 
+pytestmark = pytest.mark.rotated
+
 STOPS = tiny.ids_of("xyz.")
 NEVER_MASKED = {*range(len(tiny.SPECIAL)), *STOPS}
 NUCLEUS = {"top_p": 0.5, "min_tokens": 3}

@@ -21,6 +21,8 @@ from onetrunk.engine.memory import hardware
 from onetrunk.engine.memory.planner import Planner
 from onetrunk.training.setup import plan_training
 
+pytestmark = pytest.mark.rotated
+
 GIB = 2**30
 LENGTH = [{"metric": "length"}]
 MEDIUM = {

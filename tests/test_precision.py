@@ -22,6 +22,8 @@ from onetrunk import Trainer, UsageError
 from onetrunk.core.ops.precision import Numerics
 from onetrunk.model.fast_paths import chunked_head
 
+pytestmark = pytest.mark.rotated
+
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 BF16 = {"precision": "bf16"}
 ONE_BATCH = {"batch_size": 6, "update_epochs": 1}

@@ -144,11 +144,11 @@ def test_a_server_scores_during_the_reference_pass(saved_model):
             seen.append(has_begun.wait(20))
         return lengths(samples)
 
-    def reference(*args, original=Policy.rescored, **options):
+    def reference(*args, original=Policy.reference_logprobs, **options):
         has_begun.set()
         return original(*args, **options)
 
-    with serving(waiting_for_it) as url, patch.object(Policy, "rescored", reference):
+    with serving(waiting_for_it) as url, patch.object(Policy, "reference_logprobs", reference):
         onetrunk.Trainer(job("ppo", saved_model("gpt2"), rewards=[{"url": url}])).update()
     assert seen == [True]
 

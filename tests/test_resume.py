@@ -32,6 +32,8 @@ from jobs import (
 from onetrunk import Trainer, UsageError, cli
 from onetrunk.training.run_folder import checkpointer
 
+pytestmark = pytest.mark.rotated
+
 _QUICK = {("gpt2", "full"), ("t5", "lora")}
 
 

@@ -17,6 +17,8 @@ from onetrunk.scoring.rewards.config import ClassifierRewardConfig
 from onetrunk.scoring.rewards.samples import Samples
 from reading import chat, loaded_scorer
 
+pytestmark = pytest.mark.rotated
+
 BACKBONES = ["gpt2", "llama", "t5", "bart", "bert", "roberta", "distilbert"]
 WITH_EVAL = {"eval": tiny.PAIRS}
 UNCENTRED = {"zero_point": "none"}
@@ -299,7 +301,7 @@ def test_a_critic_from_it_starts_with_its_scores(make_offline, make_trainer, fam
     exported = Exported(judge.save("judge"))
     trainer = make_trainer(family, way, method={"critic_from": "judge"})
     rollouts = trainer.generate()
-    values = trainer._training._learner.experience(rollouts, lambda: trainer.score(rollouts)).values
+    values = trainer._training.score(rollouts).values
     for row, prompt in enumerate(rollouts.sequences.prompts):
         for slot in range(len(response := rollouts.completion_ids[row])):
             if (ids := prompt + response[:slot])[-1] != tiny.PAD:

@@ -13,6 +13,8 @@ import tiny
 from driving import network, perturb, rescored, step, weights
 from onetrunk import UsageError
 
+pytestmark = pytest.mark.rotated
+
 
 @pytest.mark.parametrize("critic", ["shared", "separate"])
 @pytest.mark.parametrize("way", tiny.WAYS)

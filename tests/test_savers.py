@@ -13,6 +13,8 @@ from onetrunk import Trainer, UsageError
 from onetrunk.cli import main
 from onetrunk.engine.memory import offload
 
+pytestmark = pytest.mark.rotated
+
 NLPO = {"name": "nlpo", "mask": {"top_k": 9, "refresh_every": 1}}
 EVERYTHING = ["rewards", "reference", "mask_policy", "optimizer"]
 WIDER = {"gpt2": {"n_embd": 64}, "llama": {"hidden_size": 64}, "t5": {"d_model": 64}}

@@ -15,6 +15,8 @@ from onetrunk import Trainer, UsageError
 from onetrunk.data.order import rows_for_step
 from reading import chat
 
+pytestmark = pytest.mark.rotated
+
 ROWS = [*tiny.DEMONSTRATIONS, {"messages": chat("hi", "oh yes", "and why so", "no")}]
 UNCLIPPED = {"max_grad_norm": None}
 

@@ -22,7 +22,10 @@ from onetrunk.model.kv_cache import shared_keys
 from onetrunk.model.kv_cache.shared_keys import Groups, Shared, attend
 from onetrunk.model.loading.generator import GeneratorSource
 from onetrunk.sampling import token_loop
+from onetrunk.sampling.local import LocalSampler
 from replaying import use_traces_as_graphs
+
+pytestmark = pytest.mark.rotated
 
 CPU = torch.device("cpu")
 GROUPS = {"rollouts": 16, "samples_per_prompt": 4, "batch_size": 16}
@@ -147,7 +150,8 @@ def test_beams_share_their_prompt(both, held, family):
     prompts = list(map(tiny.ids_of, tiny.PROMPTS))
     held.clear()
     found, expected = (
-        one._training.runner.search(prompts, generation) for one in (sharing, copying)
+        LocalSampler(policy, generation, planned=policy.job.held_out_responses).search(prompts)
+        for policy in (sharing._training.runner, copying._training.runner)
     )
     assert found == expected
     assert held and all(rows == 3 * prompts for prompts, rows, _ in held)

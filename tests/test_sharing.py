@@ -17,6 +17,8 @@ from onetrunk.core.ops.batching import prompt_batches
 from onetrunk.core.ops.shared_prompts import Piece
 from onetrunk.engine.ranks.assign import assign_by_prompt, equalise_passes
 
+pytestmark = pytest.mark.rotated
+
 UNCLIPPED = {"lr": 0, "max_grad_norm": None}
 GROUPS = {"rollouts": 24, "samples_per_prompt": 4, "batch_size": 24, "update_epochs": 1}
 # Several prompts share a round, and the samples of the longest need several micro-batches.

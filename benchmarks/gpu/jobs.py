@@ -67,7 +67,7 @@ def runner(trainer: Trainer) -> Any:
 def stepped(findings: Findings, trainer: Trainer) -> Metrics:
     """With the seconds of each phase, and of the whole."""
     clock = trainer._training.clock
-    clock.taken()
+    clock.take()
     with clock.timing("other"):
         metrics = trainer.update()
         if trainer.device.type == "cuda":  # the last optimizer step is still under way
@@ -75,7 +75,7 @@ def stepped(findings: Findings, trainer: Trainer) -> Metrics:
     norm, skipped = metrics["grad_norm"], metrics["skipped_updates"]
     findings.require(0 < norm < math.inf, f"the gradient's norm is {norm} in step {trainer.step}")
     findings.require(not skipped, f"step {trainer.step} skipped {skipped} updates")
-    phases = clock.taken()
+    phases = clock.take()
     return {**metrics, **phases, "seconds": sum(phases.values())}
 
 

@@ -117,12 +117,13 @@ def test_flash_attention_gives_way_where_it_cannot_run(flash, warnings, numerics
     assert model.config._attn_implementation == "sdpa" and len(warnings()) == 1
 
 
-@pytest.mark.parametrize("family", ["llama", "t5"])
-def test_torchs_own_fused_attention_is_checked(monkeypatch, warnings, family):
+@pytest.mark.parametrize("family, with_mask", [("llama", False), ("llama", True), ("t5", True)])
+def test_torchs_own_fused_attention_is_checked(monkeypatch, warnings, family, with_mask):
     own = F.scaled_dot_product_attention
 
     def attend(query, *args, **kwargs):
         is_fused = torch.backends.cuda.flash_sdp_enabled()
+        is_fused &= (kwargs["attn_mask"] is not None) == with_mask
         return own(
             with_gradient(query, torch.nan) if is_fused and query.requires_grad else query,
             *args,

@@ -31,6 +31,7 @@ _ANSWERS = {
     "memory_reserved": 0,
     "memory_allocated": 0,
     "max_memory_allocated": 1,
+    "get_per_process_memory_fraction": 1.0,
     "_lazy_init": None,
     "set_device": None,
     "empty_cache": None,

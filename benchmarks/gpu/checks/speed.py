@@ -7,14 +7,15 @@ import torch
 from benchmarks.gpu import jobs
 from benchmarks.gpu.models import Shape
 from benchmarks.gpu.records import Findings
-from onetrunk import Rollouts, Trainer
-from onetrunk.core.types import Prompt
+from onetrunk import Trainer
+from onetrunk.sampling.base import Generations, Request
+from onetrunk.sampling.local import LocalSampler
 
 
 def same(key: str, precision: str, shape: Shape, findings: Findings) -> None:
     off, on = (_greedy(key, is_on, precision, shape, findings) for is_on in (False, True))
     gaps, parted = [], 0
-    for row, tokens in enumerate(zip(off.completion_ids, on.completion_ids, strict=True)):
+    for row, tokens in enumerate(zip(off.responses, on.responses, strict=True)):
         agree = [ours == theirs for ours, theirs in zip(*tokens, strict=False)]
         # Where rounding tips a near-tie, the two log-probs are still close. Later ones are not.
         end = len(agree) if all(agree) else agree.index(False) + 1
@@ -28,7 +29,7 @@ def same(key: str, precision: str, shape: Shape, findings: Findings) -> None:
         findings.at_most("grad_norm_error", abs(ratio - 1), 1e-3)
 
 
-def _greedy(key: str, is_on: bool, precision: str, shape: Shape, findings: Findings) -> Rollouts:
+def _greedy(key: str, is_on: bool, precision: str, shape: Shape, findings: Findings) -> Generations:
     """Of the weights as they start. It then trains, for the timings."""
     name, start = "on" if is_on else "off", time.perf_counter()
     trainer = Trainer(
@@ -41,9 +42,9 @@ def _greedy(key: str, is_on: bool, precision: str, shape: Shape, findings: Findi
         )
     )
     drawn = trainer.generate()
-    prompts = list(map(Prompt, drawn.rows, drawn.sequences.prompts))
+    requests = [Request(prompt, 0) for prompt in drawn.sequences.prompts]
     generation = trainer.config.generation.model_copy(update={"temperature": 0})
-    greedy = jobs.runner(trainer).sample(prompts, [0] * len(prompts), generation)
+    greedy = LocalSampler(jobs.runner(trainer), generation).sample(requests)
     findings.note(**{f"grad_norm_{name}": jobs.stepped(findings, trainer)["grad_norm"]})
     warming = time.perf_counter() - start
     later = [jobs.stepped(findings, trainer) for _ in range(2)]

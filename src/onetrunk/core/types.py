@@ -5,7 +5,8 @@
     D  hidden width          V  vocabulary
 
 Every per-token tensor is aligned with the response: slot t describes the choice of response token
-t. Masks come from lengths, never from token values, so the pad id may equal any other.
+t. A mask marks the slots that carry a loss, and may have gaps, as for a user's later turns or a
+tool's output. It never comes from token values, so the pad id may equal any other.
 """
 
 from collections.abc import Mapping, Sequence
@@ -51,6 +52,11 @@ class Text(NamedTuple):
     @property
     def length(self) -> int:
         return len(self.prompt) + len(self.response)
+
+    @property
+    def loss_mask(self) -> list[bool]:
+        given = set(self.given)
+        return [slot not in given for slot in range(len(self.response))]
 
     @property
     def labels(self) -> int:
@@ -120,11 +126,29 @@ class Sequences:
 
     prompts: list[Ids]
     responses: list[Ids]
-    mask: Mask
+    mask: Mask  # the slots that carry a loss
     allowed: AllowedSets | None = None
     frozen: list[FrozenStates] | None = None
-    given: list[Ids] | None = None  # slots that are read but not scored; the mask lacks them
+    loss_mask: list[list[bool]] | None = None  # `mask` on the host, if a response has gaps
     owner_ranks: list[int] | None = None  # the process that holds each one's frozen states and sets
+
+    @classmethod
+    def of(
+        cls,
+        prompts: list[Ids],
+        responses: list[Ids],
+        device: torch.device,
+        loss_mask: list[list[bool]] | None = None,
+    ) -> Self:
+        flags = loss_mask or [[True] * len(response) for response in responses]
+        width = max(map(len, responses))
+        mask = on_device([row + [False] * (width - len(row)) for row in flags], device).bool()
+        return cls(prompts, responses, mask, loss_mask=loss_mask)
+
+    @classmethod
+    def of_texts(cls, texts: Sequence[Text], device: torch.device) -> Self:
+        prompts, responses = [text.prompt for text in texts], [text.response for text in texts]
+        return cls.of(prompts, responses, device, [text.loss_mask for text in texts])
 
     @property
     def examples(self) -> list[Example]:
@@ -132,12 +156,10 @@ class Sequences:
 
     @cached_property
     def slots(self) -> list[Ids]:
-        """Those that are scored, for each response."""
-        given = self.given or [[] for _ in self.responses]
-        return [
-            sorted(set(range(len(response))).difference(left_out))
-            for response, left_out in zip(self.responses, given, strict=True)
-        ]
+        """Those that carry a loss, for each response."""
+        if self.loss_mask is None:
+            return [list(range(len(response))) for response in self.responses]
+        return [[slot for slot, counts in enumerate(row) if counts] for row in self.loss_mask]
 
     def select(self, rows: list[int]) -> Self:
         return type(self)(
@@ -146,7 +168,7 @@ class Sequences:
             take_rows(self.mask, rows),
             self.allowed and self.allowed.select(rows),
             self.frozen and [self.frozen[row] for row in rows],
-            self.given and [self.given[row] for row in rows],
+            self.loss_mask and [self.loss_mask[row] for row in rows],
             self.owner_ranks and [self.owner_ranks[row] for row in rows],
         )
 

@@ -1,4 +1,4 @@
-"""One optimizer batch's gradient, gathered over micro-batches and processes under one divisor."""
+"""Running many texts through a model in micro-batches: to read them, or for one gradient."""
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -16,6 +16,7 @@ from onetrunk.core.types import Example, FrozenStates, Metrics, Terms
 from onetrunk.engine import ranks
 from onetrunk.engine.backends.base import Engine
 from onetrunk.engine.memory.budget import Budget
+from onetrunk.engine.memory.job import Plan
 from onetrunk.engine.ranks.assign import assign_by_prompt, equalise_passes
 from onetrunk.model.kv_cache.prefixes import (
     PromptBackwardPass,
@@ -29,11 +30,23 @@ Result = TypeVar("Result")
 
 
 class ModelRunner(ABC):
+    """A policy or a reward model on its engine."""
+
     network: Root
     engine: Engine
-    budget: Budget
     model: Any
-    tokenizer: Any
+
+    def __init__(self, budget: Budget, tokenizer: Any) -> None:
+        self.budget = budget
+        self.tokenizer = tokenizer
+        self.job = budget.job
+        self.numerics = budget.job.model.numerics
+        self.device = self.numerics.device
+
+    @property
+    def plan(self) -> Plan:
+        """It changes when memory runs out."""
+        return self.budget.plan
 
     @property
     @abstractmethod
@@ -45,11 +58,8 @@ class ModelRunner(ABC):
         """The models that an update runs."""
 
     @abstractmethod
-    def save(self, folder: Path) -> None: ...
-
-    @abstractmethod
-    def save_skeleton(self, folder: Path) -> None:
-        """What the trained weights can be loaded into."""
+    def save(self, folder: Path, is_skeleton: bool = False) -> None:
+        """Write the model. A skeleton is one that a checkpoint's weights can be loaded into."""
 
     def pieces(self, examples: Sequence[Example]) -> list[Piece]:
         return pieces_of(examples, self.fast_paths.get("shared_prompts", False))
@@ -66,7 +76,7 @@ class ModelRunner(ABC):
         """Each micro-batch and what `work` makes of it, without gradients, from all processes."""
 
         def own(share: list[int]) -> list[tuple[list[int], Result]]:
-            found, tokens = [], self.budget.plan.micro_batch_tokens
+            found, tokens = [], self.plan.micro_batch_tokens
             with within():
                 for groups in rounds_of(pieces, share, tokens):
                     batches = batches_of(pieces, groups, tokens)
@@ -110,7 +120,7 @@ class GradientAccumulator:
         self._sums: defaultdict[str, list[Tensor]] = defaultdict(list)
         self._pieces = pieces = runner.pieces(examples)
         # One process may have run out of memory.
-        budget = min(ranks.all_gather_int(runner.budget.plan.micro_batch_tokens))
+        budget = min(ranks.all_gather_int(runner.plan.micro_batch_tokens))
         shares = assign_by_prompt(pieces, ranks.world.count, owner_ranks)
         self._rounds = equalise_passes(pieces, shares, budget)
         self._least = min(range(len(pieces)), key=lambda at: pieces[at].shared + pieces[at].tokens)
@@ -151,7 +161,7 @@ class GradientAccumulator:
         engine = self._engine
         engine.next_pass(is_last=False)
         # Sharded weights would stay gathered as long as the graph lives, so it is built later.
-        keeps_graph = closes and not self._runner.budget.plan.is_sharded
+        keeps_graph = closes and not self._runner.plan.is_sharded
         read = engine.forward(opening) if keeps_graph else engine.look_ahead(opening)
         for prefixes in read:
             prefixes.drop_last()

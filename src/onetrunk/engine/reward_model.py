@@ -1,6 +1,6 @@
 """A reward model that is being trained."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -52,17 +52,14 @@ class RewardModelRunner(ModelRunner):
         optimizer: OptimizerConfig,
         budget: Budget,
     ) -> None:
-        job = budget.forecast.job
-        self.numerics = job.model.numerics
-        shares = budget.plan.share_prompts
-        build = partial(RewardModel, source, trains=job.batch is not None, shares=shares)
+        super().__init__(budget, source.tokenizer)
+        trains, shares = self.job.batch is not None, self.plan.share_prompts
+        build = partial(RewardModel, source, trains=trains, shares=shares)
         self._loaded = LoadedModel(build, self.numerics, budget.plan.is_sharded, source.is_given)
         self._reward_model = self._loaded.built
         self.network = self._reward_model.network
         self.engine = self._loaded.engine(optimizer, budget)
-        self.budget = budget
         self.model = self._reward_model.model
-        self.tokenizer = source.tokenizer
 
     @property
     def fast_paths(self) -> dict[str, bool]:
@@ -76,9 +73,9 @@ class RewardModelRunner(ModelRunner):
         """Of one micro-batch, with gradients."""
         if self.network.prefixes is not None:
             return self.engine.forward(CompletionScorePass(texts))[:, 0]
-        ids, tokens = [text.ids for text in texts], self.budget.plan.micro_batch_tokens
+        ids, tokens = [text.ids for text in texts], self.plan.micro_batch_tokens
         calls = len(self.network.batches(ids, tokens))
-        if self.budget.plan.is_sharded:
+        if self.plan.is_sharded:
             calls = max(ranks.all_gather_int(calls))
         return self.engine.forward(ClassifierPass(ids, tokens, calls))[:, 0]
 
@@ -87,7 +84,7 @@ class RewardModelRunner(ModelRunner):
 
         def of(rows: list[int]) -> Tensor:
             ids = [texts[row].ids for row in rows]
-            return self.engine.forward(ClassifierPass(ids, self.budget.plan.micro_batch_tokens))
+            return self.engine.forward(ClassifierPass(ids, self.plan.micro_batch_tokens))
 
         shares = assign_evenly([text.length for text in texts])
         return stack_in_order(self.engine.weight_store.read(self.budget, "scoring", shares, of))
@@ -102,14 +99,9 @@ class RewardModelRunner(ModelRunner):
         with using(self._output_weights(), centring):
             yield
 
-    def save(self, folder: Path) -> None:
-        self._with_whole(lambda model: model.save(folder))
-
-    def save_skeleton(self, folder: Path) -> None:
-        self._with_whole(lambda model: model.save(folder, merge=False))
-
-    def _with_whole(self, use: Callable[[RewardModel], None]) -> None:
-        self._loaded.on_first(self.engine.weight_store.weights(), use)
+    def save(self, folder: Path, is_skeleton: bool = False) -> None:
+        weights = self.engine.weight_store.weights()
+        self._loaded.on_first(weights, lambda model: model.save(folder, merge=not is_skeleton))
 
     def _output_weights(self) -> dict[str, Held]:
         named = self._reward_model.output.named_parameters()

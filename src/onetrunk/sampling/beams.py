@@ -3,15 +3,16 @@
 from collections.abc import Sequence
 from math import inf
 
-import torch
 from torch import Tensor
 
 from onetrunk.core.ops.batching import cached_tokens, token_batches
 from onetrunk.core.ops.transfer import on_device
 from onetrunk.core.types import Ids
+from onetrunk.engine.policy import Policy
 from onetrunk.model.kv_cache.decoding import Decoding
+from onetrunk.model.network.passes import DecodePass
 from onetrunk.sampling.config import GenerationConfig
-from onetrunk.sampling.local import Means
+from onetrunk.sampling.restrictions import Restrictions
 from onetrunk.sampling.stops import ResponseReader
 
 
@@ -50,32 +51,33 @@ class _Search:
 
 
 class BeamSearch:
-    def __init__(self, means: Means) -> None:
-        self._means = means
-        self._config = means.config
+    def __init__(
+        self, policy: Policy, reader: ResponseReader, restrictions: Restrictions, sharers: int
+    ) -> None:
+        self._policy = policy
+        self._reader = reader
+        self._config = reader.config
+        self._restrictions = restrictions
+        self._sharers = sharers
 
-    @torch.no_grad()
-    def __call__(self, prompts: Sequence[Ids]) -> list[Ids]:
+    def run(self, prompts: Sequence[Ids]) -> list[Ids]:
         width, new_tokens = self._config.beams, self._config.max_new_tokens
-        searches = [_Search(self._config, self._means.reader) for _ in prompts]
-        sharers = self._means.sharers
+        plan, sharers = self._policy.plan, self._sharers
+        searches = [_Search(self._config, self._reader) for _ in prompts]
         sizes = [cached_tokens(width, len(prompt), new_tokens, sharers) for prompt in prompts]
-        for batch in token_batches(sizes, self._means.batch_tokens, tight=False):
+        for batch in token_batches(sizes, plan.sampling_tokens, tight=False):
             rows = [prompts[index] for index in batch for _ in range(width)]
-            decoding = Decoding(
-                rows, new_tokens, self._means.pass_tokens, record=False, sharers=sharers
-            )
+            decoding = Decoding(rows, new_tokens, plan.micro_batch_tokens, False, sharers)
             active = [searches[index] for index in batch]
             while active:
                 active = self._step(decoding, active)
         return [search.finished[0][1] for search in searches]
 
     def _step(self, decoding: Decoding, active: list[_Search]) -> list[_Search]:
-        prediction = self._means.predict(decoding)
+        work = DecodePass(decoding, self._restrictions.mask is not None, self._config.guidance)
+        prediction = self._policy.engine.forward(work)
         logprobs = prediction.logits.float().log_softmax(-1)
-        logprobs = self._means.restrictions(
-            logprobs, prediction.mask_logits, len(active[0].beams[0])
-        )
+        logprobs = self._restrictions(logprobs, prediction.mask_logits, len(active[0].beams[0]))
         keep, going_on = [], []
         for at, candidates in enumerate(self._candidates(logprobs, active)):
             if parents := active[at].extend(candidates):
@@ -90,7 +92,7 @@ class BeamSearch:
     def _candidates(
         self, logprobs: Tensor, active: list[_Search]
     ) -> list[list[tuple[float, int, int]]]:
-        stop_ids, vocabulary = self._means.reader.stop_ids, logprobs.shape[1]
+        stop_ids, vocabulary = self._reader.stop_ids, logprobs.shape[1]
         so_far = logprobs.new_tensor([value for search in active for value in search.logprobs])
         totals = (logprobs + so_far[:, None]).view(len(active), -1)
         # Enough to fill the beams even if every one of them can stop in every way.

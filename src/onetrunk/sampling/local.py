@@ -1,24 +1,140 @@
-"""What sampling and beam search both work with."""
+"""The sampler that runs the policy itself, so that sampling doubles as its first forward pass."""
 
-from typing import NamedTuple
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 
-from onetrunk.model.kv_cache.decoding import Decoding
-from onetrunk.model.network.passes import DecodePass, Prediction
-from onetrunk.model.network.root import Forward
-from onetrunk.sampling.config import GenerationConfig
+import torch
+
+from onetrunk.core.errors import UsageError
+from onetrunk.core.ops.graphs import NotReplayableError
+from onetrunk.core.types import AllowedSets, Extent, FrozenStates, Ids
+from onetrunk.engine import ranks
+from onetrunk.engine.memory.job import Sampling, Texts
+from onetrunk.engine.policy import Policy
+from onetrunk.engine.ranks.assign import list_in_order
+from onetrunk.model.loading.generator import GeneratorSource
+from onetrunk.sampling.base import Generations, PolicyCache, Request
+from onetrunk.sampling.beams import BeamSearch
+from onetrunk.sampling.config import GenerationConfig, MaskConfig
 from onetrunk.sampling.restrictions import Restrictions
+from onetrunk.sampling.rollouts import interleave
 from onetrunk.sampling.stops import ResponseReader
+from onetrunk.sampling.token_loop import TokenLoop
+
+logger = logging.getLogger(__name__)
 
 
-class Means(NamedTuple):
-    forward: Forward
-    config: GenerationConfig
-    reader: ResponseReader
-    restrictions: Restrictions
-    batch_tokens: int  # of the rows that are decoded together
-    pass_tokens: int  # of their prompts, in one pass
-    sharers: int  # the most rows for which the cache holds their prompt once
+class LocalSampler:
+    """The processes divide the requests among them, and each gets all the generations."""
 
-    def predict(self, decoding: Decoding) -> Prediction:
-        is_masked = self.restrictions.mask is not None
-        return self.forward(DecodePass(decoding, is_masked, self.config.guidance))
+    def __init__(
+        self,
+        policy: Policy,
+        generation: GenerationConfig,
+        mask: MaskConfig | None = None,
+        planned: Sampling | None = None,
+    ) -> None:
+        """`planned` is this work as the plan knows it, if its rows may share their prompts."""
+        continues = policy.source.response_continues_prompt
+        self.reader = ResponseReader(policy.tokenizer, generation, policy.stop_ids, continues)
+        self._policy = policy
+        self._generation = generation
+        self._is_masked = mask is not None
+        self._sharers = policy.job.sharers(planned) if policy.fast_paths.get("shared_cache") else 1
+        special_ids, vocabulary = policy.tokenizer.all_special_ids, policy.source.vocabulary
+        self._restrictions = partial(
+            Restrictions, generation, self.reader.stop_ids, vocabulary, mask, special_ids
+        )
+
+    def sync_weights(self) -> None:
+        """There is nothing to copy, since it reads the policy's own."""
+
+    def sample(self, requests: Sequence[Request]) -> Generations:
+        prompts, new_tokens = [r.prompt for r in requests], self._generation.max_new_tokens
+        work = partial(self._sample_share, requests)
+        shares, own = self._policy.decode_share(prompts, new_tokens, self._is_masked, work)
+        parts = zip(shares, ranks.all_gather(own and _strip_local(own)), strict=True)
+        whole: Generations = interleave([(share, part) for share, part in parts if share])
+        assert whole.cache is not None
+        return replace(whole, cache=_attach_local(whole.cache, own.cache if own else None, shares))
+
+    def search(self, prompts: Sequence[Ids]) -> list[Ids]:
+        """Find each prompt's best response by beam search."""
+        policy, new_tokens = self._policy, self._generation.max_new_tokens
+
+        def search_share(share: list[int]) -> list[Ids]:
+            with policy.decoding(self._is_masked):
+                search = BeamSearch(policy, self.reader, self._restrictions(), self._sharers)
+                return search.run([prompts[index] for index in share])
+
+        shares, own = policy.decode_share(prompts, new_tokens, self._is_masked, search_share)
+        return list_in_order(list(zip(shares, ranks.all_gather(own or []), strict=True)))
+
+    def _sample_share(self, requests: Sequence[Request], share: list[int]) -> Generations:
+        policy, own = self._policy, [requests[index] for index in share]
+        with policy.decoding(self._is_masked):
+            if policy.fast_paths.get("cuda_graphs"):
+                try:
+                    return self._token_loop(static=True).run(own)
+                except NotReplayableError as error:
+                    logger.warning(f"cuda_graphs: sampling goes on without them: {error}")
+                    policy.switch_off("cuda_graphs")
+            return self._token_loop(static=False).run(own)
+
+    def _token_loop(self, static: bool) -> TokenLoop:
+        return TokenLoop(self._policy, self.reader, self._restrictions(static), self._sharers)
+
+
+def _strip_local(own: Generations) -> Generations:
+    """Leave out the frozen states and allowed sets, which move only when a pass needs them."""
+    assert own.cache is not None
+    sets = own.cache.allowed and AllowedSets.stack(
+        [None] * len(own.responses), own.cache.allowed.codec
+    )
+    return replace(own, cache=replace(own.cache, allowed=sets, frozen=None))
+
+
+def _attach_local(
+    cache: PolicyCache, own: PolicyCache | None, shares: Sequence[list[int]]
+) -> PolicyCache:
+    """Put back what this process holds, and note which process holds the rest."""
+    owners = list_in_order([(share, [rank] * len(share)) for rank, share in enumerate(shares)])
+    known = {index: place for place, index in enumerate(shares[ranks.world.rank])}
+    places = [known.get(index) for index in range(len(owners))]
+    if own and own.allowed:
+        cache = replace(cache, allowed=own.allowed._replace(places=places))
+    states = (own.frozen or []) if own else []
+    # A process that ran out of memory may have dropped its states. Then all do without.
+    is_kept = not states or any(part is not None for row in states for part in row)
+    if all(ranks.all_gather_int(is_kept)):
+        frozen = [FrozenStates(None, None) if at is None else states[at] for at in places]
+        cache = replace(cache, frozen=frozen)
+    return replace(cache, owner_ranks=owners if cache.frozen or cache.allowed else None)
+
+
+def check_stop_ids(key: str, generation: GenerationConfig, source: GeneratorSource) -> None:
+    if max(generation.stop_ids, default=0) >= source.vocabulary:
+        raise UsageError(f"{key}.stop_ids: the model's ids end at {source.vocabulary - 1}.")
+
+
+def describe_sampling(
+    num_rows: int,
+    prompts: Extent,
+    generation: GenerationConfig,
+    mask: MaskConfig | None,
+    vocabulary: int,
+    samples: int = 1,
+) -> Sampling:
+    """Tell the planner what responding to so many prompts at a time involves."""
+    extent = prompts.continued(generation.min_new_tokens, generation.max_new_tokens)
+    codec = Restrictions(generation, [0], vocabulary, mask).codec
+    one_set = codec.pack(torch.ones(1, vocabulary, dtype=torch.bool)).nbytes if codec else 0
+    return Sampling(
+        Texts(num_rows * generation.beams, extent, generation.beams, samples),
+        prompts,
+        masked=mask is not None,
+        sorts=bool(generation.top_p or (mask and mask.top_p)),
+        set_bytes=one_set if generation.beams == 1 else 0,
+    )

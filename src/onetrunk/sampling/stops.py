@@ -19,6 +19,7 @@ class ResponseReader:
         end_ids: Iterable[int],
         response_continues_prompt: bool,
     ) -> None:
+        self.config = config
         self._continues = response_continues_prompt
         self._tokenizer = tokenizer
         # Special tokens are dropped from the text, so as stop strings they are matched by id.

@@ -1,10 +1,10 @@
-"""Sampling, which doubles as the policy's first forward pass."""
+"""Drawing responses one token at a time."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from math import inf
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from onetrunk.core.ops.batching import compact, prompt_batches
@@ -13,11 +13,14 @@ from onetrunk.core.ops.logprobs import entropy_of, tempered
 from onetrunk.core.ops.masks import length_mask
 from onetrunk.core.ops.randomness import draw
 from onetrunk.core.ops.transfer import on_device, take_rows
-from onetrunk.core.types import AllowedSets, FrozenStates, Ids, Mask, Prompt, Rollouts, Sequences
+from onetrunk.core.types import AllowedSets, FrozenStates, Ids, Mask
 from onetrunk.engine import ranks
+from onetrunk.engine.policy import Policy
 from onetrunk.model.kv_cache.decoding import Decoding, StaticDecoding
-from onetrunk.model.network.passes import Prediction
-from onetrunk.sampling.local import Means
+from onetrunk.model.network.passes import DecodePass, Prediction
+from onetrunk.sampling.base import Generations, PolicyCache, Request
+from onetrunk.sampling.restrictions import Restrictions
+from onetrunk.sampling.stops import ResponseReader
 
 # With graphs: the tokens between two reads by the host, and the ended rows that repay a new graph.
 _STRIDE, _WORTH_LEAVING = 8, 16
@@ -65,74 +68,64 @@ class _Batch(NamedTuple):
     tokens: Tensor  # the latest
     position: Tensor  # of the next
 
-    def keeping(self, keep: list[int]) -> "_Batch":
+    def select(self, keep: list[int]) -> "_Batch":
         rows, keys, tokens = (take_rows(part, keep) for part in self[:3])
         return _Batch(rows, keys, tokens, self.position)
 
 
 class TokenLoop:
-    def __init__(self, means: Means, device: torch.device) -> None:
-        self._means = means
-        self._config = means.config
-        self._codec = means.restrictions.codec
-        self._graphs = means.restrictions.is_static
-        self._device = device
+    def __init__(
+        self, policy: Policy, reader: ResponseReader, restrictions: Restrictions, sharers: int
+    ) -> None:
+        """The cache holds a prompt once for up to `sharers` rows."""
+        self._policy = policy
+        self._reader = reader
+        self._config = reader.config
+        self._restrictions = restrictions
+        self._sharers = sharers
+        self._codec = restrictions.codec
+        self._graphs = restrictions.is_static
+        self._device = policy.device
 
-    @torch.no_grad()
-    def __call__(self, prompts: Sequence[Prompt], keys: list[int], keep_frozen: bool) -> Rollouts:
-        """A response to each prompt, decided by its key however the prompts are batched."""
-        new_tokens = self._config.max_new_tokens
-        ids = [prompt.ids for prompt in prompts]
-        draws = DrawBuffer(len(prompts), new_tokens, self._means.reader.has_ended)
+    def run(self, requests: Sequence[Request]) -> Generations:
+        """Draw a response to each request. Its key decides it, however the requests are batched."""
+        plan, new_tokens, sharers = self._policy.plan, self._config.max_new_tokens, self._sharers
+        prompts, keys = map(list, zip(*requests, strict=True))
+        draws = DrawBuffer(len(prompts), new_tokens, self._reader.has_ended)
         kind = StaticDecoding if self._graphs else Decoding
-        sharers = self._means.sharers
         frozen: dict[int, FrozenStates] = {}
-        for rows in prompt_batches(ids, new_tokens, self._means.batch_tokens, sharers):
-            decoding = kind(
-                [ids[row] for row in rows],
-                new_tokens,
-                self._means.pass_tokens,
-                keep_frozen,
-                sharers,
-            )
+        for rows in prompt_batches(prompts, new_tokens, plan.sampling_tokens, sharers):
+            batch = [prompts[row] for row in rows]
+            decoding = kind(batch, new_tokens, plan.micro_batch_tokens, plan.cache_frozen, sharers)
             self._sample_batch(decoding, rows, keys, draws)
             for at, row in enumerate(rows):
                 frozen[row] = decoding.frozen_states(at, len(draws.responses[row]))
 
-        mask = length_mask([len(response) for response in draws.responses], self._device)
-        columns = draws.columns(mask)
-        allowed = None
-        if self._codec is not None:
-            allowed = AllowedSets(columns["allowed"], list(range(len(prompts))), self._codec)
-        in_order = [frozen[row] for row in range(len(prompts))]
-        return Rollouts(
-            rows=[prompt.row for prompt in prompts],
-            completions=[
-                self._means.reader.completion(response, prompt.row["prompt"])
-                for prompt, response in zip(prompts, draws.responses, strict=True)
-            ],
-            sequences=Sequences(ids, draws.responses, mask, allowed, in_order),
-            finished=on_device(draws.finished, self._device).bool(),
-            logprobs=columns["logprobs"],
-            unrestricted_logprobs=columns["unrestricted"],
-            entropy=columns["entropy"],
-            values=columns.get("values"),
+        columns = draws.columns(length_mask(list(map(len, draws.responses)), self._device))
+        every = range(len(prompts))
+        cache = PolicyCache(
+            columns["unrestricted"],
+            columns["entropy"],
+            columns.get("values"),
+            AllowedSets(columns["allowed"], list(every), self._codec) if self._codec else None,
+            [frozen[row] for row in every],
         )
+        return Generations(draws.responses, draws.finished, columns["logprobs"], cache=cache)
 
     def _sample_batch(
         self, decoding: Decoding, rows: list[int], keys: list[int], draws: DrawBuffer
     ) -> None:
         parts = rows, [keys[row] for row in rows], [0] * len(rows), [0]
         batch = _Batch(*(on_device(part, self._device) for part in parts))
-        self._draw(decoding, batch, draws)
-        next_token = self._stepping(decoding, batch, draws)
+        self._draw(decoding, batch, draws, is_first=True)
+        next_token = self._make_step(decoding, batch, draws)
         stride, new = _STRIDE if self._graphs else 1, slice(0, 1)
         while any(going_on := draws.read(rows, new)) and new.stop < self._config.max_new_tokens:
             if self._should_leave(going_on, self._config.max_new_tokens - new.stop):
                 keep = compact(going_on)
                 decoding.keep_rows(keep)
-                rows, batch = [rows[at] for at in keep], batch.keeping(keep)
-                next_token = self._stepping(decoding, batch, draws)
+                rows, batch = [rows[at] for at in keep], batch.select(keep)
+                next_token = self._make_step(decoding, batch, draws)
             new = slice(new.stop, min(new.stop + stride, self._config.max_new_tokens))
             if self._graphs:
                 ranks.world.pulse.count_pass()  # a replay does not go through the engine
@@ -145,15 +138,17 @@ class TokenLoop:
             return ended > 0
         return ended >= max(_WORTH_LEAVING, len(going_on) / 2) and tokens_left > _STRIDE
 
-    def _stepping(self, decoding: Decoding, batch: _Batch, draws: DrawBuffer) -> StepFunction:
-        def step() -> None:
-            decoding.append(batch.tokens)
-            self._draw(decoding, batch, draws)
-
+    def _make_step(self, decoding: Decoding, batch: _Batch, draws: DrawBuffer) -> StepFunction:
+        step = partial(self._draw, decoding, batch, draws)
         return CudaGraph(step, self._device) if self._graphs else step
 
-    def _draw(self, decoding: Decoding, batch: _Batch, draws: DrawBuffer) -> None:
-        facts = self._choose(self._means.predict(decoding), batch.keys, batch.position)
+    def _draw(
+        self, decoding: Decoding, batch: _Batch, draws: DrawBuffer, is_first: bool = False
+    ) -> None:
+        if not is_first:
+            decoding.append(batch.tokens)
+        work = DecodePass(decoding, self._restrictions.mask is not None, self._config.guidance)
+        facts = self._choose(self._policy.engine.forward(work), batch.keys, batch.position)
         draws.write(batch.rows, batch.position, facts)
         batch.tokens.copy_(facts["tokens"])
         batch.position.add_(1)
@@ -164,7 +159,7 @@ class TokenLoop:
         logits = tempered(prediction.logits, temperature or 1.0)
         logprobs = unrestricted = logits.log_softmax(-1)
         if self._codec is not None:
-            logprobs = self._means.restrictions(logprobs, prediction.mask_logits, position)
+            logprobs = self._restrictions(logprobs, prediction.mask_logits, position)
             facts["allowed"] = self._codec.pack(logprobs > -inf)
             logprobs = logprobs.log_softmax(-1)
         probabilities = logprobs.exp()

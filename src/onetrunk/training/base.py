@@ -31,6 +31,7 @@ from onetrunk.engine.optimizer import lr_factor
 from onetrunk.model.config import ModelConfig
 from onetrunk.model.loading.source import ModelSource
 from onetrunk.model.loading.weights import Held, load_weights_into, unstored_weights
+from onetrunk.model.patches.undo import Patches
 from onetrunk.scoring.evaluation.best import Best
 from onetrunk.scoring.evaluation.config import EvaluationConfig
 from onetrunk.scoring.evaluation.held_out import spread_over
@@ -57,8 +58,8 @@ class Clock:
         inner = sum(self._seconds.values()) - counted
         self._seconds[phase] += time.perf_counter() - start - inner
 
-    def taken(self) -> Metrics:
-        """The phases since the last call."""
+    def take(self) -> Metrics:
+        """Return the seconds of each phase since the last call."""
         seconds, self._seconds = self._seconds, defaultdict(float)
         return {f"seconds/{phase}": value for phase, value in seconds.items()}
 
@@ -84,6 +85,8 @@ class Training(ABC):
         self.is_between_steps = True  # otherwise no checkpoint could continue it exactly
         self.non_finite_steps = 0  # in a row
         self.data: dict[str, Rows] = {}  # by key
+        self.patches = Patches()
+        self._budget: Budget | None = None
         self._scorer_models: list[ClassifierReward | MetricReward] = []
         for key, reason in config.idle_keys.items():
             logger.warning(f"{key} has no effect: {reason}.")
@@ -106,11 +109,22 @@ class Training(ABC):
         )
 
     def load(self, budget: Budget) -> None:
-        with budget.unsplittable("while loading"):
-            for user in self._scorer_models:
-                user.load(budget, self.config.model.precision)
-            set_seed(self.config.run.seed)
-            self._load(budget)
+        self._budget = budget
+        try:
+            with budget.unsplittable("while loading"), self.patches.recording():
+                for scorer in self._scorer_models:
+                    scorer.load(budget, self.config.model.precision)
+                set_seed(self.config.run.seed)
+                self._load(budget)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        """Undo what the run has changed in its models and in the process."""
+        self.patches.undo()
+        if self._budget is not None:
+            self._budget.release()
 
     @abstractmethod
     def _job(self, model: ModelConfig) -> Job: ...
@@ -119,7 +133,16 @@ class Training(ABC):
     def _load(self, budget: Budget) -> None: ...
 
     @abstractmethod
-    def advance(self) -> StepResult: ...
+    def sample(self) -> Any:
+        """Return the next step's batch: rollouts, or examples from the data."""
+
+    @abstractmethod
+    def score(self, batch: Any) -> Any:
+        """Compute, without gradients, what the update needs to know of the batch."""
+
+    @abstractmethod
+    def update(self, batch: Any, scored: Any) -> StepResult:
+        """Change the weights, which completes the step."""
 
     @abstractmethod
     def _evaluate(self) -> Evaluation: ...
@@ -180,7 +203,7 @@ class Training(ABC):
         ranks.on_rank_zero(lambda: self.runner.tokenizer.save_pretrained(folder))
         if not isinstance(self.config.model.name, str):
             with self.runner.budget.unsplittable("while saving"):
-                self.runner.save_skeleton(folder / "model")
+                self.runner.save(folder / "model", is_skeleton=True)
 
     def next_lr(self, steps: int | None = None) -> float:
         optimizer = self.config.resolved_optimizer

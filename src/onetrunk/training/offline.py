@@ -1,9 +1,11 @@
-"""Training a reward model on pairs."""
+"""Learning from given examples: SFT, DPO, ILQL and reward models."""
 
 import math
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -45,6 +47,11 @@ from onetrunk.training.base import StepResult, Training
 _SIDES = {"chosen": 1, "both": 2, "none": 0}
 
 
+class _Batch(NamedTuple):
+    examples: list[Example]
+    rows: Rows  # that they came from
+
+
 class OfflineTraining(Training):
     _targets_phase = "update"
 
@@ -68,15 +75,22 @@ class OfflineTraining(Training):
         samples = examples.most_texts if shares_prompts else 1
         return Texts(size * examples.most_texts, examples.extent, piece, samples)
 
-    def advance(self) -> StepResult:
-        config, step, lr = self.config, self.step + 1, self.next_lr()
-        rows = rows_for_step(len(self._examples), config.method.batch_size, config.run.seed, step)
-        batch = [self._examples[row] for row in rows]
-        given = self._rows.select(self._examples.row_indices[rows].tolist())
+    def sample(self) -> _Batch:
+        config, examples = self.config, self._examples
+        indices = rows_for_step(
+            len(examples), config.method.batch_size, config.run.seed, self.step + 1
+        )
+        rows = self._rows.select(examples.row_indices[indices].tolist())
+        return _Batch([examples[index] for index in indices], rows)
+
+    def score(self, batch: _Batch) -> Targets:
         with self.clock.timing(self._targets_phase):
-            targets = self._method.targets(self.runner, batch, given)
+            return self._method.targets(self.runner, batch.examples, batch.rows)
+
+    def update(self, batch: _Batch, scored: Targets) -> StepResult:
+        step, lr, examples = self.step + 1, self.next_lr(), batch.examples
         with self.clock.timing("update"):
-            logged = self.runner.engine.gather(lambda: self._accumulate(batch, targets))
+            logged = self.runner.engine.gather(partial(self._accumulate, examples, scored))
         with self.clock.timing("update"), self._changing():
             norm = self.runner.engine.step(lr)
             skipped = int(not math.isfinite(norm))
@@ -85,7 +99,7 @@ class OfflineTraining(Training):
                 self._after_update()
         metrics = {"step": step, **logged, "grad_norm": norm, "skipped_updates": skipped}
         metrics |= {"lr": lr, "epoch": step / self._steps_an_epoch}
-        return StepResult(metrics, sum(text.length for example in batch for text in example), [])
+        return StepResult(metrics, sum(text.length for texts in examples for text in texts), [])
 
     def _after_update(self) -> None:
         pass

@@ -2,24 +2,23 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from statistics import fmean, pstdev
 from typing import Any, NamedTuple
 
 import torch
 
 from onetrunk.config.schema import Config
-from onetrunk.core.ops.advantages import masked_mean
+from onetrunk.core.ops.advantages import masked_mean, onto_mask, sequence_kl
 from onetrunk.core.ops.randomness import Stream, seeded_globals, sequence_keys
 from onetrunk.core.types import Metrics, Prompt, Rollouts, Scores, Text
 from onetrunk.data.columns.reading import read_rows
 from onetrunk.data.order import epoch_order, prompts_for_step, redrawn_prompts
 from onetrunk.data.tokens.prompts import PromptEncoder
-from onetrunk.engine import ranks
 from onetrunk.engine.memory.budget import Budget
 from onetrunk.engine.memory.job import Job, Texts
-from onetrunk.engine.policy import Policy, check_stop_ids, sampling_of
+from onetrunk.engine.policy import Policy
 from onetrunk.engine.ranks.tokens import tokenise_once, tokenise_prompts
-from onetrunk.engine.rollouts import interleave, select_rows
 from onetrunk.methods.actor_critic import ActorCriticConfig
 from onetrunk.methods.online import Experience, OnlineConfig
 from onetrunk.model.config import CriticKind, ModelConfig
@@ -27,6 +26,9 @@ from onetrunk.model.footprint.generator import GeneratorFootprint
 from onetrunk.model.loading.generator import GeneratorSource
 from onetrunk.model.network.critic import RewardCritic
 from onetrunk.model.network.trunk import Roles
+from onetrunk.sampling.base import Request, Sampler
+from onetrunk.sampling.local import LocalSampler, check_stop_ids, describe_sampling
+from onetrunk.sampling.rollouts import build_rollouts, interleave, select_rows
 from onetrunk.scoring.evaluation.best import Best
 from onetrunk.scoring.evaluation.policies import PolicyEvaluator
 from onetrunk.scoring.evaluation.result import Evaluation, Sample
@@ -35,10 +37,235 @@ from onetrunk.scoring.rewards.samples import Samples
 from onetrunk.scoring.rewards.scorer import Scorer
 from onetrunk.training.base import StepResult, Training
 from onetrunk.training.health import Health
-from onetrunk.training.update import Learner
+from onetrunk.training.update import PolicyUpdater
 
 _DEFAULT_STEPS = 100
 _SAMPLES_A_STEP = 4
+
+
+class ScoredRollouts(NamedTuple):
+    rollouts: Rollouts
+    scores: Scores
+
+
+class OnlineTraining(Training):
+    runner: Policy
+
+    def __init__(self, config: Config, method: OnlineConfig, device: torch.device) -> None:
+        super().__init__(config, device)
+        self._method = method
+        self._algorithm = method.build()
+        self._health = Health(method, config.generation)
+        self.steps = config.run.steps or _DEFAULT_STEPS
+        data, generation = config.data, config.generation
+
+        self._rows, held_out = self._read("prompts")
+        self._source = source = GeneratorSource(config.model)
+        self._record_format(self._rows, source)
+        check_stop_ids("generation", generation, source)
+        mask = method.token_mask
+        self._mask = mask = mask if mask and mask.excludes_any(source.vocabulary) else None
+        self._critic = _critic_of(method, source)
+        self._resampled: tuple[ScoredRollouts, Metrics] | None = None  # scored already
+        self._encoder = PromptEncoder(data, source, generation.max_new_tokens)
+        self._prompts = tokenise_once(self._rows, self._encoder, data.cache)
+        if isinstance(self._critic, RewardCritic):
+            longest = Text([0] * self._prompts.extent.prompt, [], [])
+            self._critic.check(longest, generation.max_new_tokens)
+
+        datasets = [self._rows] if held_out is None else [self._rows, held_out]
+        self._scorer = Scorer(config.rewards, datasets, device)
+        self._scorer_models = self._scorer.scorer_models
+        if held_out is not None:
+            eval_scorers = EvalScorers(config.evaluation.metrics, self._scorer, held_out, device)
+            self._evaluator = PolicyEvaluator(
+                held_out,
+                eval_scorers,
+                source,
+                data,
+                config.evaluation_generation,
+                config.run.seed,
+                mask=mask if mask and mask.in_evaluation else None,
+            )
+            self.best = Best(config.evaluation, eval_scorers.figures)
+            self._scorer_models = eval_scorers.scorer_models
+
+    def _job(self, model: ModelConfig) -> Job:
+        method, source, numerics = self._method, self._source, model.numerics(self.device)
+        policy = GeneratorFootprint(source, model, numerics)
+        critic = policy if self._critic == "separate" else None
+        if isinstance(self._critic, RewardCritic):
+            critic = GeneratorFootprint(self._critic.source, model, numerics)
+        rollouts = describe_sampling(
+            method.rollouts,
+            self._prompts.extent,
+            self.config.generation,
+            self._mask,
+            source.vocabulary,
+            method.samples_per_prompt,
+        )
+        if method.redraws:  # the old groups' allowed sets, the new ones', and their join
+            rollouts = rollouts._replace(set_bytes=3 * rollouts.set_bytes)
+        samples, reads = min(method.samples_per_prompt, method.batch_size), self._algorithm.reads
+        job = Job(
+            policy,
+            Texts(method.batch_size, rollouts.texts.extent, samples=samples),
+            rollouts,
+            reference=policy.reference,
+            mask_policy=policy.weights.snapshot if self._mask else 0,
+            critic=critic,
+            head_extras=reads.entropy + (reads.unrestricted and rollouts.set_bytes > 0),
+        )
+        return job if self.best is None else self._evaluator.added_to(job)
+
+    def _load(self, budget: Budget) -> None:
+        config, method = self.config, self._method
+        roles = Roles(reference=True, mask_policy=self._mask is not None, critic=self._critic)
+        self.runner = Policy(self._source, roles, config.optimizer, budget)
+        local = LocalSampler(self.runner, config.generation, self._mask, budget.job.rollouts)
+        self.sampler: Sampler = local
+        self._reader = local.reader
+        self._updater = PolicyUpdater(
+            self.runner, self._algorithm, config.generation, method.batch_size
+        )
+
+    def sample(self, given: Iterable[Any] | None = None) -> Rollouts:
+        """Sample rollouts for the step's prompts, or for the given rows."""
+        method, seed, step = self._method, self.config.run.seed, self.step + 1
+        size, self._resampled = len(self._rows), None
+        if given is None:
+            count = method.rollouts // method.samples_per_prompt
+            prompts = self._prompts_at(prompts_for_step(size, count, seed, step))
+        else:
+            listed = [given] if isinstance(given, str | Mapping) else list(given)
+            as_given = self.config.data.model_copy(update={"prepare": None})
+            rows = read_rows("prompts", listed, as_given, "prompts")
+            prompts = tokenise_prompts(rows, self._encoder, cache=False)
+        self.sampler.sync_weights()
+        rollouts = self._sample_groups(prompts)
+        if not method.redraws:
+            return rollouts
+
+        def draw(groups: list[int], turn: int) -> ScoredRollouts:
+            others = [prompts[group] for group in groups]
+            if given is None:
+                others = self._prompts_at(redrawn_prompts(size, len(groups), seed, step, turn))
+            new = self._sample_groups(others, turn)
+            return ScoredRollouts(new, self.start_rewards(new, turn)())
+
+        first = ScoredRollouts(rollouts, self.start_rewards(rollouts)())
+        self._resampled = resample_tied_groups(first, draw, method)
+        return self._resampled[0].rollouts
+
+    @torch.no_grad()
+    def score(self, batch: Rollouts, scores: Scores | None = None) -> Experience:
+        """Add the rewards, the reference's log-probs and a separate critic's values."""
+        policy, values = self.runner, batch.values
+        # The rewards may be computed on another device meanwhile.
+        wait_for_scores = self.start_rewards(batch) if scores is None else lambda: scores
+        with self.clock.timing("reference"):
+            reference = policy.reference_logprobs(
+                batch.sequences, self.config.generation.temperature
+            )
+            if values is None and self._algorithm.reads.values:
+                values = policy.critic_values(batch.sequences)
+            kl = sequence_kl(batch, reference).mean().item()
+        return Experience(batch, wait_for_scores(), reference, values, kl)
+
+    def update(self, batch: Rollouts, scored: Experience) -> StepResult:
+        method, step, lr = self._method, self.step + 1, self.next_lr()
+        epochs = (
+            epoch_order(
+                len(batch.rows), method.samples_per_prompt, self.config.run.seed, step, epoch
+            )
+            for epoch in range(method.update_epochs)
+        )
+        metrics = {"step": step, **summarise(scored, method)}
+        if self._resampled is not None and self._resampled[0].rollouts is batch:
+            metrics, self._resampled = metrics | self._resampled[1], None
+        with self.clock.timing("update"), self._changing():
+            learned = self._updater.update(scored, epochs, lr)
+            self._count_step(learned["updates"], learned["skipped_updates"])
+            if self._mask and step % self._mask.refresh_every == 0 and not self.non_finite_steps:
+                self.runner.refresh_mask_policy()
+        self._health.watch(metrics)
+        tokens, samples = sum(map(len, batch.completion_ids)), format_samples(batch, scored.scores)
+        return StepResult({**metrics, **learned, "lr": lr}, tokens, samples[:_SAMPLES_A_STEP])
+
+    def start_rewards(self, rollouts: Rollouts, *turn: int) -> Callable[[], Scores]:
+        """Start scoring the completions, and return a function that waits for the scores."""
+        if self._resampled is not None and (drawn := self._resampled[0]).rollouts is rollouts:
+            return lambda: drawn.scores
+        limit, tokenizer = self.config.generation.max_new_tokens, self._source.tokenizer
+        samples = Samples(
+            rollouts.rows, rollouts.completions, rollouts.completion_ids, limit, tokenizer
+        )
+        seeded = seeded_globals(self.config.run.seed, Stream.USER_REWARDS, self.step + 1, *turn)
+        with self.clock.timing("rewards"), seeded:
+            finish = self._scorer.start(samples)
+
+        @self.clock.timing("rewards")
+        def wait() -> Scores:
+            scores = finish()
+            if rollouts.sequences.loss_mask is None:
+                return scores
+            return replace(scores, per_token=onto_mask(scores.per_token, rollouts.mask))
+
+        return wait
+
+    def _prompts_at(self, indices: list[int]) -> list[Prompt]:
+        return [Prompt(self._rows[index], self._prompts[index][0].prompt) for index in indices]
+
+    def _sample_groups(self, prompts: list[Prompt], *turn: int) -> Rollouts:
+        repeated = [prompt for prompt in prompts for _ in range(self._method.samples_per_prompt)]
+        seed, step = self.config.run.seed, self.step + 1
+        keys = sequence_keys(len(repeated), seed, Stream.ROLLOUTS, step, *turn)
+        requests = [Request(prompt.ids, key) for prompt, key in zip(repeated, keys, strict=True)]
+        with self.clock.timing("sampling"):
+            generations = self.sampler.sample(requests)
+            return build_rollouts(repeated, generations, self.runner, self._reader)
+
+    def _evaluate(self) -> Evaluation:
+        return self._evaluator(self.runner)
+
+    def _method_state(self) -> dict[str, Any]:
+        return self._algorithm.state_dict()
+
+    def _load_method_state(self, state: Mapping[str, Any]) -> None:
+        self._algorithm.load_state_dict(state)
+
+
+def _critic_of(method: OnlineConfig, source: GeneratorSource) -> CriticKind | RewardCritic | None:
+    if not isinstance(method, ActorCriticConfig):
+        return None
+    return RewardCritic(method.critic_from, source) if method.critic_from else method.critic
+
+
+def resample_tied_groups(
+    drawn: ScoredRollouts, draw: Callable[[list[int], int], ScoredRollouts], method: OnlineConfig
+) -> tuple[ScoredRollouts, Metrics]:
+    """Replace the groups whose scores are all equal with new ones, as DAPO does.
+
+    `draw` gets the tied groups and the turn, from 1. What is still tied at the end stays.
+    """
+    metrics = {"first_reward": fmean(drawn.scores.total.tolist()), "resampled_groups": 0}
+    group_size = method.samples_per_prompt
+    for turn in range(1, method.redraws + 1):
+        is_tied = method.tied_groups(drawn.scores, drawn.rollouts)
+        if not (groups := [group for group, tied in enumerate(is_tied) if tied]):
+            break
+        metrics["resampled_groups"] += len(groups)
+        rows = range(len(is_tied) * group_size)
+        staying = [row for row in rows if not is_tied[row // group_size]]
+        leaving = [row for row in rows if is_tied[row // group_size]]
+        width = max((len(drawn.rollouts.completion_ids[row]) for row in staying), default=0)
+        drawn = ScoredRollouts(
+            *(
+                interleave([(leaving, new), (staying, select_rows(old, staying, width))])
+                for old, new in zip(drawn, draw(groups, turn), strict=True)
+            )
+        )
+    return drawn, metrics
 
 
 def summarise(experience: Experience, method: OnlineConfig) -> Metrics:
@@ -69,209 +296,3 @@ def format_samples(rollouts: Rollouts, scores: Scores) -> list[Sample]:
         }
         for at, row in enumerate(rollouts.rows)
     ]
-
-
-class ScoredRollouts(NamedTuple):
-    rollouts: Rollouts
-    scores: Scores
-
-
-def resample_tied_groups(
-    drawn: ScoredRollouts, draw: Callable[[list[int], int], ScoredRollouts], method: OnlineConfig
-) -> tuple[ScoredRollouts, Metrics]:
-    """`draw` gets the tied groups and the turn, from 1. What is still tied at the end stays."""
-    metrics = {"first_reward": fmean(drawn.scores.total.tolist()), "resampled_groups": 0}
-    group_size = method.samples_per_prompt
-    for turn in range(1, method.redraws + 1):
-        is_tied = method.tied_groups(drawn.scores, drawn.rollouts)
-        if not (groups := [group for group, tied in enumerate(is_tied) if tied]):
-            break
-        metrics["resampled_groups"] += len(groups)
-        rows = range(len(is_tied) * group_size)
-        staying = [row for row in rows if not is_tied[row // group_size]]
-        leaving = [row for row in rows if is_tied[row // group_size]]
-        width = max((len(drawn.rollouts.completion_ids[row]) for row in staying), default=0)
-        drawn = ScoredRollouts(
-            *(
-                interleave([(leaving, new), (staying, select_rows(old, staying, width))])
-                for old, new in zip(drawn, draw(groups, turn), strict=True)
-            )
-        )
-    return drawn, metrics
-
-
-class OnlineTraining(Training):
-    runner: Policy
-
-    def __init__(self, config: Config, method: OnlineConfig, device: torch.device) -> None:
-        super().__init__(config, device)
-        self._method = method
-        self._algorithm = method.build()
-        self._health = Health(method, config.generation)
-        self.steps = config.run.steps or _DEFAULT_STEPS
-        data, generation = config.data, config.generation
-
-        self._rows, held_out = self._read("prompts")
-        self._source = source = GeneratorSource(config.model)
-        self._record_format(self._rows, source)
-        check_stop_ids("generation", generation, source)
-        mask = method.token_mask
-        self._mask = mask = mask if mask and mask.excludes_any(source.vocabulary) else None
-        self._critic = _critic_of(method, source)
-        self._drawn: tuple[ScoredRollouts, Metrics] | None = (
-            None  # what had to be scored in sampling
-        )
-        self._encoder = PromptEncoder(data, source, generation.max_new_tokens)
-        self._prompts = tokenise_once(self._rows, self._encoder, data.cache)
-        if isinstance(self._critic, RewardCritic):
-            longest = Text([0] * self._prompts.extent.prompt, [], [])
-            self._critic.check(longest, generation.max_new_tokens)
-
-        datasets = [self._rows] if held_out is None else [self._rows, held_out]
-        self._scorer = Scorer(config.rewards, datasets, device)
-        self._scorer_models = self._scorer.scorer_models
-        if held_out is not None:
-            eval_scorers = EvalScorers(config.evaluation.metrics, self._scorer, held_out, device)
-            self._evaluator = PolicyEvaluator(
-                held_out,
-                eval_scorers,
-                source,
-                data,
-                config.evaluation_generation,
-                config.run.seed,
-                mask=mask if mask and mask.in_evaluation else None,
-            )
-            self.best = Best(config.evaluation, eval_scorers.figures)
-            self._scorer_models = eval_scorers.scorer_models
-
-    def _job(self, model: ModelConfig) -> Job:
-        method, source, numerics = self._method, self._source, model.numerics(self.device)
-        policy = GeneratorFootprint(source, model, numerics)
-        critic = policy if self._critic == "separate" else None
-        if isinstance(self._critic, RewardCritic):
-            critic = GeneratorFootprint(self._critic.source, model, numerics)
-        rollouts = sampling_of(
-            method.rollouts,
-            self._prompts.extent,
-            self.config.generation,
-            self._mask,
-            source.vocabulary,
-            method.samples_per_prompt,
-        )
-        samples, reads = min(method.samples_per_prompt, method.batch_size), self._algorithm.reads
-        job = Job(
-            policy,
-            Texts(method.batch_size, rollouts.texts.extent, samples=samples),
-            rollouts,
-            reference=policy.reference,
-            mask_policy=policy.weights.snapshot if self._mask else 0,
-            critic=critic,
-            head_extras=reads.entropy + (reads.unrestricted and rollouts.set_bytes > 0),
-        )
-        return job if self.best is None else self._evaluator.added_to(job)
-
-    def _load(self, budget: Budget) -> None:
-        config, method = self.config, self._method
-        roles = Roles(reference=True, mask_policy=self._mask is not None, critic=self._critic)
-        self.runner = Policy(self._source, roles, config.optimizer, budget)
-        self._learner = Learner(self.runner, self._algorithm, config.generation, method.batch_size)
-
-    def advance(self) -> StepResult:
-        rollouts = self.generate(None)
-        with self.clock.timing("reference"):
-            experience = self._learner.experience(rollouts, self._scoring(rollouts))
-        with self.clock.timing("update"):
-            metrics = self._learn(experience)
-        tokens = sum(map(len, rollouts.completion_ids))
-        return StepResult(
-            metrics, tokens, format_samples(rollouts, experience.scores)[:_SAMPLES_A_STEP]
-        )
-
-    def generate(self, given: Iterable[Any] | None) -> Rollouts:
-        method, seed, step = self._method, self.config.run.seed, self.step + 1
-        size, self._drawn = len(self._rows), None
-        if given is None:
-            count = method.rollouts // method.samples_per_prompt
-            prompts = self._of_data(prompts_for_step(size, count, seed, step))
-        else:
-            listed = [given] if isinstance(given, str | Mapping) else list(given)
-            as_given = self.config.data.model_copy(update={"prepare": None})
-            rows = read_rows("prompts", listed, as_given, "prompts")
-            prompts = tokenise_prompts(rows, self._encoder, cache=False)
-        rollouts = self._sample(prompts)
-        if not method.redraws:
-            return rollouts
-
-        def draw(groups: list[int], turn: int) -> ScoredRollouts:
-            others = [prompts[group] for group in groups]
-            if given is None:
-                others = self._of_data(redrawn_prompts(size, len(groups), seed, step, turn))
-            new = self._sample(others, turn)
-            return ScoredRollouts(new, self._scoring(new, turn)())
-
-        first = ScoredRollouts(rollouts, self.score(rollouts))
-        self._drawn = resample_tied_groups(first, draw, method)
-        return self._drawn[0].rollouts
-
-    def score(self, rollouts: Rollouts) -> Scores:
-        return self._scoring(rollouts)()
-
-    def update(self, rollouts: Rollouts, scores: Scores) -> Metrics:
-        scores = ranks.on_rank_zero(lambda: scores)  # the user's own could differ between processes
-        return self._learn(self._learner.experience(rollouts, lambda: scores))
-
-    def _of_data(self, indices: list[int]) -> list[Prompt]:
-        return [Prompt(self._rows[index], self._prompts[index][0].prompt) for index in indices]
-
-    def _sample(self, prompts: list[Prompt], *turn: int) -> Rollouts:
-        repeated = [prompt for prompt in prompts for _ in range(self._method.samples_per_prompt)]
-        keys = sequence_keys(
-            len(repeated), self.config.run.seed, Stream.ROLLOUTS, self.step + 1, *turn
-        )
-        with self.clock.timing("sampling"):
-            planned = self.runner.budget.forecast.job.rollouts
-            return self.runner.sample(repeated, keys, self.config.generation, self._mask, planned)
-
-    def _scoring(self, rollouts: Rollouts, *turn: int) -> Callable[[], Scores]:
-        if self._drawn is not None and (drawn := self._drawn[0]).rollouts is rollouts:
-            return lambda: drawn.scores
-        limit, tokenizer = self.config.generation.max_new_tokens, self._source.tokenizer
-        samples = Samples(
-            rollouts.rows, rollouts.completions, rollouts.completion_ids, limit, tokenizer
-        )
-        seeded = seeded_globals(self.config.run.seed, Stream.USER_REWARDS, self.step + 1, *turn)
-        with self.clock.timing("rewards"), seeded:
-            return self.clock.timing("rewards")(self._scorer.start(samples))
-
-    def _learn(self, experience: Experience) -> Metrics:
-        method, step, lr = self._method, self.step + 1, self.next_lr()
-        count, group = len(experience.rollouts.rows), method.samples_per_prompt
-        epochs = (
-            epoch_order(count, group, self.config.run.seed, step, epoch)
-            for epoch in range(method.update_epochs)
-        )
-        metrics = {"step": step, **summarise(experience, method)}
-        if self._drawn is not None and self._drawn[0].rollouts is experience.rollouts:
-            metrics, self._drawn = metrics | self._drawn[1], None
-        with self._changing():
-            learned = self._learner.learn(experience, epochs, lr)
-            self._count_step(learned["updates"], learned["skipped_updates"])
-            if self._mask and step % self._mask.refresh_every == 0 and not self.non_finite_steps:
-                self.runner.refresh_mask_policy()
-        self._health.watch(metrics)
-        return {**metrics, **learned, "lr": lr}
-
-    def _evaluate(self) -> Evaluation:
-        return self._evaluator(self.runner)
-
-    def _method_state(self) -> dict[str, Any]:
-        return self._algorithm.state_dict()
-
-    def _load_method_state(self, state: Mapping[str, Any]) -> None:
-        self._algorithm.load_state_dict(state)
-
-
-def _critic_of(method: OnlineConfig, source: GeneratorSource) -> CriticKind | RewardCritic | None:
-    if not isinstance(method, ActorCriticConfig):
-        return None
-    return RewardCritic(method.critic_from, source) if method.critic_from else method.critic

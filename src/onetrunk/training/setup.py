@@ -137,16 +137,23 @@ def open_run(config: Config, resume: bool = False, overwrite: bool = False) -> C
         if overwrite:
             ranks.on_rank_zero(partial(require_inputs_elsewhere, config, folder))
         training, experiment = load_training(config, checkpoint)
-        if checkpoint is None:
-            ranks.on_rank_zero(folder.clear)
-        return _attach_folder(training, experiment, folder, checkpoint)
+        try:
+            if checkpoint is None:
+                ranks.on_rank_zero(folder.clear)
+            return _attach_folder(training, experiment, folder, checkpoint)
+        except BaseException:
+            training.close()
+            raise
 
 
 @forgetting_files()
 def load_training(
     config: Config, checkpoint: Checkpoint | None = None
 ) -> tuple[Training, Experiment | None]:
-    """Only the first process has the experiment, and only if the run has checkpoints."""
+    """Plan memory, check the reward servers and load the weights.
+
+    Only the first process gets the experiment, and only if the run has checkpoints.
+    """
     _require_same_numbers(config)
     config, setup = reconcile_launcher(config, ranks.world.count)
     training = build_training(config, default_device())

@@ -31,6 +31,8 @@ Result = TypeVar("Result")
 def _in_every_process(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     @wraps(method)
     def checked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        trainer: Any = args[0]
+        trainer._training.patches.redo()  # it may be used again after `close`
         with ranks.supervised():
             require_same_call(method.__name__)
             return method(*args, **kwargs)
@@ -99,21 +101,26 @@ class Trainer:
     @_in_every_process
     def generate(self, prompts: Iterable[Any] | None = None) -> Rollouts:
         """Samples the next step's rollouts, for its share of the data or for the given prompts."""
-        return self._online.generate(prompts)
+        return self._online.sample(prompts)
 
     @_in_every_process
     def score(self, rollouts: Rollouts) -> Scores:
-        return self._online.score(rollouts)
+        return self._online.start_rewards(rollouts)()
 
     @_in_every_process
     def update(self, rollouts: Rollouts | None = None, scores: Scores | None = None) -> Metrics:
         """Completes a step and returns its metrics. Whatever is not given is made as in `train`."""
         if rollouts is None and scores is not None:
             raise UsageError("update() needs the rollouts that these scores belong to.")
+        training = self._training
         if rollouts is None:
-            metrics = self._training.advance().metrics
+            batch = training.sample()
+            scored = training.score(batch)
         else:
-            metrics = self._online.update(rollouts, scores or self.score(rollouts))
+            # The user's own scores could differ between processes.
+            batch, scores = rollouts, ranks.on_rank_zero(lambda: scores)
+            scored = self._online.score(rollouts, scores)
+        metrics = training.update(batch, scored).metrics
         self._training.require_progress()
         return metrics
 
@@ -130,7 +137,7 @@ class Trainer:
     def save(self, folder: str | os.PathLike[str] | None = None) -> Path:
         """Writes the model, its tokenizer, critic and card; by default to the run's `model/`."""
         if folder is None:
-            return self._kept().save_model()
+            return self._open_folder().save_model()
         ranks.on_rank_zero(lambda: require_replaceable(Path(folder)))
         readme = ranks.on_rank_zero(lambda: users_readme(Path(folder)))
         self._training.save(Path(folder))
@@ -140,12 +147,13 @@ class Trainer:
     @_in_every_process
     def checkpoint(self) -> Path:
         """Writes all that `resume=True` needs to go on from this step, and returns the folder."""
-        if not self.config.run.keep_checkpoints or not (folder := self._kept().checkpoint()):
+        if not self.config.run.keep_checkpoints or not (folder := self._open_folder().checkpoint()):
             raise UsageError("run.keep_checkpoints is 0, so this run has no checkpoints.")
         return folder
 
     def close(self) -> None:
-        """Lets another run use the run folder, as the end of the process does."""
+        """Let another run use the run folder, and undo the changes to the model's modules."""
+        self._training.close()
         if self._checkpointer is not None:
             self._checkpointer.folder.release()
 
@@ -156,7 +164,7 @@ class Trainer:
             with atomic_write(folder / CARD) as scratch:
                 scratch.write_bytes(readme)
 
-    def _kept(self) -> Checkpointer:
+    def _open_folder(self) -> Checkpointer:
         self._checkpointer = self._checkpointer or open_new_folder(self._training, self._experiment)
         if not ranks.all_gather(self._checkpointer.folder.is_claimed)[0]:
             raise UsageError("This trainer is closed, and its run folder may be another's now.")

@@ -1,9 +1,9 @@
-"""One step's learning: the reference pass, the method's targets, and the optimizer batches."""
+"""An online step's update: the method's targets, then epochs of optimizer batches."""
 
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
@@ -11,16 +11,14 @@ from statistics import fmean
 import numpy as np
 import torch
 
-from onetrunk.core.ops.advantages import masked, sequence_kl
+from onetrunk.core.ops.advantages import masked
 from onetrunk.core.ops.transfer import take_rows
-from onetrunk.core.types import Metrics, Rollouts, Scores, Sequences, Terms
+from onetrunk.core.types import Metrics, Rollouts, Terms
 from onetrunk.engine import ranks
 from onetrunk.engine.microbatches import GradientAccumulator
-from onetrunk.engine.policy import Policy
-from onetrunk.engine.rollouts import fetch_share
+from onetrunk.engine.policy import Policy, fetch_share
 from onetrunk.methods.base import Targets, rows_of
 from onetrunk.methods.online import Experience, OnlineMethod
-from onetrunk.model.network.passes import LogProbPass
 from onetrunk.sampling.config import GenerationConfig
 from onetrunk.scoring.rewards.scorer import as_plain
 
@@ -30,35 +28,21 @@ _LOGIT_SIZE = 100  # about the largest that models give
 _CLEAR_GAP = 1.0  # nats, in any precision
 
 
-class Learner:
+class PolicyUpdater:
     def __init__(
         self, policy: Policy, method: OnlineMethod, generation: GenerationConfig, batch_size: int
     ) -> None:
         self._policy = policy
         self._engine = policy.engine
-        self._budget = policy.budget
         self._method = method
         self._generation = generation
         self._batch_size = batch_size
         self._warned_of_gap = False
 
-    @torch.no_grad()
-    def experience(self, rollouts: Rollouts, scores: Callable[[], Scores]) -> Experience:
-        """Adds what sampling could not give: reference log-probs and a separate critic's values.
-
-        The scores are asked for last, since they may be on their way from another device.
-        """
-        sequences, values = rollouts.sequences, rollouts.values
-        reference = self._policy.rescored(sequences, self._generation.temperature, reference=True)
-        if values is None and self._method.reads.values:
-            values = self._policy.values(sequences)
-        kl = sequence_kl(rollouts, reference).mean().item()
-        return Experience(rollouts, scores(), reference, values, kl)
-
-    def learn(self, experience: Experience, epochs: Iterable[list[int]], lr: float) -> Metrics:
-        """Goes through the rollouts in each of these orders. Metrics are means over the batches."""
+    def update(self, experience: Experience, epochs: Iterable[list[int]], lr: float) -> Metrics:
+        """Go through the rollouts in each of these orders. Metrics are means over the batches."""
         before = self._method.state_dict()
-        targets, figures = self._method.targets(self._as_in_training(experience))
+        targets, figures = self._method.targets(self._match_rounding(experience))
         metrics = {name: as_plain(figure) for name, figure in figures.items()}
         history: defaultdict[str, list[float]] = defaultdict(list)
         updates = skipped = 0
@@ -88,12 +72,12 @@ class Learner:
         return {**unknown, **means, **metrics, **counts}
 
     @torch.no_grad()
-    def _as_in_training(self, experience: Experience) -> Experience:
-        """With log-probs that are rounded as the update will round them, where that matters."""
+    def _match_rounding(self, experience: Experience) -> Experience:
+        """Recompute the log-probs as the update will round them, where that matters."""
         if not (self._method.multiplies_ratios and self._policy.numerics.is_mixed):
             return experience
         rollouts, temperature = experience.rollouts, self._generation.temperature
-        logprobs = self._policy.rescored(rollouts.sequences, temperature, reference=False)
+        logprobs = self._policy.score(rollouts.sequences, temperature).logprobs
         return experience._replace(rollouts=replace(rollouts, logprobs=logprobs))
 
     def _batches(self, epochs: Iterable[list[int]], targets: Targets) -> Iterator[list[int]]:
@@ -105,16 +89,18 @@ class Learner:
 
     @torch.enable_grad()
     def _accumulate(self, rollouts: Rollouts, targets: Targets, batch: list[int]) -> Metrics:
-        """The gradient of one optimizer batch, gathered over micro-batches of similar length."""
+        """Sum the gradient of one optimizer batch over micro-batches of similar length."""
         whole = rollouts.sequences.select(batch)
         divisor = self._method.divisor(whole.mask, self._generation.max_new_tokens)
         gradient = GradientAccumulator(self._policy, whole.examples, divisor, whole.owner_ranks)
         whole = fetch_share(whole, gradient.shares)
-        gaps = []
+        temperature, reads, gaps = self._generation.temperature, self._method.reads._asdict(), []
 
         def terms_of(part: list[int]) -> Terms:
             rows, sequences = [batch[at] for at in part], whole.select(part)
-            outputs = self._engine.forward(self._scoring(sequences))
+            outputs = self._engine.forward(
+                self._policy.logprob_pass(sequences, temperature, **reads)
+            )
             gap = outputs.logprobs.detach() - take_rows(rollouts.logprobs, rows)
             gaps.append(masked(gap, sequences.mask).abs().max())
             return self._method.loss(outputs, rows_of(targets, rows), sequences.mask)
@@ -134,10 +120,3 @@ class Learner:
                 "The rollouts are stale, or the model's output depends on the length of its batch "
                 "(as with RoPE that is rescaled beyond some length)."
             )
-
-    def _scoring(self, sequences: Sequences) -> LogProbPass:
-        plan, reads = self._budget.plan, self._method.reads._asdict()
-        temperature = self._generation.temperature
-        return LogProbPass(
-            sequences, temperature, plan.head_tokens, is_unsharded=not plan.is_sharded, **reads
-        )

@@ -12,9 +12,9 @@ from onetrunk.data.columns.reading import read_rows
 from onetrunk.data.config import RowsConfig
 from onetrunk.data.tokens.prompts import PromptEncoder
 from onetrunk.data.tokens.text_format import StoredFormat
-from onetrunk.engine.policy import check_stop_ids
 from onetrunk.engine.ranks.tokens import tokenise_prompts
 from onetrunk.model.loading.generator import GeneratorSource
+from onetrunk.sampling.local import check_stop_ids
 from onetrunk.scoring.evaluation.responses import respond, sampling_for
 
 

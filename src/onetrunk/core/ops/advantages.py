@@ -45,13 +45,24 @@ def sequence_kl(rollouts: Rollouts, reference_logprobs: PerToken) -> PerSequence
 def generalised_advantages(
     rewards: PerToken, values: PerToken, mask: Mask, gamma: float, lam: float
 ) -> PerToken:
-    """GAE. The value after the last token is 0, also at the length limit."""
-    values = masked(values, mask)
-    advantages = masked(rewards, mask) - values
+    """Compute GAE over the unmasked slots, as if they were adjacent.
+
+    The value after the last one is 0, also at the length limit.
+    """
+    order = mask.argsort(dim=-1, descending=True, stable=True)  # closes the mask's gaps
+    values = masked(values, mask).gather(1, order)
+    advantages = masked(rewards, mask).gather(1, order) - values
     advantages[:, :-1] += gamma * values[:, 1:]
     for slot in reversed(range(mask.shape[1] - 1)):
         advantages[:, slot] += gamma * lam * advantages[:, slot + 1]
-    return advantages
+    return torch.empty_like(advantages).scatter_(1, order, advantages)
+
+
+def onto_mask(scores: PerToken, mask: Mask) -> PerToken:
+    """Move each score to the latest unmasked slot up to its own, or else to the first one."""
+    slots = torch.arange(mask.shape[1], device=mask.device)
+    latest = torch.where(mask, slots, mask.int().argmax(-1, keepdim=True)).cummax(-1).values
+    return torch.zeros_like(scores).scatter_add_(1, latest, scores)
 
 
 def above_group(totals: PerSequence, size: int) -> Tensor:

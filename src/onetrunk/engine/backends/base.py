@@ -36,7 +36,7 @@ class Engine:
         self._network = network = weight_store.network
         self._config = config
         self._budget = budget
-        is_fp16 = budget.forecast.job.model.numerics.precision == "fp16"
+        is_fp16 = budget.job.model.numerics.precision == "fp16"
         self._scale = LossScale() if is_fp16 else None
         self._sums = InPlaceSums(network)
         self._blocks = blocks_in(network)
@@ -171,7 +171,7 @@ class Engine:
 
 
 def _compiler(network: Root, budget: Budget) -> Compiler | None:
-    job = budget.forecast.job
+    job = budget.job
     if not job.speed.compile:
         return None
     return Compiler(network, job.model.numerics.tolerance, budget.plan.is_sharded)

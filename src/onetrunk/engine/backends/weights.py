@@ -38,22 +38,29 @@ class WeightStore:
         kind: Work,
         shares: Sequence[list[int]],
         work: Callable[[list[int]], Result],
-        keep: Sequence[nn.Module] = (),
     ) -> list[tuple[list[int], Result]]:
-        """Each process works on its share of some rows, and gets the results of all.
+        """Call `work` on this process's share of some rows, and return the results of all."""
+        with self.reading(budget):
+            share = shares[ranks.world.rank]
+            own = [budget.attempt(kind, partial(work, share))] if share else []
+        results = zip(shares, ranks.all_gather(own), strict=True)
+        return [(share, result) for share, found in results for result in found]
+
+    @contextmanager
+    def reading(self, budget: Budget, keep: Sequence[nn.Module] = ()) -> Iterator[None]:
+        """Allow passes without gradients, of any number in each process. An error ends them all.
 
         Sharded weights in the modules to `keep` are gathered once, and not for every pass.
         """
-        world = ranks.world
-
-        def own() -> list[Result]:
-            with self._reading(keep), torch.no_grad(), self._counting_passes():
-                share = shares[world.rank]
-                return [budget.attempt(kind, partial(work, share))] if share else []
-
-        with world.pulse.working(), budget.unsplittable("while gathering weights"):
-            results = ranks.on_every_rank(own)
-        return [(share, r) for share, found in zip(shares, results, strict=True) for r in found]
+        with (
+            ranks.world.pulse.working(),
+            budget.unsplittable("while gathering weights"),
+            sharing_errors(),
+            self._reading(keep),
+            torch.no_grad(),
+            self._counting_passes(),
+        ):
+            yield
 
     def _counting_passes(self) -> AbstractContextManager[Any]:
         """For the watchdog, since a classifier may read many batches in one call."""
@@ -128,6 +135,22 @@ class Shards(WeightStore, ABC):
             default=_DONE,
         )
         return self._last_gathered
+
+
+@contextmanager
+def sharing_errors() -> Iterator[None]:
+    """If the block fails in one process, raise its error in all."""
+    failures: list[BaseException] = []
+
+    def report() -> None:
+        if failures:
+            raise failures.pop()
+
+    try:
+        yield
+    except BaseException as error:
+        failures.append(error)
+    ranks.on_every_rank(report)
 
 
 def _enter(stack: ExitStack, gathering: AbstractContextManager[None]) -> None:

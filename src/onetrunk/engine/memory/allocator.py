@@ -26,10 +26,20 @@ _glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def keep_freed_memory() -> None:
+    _set_thresholds(2**31 - 1, 2**31 - 1)
+
+
+def return_freed_memory() -> None:
+    """Go back to the thresholds that glibc itself reaches once large blocks have been freed."""
+    _set_thresholds(trimming=64 * 2**20, mapping=32 * 2**20)
+    trim()
+
+
+def _set_thresholds(trimming: int, mapping: int) -> None:
     is_tuned = any(name.startswith(("MALLOC_MMAP_", "MALLOC_TRIM_")) for name in os.environ)
     if _glibc is not None and not is_tuned:
-        for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
-            _glibc.mallopt(option, 2**31 - 1)
+        _glibc.mallopt(_M_TRIM_THRESHOLD, trimming)
+        _glibc.mallopt(_M_MMAP_THRESHOLD, mapping)
 
 
 def trim() -> None:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, replace
 from typing import Literal, TypeVar
 
@@ -10,12 +10,12 @@ import torch
 
 from onetrunk.core.errors import UsageError, is_out_of_memory
 from onetrunk.engine import ranks
-from onetrunk.engine.memory.allocator import Ceiling, keep_freed_memory
+from onetrunk.engine.memory.allocator import Ceiling, keep_freed_memory, return_freed_memory
 from onetrunk.engine.memory.hardware import release_unused
 from onetrunk.engine.memory.job import Plan
 from onetrunk.engine.memory.peaks import GPU_RUNTIME
 from onetrunk.engine.memory.planner import LEAST_HEAD_TOKENS, Forecast
-from onetrunk.model.patches.cudnn_attention import without_cudnn_attention
+from onetrunk.model.patches.libraries import without_cudnn_attention, without_int8_warnings
 
 logger = logging.getLogger(__name__)
 
@@ -30,13 +30,16 @@ _ROOMY, _SLACK = 1.5, 1.12
 class Budget:
     def __init__(self, forecast: Forecast) -> None:
         self.forecast = forecast
+        self.job = forecast.job
         self.plan = forecast.plan
         hardware = forecast.hardware
         self._device = hardware.device
         self._ceiling = None
+        self._share: float | None = None  # of the GPU's memory
+        self._settings: ExitStack | None = None
         if hardware.is_cpu and self.plan.offload:
             logger.warning("memory.offload saves nothing on a CPU, whose memory is the host's.")
-        if absent := [part for part in self.plan.offload if part not in forecast.job.idle]:
+        if absent := [part for part in self.plan.offload if part not in self.job.idle]:
             logger.warning(f"memory.offload: this job has nothing to move for {', '.join(absent)}.")
         if hardware.is_cpu:
             has_room = hardware.limit >= _ROOMY * forecast.peak_bytes
@@ -45,13 +48,18 @@ class Budget:
         elif hardware.is_rationed:
             # The allocator then frees its cache, or fails, rather than go beyond the limit.
             total = torch.cuda.get_device_properties(self._device).total_memory
-            share = min((hardware.limit - GPU_RUNTIME) / total, 1.0)
-            torch.cuda.set_per_process_memory_fraction(share, self._device)
+            self._share = min((hardware.limit - GPU_RUNTIME) / total, 1.0)
+
+    def release(self) -> None:
+        """Give the allocators their own settings back. More work would change them again."""
+        if self._settings is not None:
+            self._settings.close()
+        self._settings = None
 
     def attempt(self, kind: Work, work: Callable[[], Result]) -> Result:
         """`work` reads the plan each time, and must leave nothing behind when it fails."""
-        if self._ceiling:
-            keep_freed_memory()  # not before, so that what loading frees goes back to the system
+        if self._ceiling:  # not before, so that what loading frees goes back to the system
+            keep_freed_memory()
         while True:
             try:
                 with self._held():
@@ -84,12 +92,26 @@ class Budget:
     @contextmanager
     def _held(self) -> Iterator[None]:
         """Every pass runs in here, so a block is recomputed by the kernel that first ran it."""
-        with without_cudnn_attention(), self._ceiling.held() if self._ceiling else nullcontext():
+        if self._settings is None:
+            self._settings = self._set_allocators()
+        ceiling = self._ceiling.held() if self._ceiling else nullcontext()
+        with without_cudnn_attention(), without_int8_warnings(), ceiling:
             yield
+
+    def _set_allocators(self) -> ExitStack:
+        """Returns what undoes it."""
+        undo = ExitStack()
+        if self._ceiling:
+            undo.callback(return_freed_memory)
+        if self._share is not None:
+            earlier = torch.cuda.get_per_process_memory_fraction(self._device)
+            torch.cuda.set_per_process_memory_fraction(self._share, self._device)
+            undo.callback(torch.cuda.set_per_process_memory_fraction, earlier, self._device)
+        return undo
 
     def _smaller(self, kind: Work) -> Plan:
         """The next step down, the cheapest first."""
-        plan, job = self.plan, self.forecast.job
+        plan, job = self.plan, self.job
 
         def halved(tokens: int, least: int) -> int:
             return tokens if min(tokens, whole) <= least else max(min(tokens, whole) // 2, least)

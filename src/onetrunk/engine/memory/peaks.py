@@ -205,7 +205,9 @@ class Peaks:
         """What sampling leaves for the passes after it."""
         rows, extent, *_ = sampling.texts
         frozen = self._generator.frozen_states(extent) * self._plan.cache_frozen
-        return self._split.own_rows(rows) * (frozen + extent.response * sampling.set_bytes)
+        # Where rows have come from other processes, a share's allowed sets are copied.
+        sets = extent.response * sampling.set_bytes * min(self._hardware.processes, 2)
+        return self._split.own_rows(rows) * (frozen + sets)
 
     def _sampling(self, sampling: Sampling) -> float:
         model, plan, extent = self._generator, self._plan, sampling.texts.extent

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from onetrunk.core.ops.batching import pad
 from onetrunk.core.ops.precision import Numerics
 from onetrunk.model.loading import hub
 from onetrunk.model.loading.trainable import trains
@@ -30,6 +31,7 @@ _TINY = 1e-12
 _OUTPUT, _INPUT_GRADIENT = _OF_STATES = "the output", "the input's gradient"
 
 Results = dict[str, Tensor]
+Trial = tuple[nn.Module, int]  # a layer, and the rows of the batch
 
 
 class BlockProbe:
@@ -40,31 +42,36 @@ class BlockProbe:
         self._numerics = numerics
         self._learns = trains(model)
         self._blocks = list({_kind(block): block for block in blocks_in(model)}.values())
-        self._inputs: dict[nn.Module, Tensor] = {}
+        self._inputs: dict[Trial, Tensor] = {}
         self._expected = self._measure()
 
     def find_faults(self) -> list[str]:
         found, faults = self._measure(), []
         tolerance = _SLACK * self._numerics.tolerance
-        for layer, expected in self._expected.items():
+        for trial, expected in self._expected.items():
             sizes = {name: plain.norm().item() for name, plain in expected.items()}
             noise = _NOISE * hypot(*(sizes[name] for name in sizes.keys() - _OF_STATES))
             for name, plain in expected.items():
                 size = max(sizes[name], 0 if name in _OF_STATES else noise, _TINY)
-                error = (found[layer][name] - plain).norm().item()
+                error = (found[trial][name] - plain).norm().item()
                 if isfinite(size) and not error <= tolerance * size:
-                    faults.append(f"in {type(layer).__name__}, {name} is off by {error / size:.0%}")
+                    layer = type(trial[0]).__name__
+                    faults.append(f"in {layer}, {name} is off by {error / size:.0%}")
         return faults
 
     @torch.no_grad()
-    def _measure(self) -> dict[nn.Module, Results]:
-        model, results = self._model, dict[nn.Module, Results]()
-        routes: dict[nn.Module, Function] = {}
-        for block in self._blocks:
-            routes[block] = partial(self._run_on_device, block)
-            routes |= {layer: partial(self._run, layer, results) for layer in _layers(block)}
-        with reroute(routes):
-            model(**_probe_inputs(model))
+    def _measure(self) -> dict[Trial, Results]:
+        """Read one row, and then a padded batch, since a mask selects other attention kernels."""
+        model, numerics, results = self._model, self._numerics, dict[Trial, Results]()
+        for inputs in _probe_batches(model):
+            routes: dict[nn.Module, Function] = {}
+            for block in self._blocks:
+                routes[block] = partial(self._run_on_device, block)
+                for layer in _layers(block):
+                    routes[layer] = partial(self._run, layer, inputs["attention_mask"], results)
+            autocast = torch.autocast(numerics.device.type, numerics.dtype, numerics.is_mixed)
+            with reroute(routes), autocast:
+                model.base_model(**inputs)
         return results
 
     def _run_on_device(self, block: nn.Module, forward: Function, *args: Any, **kwargs: Any) -> Any:
@@ -84,23 +91,26 @@ class BlockProbe:
     def _run(
         self,
         layer: nn.Module,
-        results: dict[nn.Module, Results],
+        mask: Tensor,
+        results: dict[Trial, Results],
         forward: Function,
         *args: Any,
         **kwargs: Any,
     ) -> Any:
         given = next(filter(_is_states, (*args, *kwargs.values())), None)
-        if given is None or layer in results:
+        if given is None or (trial := (layer, len(mask))) in results:
             return forward(*args, **kwargs)
-        states = self._inputs.setdefault(layer, given.clone()).detach().requires_grad_(self._learns)
+        states = self._inputs.setdefault(trial, given.clone()).detach().requires_grad_(self._learns)
         with torch.set_grad_enabled(self._learns):
             own = states.clone()  # some layers write to their input
             args, kwargs = tree_map_only(Tensor, lambda t: own if t is given else t, (args, kwargs))
             whole = forward(*args, **kwargs)
             output = next(filter(_is_states, tree_leaves(whole)))
-            results[layer] = {_OUTPUT: output.detach().to(torch.float32, copy=True)}
+            if output.shape[:-1].numel() == mask.numel():  # kernels may put anything in padding
+                output = output.where(mask.to(output.device).bool().view(*output.shape[:-1], 1), 0)
+            results[trial] = {_OUTPUT: output.detach().to(torch.float32, copy=True)}
             if self._learns:
-                results[layer] |= _gradients(layer, states, output)
+                results[trial] |= _gradients(layer, states, output)
         return tree_map_only(Tensor, Tensor.detach, whole)
 
 
@@ -125,14 +135,15 @@ def _sample(gradient: Tensor) -> Tensor:
     return gradient.flatten()[::stride].float() * stride**0.5
 
 
-def _probe_inputs(model: Any) -> dict[str, Any]:
+def _probe_batches(model: Any) -> Iterator[dict[str, Any]]:
     length = min(_TOKENS, (hub.context_length(model.config, "decoder") or _TOKENS) - 2)
-    *ordinary, last = probe_ids(model, 9)
-    ids = torch.tensor([[*islice(cycle(ordinary), length - 1), last]], device=model.device)
-    inputs: dict[str, Any] = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-    if model.config.is_encoder_decoder:
-        inputs["decoder_input_ids"] = ids
-    return inputs | {"use_cache": False} if model.can_generate() else inputs
+    row = list(islice(cycle(probe_ids(model, 9)[:9]), length))
+    for rows in ([row], [row[: 3 + length // 4], row[1 : 2 + length // 8]]):
+        ids, mask = pad(rows, model.device)
+        inputs: dict[str, Any] = {"input_ids": ids, "attention_mask": mask.clone()}
+        if model.config.is_encoder_decoder:
+            inputs["decoder_input_ids"] = ids
+        yield inputs | {"use_cache": False} if model.can_generate() else inputs
 
 
 def _kind(block: nn.Module) -> tuple[Any, ...]:

@@ -23,8 +23,8 @@ from onetrunk.model.fast_paths.probe import (
 from onetrunk.model.loading.trainable import trains
 from onetrunk.model.network.anatomy import Anatomy
 from onetrunk.model.network.language_model import FastPaths, LanguageModel
-from onetrunk.model.patches.fused import use_fast_kernels
 from onetrunk.model.patches.mixed_precision import overflow
+from onetrunk.model.patches.modules import use_fast_modules
 
 logger = logging.getLogger(__name__)
 
@@ -42,17 +42,6 @@ _PLAIN_PATHS = {
 }
 
 
-def disable_dropout(model: nn.Module) -> None:
-    """By rate as well as by mode, since engines and users call `train()`."""
-    model.eval()
-    for module in model.modules():
-        if isinstance(module, nn.Dropout):
-            module.p = 0.0
-        for name, value in vars(module).items():
-            if isinstance(value, float) and any(word in name for word in ("drop", "jitter")):
-                setattr(module, name, 0.0)
-
-
 @torch.no_grad()
 def enable_fast_paths(
     model: Any,
@@ -67,7 +56,7 @@ def enable_fast_paths(
     probe = Probe(model, anatomy, numerics.tolerance)
     if probe.overflows and numerics.precision == "fp16":
         raise overflow("model.precision", f"{type(model).__name__} overflows")
-    use_fast_kernels(model)
+    use_fast_modules(model)
     fast_paths = FastPaths()
     if not probe.passes(score_plainly, fast_paths):
         raise UsageError(

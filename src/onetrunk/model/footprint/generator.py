@@ -22,7 +22,7 @@ from onetrunk.model.loading.trainable import has_adapter
 from onetrunk.model.network.language_model import WORTH_TRIMMING, FastPaths, LanguageModel
 from onetrunk.model.network.q_heads import with_q_heads
 from onetrunk.model.patches.checkpointing import blocks_in
-from onetrunk.model.patches.fused import use_fast_kernels
+from onetrunk.model.patches.modules import use_fast_modules
 
 
 class GeneratorFootprint(Footprint):
@@ -48,7 +48,7 @@ class GeneratorFootprint(Footprint):
             _, anatomy = prepare_generator(model, training, self._on_cpu)
         self._hollow.fill(model)
         anatomy = replace(anatomy, start_ids=anatomy.start_ids[:1])
-        use_fast_kernels(model)
+        use_fast_modules(model)
         self.weights = weigh(model, self._quantized, numerics)
         head = model.get_output_embeddings()
         self.trainable_head = head.weight.nbytes * head.weight.requires_grad

@@ -13,7 +13,7 @@ from transformers.cache_utils import (
 )
 
 from onetrunk.core.ops.transfer import on_device
-from onetrunk.model.kv_cache.shared_keys import Groups, Shared, accept_shared_keys
+from onetrunk.model.kv_cache.shared_keys import Groups, Shared
 
 
 class RowChange(NamedTuple):
@@ -207,7 +207,6 @@ def make_static(cache: Cache, cursor: Tensor) -> None:
 
 def share_prompts(cache: Cache, groups: Groups, room: int) -> None:
     """Its rows stay as the prompts of `groups`, whose rows get room for so many more positions."""
-    accept_shared_keys()
     layers = _of_prompts(cache).layers
     for at, layer in enumerate(layers):
         if isinstance(layer, SizedLayer) and layer.is_initialized:

@@ -1,8 +1,10 @@
 """Decoding whose steps can be replayed as a CUDA graph."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import repeat
 from typing import NamedTuple
 
 import torch
@@ -25,6 +27,7 @@ from onetrunk.model.kv_cache.cache import (
 )
 from onetrunk.model.kv_cache.shared_keys import Groups
 from onetrunk.model.network.language_model import Encoded, LanguageModel, States
+from onetrunk.model.patches.libraries import accepting_shared_keys
 from onetrunk.model.patches.surgery import hidden_in, record_outputs, skip_blocks
 
 
@@ -86,13 +89,16 @@ class Decoding:
 
     def next_states(self, model: LanguageModel, *twins: LanguageModel) -> list[States]:
         """For the model and each twin, the states that predict the active rows' next tokens."""
-        if self._readers:
-            return self._states()
-        self._start(model, twins)
-        states = self._states()
-        if len(self._active) == len(self._prompts):
-            return states
-        return self._spread(states)
+        if is_first := not self._readers:
+            self._start(model, twins)
+        if model.fast_paths.kv_cache:
+            for window in self._unread_windows():
+                read = self._read(window)
+            states = [own[:, -1] for own in read]
+        else:
+            states = [self._without_cache(reader) for reader in self._readers]
+        has_copies = is_first and len(self._active) < len(self._prompts)
+        return self._spread(states) if has_copies else states
 
     def keep_rows(self, keep: list[int]) -> None:
         """Goes on with these rows, in this order. One may come twice if the batch does not grow."""
@@ -117,23 +123,16 @@ class Decoding:
             blocks = self._block_states[row, self._padding[row] : end].clone()
         return FrozenStates(self._encoder_states.get(row), blocks)
 
-    def _states(self) -> list[States]:
-        fast_paths = self._readers[0].model.fast_paths
-        if not fast_paths.kv_cache:
-            return [self._without_cache(reader) for reader in self._readers]
+    def _unread_windows(self) -> Iterator[Window]:
         while self._seen < self._ids.shape[1]:
-            states = self._read(self._next_window())
-        return [own[:, -1] for own in states]
-
-    def _next_window(self) -> Window:
-        rows, end = self._ids.shape
-        if end - self._seen > 1 and self._readers[0].model.fast_paths.chunked_prefill:
-            rows, end = self._next_piece()
-        start, self._seen = self._seen, end
-        mask = self._mask[:rows, :end]
-        positions = (mask.cumsum(-1) - 1).clamp(min=0)[:, start:]
-        columns = torch.arange(start, end, device=mask.device)
-        return Window(self._ids[:rows, start:end], mask, positions, columns)
+            rows, end = self._ids.shape
+            if end - self._seen > 1 and self._readers[0].model.fast_paths.chunked_prefill:
+                rows, end = self._next_piece()
+            start, self._seen = self._seen, end
+            mask = self._mask[:rows, :end]
+            positions = (mask.cumsum(-1) - 1).clamp(min=0)[:, start:]
+            columns = torch.arange(start, end, device=mask.device)
+            yield Window(self._ids[:rows, start:end], mask, positions, columns)
 
     def _next_piece(self) -> tuple[int, int]:
         """Its rows and its end. With the longest prompts first, most padding is never read."""
@@ -238,7 +237,7 @@ class Decoding:
         first, *twins = self._readers
         model, frozen = first.model, first.model.fast_paths.frozen_blocks
         if not frozen:
-            return [self._decode(reader, window) for reader in self._readers]
+            return list(map(self._decode, self._readers, repeat(window)))
 
         last_frozen = model.model.get_submodule(f"{model.anatomy.blocks}.{frozen[-1]}")
         with record_outputs(last_frozen) as outputs:
@@ -257,7 +256,8 @@ class Decoding:
     def _decode(self, reader: _Reader, window: Window) -> States:
         rows, width = window.ids.shape
         options = reader.model.anatomy.caching.options(reader.cache, window.positions)
-        with reader.model.read_only_at([[width - 1]] * rows, width):
+        sharing = nullcontext() if self._shared is None else accepting_shared_keys()
+        with sharing, reader.model.read_only_at([[width - 1]] * rows, width):
             return reader.model.decode(window.ids, window.mask, reader.encoded, **options)
 
     def _decode_above(self, hidden: Tensor, twin: _Reader, window: Window) -> States:
@@ -308,12 +308,12 @@ class StaticDecoding(Decoding):
         self._mask.index_fill_(1, self._cursors[:1], 1)
         self._ids.copy_(tokens[:, None])
 
-    def _states(self) -> list[States]:
+    def _unread_windows(self) -> Iterator[Window]:
         if self._cursors is None:
-            return super()._states()
-        positions = self._mask.sum(-1, keepdim=True) - 1
-        window = Window(self._ids, self._mask, positions, self._cursors[:1])
-        return [own[:, -1] for own in self._read(window)]
+            yield from super()._unread_windows()
+        else:
+            positions = self._mask.sum(-1, keepdim=True) - 1
+            yield Window(self._ids, self._mask, positions, self._cursors[:1])
 
     def _fix_shapes(self) -> Tensor:
         last = self._seen - 1

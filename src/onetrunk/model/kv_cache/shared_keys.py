@@ -1,18 +1,16 @@
 """Attention for one new token a row, where rows that have the same prompt share its keys.
 
 A cache hands `Shared` to the model in place of keys and of values, and the model passes them on to
-transformers' `sdpa` function. That is wrapped here, and stays as it was for ordinary tensors.
+transformers' `sdpa` function. While decoding, `patches/libraries.py` routes them here.
 """
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cache, partial
 from math import inf
 from typing import Annotated, Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from onetrunk.core.ops.precision import multiplies_into_fp32
 from onetrunk.core.ops.transfer import on_device
@@ -59,12 +57,7 @@ class Shared(NamedTuple):
         return len(self.groups.prompts), heads, length + own, width
 
 
-@cache
-def accept_shared_keys() -> None:
-    ALL_ATTENTION_FUNCTIONS["sdpa"] = partial(_either, ALL_ATTENTION_FUNCTIONS["sdpa"])
-
-
-def _either(
+def attend_to_either(
     sdpa: Function, module: nn.Module, query: Tensor, key: Any, *args: Any, **kwargs: Any
 ) -> Any:
     if isinstance(key, Shared):

@@ -1,19 +1,17 @@
 """Loading from the Hugging Face hub or from a folder, with failures a user can act on."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Literal
-from unittest.mock import patch
 
 import torch
-from safetensors import safe_open
 from torch import nn
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
-from transformers.utils import logging
 
 from onetrunk.core.errors import UsageError, is_out_of_memory
 from onetrunk.core.files import MARKER, RUNS, holds_model
+from onetrunk.model.patches.libraries import without_load_report, without_mapped_weights
 
 Part = Literal["encoder", "decoder"]
 
@@ -90,7 +88,7 @@ def load_weights(
     Only with `any_head` may there be such weights, and only in the head.
     """
     quiet = without_load_report() if any_head else nullcontext()
-    with loading(key, name or "the model"), quiet, _without_mapping():
+    with loading(key, name or "the model"), quiet, without_mapped_weights():
         model, report = auto_class.from_pretrained(
             name,
             output_loading_info=True,
@@ -112,34 +110,11 @@ def load_weights(
     return model, new
 
 
-def _without_mapping() -> AbstractContextManager[Any]:
-    """Has transformers read one tensor at a time, as it does on Windows. It has no option for it.
-
-    A mapped file would stay resident beside the weights that were converted from it.
-    """
-
-    def reading(*args: Any, **options: Any) -> Any:
-        return safe_open(*args, **options | {"backend": "pread"})
-
-    return patch("transformers.modeling_utils.safe_open", reading)
-
-
 def head_weights(model: Any) -> dict[str, nn.Parameter]:
     """Those outside the backbone. BERT's pooler counts: many checkpoints have none."""
     pooler = getattr(model.base_model, "pooler", None) or nn.Identity()
     backbone = set(model.base_model.parameters()) - set(pooler.parameters())
     return {name: weight for name, weight in model.named_parameters() if weight not in backbone}
-
-
-@contextmanager
-def without_load_report() -> Iterator[None]:
-    """transformers prints a table of alarms for weights that are new or left out on purpose."""
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
 
 
 def part_config(config: Any, part: Part) -> Any:

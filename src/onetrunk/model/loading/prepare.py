@@ -4,7 +4,6 @@ from typing import Any
 
 from onetrunk.core.ops.precision import Numerics
 from onetrunk.model.config import ModelConfig
-from onetrunk.model.fast_paths.verify import disable_dropout
 from onetrunk.model.loading.trainable import (
     choose_trainable,
     has_adapter,
@@ -14,6 +13,7 @@ from onetrunk.model.loading.trainable import (
 from onetrunk.model.network.anatomy import Anatomy, examine
 from onetrunk.model.patches.library_kernels import checking_kernels
 from onetrunk.model.patches.mixed_precision import mix_precision
+from onetrunk.model.patches.modules import disable_dropout
 
 
 def trains_all(training: ModelConfig | None) -> bool:

@@ -1,6 +1,5 @@
 """Frozen weights in 4 or 8 bits, by bitsandbytes."""
 
-import logging
 from collections.abc import Iterator
 from copy import deepcopy
 from typing import Any
@@ -33,7 +32,6 @@ def quantizable(model: Any) -> dict[str, nn.Module]:
 def quantization_config(hollow: Any, numerics: Numerics) -> BitsAndBytesConfig:
     """`hollow` is the model that will be loaded, without its weights."""
     chosen = quantizable(hollow)
-    logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_news)
     return BitsAndBytesConfig(
         load_in_4bit=numerics.quantization == "nf4",
         load_in_8bit=numerics.quantization == "int8",
@@ -44,18 +42,6 @@ def quantization_config(hollow: Any, numerics: Numerics) -> BitsAndBytesConfig:
         llm_int8_threshold=0.0,
         llm_int8_skip_modules=[path for path, _ in _linear_layers(hollow) if path not in chosen],
     )
-
-
-def _is_news(record: logging.LogRecord) -> bool:
-    """An int8 layer logs that it casts its input, at every call that is not in fp16."""
-    return "inputs will be cast" not in str(record.msg)
-
-
-def keep_differentiable(model: nn.Module) -> None:
-    """On some CPUs, a pass without gradients would repack 4-bit layers for inference alone."""
-    for module in model.modules():
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            vars(module)["support_avx512bf16_for_cpu"] = False
 
 
 def unquantized_shell(model: Any) -> Any:

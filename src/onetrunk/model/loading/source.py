@@ -21,8 +21,9 @@ from onetrunk.model.config import ModelConfig
 from onetrunk.model.loading import hub
 from onetrunk.model.loading.adapter_base import require_same_base
 from onetrunk.model.loading.identity import ModelFiles
-from onetrunk.model.loading.quantized import keep_differentiable, quantization_config
+from onetrunk.model.loading.quantized import quantization_config
 from onetrunk.model.loading.trainable import without_wrapper
+from onetrunk.model.patches.modules import keep_differentiable
 
 logger = logging.getLogger(__name__)
 

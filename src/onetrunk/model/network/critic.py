@@ -9,13 +9,14 @@ from onetrunk.core.errors import UsageError
 from onetrunk.core.ops.precision import Numerics
 from onetrunk.core.types import Text
 from onetrunk.model.config import ModelConfig
-from onetrunk.model.fast_paths.verify import disable_dropout, enable_fast_paths
+from onetrunk.model.fast_paths.verify import enable_fast_paths
 from onetrunk.model.loading import hub
 from onetrunk.model.loading.generator import GeneratorSource, generates, generator_class
 from onetrunk.model.loading.prepare import prepare_generator, trains_all
 from onetrunk.model.loading.source import ModelSource
 from onetrunk.model.loading.trainable import without_wrapper
 from onetrunk.model.network.network import Critic, ValueHead
+from onetrunk.model.patches.modules import disable_dropout
 
 _KEY = "method.critic_from"
 

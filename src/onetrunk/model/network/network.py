@@ -39,6 +39,10 @@ class Network(Root):
     def model(self) -> Any:
         return self.policy.model
 
+    @property
+    def has_shared_critic(self) -> bool:
+        return self.value_head is not None and self.critic is None
+
     def head_parameters(self) -> Iterable[nn.Parameter]:
         head = self.value_head or self.q_heads
         return () if head is None else head.parameters()

@@ -15,7 +15,7 @@ from transformers import (
 from onetrunk.core.errors import UsageError
 from onetrunk.core.ops.precision import Numerics
 from onetrunk.model.config import ModelConfig
-from onetrunk.model.fast_paths.verify import disable_dropout, warn_of_plain_path
+from onetrunk.model.fast_paths.verify import warn_of_plain_path
 from onetrunk.model.loading import hub
 from onetrunk.model.loading.generator import generates, generator_class
 from onetrunk.model.loading.prepare import trains_all
@@ -24,9 +24,9 @@ from onetrunk.model.loading.source import ModelSource
 from onetrunk.model.loading.trainable import add_adapter, has_adapter, top_blocks
 from onetrunk.model.network.anatomy import calls_inside, stack_of
 from onetrunk.model.network.classifier import Classifier, output_layer, probe_ids
-from onetrunk.model.patches.fused import use_fast_kernels
 from onetrunk.model.patches.library_kernels import checking_kernels
 from onetrunk.model.patches.mixed_precision import mix_precision
+from onetrunk.model.patches.modules import disable_dropout, use_fast_modules
 
 
 class BackboneSource(ModelSource):
@@ -73,7 +73,7 @@ def prepare_classifier(model: Any, training: ModelConfig | None, numerics: Numer
         else:
             _choose_trainable(model, training)
         mix_precision(model, output_layer(model)[1], numerics)
-    use_fast_kernels(model)
+    use_fast_modules(model)
 
 
 class RewardModel:

@@ -13,12 +13,6 @@ class Pass(Protocol[Result]):
     def run(self, network: Any) -> Result: ...
 
 
-class Forward(Protocol):
-    """The root, or whatever an engine has wrapped it in."""
-
-    def __call__(self, work: Pass[Result]) -> Result: ...
-
-
 class Root(nn.Module, ABC):
     model: Any  # the transformers model that is trained
 

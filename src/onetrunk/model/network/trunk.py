@@ -41,13 +41,20 @@ class Roles:
     mask_policy: bool = False
     critic: CriticKind | RewardCritic | None = None
     q_heads: bool = False
-    shared_prompts: bool = False
-    shared_cache: bool = False
-    cuda_graphs: bool = False
 
 
 class Trunk:
-    def __init__(self, source: GeneratorSource, roles: Roles, numerics: Numerics) -> None:
+    def __init__(
+        self,
+        source: GeneratorSource,
+        roles: Roles,
+        numerics: Numerics,
+        *,
+        shares_prompts: bool = False,
+        shares_cache: bool = False,
+        graphs: bool = False,
+    ) -> None:
+        """The keywords ask for fast paths that only some jobs have a use for."""
         self.tokenizer = source.tokenizer
         self._base_is_stored = source.base_is_stored
         training = source.settings if roles.trains else None
@@ -58,13 +65,7 @@ class Trunk:
         leans_on_base = has_adapter(self.model) and source.base_is_stored and roles.trains
         self._base_weights = source.base_files.weights() if leans_on_base else None
         policy, self.fast_paths = enable_fast_paths(
-            inner,
-            anatomy,
-            numerics,
-            roles.mask_policy,
-            roles.shared_prompts,
-            roles.cuda_graphs,
-            roles.shared_cache,
+            inner, anatomy, numerics, roles.mask_policy, shares_prompts, graphs, shares_cache
         )
         q_heads = None
         if roles.q_heads:
@@ -73,7 +74,7 @@ class Trunk:
             policy,
             snapshot(policy, numerics.dtype) if roles.reference else None,
             refreshable_snapshot(policy, numerics.dtype) if roles.mask_policy else None,
-            _critic(policy, roles, numerics),
+            _build_critic(policy, roles, numerics, shares_prompts),
             q_heads,
         )
         self._critic_origin = roles.critic.name if isinstance(roles.critic, RewardCritic) else ""
@@ -136,9 +137,11 @@ def has_q_heads(source: GeneratorSource) -> bool:
         return any(name.startswith("q_heads.") for name in file.offset_keys())
 
 
-def _critic(policy: LanguageModel, roles: Roles, numerics: Numerics) -> Critic | None:
+def _build_critic(
+    policy: LanguageModel, roles: Roles, numerics: Numerics, shares_prompts: bool
+) -> Critic | None:
     if isinstance(roles.critic, RewardCritic):
-        return roles.critic.load(numerics, roles.shared_prompts)
+        return roles.critic.load(numerics, shares_prompts)
     if roles.critic is None:
         return None
     trunk = trainable_branch(policy) if roles.critic == "separate" else None

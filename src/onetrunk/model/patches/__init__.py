@@ -1,1 +1,16 @@
-"""Every change that onetrunk makes to a model or to a library."""
+"""Every change that onetrunk makes to a model or to a library.
+
+For a run, and undone when it ends (`undo`):
+
+    modules           No dropout; a fused GELU, T5's bias without a copy, and an fp32 output layer
+    mixed_precision   Experts that multiply in 16 bits. Autocast stays, as the rounded weights do
+    library_kernels   Plain torch in place of a kernel that fails its check
+
+For one pass or one load:
+
+    reroute           Modules that are skipped, trimmed to some positions, or checkpointed
+    output_layer      Gradients of the vocabulary's size, added straight to their sum
+    cpu_attention     Less work in a CPU's attention
+    compiling         `torch.compile` for feed-forward layers and norms
+    libraries         Switches that torch, transformers and bitsandbytes lack, or set otherwise
+"""

@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import PreTrainedConfig
-from transformers.integrations import hub_kernels
 
 from onetrunk.core.errors import UsageError, try_or_none
 from onetrunk.core.ops.precision import Numerics
 from onetrunk.model.fast_paths.block_probe import BlockProbe
 from onetrunk.model.patches.checkpointing import blocks_in
-from onetrunk.model.patches.cudnn_attention import without_cudnn_attention
+from onetrunk.model.patches.libraries import without_cudnn_attention, without_package_kernels
+from onetrunk.model.patches.undo import patch
 
 logger = logging.getLogger(__name__)
 
@@ -47,18 +47,22 @@ def checking_kernels(model: Any, numerics: Numerics) -> Iterator[None]:
         for kernel in kernels:
             kernel.switch(True)
     if numerics.final_device.type == "cuda":
-        _switch_off_inexact(model, kernels, numerics)
+        with without_cudnn_attention():
+            _switch_off_inexact(model, kernels, numerics)
 
 
-@without_cudnn_attention()
 def _switch_off_inexact(model: Any, kernels: list[_Kernel], numerics: Numerics) -> None:
     for kernel in kernels:
         kernel.switch(False)
     with sdpa_kernel(SDPBackend.MATH):
-        probe = BlockProbe(model, numerics)
+        probe = try_or_none(partial(BlockProbe, model, numerics), "The check of kernels")
+    if probe is None:
+        off = "".join(f" It runs without {kernel.name}." for kernel in kernels)
+        logger.warning(f"The kernels of {type(model).__name__} cannot be checked.{off}")
+        return
     if not _passes(probe, "torch's fused attention", model):
         for config in _configs(model):
-            config._attn_implementation = "eager"
+            patch(config, "_attn_implementation_internal", "eager")
     for kernel in kernels:
         kernel.switch(True)
         kernel.switch(_passes(probe, kernel.name, model))
@@ -91,6 +95,11 @@ def _attention(model: Any, numerics: Numerics) -> Iterator[_Kernel]:
     """One that `load_kwargs` asks for, such as flash attention, which takes only 16 bits."""
     if (asked := model.config._attn_implementation) in _IN_TORCH:
         return
+    if any("FlashAttention" in type(module).__name__ for module in model.modules()):
+        raise UsageError(
+            f"model.load_kwargs: {type(model).__name__} builds {asked} into its layers, so that "
+            "cannot be checked against plain attention. Remove attn_implementation."
+        )
     caps_scores = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
     plain = "sdpa" if model._supports_sdpa and not caps_scores else "eager"
     kernel = _Kernel(asked, partial(_choose, model, "_attn_implementation", plain, asked))
@@ -115,7 +124,7 @@ def _choose(model: Any, setting: str, plain: str, asked: str, is_on: bool) -> No
     old, new = (plain, asked) if is_on else (asked, plain)
     for config in _configs(model):
         if getattr(config, setting) == old:
-            setattr(config, f"{setting}_internal", new)  # the public name sets its parts' too
+            patch(config, f"{setting}_internal", new)  # the public name sets its parts' too
 
 
 def _configs(model: Any) -> list[Any]:
@@ -129,7 +138,8 @@ def _packages(model: Any) -> Iterator[_Kernel]:
 
     def switch(is_on: bool) -> None:
         for block in blocks_in(model):
-            vars(block).update(uses_packages=is_on, forward=MethodType(_run_block, block))
+            patch(block, "uses_packages", is_on)
+            patch(block, "forward", MethodType(_run_block, block))
 
     yield _Kernel(" and ".join(found), switch)
 
@@ -139,22 +149,6 @@ def _run_block(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
     states = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
     route: AbstractContextManager[None] = nullcontext()
     if not (block.uses_packages and states.is_cuda):
-        route = _without_packages()
+        route = without_package_kernels()
     with route:
         return type(block).forward(block, *args, **kwargs)
-
-
-@contextmanager
-def _without_packages() -> Iterator[None]:
-    """transformers has no option for this, but it keeps to torch while a model is exported."""
-    own = vars(hub_kernels)["is_torchdynamo_exporting"]
-    vars(hub_kernels)["is_torchdynamo_exporting"] = _always
-    try:
-        yield
-    finally:
-        if own is not _always:  # else another thread is here too, and will put it back
-            vars(hub_kernels)["is_torchdynamo_exporting"] = own
-
-
-def _always() -> bool:
-    return True

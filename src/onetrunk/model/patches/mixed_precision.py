@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from onetrunk.core.errors import UsageError
 from onetrunk.core.ops.precision import Numerics
 from onetrunk.model.fast_paths.chunked_head import OutputLayer
+from onetrunk.model.patches.undo import patch
 
 _T5_FAMILY = ("t5", "mt5", "umt5", "longt5", "switch_transformers")
 
@@ -27,7 +28,10 @@ def overflow(key: str, cause: str) -> UsageError:
 
 
 def mix_precision(model: Any, output: nn.Module | None, numerics: Numerics) -> None:
-    """Call it once `requires_grad` is set. The model then runs as it is, for its user too."""
+    """Round the frozen weights, and run the model under autocast. Set `requires_grad` first.
+
+    Both outlast the run: weights of two precisions would not run without autocast.
+    """
     sensitive = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
     # On a CPU, a norm with 16-bit weights refuses the fp32 states that some families give it.
     norms = {p for m in model.modules() if isinstance(m, nn.LayerNorm) for p in m.parameters()}
@@ -38,17 +42,17 @@ def mix_precision(model: Any, output: nn.Module | None, numerics: Numerics) -> N
     if model.device != numerics.device:
         model.to(numerics.device)
     for entrance in (model, model.get_encoder()) if model.config.is_encoder_decoder else (model,):
-        _run_in(entrance, numerics)
+        _wrap_in_autocast(entrance, numerics)
     for module in model.modules():
         if hasattr(module, "cast_input_dtype_enabled"):  # peft would go to fp32 and back
-            module.cast_input_dtype_enabled = not numerics.is_mixed
+            patch(module, "cast_input_dtype_enabled", not numerics.is_mixed)
         if numerics.is_mixed and any(w.requires_grad for w in _expert_weights(module).values()):
-            module.forward = MethodType(_run_experts, module)
+            patch(module, "forward", MethodType(_run_experts, module))
     if numerics.is_mixed and isinstance(output, nn.Linear):
-        output.__class__ = OutputLayer
+        patch(output, "__class__", OutputLayer)
 
 
-def _run_in(module: Any, numerics: Numerics) -> None:
+def _wrap_in_autocast(module: Any, numerics: Numerics) -> None:
     own = type(module).forward
 
     @wraps(own)

@@ -9,8 +9,8 @@ from onetrunk.data.columns.table import Rows
 from onetrunk.data.tokens.table import TokenTable
 from onetrunk.engine.memory.job import Job, Texts
 from onetrunk.engine.microbatches import ModelRunner
-from onetrunk.engine.rollouts import interleave
 from onetrunk.methods.base import OfflineMethod, rows_of
+from onetrunk.sampling.rollouts import interleave
 from onetrunk.scoring.metrics.measurement import Measurement
 
 

@@ -11,10 +11,11 @@ from onetrunk.data.tokens.demonstrations import DemonstrationEncoder, has_lesson
 from onetrunk.data.tokens.prompts import PromptEncoder
 from onetrunk.data.tokens.table import TokenTable
 from onetrunk.engine.memory.job import Job, Texts
-from onetrunk.engine.policy import Policy, check_stop_ids
+from onetrunk.engine.policy import Policy
 from onetrunk.engine.ranks.tokens import tokenise_once, tokenise_prompts
 from onetrunk.model.loading.generator import GeneratorSource
 from onetrunk.sampling.config import GenerationConfig, MaskConfig
+from onetrunk.sampling.local import check_stop_ids
 from onetrunk.scoring.evaluation.responses import respond, sampling_for
 from onetrunk.scoring.evaluation.result import Evaluation, Sample
 from onetrunk.scoring.evaluation.scorers import EvalScorers

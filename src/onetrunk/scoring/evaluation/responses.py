@@ -8,8 +8,11 @@ from onetrunk.core.ops.advantages import masked, sequence_kl
 from onetrunk.core.ops.randomness import Stream, sequence_keys
 from onetrunk.core.types import Extent, Ids, Prompt
 from onetrunk.engine.memory.job import Sampling
-from onetrunk.engine.policy import Policy, sampling_of
+from onetrunk.engine.policy import Policy
+from onetrunk.sampling.base import Request
 from onetrunk.sampling.config import GenerationConfig, MaskConfig
+from onetrunk.sampling.local import LocalSampler, describe_sampling
+from onetrunk.sampling.rollouts import build_rollouts
 from onetrunk.scoring.metrics.measurement import Measurement
 from onetrunk.scoring.rewards.samples import Samples
 
@@ -30,7 +33,7 @@ def sampling_for(
 ) -> Sampling:
     lengths = [len(prompt.ids) for prompt in prompts]
     extent = Extent(max(lengths), 0, max(lengths), min(lengths))
-    return sampling_of(min(len(prompts), _CHUNK), extent, generation, mask, vocabulary)
+    return describe_sampling(min(len(prompts), _CHUNK), extent, generation, mask, vocabulary)
 
 
 def respond(
@@ -40,13 +43,18 @@ def respond(
     seed: int,
     mask: MaskConfig | None = None,
 ) -> Responses:
-    """With the same random draws every time, so that two evaluations differ by the model alone."""
+    """Generate a response to each prompt.
+
+    The random draws are the same every time, so that two evaluations differ by the model alone.
+    """
     measurements: dict[str, Measurement] = {}
+    planned = policy.job.held_out_responses if generation.beams > 1 else None
+    sampler = LocalSampler(policy, generation, mask, planned)
     if generation.beams > 1:
-        responses = policy.search([prompt.ids for prompt in prompts], generation, mask)
+        responses = sampler.search([prompt.ids for prompt in prompts])
     else:
-        responses, measurements = _sampled(policy, prompts, generation, seed, mask)
-    reader, rows = policy.reader(generation), [prompt.row for prompt in prompts]
+        responses, measurements = _sample(policy, sampler, prompts, seed)
+    reader, rows = sampler.reader, [prompt.row for prompt in prompts]
     texts = [
         reader.completion(ids, row["prompt"]) for ids, row in zip(responses, rows, strict=True)
     ]
@@ -57,29 +65,23 @@ def respond(
     return Responses(samples, finished, measurements)
 
 
-def _sampled(
-    policy: Policy,
-    prompts: Sequence[Prompt],
-    generation: GenerationConfig,
-    seed: int,
-    mask: MaskConfig | None,
+def _sample(
+    policy: Policy, sampler: LocalSampler, prompts: Sequence[Prompt], seed: int
 ) -> tuple[list[Ids], dict[str, Measurement]]:
+    temperature = sampler.reader.config.temperature
     keys = sequence_keys(len(prompts), seed, Stream.EVALUATION, 0)
     responses: list[Ids] = [[] for _ in prompts]
     sums: defaultdict[str, list[float]] = defaultdict(lambda: [0.0] * len(prompts))
     by_length = sorted(range(len(prompts)), key=lambda index: -len(prompts[index].ids))
     for start in range(0, len(prompts), _CHUNK):
         chunk = by_length[start : start + _CHUNK]
-        rollouts = policy.sample(
-            [prompts[i] for i in chunk], [keys[i] for i in chunk], generation, mask
-        )
+        generations = sampler.sample([Request(prompts[i].ids, keys[i]) for i in chunk])
+        rollouts = build_rollouts([prompts[i] for i in chunk], generations, policy, sampler.reader)
         facts = {}
-        if generation.temperature > 0:  # both are means over the policy's own draws
+        if temperature > 0:  # both are means over the policy's own draws
             facts["entropy"] = masked(rollouts.entropy, rollouts.mask).sum(-1).tolist()
             if policy.network.reference is not None:
-                reference = policy.rescored(
-                    rollouts.sequences, generation.temperature, reference=True
-                )
+                reference = policy.reference_logprobs(rollouts.sequences, temperature)
                 facts["kl"] = sequence_kl(rollouts, reference).tolist()
         for at, index in enumerate(chunk):
             responses[index] = rollouts.completion_ids[at]

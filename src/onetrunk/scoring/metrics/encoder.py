@@ -11,6 +11,7 @@ from transformers.utils.hub import cached_file
 
 from onetrunk.core.errors import UsageError
 from onetrunk.model.loading import hub
+from onetrunk.model.patches.libraries import without_load_report
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +65,7 @@ def _tokenizer(key: str, name: str, config: Any) -> Any:
 
 
 def _model(key: str, name: str, config: Any) -> Any:
-    with hub.loading(key, name, can_trust=False), hub.without_load_report():
+    with hub.loading(key, name, can_trust=False), without_load_report():
         options = hub.UNTRUSTING | hub.NO_HUB_KERNELS
         model, report = AutoModel.from_pretrained(
             name, config=config, dtype=torch.float32, output_loading_info=True, **options

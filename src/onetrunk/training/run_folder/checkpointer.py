@@ -3,7 +3,8 @@
 import logging
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -76,7 +77,7 @@ class Checkpointer:
         training, best, step = self.training, self.training.best, self.unlogged
         assert step is not None
         metrics = step["metrics"] | (evaluation.metrics if evaluation else {})
-        metrics |= training.clock.taken()
+        metrics |= training.clock.take()
         ranks.on_rank_zero(partial(self._log_samples, "train", step["samples"]))
         if evaluation:
             self.log_evaluation(evaluation)
@@ -127,6 +128,15 @@ class Checkpointer:
             raise
         if marked != model_record(self.training) or self.training.step != self._first_step:
             self.save_model()
+
+    @contextmanager
+    def saving_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            if self.training.step > 0 and ranks.is_shared(error):
+                self.save_what_it_can()
+            raise
 
     def save_what_it_can(self) -> None:
         """After a failure or a signal that every process has had."""

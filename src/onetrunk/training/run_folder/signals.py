@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -36,6 +37,7 @@ class StopRequest:
     def heard(self) -> Iterator[None]:
         """Only the main thread gets signals."""
         listens = threading.current_thread() is threading.main_thread() and not _replaced
+        _install_fork_hooks()
         try:
             for number in _SIGNALS if listens else ():
                 _replaced[number] = signal.signal(number, self._note) or signal.SIG_DFL
@@ -83,6 +85,10 @@ def _in_child() -> None:
     _after_fork()
 
 
-# Rewards time their worker processes out with SIGTERM, which these must not take for a request.
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)
+@cache  # Python has no way to take them back, and without a run they do nothing
+def _install_fork_hooks() -> None:
+    """Rewards time their worker processes out with SIGTERM, which is no request to stop."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(
+            before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child
+        )

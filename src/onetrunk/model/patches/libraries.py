@@ -1,0 +1,130 @@
+"""Changes to torch, transformers and bitsandbytes. Each lasts only as long as its block of code."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
+from functools import partial, wraps
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from transformers import modeling_utils
+from transformers.integrations import hub_kernels
+from transformers.utils import logging as transformers_logging
+
+from onetrunk.model.kv_cache.shared_keys import attend_to_either
+
+Change = Callable[[], AbstractContextManager[None]]
+
+
+def _process_wide(change: Callable[[], Iterator[None]]) -> Change:
+    """Make a context that the first thread enters and the last leaves, since all share the library.
+
+    A reward model may run on a thread of its own.
+    """
+    lock, entered, users = threading.Lock(), ExitStack(), [0]
+
+    @contextmanager
+    @wraps(change)
+    def shared() -> Iterator[None]:
+        with lock:
+            if not users[0]:
+                entered.enter_context(contextmanager(change)())
+            users[0] += 1
+        try:
+            yield
+        finally:
+            with lock:
+                users[0] -= 1
+                if not users[0]:
+                    entered.close()
+
+    return shared
+
+
+def _replace(namespace: Any, name: str, value: Any) -> Iterator[None]:
+    own, namespace[name] = namespace[name], value
+    yield
+    namespace[name] = own
+
+
+@_process_wide
+def without_cudnn_attention() -> Iterator[None]:
+    """Keep SDPA to the flash and memory-efficient kernels.
+
+    On Hopper and Blackwell it prefers cuDNN, which spends about half a second on a plan for each
+    new shape, and nearly every micro-batch has one. That has also given NaN gradients under an
+    explicit mask (pytorch/pytorch#196678).
+    """
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    yield
+    torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+
+
+_keeps_to_torch = ContextVar("keeps_to_torch", default=False)
+
+
+@contextmanager
+def without_package_kernels() -> Iterator[None]:
+    """Keep transformers from `fla` and its like, in this thread alone."""
+    token = _keeps_to_torch.set(True)
+    try:
+        with _asking_the_thread():
+            yield
+    finally:
+        _keeps_to_torch.reset(token)
+
+
+@_process_wide
+def _asking_the_thread() -> Iterator[None]:
+    """transformers has no option for it, but keeps to torch while a model is exported."""
+    yield from _replace(vars(hub_kernels), "is_torchdynamo_exporting", _keeps_to_torch.get)
+
+
+@_process_wide
+def accepting_shared_keys() -> Iterator[None]:
+    """Let transformers' `sdpa` function take the keys of a cache that holds each prompt once."""
+    functions = modeling_utils.ALL_ATTENTION_FUNCTIONS
+    own = functions._local_mapping.get("sdpa")
+    functions["sdpa"] = partial(attend_to_either, functions["sdpa"])
+    yield
+    del functions["sdpa"]
+    functions.update({"sdpa": own} if own else {})
+
+
+@_process_wide
+def without_mapped_weights() -> Iterator[None]:
+    """Have transformers read one tensor at a time, as it does on Windows. It has no option for it.
+
+    A mapped file would stay resident beside the weights that were converted from it.
+    """
+
+    def open_unmapped(*args: Any, **options: Any) -> Any:
+        return safe_open(*args, **options | {"backend": "pread"})
+
+    yield from _replace(vars(modeling_utils), "safe_open", open_unmapped)
+
+
+@_process_wide
+def without_load_report() -> Iterator[None]:
+    """Hide the table of alarms that transformers prints for weights that are new on purpose."""
+    verbosity = transformers_logging.get_verbosity()
+    transformers_logging.set_verbosity_error()
+    yield
+    transformers_logging.set_verbosity(verbosity)
+
+
+@_process_wide
+def without_int8_warnings() -> Iterator[None]:
+    """Hide the line that an int8 layer logs at every call that is not in fp16."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return "inputs will be cast" not in str(record.msg)
+
+    logger = logging.getLogger("bitsandbytes.autograd._functions")
+    logger.addFilter(is_news)
+    yield
+    logger.removeFilter(is_news)
