@@ -7,16 +7,15 @@ from torch.testing import assert_close
 import plain
 import tiny
 from driving import first_update, perturb
-from onetrunk.core.ops.masks import attention_mask, length_mask
+from onetrunk.core.ops.batching import attention_mask, length_mask
 from onetrunk.core.types import Sequences
-from onetrunk.model.fast_paths.chunked_head import OutputLayer
 from onetrunk.model.network.anatomy import examine
 from onetrunk.model.network.language_model import FastPaths, LanguageModel
 from onetrunk.model.network.network import Network
 from onetrunk.model.patches import cpu_attention
-from onetrunk.model.patches.checkpointing import blocks_in, checkpoint_blocks
-from onetrunk.model.patches.gradient_sums import InPlaceSums
 from onetrunk.model.patches.modules import use_fast_modules
+from onetrunk.model.patches.output_layer import InPlaceSums, OutputLayer
+from onetrunk.model.patches.reroute import blocks_in, checkpoint_blocks
 
 pytestmark = pytest.mark.rotated
 

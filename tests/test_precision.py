@@ -20,7 +20,7 @@ from driving import first_gradient, network, perturb, rescored, step, weights
 from learning import gap_closed, share_of_vowels, task
 from onetrunk import Trainer, UsageError
 from onetrunk.core.ops.precision import Numerics
-from onetrunk.model.fast_paths import chunked_head
+from onetrunk.model.patches import output_layer
 
 pytestmark = pytest.mark.rotated
 
@@ -110,9 +110,9 @@ def test_the_gradient_is_near_that_of_fp32(make_trainer, precision, way):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_logits_are_not_rounded(dtype, monkeypatch):
-    monkeypatch.setattr(chunked_head, "_UPCAST_ELEMENTS", 50)
+    monkeypatch.setattr(output_layer, "_UPCAST_ELEMENTS", 50)
     torch.manual_seed(0)
-    layer = chunked_head.OutputLayer(16, 41, dtype=dtype)
+    layer = output_layer.OutputLayer(16, 41, dtype=dtype)
     rows = (100 * torch.randn(2, 3, 16)).bfloat16().requires_grad_()
     with torch.autocast("cpu", torch.bfloat16):
         found = layer(rows)
@@ -299,7 +299,7 @@ def test_a_gpu_rounds_the_head_once_for_all_the_tokens_of_a_step(make_trainer, m
         factors.append(right)
         return left.to(out_dtype) @ right.to(out_dtype)
 
-    monkeypatch.setattr(chunked_head, "multiplies_into_fp32", lambda _device, low: low is not None)
+    monkeypatch.setattr(output_layer, "multiplies_into_fp32", lambda _device, low: low is not None)
     monkeypatch.setattr(torch, "mm", product)
     trainer = make_trainer(model=BF16, generation={"min_new_tokens": 5}, optimizer={"lr": 0.01})
     for _ in range(2):  # the second time, with the weights as they have become

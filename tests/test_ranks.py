@@ -22,13 +22,12 @@ import jobs
 import onetrunk
 import tiny
 from onetrunk import TrainingError, UsageError
-from onetrunk.core.ops.shared_prompts import Piece
 from onetrunk.data.tokens import tokenise
 from onetrunk.engine import checkpoint, ranks
 from onetrunk.engine.backends.fsdp import FsdpShards
 from onetrunk.engine.policy import Policy
-from onetrunk.engine.ranks.assign import assign, equalise_passes
 from onetrunk.engine.ranks.pulse import Report, Stalls
+from onetrunk.engine.splitting import Piece, assign, equalise_passes
 from onetrunk.model.loading.source import ModelSource
 from onetrunk.model.network.passes import DecodePass, LogProbPass
 from servers import lengths, save_judge, serving, wait_until

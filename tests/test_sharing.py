@@ -14,8 +14,7 @@ import tiny
 from driving import count_tokens, first_update, perturb
 from onetrunk import Trainer, UsageError
 from onetrunk.core.ops.batching import prompt_batches
-from onetrunk.core.ops.shared_prompts import Piece
-from onetrunk.engine.ranks.assign import assign_by_prompt, equalise_passes
+from onetrunk.engine.splitting import Piece, assign_by_prompt, equalise_passes
 
 pytestmark = pytest.mark.rotated
 

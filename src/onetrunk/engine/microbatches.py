@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,20 +11,28 @@ import torch
 from torch import Tensor
 
 from onetrunk.core.ops.advantages import masked
-from onetrunk.core.ops.shared_prompts import Piece, batches_of, groups_of, pieces_of, rounds_of
+from onetrunk.core.ops.transfer import take_rows
 from onetrunk.core.types import Example, FrozenStates, Metrics, Terms
 from onetrunk.engine import ranks
 from onetrunk.engine.backends.base import Engine
 from onetrunk.engine.memory.budget import Budget
 from onetrunk.engine.memory.job import Plan
-from onetrunk.engine.ranks.assign import assign_by_prompt, equalise_passes
+from onetrunk.engine.splitting import (
+    Piece,
+    assign_by_prompt,
+    batches_of,
+    equalise_passes,
+    groups_of,
+    pieces_of,
+    rounds_of,
+)
 from onetrunk.model.kv_cache.prefixes import (
     PromptBackwardPass,
     PromptPass,
     PromptReader,
     use_prefixes,
 )
-from onetrunk.model.network.root import Root
+from onetrunk.model.network.network import Root
 
 Result = TypeVar("Result")
 
@@ -190,3 +198,7 @@ class GradientAccumulator:
         )
         loss, count = sums.pop("loss"), sums.pop("count")
         return {"loss": loss} | {name: total / count for name, total in sums.items()}
+
+
+def take_targets(targets: Mapping[str, Tensor], indices: list[int]) -> dict[str, Tensor]:
+    return {name: take_rows(target, indices) for name, target in targets.items()}

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from onetrunk.engine.config import OptimizerConfig
 from onetrunk.engine.memory import offload
-from onetrunk.model.network.root import Root
+from onetrunk.model.network.network import Root
 
 _STEPS_TO_GROW = 200
 

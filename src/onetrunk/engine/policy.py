@@ -11,7 +11,6 @@ from torch import Tensor
 
 from onetrunk.core.ops import graphs
 from onetrunk.core.ops.advantages import masked
-from onetrunk.core.ops.shared_prompts import Piece
 from onetrunk.core.types import (
     ActionValues,
     AllowedSets,
@@ -30,12 +29,11 @@ from onetrunk.engine.config import Idle, OptimizerConfig
 from onetrunk.engine.memory.budget import Budget
 from onetrunk.engine.memory.offload import OffloadedWeights, own_weights
 from onetrunk.engine.microbatches import ModelRunner
-from onetrunk.engine.ranks.assign import assign_by_prompt, stack_in_order
+from onetrunk.engine.splitting import Piece, assign_by_prompt, stack_in_order
 from onetrunk.model.loading.generator import GeneratorSource
 from onetrunk.model.network.language_model import LanguageModel
-from onetrunk.model.network.network import Network
+from onetrunk.model.network.network import Network, Pass
 from onetrunk.model.network.passes import CriticPass, LogProbPass, QPass
-from onetrunk.model.network.root import Pass
 from onetrunk.model.network.trunk import Roles, Trunk
 from onetrunk.model.network.twin import refresh
 from onetrunk.model.patches.mixed_precision import keeping_casts

@@ -17,18 +17,17 @@ from onetrunk.engine.backends.load import LoadedModel
 from onetrunk.engine.config import OptimizerConfig
 from onetrunk.engine.memory.budget import Budget
 from onetrunk.engine.microbatches import ModelRunner
-from onetrunk.engine.ranks.assign import assign_evenly, stack_in_order
+from onetrunk.engine.splitting import assign_evenly, stack_in_order
 from onetrunk.model.config import ModelConfig
 from onetrunk.model.footprint.base import ReaderFootprint
 from onetrunk.model.loading.weights import Held
-from onetrunk.model.network.centring import centred_weights, using
 from onetrunk.model.network.classifier import (
     Classifier,
     ClassifierPass,
     CompletionScorePass,
     readable_length,
 )
-from onetrunk.model.network.reward_model import BackboneSource, RewardModel
+from onetrunk.model.network.reward_model import BackboneSource, RewardModel, centred_weights, using
 
 
 def pair_encoder(source: BackboneSource, form: TextFormat, *, keep_ties: bool) -> PairEncoder:

@@ -8,7 +8,6 @@ from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from onetrunk.core.config_base import Section
-from onetrunk.core.ops.transfer import take_rows
 from onetrunk.core.types import Example, Row, Terms
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -50,10 +49,6 @@ class OfflineConfig(MethodConfig):
     @abstractmethod
     def build(self, rows: Sequence[Row]) -> "OfflineMethod":
         """`rows` are those that it will learn from."""
-
-
-def rows_of(targets: Targets, rows: list[int]) -> Targets:
-    return {name: take_rows(target, rows) for name, target in targets.items()}
 
 
 class OfflineMethod(ABC):

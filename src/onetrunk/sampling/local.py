@@ -13,7 +13,7 @@ from onetrunk.core.types import AllowedSets, Extent, FrozenStates, Ids
 from onetrunk.engine import ranks
 from onetrunk.engine.memory.job import Sampling, Texts
 from onetrunk.engine.policy import Policy
-from onetrunk.engine.ranks.assign import list_in_order
+from onetrunk.engine.splitting import list_in_order
 from onetrunk.model.loading.generator import GeneratorSource
 from onetrunk.sampling.base import Generations, PolicyCache, Request
 from onetrunk.sampling.beams import BeamSearch

@@ -11,7 +11,7 @@ from onetrunk.core.ops.advantages import masked
 from onetrunk.core.ops.transfer import on_device
 from onetrunk.core.types import AllowedSets, Prompt, Rollouts, Sequences
 from onetrunk.engine.policy import Policy
-from onetrunk.engine.ranks.assign import list_in_order, stack_in_order
+from onetrunk.engine.splitting import list_in_order, stack_in_order
 from onetrunk.sampling.base import Generations, PolicyCache
 from onetrunk.sampling.stops import ResponseReader
 

@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from onetrunk.core.ops.batching import compact, prompt_batches
+from onetrunk.core.ops.batching import compact, length_mask, prompt_batches
 from onetrunk.core.ops.graphs import CudaGraph, StepFunction
 from onetrunk.core.ops.logprobs import entropy_of, tempered
-from onetrunk.core.ops.masks import length_mask
 from onetrunk.core.ops.randomness import draw
 from onetrunk.core.ops.transfer import on_device, take_rows
 from onetrunk.core.types import AllowedSets, FrozenStates, Ids, Mask

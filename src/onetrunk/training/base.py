@@ -86,6 +86,7 @@ class Training(ABC):
         self.non_finite_steps = 0  # in a row
         self.data: dict[str, Rows] = {}  # by key
         self.patches = Patches()
+        self._optimizer_config = config.resolved_optimizer
         self._budget: Budget | None = None
         self._scorer_models: list[ClassifierReward | MetricReward] = []
         for key, reason in config.idle_keys.items():
@@ -206,7 +207,7 @@ class Training(ABC):
                 self.runner.save(folder / "model", is_skeleton=True)
 
     def next_lr(self, steps: int | None = None) -> float:
-        optimizer = self.config.resolved_optimizer
+        optimizer = self._optimizer_config
         assert optimizer.lr is not None
         return optimizer.lr * lr_factor(optimizer, self.step + 1, steps or self.steps)
 

@@ -22,18 +22,17 @@ from onetrunk.data.tokens.table import TokenTable
 from onetrunk.engine import ranks
 from onetrunk.engine.memory.budget import Budget
 from onetrunk.engine.memory.job import Job, Texts
-from onetrunk.engine.microbatches import GradientAccumulator
+from onetrunk.engine.microbatches import GradientAccumulator, take_targets
 from onetrunk.engine.policy import Policy
 from onetrunk.engine.ranks.tokens import tokenise_once
 from onetrunk.engine.reward_model import RewardModelRunner, pair_encoder, reward_model_footprint
-from onetrunk.methods.base import OfflineConfig, Targets, rows_of
+from onetrunk.methods.base import OfflineConfig, Targets
 from onetrunk.methods.ilql import ILQLConfig
 from onetrunk.methods.reward import RewardModellingConfig
 from onetrunk.model.config import ModelConfig
 from onetrunk.model.footprint.generator import GeneratorFootprint
 from onetrunk.model.loading.generator import GeneratorSource
-from onetrunk.model.network.centring import write_zero_point
-from onetrunk.model.network.reward_model import BackboneSource
+from onetrunk.model.network.reward_model import BackboneSource, write_zero_point
 from onetrunk.model.network.trunk import Roles
 from onetrunk.scoring.evaluation.best import Best
 from onetrunk.scoring.evaluation.losses import LossEvaluator
@@ -109,7 +108,9 @@ class OfflineTraining(Training):
         method, pieces = self._method, self._method.pieces(batch)
 
         def terms_of(part: list[int]) -> Terms:
-            return method.terms(self.runner, [pieces[at] for at in part], rows_of(targets, part))
+            return method.terms(
+                self.runner, [pieces[at] for at in part], take_targets(targets, part)
+            )
 
         return GradientAccumulator(self.runner, pieces, method.divisor(batch)).gather(terms_of)
 

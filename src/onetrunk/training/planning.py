@@ -9,9 +9,8 @@ from onetrunk.config.importers.launchers.reconcile import find_obstacles
 from onetrunk.config.schema import Config
 from onetrunk.engine.config import MemoryConfig
 from onetrunk.engine.memory.hardware import Hardware, hardware_for
-from onetrunk.engine.memory.job import Job, Plan
+from onetrunk.engine.memory.job import Job, Plan, Setup
 from onetrunk.engine.memory.planner import Forecast, Planner
-from onetrunk.engine.memory.setup import Setup
 from onetrunk.engine.memory.verdict import PlanReport
 from onetrunk.model.config import LoraConfig
 from onetrunk.training.base import Training

@@ -15,9 +15,9 @@ from onetrunk.core.ops.advantages import masked
 from onetrunk.core.ops.transfer import take_rows
 from onetrunk.core.types import Metrics, Rollouts, Terms
 from onetrunk.engine import ranks
-from onetrunk.engine.microbatches import GradientAccumulator
+from onetrunk.engine.microbatches import GradientAccumulator, take_targets
 from onetrunk.engine.policy import Policy, fetch_share
-from onetrunk.methods.base import Targets, rows_of
+from onetrunk.methods.base import Targets
 from onetrunk.methods.online import Experience, OnlineMethod
 from onetrunk.sampling.config import GenerationConfig
 from onetrunk.scoring.rewards.scorer import as_plain
@@ -37,6 +37,7 @@ class PolicyUpdater:
         self._method = method
         self._generation = generation
         self._batch_size = batch_size
+        self._largest_gap = min(_LOGIT_SIZE * policy.numerics.tolerance, _CLEAR_GAP)
         self._warned_of_gap = False
 
     def update(self, experience: Experience, epochs: Iterable[list[int]], lr: float) -> Metrics:
@@ -103,17 +104,14 @@ class PolicyUpdater:
             )
             gap = outputs.logprobs.detach() - take_rows(rollouts.logprobs, rows)
             gaps.append(masked(gap, sequences.mask).abs().max())
-            return self._method.loss(outputs, rows_of(targets, rows), sequences.mask)
+            return self._method.loss(outputs, take_targets(targets, rows), sequences.mask)
 
         logged = gradient.gather(terms_of, whole.frozen)
         largest = float(np.max(ranks.all_gather(torch.stack(gaps).max().item())))  # NaN if any is
         return logged | {"sampler_gap": largest}
 
     def _check_gap(self, gap: float) -> None:
-        if (
-            gap > min(_LOGIT_SIZE * self._policy.numerics.tolerance, _CLEAR_GAP)
-            and not self._warned_of_gap
-        ):
+        if gap > self._largest_gap and not self._warned_of_gap:
             self._warned_of_gap = True
             logger.warning(
                 f"Sampled and recomputed log-probs differ by {gap:.2g}, so training is off-policy. "

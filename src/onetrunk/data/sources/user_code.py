@@ -36,10 +36,7 @@ def load_splits(key: str, loader: LoaderConfig, held_out: bool) -> tuple[Splits,
 
 
 def _seeded() -> AbstractContextManager[None]:
-    from onetrunk.core.ops.randomness import (
-        Stream,
-        seeded_globals,  # other rows are read without torch
-    )
+    from onetrunk.core.ops.randomness import Stream, seeded_globals
 
     return seeded_globals(0, Stream.USER_ROWS)
 

@@ -23,10 +23,10 @@ from onetrunk.engine.optimizer import (
     step_from_host,
 )
 from onetrunk.model.loading.weights import Held
-from onetrunk.model.network.root import Pass, Result, Root
-from onetrunk.model.patches.checkpointing import blocks_in, checkpoint_blocks
+from onetrunk.model.network.network import Pass, Result, Root
 from onetrunk.model.patches.compiling import Compiler
-from onetrunk.model.patches.gradient_sums import InPlaceSums
+from onetrunk.model.patches.output_layer import InPlaceSums
+from onetrunk.model.patches.reroute import blocks_in, checkpoint_blocks
 
 
 class Engine:

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from onetrunk.engine import ranks
 from onetrunk.engine.backends.base import Engine
-from onetrunk.model.network.root import Pass, Result, Root
+from onetrunk.model.network.network import Pass, Result, Root
 
 # torch has renamed this option within the supported versions.
 _RENAMED = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters

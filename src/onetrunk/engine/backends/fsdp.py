@@ -19,7 +19,7 @@ from onetrunk.engine.backends.base import Engine
 from onetrunk.engine.backends.weights import Shards, without_cached_casts
 from onetrunk.engine.optimizer import MOMENTS, named_weights
 from onetrunk.model.loading.weights import Held, Scattered
-from onetrunk.model.network.root import Pass, Result, Root
+from onetrunk.model.network.network import Pass, Result, Root
 
 Deliver = Callable[[Iterable[nn.Parameter]], None]
 

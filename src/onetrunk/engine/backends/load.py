@@ -25,7 +25,7 @@ from onetrunk.engine.config import OptimizerConfig
 from onetrunk.engine.memory.budget import Budget
 from onetrunk.engine.ranks.join import require_group
 from onetrunk.model.loading.weights import Held
-from onetrunk.model.network.root import Root
+from onetrunk.model.network.network import Root
 
 
 class HasNetwork(Protocol):

@@ -13,7 +13,7 @@ from onetrunk.engine import ranks
 from onetrunk.engine.memory.budget import Budget, Work
 from onetrunk.engine.ranks.collectives import BrokenOff, in_step
 from onetrunk.model.loading.weights import Held
-from onetrunk.model.patches.checkpointing import blocks_in
+from onetrunk.model.patches.reroute import blocks_in
 
 Result = TypeVar("Result")
 

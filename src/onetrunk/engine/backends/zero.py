@@ -24,7 +24,7 @@ from onetrunk.engine.config import OptimizerConfig
 from onetrunk.engine.memory.budget import Budget
 from onetrunk.engine.optimizer import MOMENTS, adamw_arguments
 from onetrunk.model.loading.weights import Held, Scattered
-from onetrunk.model.network.root import Pass, Result, Root
+from onetrunk.model.network.network import Pass, Result, Root
 from onetrunk.model.patches.reroute import reroute
 
 

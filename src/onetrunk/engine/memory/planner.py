@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 from onetrunk.core.errors import UsageError
 from onetrunk.engine.config import EngineKind, Idle, MemoryConfig
 from onetrunk.engine.memory.hardware import Hardware
-from onetrunk.engine.memory.job import Job, Plan
+from onetrunk.engine.memory.job import SHARDING, Job, Plan
 from onetrunk.engine.memory.peaks import Peak, Peaks
-from onetrunk.engine.memory.setup import SHARDING
 from onetrunk.model.footprint.generator import GeneratorFootprint
 
 # What each saving adds to a step's time, as a share. Only their order has to be right.

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from math import ceil
 from typing import NamedTuple
 
-from onetrunk.core.ops.shared_prompts import PROMPT_COPY
 from onetrunk.core.types import Extent
 from onetrunk.engine.memory.job import Plan, Sampling, Texts
+from onetrunk.engine.splitting import PROMPT_COPY
 
 
 class Decoded(NamedTuple):

@@ -19,8 +19,7 @@ from onetrunk.core.ops.precision import Numerics
 from onetrunk.model.loading import hub
 from onetrunk.model.loading.trainable import trains
 from onetrunk.model.network.classifier import probe_ids
-from onetrunk.model.patches.checkpointing import blocks_in
-from onetrunk.model.patches.reroute import Function, reroute
+from onetrunk.model.patches.reroute import Function, blocks_in, reroute
 
 _TOKENS = 80  # more than one chunk of a recurrent kernel
 _SAMPLE = 2**16  # elements that are kept of a weight's gradient

@@ -1,30 +1,34 @@
-"""Making a loaded model fast, with every change checked against its own forward pass."""
+"""Switching on each fast path that gives the model's own logits for a few tokens."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from onetrunk.core.errors import UsageError
+from onetrunk.core.errors import UsageError, try_or_none
+from onetrunk.core.ops.batching import length_mask, pad
+from onetrunk.core.ops.graphs import CudaGraph
 from onetrunk.core.ops.precision import Numerics
-from onetrunk.model.fast_paths.probe import (
-    Probe,
-    Route,
-    decode_as_twin,
-    decode_in_every_way,
-    decode_plainly,
-    decode_with_graph,
-    score_after_prompts,
-    score_from_frozen,
-    score_plainly,
-)
+from onetrunk.core.types import FrozenStates, Ids, Sequences
+from onetrunk.model.kv_cache.decoding import Decoding, StaticDecoding
+from onetrunk.model.kv_cache.prefixes import use_prefixes
 from onetrunk.model.loading.trainable import trains
-from onetrunk.model.network.anatomy import Anatomy
+from onetrunk.model.network.anatomy import Anatomy, first_ordinary_id
 from onetrunk.model.network.language_model import FastPaths, LanguageModel
 from onetrunk.model.patches.mixed_precision import overflow
 from onetrunk.model.patches.modules import use_fast_modules
+
+# Ragged on both sides, with a prompt twice and rows that end early: padding, sharing and leaving.
+_PROMPTS = [[5, 9, 4, 7, 6, 8, 3], [5, 9, 4, 7, 6, 8, 3], [8, 4, 6]]
+_RESPONSES = [[7, 3], [4, 8, 5], [9, 5, 6, 4]]
+_PASS_TOKENS = 6  # the short row is then all padding in the first piece
+
+
+# A way to get the logits of every response token of the probe, or a stack of such.
+Route = Callable[[LanguageModel], Tensor]
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +44,143 @@ _PLAIN_PATHS = {
     "shared_prompts": "a prompt is read again for each response to it",
     "shared_cache": "each row holds a copy of its prompt, so fewer are sampled together",
 }
+
+
+class Probe:
+    def __init__(self, model: Any, anatomy: Anatomy, tolerance: float) -> None:
+        self._tolerance = tolerance
+        self._model = model
+        self._anatomy = anatomy
+        self._expected = torch.cat(list(map(self._own_logits, *_texts(model))))
+
+    @property
+    def overflows(self) -> bool:
+        return bool((self._expected.isnan() | self._expected.isposinf()).any())
+
+    def passes(self, route: Route, fast_paths: FastPaths) -> bool:
+        model = LanguageModel(self._model, self._anatomy, fast_paths)
+        logits = try_or_none(lambda: route(model), str(fast_paths))
+        if logits is None or logits.shape[-2:] != self._expected.shape:
+            return False
+        # An offset that a row's logits share means nothing, and would hide a real difference.
+        found, expected = map(_centred, (logits, self._expected))
+        largest = expected.nan_to_num(neginf=0).abs().max().item()
+        return torch.allclose(found, expected, rtol=0, atol=self._tolerance * largest)
+
+    def _own_logits(self, prompt: list[int], response: list[int]) -> Tensor:
+        inputs = {"input_ids": prompt + response[:-1]}
+        if self._anatomy.encoder is not None:
+            inputs = {"input_ids": prompt}
+            inputs["decoder_input_ids"] = self._anatomy.start_ids + response[:-1]
+        batch = {
+            name: torch.tensor([ids], device=self._model.device) for name, ids in inputs.items()
+        }
+        mask = torch.ones_like(batch["input_ids"])
+        logits = self._model(**batch, attention_mask=mask, use_cache=False).logits
+        return logits[0, -len(response) :]
+
+
+def _texts(model: Any) -> tuple[list[Ids], list[Ids]]:
+    first = first_ordinary_id(model)
+    prompts, responses = (
+        [[first + token for token in ids] for ids in part] for part in (_PROMPTS, _RESPONSES)
+    )
+    return prompts, responses
+
+
+def _centred(logits: Tensor) -> Tensor:
+    return logits.float() - logits.float().nan_to_num(neginf=0).mean(-1, keepdim=True)
+
+
+def score_plainly(model: LanguageModel, frozen: list[FrozenStates] | None = None) -> Tensor:
+    prompts, responses = _texts(model.model)
+    mask = length_mask([len(response) for response in responses], model.device)
+    return model.logits(model.response_states(Sequences(prompts, responses, mask, None, frozen)))
+
+
+def _sharers(model: LanguageModel) -> int:
+    return len(_PROMPTS) if model.fast_paths.shared_cache else 1
+
+
+def _decode(*models: LanguageModel) -> tuple[Tensor, list[FrozenStates]]:
+    """The logits are those of the last model."""
+    model = models[-1]
+    prompts, responses = _texts(model.model)
+    decoding = Decoding(prompts, max(map(len, responses)), _PASS_TOKENS, True, _sharers(model))
+    logits: list[list[Tensor]] = [[] for _ in prompts]
+    active, position = list(range(len(prompts))), 0
+    while active:
+        states = decoding.next_states(*models)[-1]
+        for row, predicted in zip(active, model.logits(states), strict=True):
+            logits[row].append(predicted)
+        tokens = torch.tensor([responses[row][position] for row in active], device=model.device)
+        position += 1
+        keep = [at for at, row in enumerate(active) if position < len(responses[row])]
+        if active := [active[at] for at in keep]:
+            decoding.keep_rows(keep)
+            decoding.append(tokens[keep])
+    frozen = [decoding.frozen_states(row, len(ids)) for row, ids in enumerate(responses)]
+    return torch.stack([predicted for row in logits for predicted in row]), frozen
+
+
+def decode_plainly(model: LanguageModel) -> Tensor:
+    return _decode(model)[0]
+
+
+def decode_as_twin(model: LanguageModel) -> Tensor:
+    return _decode(model, model)[0]
+
+
+def decode_with_graph(model: LanguageModel) -> Tensor:
+    """The first token comes from the prompts, the second is recorded, and the rest are replays."""
+    if not getattr(model.model, "_can_compile_fullgraph", False):
+        raise TypeError("a window may depend on the cache's size, which so few tokens cannot show")
+    if any(
+        weight.ndim > 2 for weight in model.model.get_submodule(model.anatomy.blocks).parameters()
+    ):
+        raise TypeError("while it is recorded, transformers copies an expert for each token")
+    prompts, responses = _texts(model.model)
+    ids, mask = pad(responses, model.device)
+    decoding = StaticDecoding(prompts, ids.shape[1], _PASS_TOKENS, True, _sharers(model))
+    first = model.logits(decoding.next_states(model)[0])
+    tokens, latest, logits = ids[:, 0].clone(), torch.empty_like(first), [first]
+
+    def step() -> None:
+        decoding.append(tokens)
+        latest.copy_(model.logits(decoding.next_states(model)[0]))
+
+    repeat = CudaGraph(step, model.device)
+    for column in ids.T[:-1]:
+        tokens.copy_(column)
+        repeat()
+        logits.append(latest.clone())
+    return torch.stack(logits, 1)[mask.bool()]
+
+
+def decode_in_every_way(model: LanguageModel) -> Tensor:
+    fast_paths = model.fast_paths
+    if not fast_paths.kv_cache:
+        raise LookupError("there is no cache")
+    ways = {
+        decode_plainly: True,
+        decode_as_twin: fast_paths.twin_decoding,
+        decode_with_graph: fast_paths.cuda_graphs,
+    }
+    return torch.stack([way(model) for way, is_on in ways.items() if is_on])
+
+
+def score_from_frozen(model: LanguageModel) -> Tensor:
+    frozen = _decode(model)[1]
+    if model.fast_paths.frozen_blocks and frozen[0].blocks is None:
+        raise LookupError("blocks are recorded only when decoding with a cache")
+    return score_plainly(model, frozen)
+
+
+def score_after_prompts(model: LanguageModel) -> Tensor:
+    frozen = _decode(model)[1]
+    prompts, _ = _texts(model.model)
+    with use_prefixes([model], [model.read_prompts(prompts[1:], frozen[1:])]):
+        return score_plainly(model, frozen)
 
 
 @torch.no_grad()

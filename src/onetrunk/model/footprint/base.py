@@ -22,8 +22,8 @@ from onetrunk.model.loading import hub
 from onetrunk.model.loading.quantized import quantizable
 from onetrunk.model.network.classifier import probe_ids
 from onetrunk.model.network.reward_model import prepare_classifier
-from onetrunk.model.patches.checkpointing import blocks_in, checkpoint_blocks
 from onetrunk.model.patches.mixed_precision import check_range
+from onetrunk.model.patches.reroute import blocks_in, checkpoint_blocks
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from onetrunk.core.ops.masks import length_mask
+from onetrunk.core.ops.batching import length_mask
 from onetrunk.core.ops.precision import Numerics
 from onetrunk.core.types import Extent, Sequences
 from onetrunk.model.config import ModelConfig
@@ -21,8 +21,8 @@ from onetrunk.model.loading.prepare import prepare_generator
 from onetrunk.model.loading.trainable import has_adapter
 from onetrunk.model.network.language_model import WORTH_TRIMMING, FastPaths, LanguageModel
 from onetrunk.model.network.q_heads import with_q_heads
-from onetrunk.model.patches.checkpointing import blocks_in
 from onetrunk.model.patches.modules import use_fast_modules
+from onetrunk.model.patches.reroute import blocks_in
 
 
 class GeneratorFootprint(Footprint):

@@ -7,8 +7,8 @@ from torch import nn
 
 from onetrunk.core.ops.precision import Numerics
 from onetrunk.model.loading.quantized import BYTES_A_WEIGHT
-from onetrunk.model.patches.checkpointing import blocks_in
 from onetrunk.model.patches.mixed_precision import product_weights
+from onetrunk.model.patches.reroute import blocks_in
 
 
 class Weights(NamedTuple):

@@ -1,5 +1,6 @@
 """A key-value cache that is allocated once, at the size of the request."""
 
+import inspect
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -14,6 +15,26 @@ from transformers.cache_utils import (
 
 from onetrunk.core.ops.transfer import on_device
 from onetrunk.model.kv_cache.shared_keys import Groups, Shared
+
+
+class Caching(NamedTuple):
+    """How a model's forward pass is told to go on from a cache."""
+
+    keyword: str
+    takes_positions: bool
+
+    @classmethod
+    def of(cls, model: Any) -> Self:
+        arguments = inspect.signature(model.forward).parameters
+        # transformers renamed this argument within version 5.
+        keyword = "cache" if "cache" in arguments else "past_key_values"
+        return cls(keyword, "position_ids" in arguments and not model.config.is_encoder_decoder)
+
+    def options(self, cache: Cache | None, positions: Tensor | None = None) -> dict[str, Any]:
+        placed = (
+            {"position_ids": positions} if self.takes_positions and positions is not None else {}
+        )
+        return {self.keyword: cache, "use_cache": True, **placed}
 
 
 class RowChange(NamedTuple):

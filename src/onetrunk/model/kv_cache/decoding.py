@@ -28,7 +28,7 @@ from onetrunk.model.kv_cache.cache import (
 from onetrunk.model.kv_cache.shared_keys import Groups
 from onetrunk.model.network.language_model import Encoded, LanguageModel, States
 from onetrunk.model.patches.libraries import accepting_shared_keys
-from onetrunk.model.patches.surgery import hidden_in, record_outputs, skip_blocks
+from onetrunk.model.patches.reroute import hidden_in, record_outputs, skip_blocks
 
 
 @dataclass

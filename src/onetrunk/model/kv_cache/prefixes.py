@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer
 
-from onetrunk.core.ops.masks import continuation_mask
+from onetrunk.core.ops.batching import continuation_mask
 from onetrunk.core.ops.transfer import on_device
 from onetrunk.core.types import FrozenStates, Ids
 

@@ -5,7 +5,7 @@ transformers' `sdpa` function. While decoding, `patches/libraries.py` routes the
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import inf
 from typing import Annotated, Any, NamedTuple, Self
 
@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from onetrunk.core.ops.precision import multiplies_into_fp32
 from onetrunk.core.ops.transfer import on_device
-from onetrunk.model.patches.reroute import Function
 
 
 class Groups(NamedTuple):
@@ -58,7 +57,7 @@ class Shared(NamedTuple):
 
 
 def attend_to_either(
-    sdpa: Function, module: nn.Module, query: Tensor, key: Any, *args: Any, **kwargs: Any
+    sdpa: Callable[..., Any], module: nn.Module, query: Tensor, key: Any, *args: Any, **kwargs: Any
 ) -> Any:
     if isinstance(key, Shared):
         return attend(query, key, *args, **kwargs), None

@@ -1,16 +1,15 @@
 """Finding the parts of a model by watching it run, so that no family needs code of its own."""
 
-import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import torch
-from torch import Tensor, nn
-from transformers import Cache
+from torch import nn
 
 from onetrunk.core.errors import UsageError
+from onetrunk.model.kv_cache.cache import Caching
 
 _PAST_SPECIAL_TOKENS = 2000
 
@@ -20,26 +19,6 @@ def first_ordinary_id(model: Any) -> int:
     times as large as on text. A toy vocabulary has no room to get past them."""
     vocabulary = getattr(model.config.get_text_config(decoder=True), "vocab_size", 0)
     return _PAST_SPECIAL_TOKENS if vocabulary > 2 * _PAST_SPECIAL_TOKENS else 0
-
-
-class Caching(NamedTuple):
-    """How a model's forward pass is told to go on from a cache."""
-
-    keyword: str
-    takes_positions: bool
-
-    @classmethod
-    def of(cls, model: Any) -> Self:
-        arguments = inspect.signature(model.forward).parameters
-        # transformers renamed this argument within version 5.
-        keyword = "cache" if "cache" in arguments else "past_key_values"
-        return cls(keyword, "position_ids" in arguments and not model.config.is_encoder_decoder)
-
-    def options(self, cache: Cache | None, positions: Tensor | None = None) -> dict[str, Any]:
-        placed = (
-            {"position_ids": positions} if self.takes_positions and positions is not None else {}
-        )
-        return {self.keyword: cache, "use_cache": True, **placed}
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from onetrunk.core.errors import try_or_none
 from onetrunk.core.ops.batching import pad, token_batches
 from onetrunk.core.ops.transfer import take_rows
 from onetrunk.core.types import FrozenStates, Ids, Text
+from onetrunk.model.kv_cache.cache import Caching
 from onetrunk.model.kv_cache.prefixes import (
     Prefixes,
     causal_prefixes,
@@ -22,8 +23,8 @@ from onetrunk.model.kv_cache.prefixes import (
     use_prefixes,
 )
 from onetrunk.model.loading import hub
-from onetrunk.model.network.anatomy import Caching, first_ordinary_id, stack_of
-from onetrunk.model.network.root import Root
+from onetrunk.model.network.anatomy import first_ordinary_id, stack_of
+from onetrunk.model.network.network import Root
 
 logger = logging.getLogger(__name__)
 

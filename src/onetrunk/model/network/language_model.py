@@ -11,16 +11,14 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import Cache
 from transformers.modeling_outputs import BaseModelOutput
 
-from onetrunk.core.ops.batching import coordinates, pad
-from onetrunk.core.ops.masks import attention_mask
+from onetrunk.core.ops.batching import attention_mask, coordinates, pad
 from onetrunk.core.ops.transfer import constant, on_device
 from onetrunk.core.types import FrozenStates, Ids, Logits, Sequences
 from onetrunk.model.kv_cache.prefixes import Prefixes, causal_prefixes, continuation, prefix_length
 from onetrunk.model.loading.trainable import trains
 from onetrunk.model.network.anatomy import Anatomy
 from onetrunk.model.patches.cpu_attention import with_less_work
-from onetrunk.model.patches.reroute import only_at
-from onetrunk.model.patches.surgery import skip_blocks, stub_module
+from onetrunk.model.patches.reroute import only_at, skip_blocks, stub_module
 
 # The decoder's last hidden states. Where the head cannot run apart, its logits are appended.
 States = Annotated[Tensor, "... D"]

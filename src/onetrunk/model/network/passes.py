@@ -1,16 +1,22 @@
 """The kinds of work that the network does."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from onetrunk.core.ops.batching import coordinates
 from onetrunk.core.ops.logprobs import tempered, token_logprobs
 from onetrunk.core.ops.transfer import on_device
 from onetrunk.core.types import ActionValues, Logits, Outputs, PerToken, Sequences
-from onetrunk.model.fast_paths.chunked_head import in_chunks, recompute, with_slopes
 from onetrunk.model.kv_cache.decoding import Decoding
 from onetrunk.model.network.network import Network
+
+Results = tuple[Tensor | None, ...]
+Head = Callable[[Tensor, slice], Results]  # of some rows of the states, and which those are
+Way = Callable[[Head, Tensor, slice], Results]
 
 
 class Prediction(NamedTuple):
@@ -155,3 +161,31 @@ def _aligned(values: Tensor, sequences: Sequences) -> PerToken:
 
 def _all_aligned(outputs: list[Tensor | None], sequences: Sequences) -> list[Any]:
     return [None if values is None else _aligned(values, sequences) for values in outputs]
+
+
+def in_chunks(head: Head, states: Tensor, size: int, way: Way) -> list[Tensor | None]:
+    """Each of the head's results for all the states."""
+    count, chunks = len(states), []
+    for end in reversed(range(count, 0, -size)):
+        rows = slice(max(end - size, 0), end)
+        # Backward begins with the last chunk, so that one is full, and is simply kept.
+        is_kept = end == count or not torch.is_grad_enabled()
+        chunks.append(head(states[rows], rows) if is_kept else way(head, states[rows], rows))
+    return [None if parts[0] is None else torch.cat(parts) for parts in zip(*chunks, strict=True)]
+
+
+def recompute(head: Head, states: Tensor, rows: slice) -> Results:
+    return checkpoint(head, states, rows, use_reentrant=False, preserve_rng_state=False)
+
+
+def with_slopes(head: Head, states: Tensor, rows: slice) -> Results:
+    """For a frozen head with one number a position, whose gradient the loss can only scale.
+
+    So that is computed while the logits are there, and they are never computed again.
+    """
+    leaves = states.detach().requires_grad_()
+    numbers, *others = head(leaves, rows)
+    assert numbers is not None and all(other is None for other in others)
+    (slopes,) = torch.autograd.grad(numbers.sum(), leaves)
+    zeros = ((states - states.detach()).float() * slopes).sum(-1)
+    return numbers.detach() + zeros, *others

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from onetrunk.core.ops.logprobs import token_logprobs
 from onetrunk.core.ops.precision import Numerics
 from onetrunk.core.types import Logits
-from onetrunk.model.fast_paths.chunked_head import OutputLayer
 from onetrunk.model.footprint.weights import Weights
 from onetrunk.model.loading.weights import Held
+from onetrunk.model.patches.output_layer import OutputLayer
 
 
 class _Head(nn.Module):

@@ -20,9 +20,8 @@ from transformers.pytorch_utils import Conv1D
 
 from onetrunk.core.errors import is_out_of_memory
 from onetrunk.model.network.classifier import probe_ids
-from onetrunk.model.network.root import Root
-from onetrunk.model.patches.checkpointing import blocks_in
-from onetrunk.model.patches.reroute import Function, reroute
+from onetrunk.model.network.network import Root
+from onetrunk.model.patches.reroute import Function, blocks_in, reroute
 
 logger = logging.getLogger(__name__)
 

@@ -19,8 +19,8 @@ from transformers import PreTrainedConfig
 from onetrunk.core.errors import UsageError, try_or_none
 from onetrunk.core.ops.precision import Numerics
 from onetrunk.model.fast_paths.block_probe import BlockProbe
-from onetrunk.model.patches.checkpointing import blocks_in
 from onetrunk.model.patches.libraries import without_cudnn_attention, without_package_kernels
+from onetrunk.model.patches.reroute import blocks_in
 from onetrunk.model.patches.undo import patch
 
 logger = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from onetrunk.core.errors import UsageError
 from onetrunk.core.ops.precision import Numerics
-from onetrunk.model.fast_paths.chunked_head import OutputLayer
+from onetrunk.model.patches.output_layer import OutputLayer
 from onetrunk.model.patches.undo import patch
 
 _T5_FAMILY = ("t5", "mt5", "umt5", "longt5", "switch_transformers")

@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.activations import FastGELUActivation, NewGELUActivation
 
-from onetrunk.model.fast_paths.chunked_head import OutputLayer
 from onetrunk.model.footprint.tracing import is_hollow
+from onetrunk.model.patches.output_layer import OutputLayer
 from onetrunk.model.patches.undo import patch
 
 

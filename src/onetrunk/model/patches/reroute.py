@@ -1,11 +1,14 @@
-"""Changing how some modules run for the length of a pass, and leaving them as they were."""
+"""Changing how some modules run for the length of a pass: skipped, trimmed or checkpointed."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from onetrunk.model.network.anatomy import Anatomy
 
 Function = Callable[..., Any]
 
@@ -46,3 +49,83 @@ def only_at(parts: Iterable[nn.Module], places: Tensor, count: int) -> AbstractC
         return (whole.unflatten(0, shape), *others) if others else whole.unflatten(0, shape)
 
     return reroute(dict.fromkeys(parts, route))
+
+
+class _StandIn(nn.Module):
+    def __init__(self, original: nn.Module, answer: Callable[[], Any]) -> None:
+        super().__init__()
+        # Not as a child: the original's weights must not appear to have moved.
+        self.__dict__.update(_original=original, _answer=answer)
+
+    def forward(self, *_args: Any, **_kwargs: Any) -> Any:
+        return self._answer()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+
+@contextmanager
+def stub_module(model: nn.Module, path: str, answer: Callable[[], Any]) -> Iterator[None]:
+    """The module at `path` does no work, and returns `answer()`."""
+    original = model.get_submodule(path)
+    model.set_submodule(path, _StandIn(original, answer))
+    try:
+        yield
+    finally:
+        model.set_submodule(path, original)
+
+
+@contextmanager
+def record_outputs(module: nn.Module) -> Iterator[list[Any]]:
+    """Collects what a module returns."""
+    outputs: list[Any] = []
+    with module.register_forward_hook(lambda _module, _inputs, output: outputs.append(output)):
+        yield outputs
+
+
+def hidden_in(output: Tensor | tuple[Any, ...]) -> Tensor:
+    return output if isinstance(output, Tensor) else output[0]
+
+
+@contextmanager
+def skip_blocks(
+    model: nn.Module, anatomy: Anatomy, skipped: range, hidden: Tensor
+) -> Iterator[None]:
+    """The skipped decoder blocks return `hidden`, the known output of the last of them."""
+    with ExitStack() as changes:
+        before: list[Any] = [(hidden, None)]
+        if skipped.start > 0:
+            # What a block hands on beside its states (T5's position bias) is passed through.
+            block = model.get_submodule(f"{anatomy.blocks}.{skipped.start - 1}")
+            before = changes.enter_context(record_outputs(block))
+
+        def answer() -> Any:
+            return (hidden, *before[0][1:]) if anatomy.blocks_return_tuples else hidden
+
+        for index in skipped:
+            changes.enter_context(stub_module(model, f"{anatomy.blocks}.{index}", answer))
+        yield
+
+
+def blocks_in(module: nn.Module) -> list[nn.Module]:
+    """The members of the outermost lists of modules, each once."""
+    if isinstance(module, nn.ModuleList):
+        return list(module)
+    return list(dict.fromkeys(block for child in module.children() for block in blocks_in(child)))
+
+
+def checkpoint_blocks(blocks: Iterable[nn.Module]) -> AbstractContextManager[None]:
+    """These blocks keep only their inputs, and run again in the backward pass."""
+    return reroute({block: partial(_checkpoint, block) for block in blocks})
+
+
+def _checkpoint(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    parts = [part for part in block.modules() if part is not block and "forward" in vars(part)]
+    routed = {part: part.forward for part in parts}
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with with_forwards(routed):  # by the backward pass, their routes have ended
+            return forward(*args, **kwargs)
+
+    # Nothing in a pass is random, so there is no generator to restore.
+    return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)

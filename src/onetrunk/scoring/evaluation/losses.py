@@ -8,8 +8,8 @@ from onetrunk.core.ops.advantages import masked
 from onetrunk.data.columns.table import Rows
 from onetrunk.data.tokens.table import TokenTable
 from onetrunk.engine.memory.job import Job, Texts
-from onetrunk.engine.microbatches import ModelRunner
-from onetrunk.methods.base import OfflineMethod, rows_of
+from onetrunk.engine.microbatches import ModelRunner, take_targets
+from onetrunk.methods.base import OfflineMethod
 from onetrunk.sampling.rollouts import interleave
 from onetrunk.scoring.metrics.measurement import Measurement
 
@@ -29,7 +29,7 @@ class LossEvaluator:
         pieces, targets = method.pieces(batch), method.targets(runner, batch, self._rows)
 
         def sums(part: list[int]) -> dict[str, Tensor]:
-            terms = method.terms(runner, [pieces[at] for at in part], rows_of(targets, part))
+            terms = method.terms(runner, [pieces[at] for at in part], take_targets(targets, part))
             named = {"count": terms.mask.float(), "loss": terms.loss, **terms.logged}
             return {n: masked(v, terms.mask).view(len(part), -1).sum(-1) for n, v in named.items()}
 

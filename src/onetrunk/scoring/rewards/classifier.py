@@ -22,7 +22,7 @@ from onetrunk.engine.memory.budget import Budget
 from onetrunk.engine.memory.hardware import device_named, is_present
 from onetrunk.engine.memory.job import ScorerFootprint
 from onetrunk.engine.memory.offload import OffloadedWeights
-from onetrunk.engine.ranks.assign import assign_evenly, stack_in_order
+from onetrunk.engine.splitting import assign_evenly, stack_in_order
 from onetrunk.model.config import ModelConfig
 from onetrunk.model.footprint.base import ReaderFootprint
 from onetrunk.model.loading.source import ModelSource

@@ -17,9 +17,14 @@ from onetrunk.model.config import ModelConfig
 from onetrunk.model.loading.generator import GeneratorSource
 from onetrunk.model.loading.source import ModelSource
 from onetrunk.model.loading.weights import load_weights_into, unstored_weights
-from onetrunk.model.network.centring import centred_weights, read_zero_point, using
 from onetrunk.model.network.classifier import ClassifierPass
-from onetrunk.model.network.reward_model import BackboneSource, RewardModel
+from onetrunk.model.network.reward_model import (
+    BackboneSource,
+    RewardModel,
+    centred_weights,
+    read_zero_point,
+    using,
+)
 from onetrunk.model.network.trunk import CRITIC_PARTS, Roles, Trunk
 from onetrunk.training.run_folder.experiment import changed_models, identity_of
 from onetrunk.training.run_folder.folder import RunFolder

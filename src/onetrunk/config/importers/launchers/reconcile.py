@@ -14,7 +14,7 @@ from onetrunk.config.schema import Config
 from onetrunk.core.errors import UsageError
 from onetrunk.core.versions import require_extra
 from onetrunk.engine.config import EngineKind, Idle
-from onetrunk.engine.memory.setup import SHARDING, Setup, offload_obstacle
+from onetrunk.engine.memory.job import SHARDING, Setup, offload_obstacle
 
 logger = logging.getLogger(__name__)
 

@@ -1,13 +1,13 @@
-"""Running a vocabulary-wide head on a few positions at a time, and keeping no logits."""
+"""A linear layer as wide as a vocabulary, where each temporary is as large as a small model."""
 
 import platform
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from onetrunk.core.ops.precision import multiplies_into_fp32
 
@@ -16,10 +16,6 @@ _WIDE = 8192  # outputs, from which torch's usual CPU product can run at half th
 _HAS_ONEDNN = platform.machine() in ("x86_64", "AMD64") and hasattr(
     torch.ops.mkldnn, "_linear_pointwise"
 )
-
-Results = tuple[Tensor | None, ...]
-Head = Callable[[Tensor, slice], Results]  # of some rows of the states, and which those are
-Way = Callable[[Head, Tensor, slice], Results]
 
 
 class OutputLayer(nn.Linear):
@@ -97,29 +93,42 @@ def _product(left: Tensor, right: Tensor, low: torch.dtype | None) -> Tensor:
         return torch.cat([left.float() @ part.float() for part in parts], 1)
 
 
-def in_chunks(head: Head, states: Tensor, size: int, way: Way) -> list[Tensor | None]:
-    """Each of the head's results for all the states."""
-    count, chunks = len(states), []
-    for end in reversed(range(count, 0, -size)):
-        rows = slice(max(end - size, 0), end)
-        # Backward begins with the last chunk, so that one is full, and is simply kept.
-        is_kept = end == count or not torch.is_grad_enabled()
-        chunks.append(head(states[rows], rows) if is_kept else way(head, states[rows], rows))
-    return [None if parts[0] is None else torch.cat(parts) for parts in zip(*chunks, strict=True)]
+class InPlaceSums:
+    """Adds gradients of the vocabulary's size straight to their sum, and never builds one whole."""
+
+    def __init__(self, network: Any) -> None:
+        vocabulary = getattr(network.model.get_input_embeddings(), "num_embeddings", None)
+        self._tables = [
+            module
+            for module in network.modules()
+            if isinstance(module, nn.Embedding)
+            and module.num_embeddings == vocabulary
+            and module.weight.requires_grad
+        ]
+        self._layers = [module for module in network.modules() if isinstance(module, OutputLayer)]
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """A lookup's is then added row by row, and an output layer's by the product itself."""
+        with ExitStack() as changes:
+
+            def change(module: nn.Module, name: str, value: Any) -> None:
+                changes.callback(setattr, module, name, getattr(module, name))
+                setattr(module, name, value)
+
+            for layer in self._layers:
+                change(layer, "sums_in_place", True)
+            for table in self._tables:
+                if table.weight.grad is None:  # a sum of sparse ones would grow with the batch
+                    table.weight.grad = torch.zeros_like(table.weight)
+                change(table, "sparse", True)
+                if table.padding_idx is not None:
+                    # Torch would pick out the other rows, and wait for the device to count them.
+                    hook = partial(_without_gradient_at, table.padding_idx)
+                    changes.enter_context(table.register_forward_hook(hook))
+                    change(table, "padding_idx", None)
+            yield
 
 
-def recompute(head: Head, states: Tensor, rows: slice) -> Results:
-    return checkpoint(head, states, rows, use_reentrant=False, preserve_rng_state=False)
-
-
-def with_slopes(head: Head, states: Tensor, rows: slice) -> Results:
-    """For a frozen head with one number a position, whose gradient the loss can only scale.
-
-    So that is computed while the logits are there, and they are never computed again.
-    """
-    leaves = states.detach().requires_grad_()
-    numbers, *others = head(leaves, rows)
-    assert numbers is not None and all(other is None for other in others)
-    (slopes,) = torch.autograd.grad(numbers.sum(), leaves)
-    zeros = ((states - states.detach()).float() * slopes).sum(-1)
-    return numbers.detach() + zeros, *others
+def _without_gradient_at(token: int, _table: nn.Module, inputs: Any, rows: Tensor) -> Tensor:
+    return rows.where(inputs[0][..., None] != token, rows.detach())
