@@ -6,7 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parents[1]
-PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {
+    page.name: page
+    for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+}
 
 _BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 
@@ -14,7 +17,7 @@ _BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 class Block(NamedTuple):
     language: str
     text: str
-    file: str | None  # if the sentence before it ends in a file's name and a colon
+    file: str | None  # named just before the block, or in a comment that opens it
 
     @property
     def commands(self):
@@ -26,6 +29,7 @@ def blocks(page):
     text = PAGES[page].read_text()
     for found in _BLOCK.finditer(text):
         named = re.search(r"`(\w+\.(py|csv|yaml))`:\s*\Z", text[: found.start()])
+        named = named or re.match(r"# ([\w-]+\.yaml)\n", found[2])
         yield Block(found[1], found[2], named and named[1])
 
 

@@ -159,7 +159,7 @@ class Config(Settings):
     trackers: list[TrackerConfig] = []
     """A list of services that get the metrics too. See [Trackers](trackers.md)."""
     callbacks: list[CallbackConfig] = []
-    """A list of your own hooks. See [Extending](extending.md#callbacks)."""
+    """A list of your own hooks. See [Python](python.md#callbacks)."""
 
     @property
     def resolved_optimizer(self) -> OptimizerConfig:

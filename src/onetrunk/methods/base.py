@@ -28,7 +28,7 @@ class MethodConfig(Section):
     default_schedule: ClassVar[str]
 
     name: str
-    """The method. One [of your own](extending.md#methods) is `file.py:Class`."""
+    """The method. One [of your own](python.md#a-method-of-your-own) is `file.py:Class`."""
 
     @property
     def label(self) -> str:

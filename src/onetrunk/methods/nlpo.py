@@ -13,7 +13,7 @@ from onetrunk.sampling.config import MaskConfig
 class NLPOConfig(ProximalConfig):
     name: Literal["nlpo"]
     mask: MaskConfig = MaskConfig()
-    """Which tokens the lagging copy of the policy allows. See [NLPO](nlpo.md)."""
+    """Which tokens the lagging copy of the policy allows. See [NLPO](methods.md#nlpo)."""
 
     @property
     def token_mask(self) -> MaskConfig:

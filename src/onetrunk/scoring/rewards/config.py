@@ -130,7 +130,7 @@ class MetricRewardConfig(MetricConfig, _Reward):
 
 class UrlRewardConfig(_Reward):
     url: Annotated[str, AfterValidator(_url)]
-    """The address of a [reward server](reward-server.md)."""
+    """The address of a [reward server](rewards.md#reward-servers)."""
     timeout: Annotated[float, Field(gt=0, le=24 * 3600)] = 300.0
     """Seconds to wait for the answer to one request."""
     retries: NonNegativeInt = 8

@@ -1,4 +1,4 @@
-"""What a reward server and its clients agree on. docs/reward-server.md makes it public."""
+"""What a reward server and its clients agree on. docs/rewards.md makes it public."""
 
 import re
 from ipaddress import ip_address
