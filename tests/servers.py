@@ -10,8 +10,8 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 import tiny
-from onetrunk.cli.server.model import ServedModel
-from onetrunk.cli.server.start import listen
+from onetrunk.cli.serve import listen
+from onetrunk.cli.served_model import ServedModel
 from onetrunk.scoring.server.app import server_for
 
 HOST = "127.0.0.1"

@@ -79,3 +79,10 @@ def test_help_does_not_import_torch(command):
     ran = python("-X", "importtime", "-m", "onetrunk", *command.split())
     assert ran.returncode == 0 and ran.stdout
     assert " torch\n" not in ran.stderr and " cyclopts\n" in ran.stderr
+
+
+def test_report_does_not_import_torch():
+    main(["train", "job.yaml", "--run.steps=1", "--run.dir=out"])
+    ran = python("-X", "importtime", "-m", "onetrunk", "report", "out")
+    assert ran.returncode == 0 and Path("out/report.html").is_file()
+    assert " torch\n" not in ran.stderr

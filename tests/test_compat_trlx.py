@@ -12,8 +12,7 @@ import tiny
 from onetrunk import UsageError
 from onetrunk.compat import trlx
 from onetrunk.compat.trlx import training
-from onetrunk.compat.trlx.cutting import Cutter
-from onetrunk.compat.trlx.rows import sample_rows
+from onetrunk.compat.trlx.rows import Cutter, sample_rows
 from onetrunk.compat.trlx.scoring import ScriptsFunction, Texts
 from onetrunk.config.load import load_config
 
@@ -118,13 +117,20 @@ def test_seq_length_limits_a_whole_sample_with_its_eos(keeps_end, row, expected)
     tokenizer = tiny.tokenizer()
     length = 6 + tokenizer.num_special_tokens_to_add()
     rows = sample_rows([row], None, None)
-    assert Cutter(tokenizer, keeps_end).rows("", rows, length) == sample_rows(
+    assert Cutter(tokenizer, keeps_end).cut_rows("", rows, length) == sample_rows(
         [expected], None, None
     )
 
 
-@pytest.mark.parametrize("side", ["left", "right"])
-@pytest.mark.parametrize("method", ["sft", "ilql"])
+@pytest.mark.parametrize(
+    "side, method",
+    [
+        ("left", "sft"),
+        ("right", "ilql"),
+        pytest.param("left", "ilql", marks=pytest.mark.full),
+        pytest.param("right", "sft", marks=pytest.mark.full),
+    ],
+)
 def test_long_and_empty_texts_train_at_the_models_whole_context(small, method, side):
     config = small(method).evolve(tokenizer={"truncation_side": side})
     context = AutoConfig.from_pretrained(config.model.model_path).max_position_embeddings
@@ -206,7 +212,7 @@ def test_wrong_arguments_are_named(small, method, arguments, message):
 def test_a_default_config_is_valid_and_is_chosen_by_the_arguments(method):
     chosen = training._default_config(len if method == "ppo" else None, {"ilql": [1]}.get(method))
     assert chosen == DEFAULTS[method]()
-    sections, _ = training._sections(chosen, 1)
+    sections, _ = training._convert_config(chosen, 1)
     config = load_config(sections | {"data": {"train": ["a"]}, "rewards": [len]})
     assert (config.method.name, config.run.seed, config.trackers) == (method, 1000, [])
     assert config.optimizer.schedule == "constant"
@@ -214,7 +220,7 @@ def test_a_default_config_is_valid_and_is_chosen_by_the_arguments(method):
 
 def test_sizes_are_those_of_one_process(monkeypatch):
     monkeypatch.setattr(training, "launched_count", lambda: 2)
-    method = training._sections(trlx.default_ppo_config(), 1)[0]["method"]
+    method = training._convert_config(trlx.default_ppo_config(), 1)[0]["method"]
     assert (method["rollouts"], method["batch_size"]) == (256, 64)
 
 
@@ -234,5 +240,5 @@ def test_a_file_loads_and_its_unknown_keys_are_listed(caplog):
     Path("trlx.yml").write_text(yaml.safe_dump(sections).replace("3.0e-05", "3e-5"))
     config = trlx.TRLConfig.load_yaml("trlx.yml")
     assert config.optimizer.kwargs["lr"] == 3e-5
-    training._sections(config, 1)
+    training._convert_config(config, 1)
     assert "train.novelty: left out" in caplog.text

@@ -51,10 +51,13 @@ def assert_exports_as_if_it_had_ended_there(make):
     assert (ours("a b"), ours.chat_template) == (theirs("a b"), theirs.chat_template)
 
 
-@pytest.mark.parametrize("method", EACH_METHOD)
 @pytest.mark.parametrize(
-    "family, way",
-    [("gpt2", "lora"), ("t5", "top_layers"), pytest.param("t5", "full", marks=pytest.mark.full)],
+    "method, family, way",
+    [
+        pytest.param(method, *setup, marks=() if turn == at % 2 else pytest.mark.full)
+        for at, method in enumerate(EACH_METHOD)
+        for turn, setup in enumerate([("gpt2", "lora"), ("t5", "top_layers"), ("t5", "full")])
+    ],
 )
 def test_a_checkpoint_exports_as_the_model_of_its_step(saved_model, method, family, way):
     assert_exports_as_if_it_had_ended_there(lambda: job(method, saved_model(family), way))
@@ -76,8 +79,15 @@ def test_so_it_does_under_each_option(saved_model, method, changes):
     assert_exports_as_if_it_had_ended_there(lambda: job(method, saved_model("llama"), **changes))
 
 
-@pytest.mark.parametrize("method", ["ppo", "reward"])
-@pytest.mark.parametrize("way", ["top_layers", "lora"])
+@pytest.mark.parametrize(
+    "method, way",
+    [
+        ("ppo", "top_layers"),
+        ("reward", "lora"),
+        pytest.param("ppo", "lora", marks=pytest.mark.full),
+        pytest.param("reward", "top_layers", marks=pytest.mark.full),
+    ],
+)
 def test_so_it_does_for_a_model_that_was_an_object(method, way):
     def make():
         return changed(job(method, tiny.model("gpt2"), way), model={"tokenizer": tiny.tokenizer()})
@@ -85,8 +95,15 @@ def test_so_it_does_for_a_model_that_was_an_object(method, way):
     assert_exports_as_if_it_had_ended_there(make)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "t5"])
-@pytest.mark.parametrize("choice", ["model", "last"])
+@pytest.mark.parametrize(
+    "family, choice",
+    [
+        ("gpt2", "model"),
+        ("t5", "last"),
+        pytest.param("gpt2", "last", marks=pytest.mark.full),
+        pytest.param("t5", "model", marks=pytest.mark.full),
+    ],
+)
 def test_a_merged_adapter_needs_no_peft(saved_model, family, choice):
     onetrunk.train(job("ppo", saved_model(family), "lora"))
     run("export", "run", "out", "--merge", "--checkpoint", choice)

@@ -11,7 +11,7 @@ import yaml
 import onetrunk
 from onetrunk import recipes
 from onetrunk.cli.app import app
-from onetrunk.compat.trlx.trained import Trained
+from onetrunk.compat.trlx.training import Trained
 from onetrunk.config.schema import METHODS
 from onetrunk.scoring.metrics.config import METRICS
 from onetrunk.scoring.server.app import server_for

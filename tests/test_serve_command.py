@@ -16,7 +16,7 @@ from transformers import AutoModelForSequenceClassification
 
 import tiny
 from onetrunk.cli import main
-from onetrunk.cli.server.start import listen
+from onetrunk.cli.serve import listen
 from servers import HOST, PATIENCE, save_judge
 
 
@@ -108,6 +108,6 @@ def test_a_missing_extra_is_named(monkeypatch, capsys):
 )
 def test_an_open_server_warns_beyond_loopback(host, flags, warns, monkeypatch, caplog):
     unbound = nullcontext(SimpleNamespace(getsockname=lambda: (host, 8000)))
-    monkeypatch.setattr("onetrunk.cli.server.start.listen", lambda *_: unbound)
+    monkeypatch.setattr("onetrunk.cli.serve.listen", lambda *_: unbound)
     main(["serve-reward", "judge", "--label", "good", "--host", host, *flags])
     assert ("Anyone who can reach" in caplog.text) == warns

@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -27,16 +28,25 @@ def _files(_in_a_scratch_folder):
     Path("mine.py").write_text("def size(completions): return [len(c) for c in completions]")
 
 
+@pytest.fixture(scope="module")
+def trained():
+    return {}
+
+
 @pytest.fixture
-def sft(make_offline):
+def sft(make_offline, trained, tmp_path_factory):
+    """A copy, in `sft/`, of a run that is trained once."""
     config = make_offline(
         "sft",
         data=DATA,
         generation={"max_new_tokens": 8, "top_k": 9},
         evaluation={"metrics": ["chrf", "perplexity"], "generation": {"temperature": 0}},
-        run={"dir": "sft", "steps": 3},
+        run={"dir": tmp_path_factory.mktemp("run") / "sft", "steps": 3},
     )
-    return onetrunk.train(config)
+    if not trained:
+        trained["sft"] = onetrunk.train(config)
+    shutil.copytree(trained["sft"].dir, "sft")
+    return trained["sft"]
 
 
 @pytest.fixture

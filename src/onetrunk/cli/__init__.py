@@ -13,7 +13,10 @@ _ECHO_SECONDS = 4
 
 
 def _report(error: Exception) -> None:
-    """A launcher ends all its processes when one exits, so the first to speak is the only one."""
+    """Print the error, waiting first in all but the process that should speak.
+
+    A launcher ends all its processes when one exits, so the first to speak is the only one.
+    """
     if is_echo(error) or os.environ.get("LOCAL_RANK", "0") != "0":
         time.sleep(_ECHO_SECONDS * (1 + is_echo(error)))
     print(f"error: {error}", file=sys.stderr)

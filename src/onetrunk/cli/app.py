@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from cyclopts import App, CycloptsError
 
-from onetrunk.cli import serving, training, using
-from onetrunk.cli.arguments import AsJson, Switch, with_keys_as_changes
+from onetrunk.cli import convert, evaluate, export, generate, plan, recipes, report, serve, train
+from onetrunk.cli.arguments import AsJson, Switch, rewrite_config_flags
 from onetrunk.core.errors import UsageError
 
 
@@ -27,21 +27,21 @@ def doctor(*, as_json: AsJson = False, quick: Switch = False) -> None:
 
 
 app = App(name="onetrunk", help="RLHF for Hugging Face models.", result_action="return_none")
-app.command(training.show_recipes, name="recipes")
-app.command(training.convert)
-app.command(training.plan)
-app.command(training.train)
-app.command(using.report)
-app.command(using.evaluate, name="eval")
-app.command(using.generate)
-app.command(using.export)
-app.command(serving.serve_reward)
+app.command(recipes.show_recipes, name="recipes")
+app.command(convert.convert)
+app.command(plan.plan)
+app.command(train.train)
+app.command(report.report)
+app.command(evaluate.evaluate, name="eval")
+app.command(generate.generate)
+app.command(export.export)
+app.command(serve.serve_reward)
 app.command(doctor)
 
 
 def parseable(arguments: Sequence[str]) -> list[str]:
     takes_changes = list(arguments[:1]) in (["plan"], ["eval"], ["generate"], ["export"])
-    return list(with_keys_as_changes(arguments) if takes_changes else arguments)
+    return list(rewrite_config_flags(arguments) if takes_changes else arguments)
 
 
 def run(arguments: Sequence[str]) -> None:

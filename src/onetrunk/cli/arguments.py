@@ -13,8 +13,8 @@ Changes = Annotated[tuple[str, ...], Parameter(name="--set", show=False)]
 Switch = Annotated[bool, Parameter(negative="")]
 
 
-def with_keys_as_changes(arguments: Sequence[str]) -> Iterator[str]:
-    """The parser would take `--data.template` for a part of `--data`."""
+def rewrite_config_flags(arguments: Sequence[str]) -> Iterator[str]:
+    """Turn `--a.b X` into `--set=a.b=X`, lest `--data.template` be parsed as a part of `--data`."""
     remaining = iter(arguments)
     for argument in remaining:
         if argument == "--":

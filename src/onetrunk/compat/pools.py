@@ -44,13 +44,13 @@ def _for_rows_with(column: str) -> Callable[[_Prepare], _Prepare]:
 
 
 def dummy_pool(prompt: str, count: int) -> dict[str, list[Row]]:
-    """A loader."""
+    """Return `count` copies of the prompt, for training and for validation."""
     return {split: [{"prompt": prompt}] * count for split in ("train", "validation")}
 
 
 @_for_rows_with("text")
 def imdb(row: Row, words: int | None = None) -> Row:
-    """Half of the words are the prompt. The completion is the rest, or so many `words` of it."""
+    """Split a review into a prompt, its first half, and the rest or so many `words` of it."""
     text = as_text("text", row["text"])
     parts = text.strip().split(" ")
     half = max(len(parts) // 2, 1)
@@ -63,7 +63,7 @@ def imdb(row: Row, words: int | None = None) -> Row:
 
 @_for_rows_with("text")
 def imdb_seq2seq(row: Row, share: float = 1.0, words: int | None = None) -> Row | None:
-    """The reference is the second half. A review's hash decides whether it is in the `share`."""
+    """Split a review in half, if its hash puts it in the `share` that is kept."""
     label = str(row.get("label", 1)).strip()
     if label not in ("0", "1"):
         raise UsageError(f"'label' should be 1 for a positive review or else 0; found {label!r}.")
@@ -82,17 +82,17 @@ def cnn_daily_mail(row: Row, words: int) -> Row:
 
 @_for_rows_with("concepts")
 def commongen(row: Row, separator: str = " ") -> Row:
-    words = as_texts("concepts", _listed(row, "concepts"))
+    words = as_texts("concepts", _read_list(row, "concepts"))
     made = {**row, "concepts": words, "prompt": separator.join(words)}
     return made | ({"completion": row["target"]} if "target" in row else {})
 
 
 @_for_rows_with("dialog")
 def daily_dialog(row: Row, context: int) -> list[Row]:
-    """A row for each turn that follows `context` others."""
-    said = as_texts("dialog", _listed(row, "dialog"))
+    """Make a row for each turn that follows `context` others."""
+    said = as_texts("dialog", _read_list(row, "dialog"))
     names = {"emotion": "emotion", "act": "intent"}
-    labels = {ours: _listed(row, theirs) for theirs, ours in names.items() if theirs in row}
+    labels = {ours: _read_list(row, theirs) for theirs, ours in names.items() if theirs in row}
     if any(len(values) != len(said) for values in labels.values()):
         raise UsageError("'act' and 'emotion' should have an entry for each turn of 'dialog'.")
     return [
@@ -107,9 +107,12 @@ def daily_dialog(row: Row, context: int) -> list[Row]:
 
 @_for_rows_with("document")
 def narrative_qa(row: Row) -> Row:
-    """UnifiedQA's form: lower case, and a backslash and an n before the story's summary."""
-    summary = _nested(row, "document")["summary"]["text"]
-    question, answers = _nested(row, "question")["text"], _field(_nested(row, "answers"), "text")
+    """Write the prompt as UnifiedQA does: in lower case, with a backslash and an n in between."""
+    summary = _read_nested(row, "document")["summary"]["text"]
+    question, answers = (
+        _read_nested(row, "question")["text"],
+        _field(_read_nested(row, "answers"), "text"),
+    )
     return {
         "prompt": f"{question} \\n {' '.join(summary.split())}".lower(),
         "references": [text.strip().lower() for text in answers],
@@ -118,24 +121,24 @@ def narrative_qa(row: Row) -> Row:
 
 @_for_rows_with("table")
 def totto(row: Row, whole: bool = False) -> Row:
-    """ToTTo's markup for the highlighted cells or the `whole` table: bare, and then with titles."""
-    cells = _listed(row, "table")
-    marked = [(line, place) for line, place in _listed(row, "highlighted_cells")]
+    """Mark up the highlighted cells or the `whole` table as ToTTo does: bare, then with titles."""
+    cells = _read_list(row, "table")
+    marked = [(line, place) for line, place in _read_list(row, "highlighted_cells")]
     if not all(line < len(cells) and place < len(cells[line]) for line, place in marked):
         raise UsageError("'highlighted_cells' names a cell that 'table' does not have.")
     if whole:
         parts = [_table_row(cells, line, marked) for line in range(len(cells))]
     else:
         parts = [_cell(cells, line, place, "cell") for line, place in marked]
-    markup = _tagged("table", *parts)
+    markup = _tag("table", *parts)
     titles = [
-        _tagged(f"{part}_title", title)
+        _tag(f"{part}_title", title)
         for part in ("page", "section")
         if (title := row.get(f"table_{part}_title"))
     ]
     return {
         "prompt": markup + " ".join([*titles, markup]),
-        "references": _field(_nested(row, "sentence_annotations"), "final_sentence"),
+        "references": _field(_read_nested(row, "sentence_annotations"), "final_sentence"),
         "raw_table": row,
     }
 
@@ -144,11 +147,11 @@ def _table_row(cells: list[list[Row]], line: int, marked: list[tuple[int, int]])
     tags = [
         "highlighted_cell" if (line, at) in marked else "cell" for at in range(len(cells[line]))
     ]
-    return _tagged("row", *(_cell(cells, line, at, tag) for at, tag in enumerate(tags)))
+    return _tag("row", *(_cell(cells, line, at, tag) for at, tag in enumerate(tags)))
 
 
 def _cell(cells: list[list[Row]], line: int, place: int, tag: str) -> str:
-    """With the headers above it and those to its left."""
+    """Write a cell with the headers above it and those to its left."""
     columns = _spans(cells[line])[place]
     above = [
         cell
@@ -157,12 +160,12 @@ def _cell(cells: list[list[Row]], line: int, place: int, tag: str) -> str:
         if span.start < columns.stop and columns.start < span.stop
     ]
     headers = [
-        _tagged(kind, cell["value"])
+        _tag(kind, cell["value"])
         for kind, found in (("col_header", above), ("row_header", cells[line][:place]))
         for cell in found
         if cell["is_header"]
     ]
-    return _tagged(tag, cells[line][place]["value"], *headers)
+    return _tag(tag, cells[line][place]["value"], *headers)
 
 
 def _spans(cells: list[Row]) -> list[range]:
@@ -170,17 +173,17 @@ def _spans(cells: list[Row]) -> list[range]:
     return list(map(range, edges, edges[1:]))
 
 
-def _tagged(tag: str, *parts: str) -> str:
+def _tag(tag: str, *parts: str) -> str:
     return " ".join([f"<{tag}>", *parts, f"</{tag}>"])
 
 
 def _field(records: Any, name: str) -> list[str]:
-    """`datasets` stores some lists of records as a record of lists."""
+    """Return one field of each record. `datasets` may store them as a record of lists."""
     return records[name] if isinstance(records, Mapping) else [one[name] for one in records]
 
 
-def _listed(row: Row, column: str) -> list[Any]:
-    value = _from_cell(row[column])
+def _read_list(row: Row, column: str) -> list[Any]:
+    value = _parse_cell(row[column])
     if not isinstance(value, list | tuple):
         raise UsageError(
             f'{column!r} should be a list, as in ["a", "b"]; found {row[column]!r:.60}.'
@@ -188,14 +191,14 @@ def _listed(row: Row, column: str) -> list[Any]:
     return list(value)
 
 
-def _nested(row: Row, column: str) -> Any:
-    if not isinstance(value := _from_cell(row[column]), Mapping | list | tuple):
+def _read_nested(row: Row, column: str) -> Any:
+    if not isinstance(value := _parse_cell(row[column]), Mapping | list | tuple):
         raise UsageError(f"{column!r} should have the hub set's fields; found {row[column]!r:.60}.")
     return value
 
 
-def _from_cell(value: Any) -> Any:
-    """A CSV cell holds a list or a record as JSON."""
+def _parse_cell(value: Any) -> Any:
+    """Parse a list or a record that a CSV cell holds as JSON."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):

@@ -107,8 +107,8 @@ class Reward:
     """A `RewardFunction` or a `BatchedRewardFunction`. Either gives a score for each token."""
 
     def __init__(self, wraps: Any, args: _Args = None, template: str | None = None) -> None:
-        self._reward = instantiate("the reward's args", _class(wraps), args or {})
-        self._template = _template(template)
+        self._reward = instantiate("the reward's args", _import_class(wraps), args or {})
+        self._template = _parse_template(template)
         # By name, since the class may still inherit from RL4LMs' own.
         bases = [base.__name__ for base in type(self._reward).__mro__]
         self._is_batched = "BatchedRewardFunction" in bases
@@ -122,13 +122,16 @@ class Reward:
         **columns: list[Any],
     ) -> list[list[float]]:
         episodes = [
-            list(_observations(row, text, ids, tokenizer))
+            list(_replay_episode(row, text, ids, tokenizer))
             for row, text, ids in zip(
-                _rows(prompts, columns, self._template), completions, completion_ids, strict=True
+                _build_rows(prompts, columns, self._template),
+                completions,
+                completion_ids,
+                strict=True,
             )
         ]
         if self._is_batched:
-            return self._all_at_once(episodes)
+            return self._score_batch(episodes)
         return [
             [
                 self._reward(seen[at], token, seen[at + 1], at + 1 == len(ids), seen[at].meta_info)
@@ -137,7 +140,7 @@ class Reward:
             for seen, ids in zip(episodes, completion_ids, strict=True)
         ]
 
-    def _all_at_once(self, episodes: list[list[Observation]]) -> list[list[float]]:
+    def _score_batch(self, episodes: list[list[Observation]]) -> list[list[float]]:
         states = [state for seen in episodes for state in seen[1:]]
         scores = self._reward(
             [state.prompt_or_input_text for state in states],
@@ -156,23 +159,23 @@ class Metric:
     """A `BaseMetric`. It gets no `model`."""
 
     def __init__(self, wraps: Any, args: _Args = None, template: str | None = None) -> None:
-        self._metric = instantiate("the metric's args", _class(wraps), args or {})
-        self._template = _template(template)
+        self._metric = instantiate("the metric's args", _import_class(wraps), args or {})
+        self._template = _parse_template(template)
 
     def __call__(
         self, prompts: list[str], completions: list[str], **columns: list[Any]
     ) -> dict[str, Any]:
         columns.pop("completion_ids", None)  # which is no column of the data
-        rows = _rows(prompts, columns, self._template)
+        rows = _build_rows(prompts, columns, self._template)
         prompts = [row["prompt"] for row in rows]
         references, metas = list(map(references_of, rows)), list(map(_meta, rows))
         found = self._metric.compute(prompts, completions, references, metas, None, "val")
-        return {name: _figure(len(rows), *as_plain(pair)) for name, pair in found.items()}
+        return {name: _choose_figure(len(rows), *as_plain(pair)) for name, pair in found.items()}
 
 
 def pool(wraps: Any, split: str, args: _Args = None) -> list[Row]:
-    """The samples of a `TextGenPool`."""
-    samples = _class(wraps).prepare({"validation": "val"}.get(split, split), **args or {})
+    """Load the samples of a `TextGenPool` as rows."""
+    samples = _import_class(wraps).prepare({"validation": "val"}.get(split, split), **args or {})
     return [
         {
             "prompt": sample.prompt_or_input_text,
@@ -183,7 +186,7 @@ def pool(wraps: Any, split: str, args: _Args = None) -> list[Row]:
     ]
 
 
-def _class(name: Any) -> Any:
+def _import_class(name: Any) -> Any:
     if not (callable(name) or is_reference(name)):
         raise UsageError(
             f"args.wraps: {name!r} should be written as file.py:Class or module:Class."
@@ -191,7 +194,7 @@ def _class(name: Any) -> Any:
     return name if callable(name) else import_object("args.wraps", name)
 
 
-def _template(text: str | None) -> Template:
+def _parse_template(text: str | None) -> Template:
     try:
         template = Template(text or "{prompt}")
     except ValueError as error:
@@ -201,7 +204,7 @@ def _template(text: str | None) -> Template:
     return template
 
 
-def _rows(prompts: list[str], columns: dict[str, list[Any]], template: Template) -> list[Row]:
+def _build_rows(prompts: list[str], columns: dict[str, list[Any]], template: Template) -> list[Row]:
     return [
         {name: values[at] for name, values in columns.items()}
         | {"prompt": template.prompt({"prompt": prompt})}
@@ -215,16 +218,16 @@ def _meta(row: Row) -> dict[str, Any]:
     return {name: value for name, value in row.items() if name not in STANDARD_COLUMNS}
 
 
-def _observations(row: Row, completion: str, ids: Ids, tokenizer: Any) -> Iterator[Observation]:
-    """Before the first token, and after each."""
+def _replay_episode(row: Row, completion: str, ids: Ids, tokenizer: Any) -> Iterator[Observation]:
+    """Yield the observation before the first token, and the one after each token."""
     tokens, references, meta = tokenizer.convert_ids_to_tokens(ids), references_of(row), _meta(row)
     starts = [tokenizer.decode(ids[:end], skip_special_tokens=True) for end in range(len(ids))]
     for end, text in enumerate([*starts, completion]):
         yield Observation(row["prompt"], text, references, tokens[:end], meta)
 
 
-def _figure(count: int, each: Sequence[Any] | None, corpus: Any) -> Any:
-    """The samples' own values allow an interval, where their mean is the corpus's value."""
+def _choose_figure(count: int, each: Sequence[Any] | None, corpus: Any) -> Any:
+    """Return the samples' values, which allow an interval, if their mean is the corpus's value."""
     if not each or len(each) != count or not all(isinstance(v, int | float) for v in each):
         return corpus
     return each if corpus is None or math.isclose(fmean(each), corpus, rel_tol=1e-6) else corpus

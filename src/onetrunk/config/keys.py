@@ -23,7 +23,7 @@ class RowValue:
 
 
 def types_at(path: Sequence[str | int]) -> list[Any]:
-    """The types that the value at a path may have; none if the schema has no such key."""
+    """Return the types that the value at a path may have, or none if there is no such key."""
     types: list[Any] = [Config]
     for part in path:
         types = types_under(types, part)

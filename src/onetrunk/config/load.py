@@ -1,7 +1,7 @@
 """From a file, a recipe or a dict to a checked Config with absolute paths."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -9,10 +9,9 @@ from pydantic import ValidationError
 
 from onetrunk import recipes
 from onetrunk.config.importers.conversion import settle_marks
-from onetrunk.config.importers.detect import own_sections
+from onetrunk.config.importers.detect import convert_if_foreign
 from onetrunk.config.messages import explain
 from onetrunk.config.overrides import apply_overrides
-from onetrunk.config.paths import anchor_paths
 from onetrunk.config.save import refuse_placeholders
 from onetrunk.config.schema import Config
 from onetrunk.config.yaml_loader import read_sections
@@ -20,6 +19,7 @@ from onetrunk.core.config_base import Section
 from onetrunk.core.errors import UsageError
 from onetrunk.data.config import is_dataset
 from onetrunk.data.sources.limits import CONFIG
+from onetrunk.data.sources.names import looks_like_hub_id
 from onetrunk.methods.own import by_reference
 
 Schema = TypeVar("Schema", bound=Section)
@@ -27,22 +27,26 @@ ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
 
 _SOURCES = (("data", "train"), ("data", "eval"))  # rows have limits of their own
 
+# Given a value as written and as an absolute path, whether it is a path at all.
+_IsPath = Callable[[str, Path], bool]
+
 
 def load_config(source: ConfigLike, overrides: Sequence[str] = ()) -> Config:
     if isinstance(source, Config | Mapping):
         return load_sections(Config, source, overrides)
-    path = _find(os.fspath(source))
-    raw = own_sections(os.fspath(source), read_sections(path))
+    path = _find_file(os.fspath(source))
+    raw = convert_if_foreign(os.fspath(source), read_sections(path))
     anchor_paths(raw, path.parent)
     return load_sections(Config, raw, overrides)
 
 
 def load_sections(schema: type[Schema], sections: Any, overrides: Sequence[str]) -> Schema:
-    raw = _Copier().copied(sections)
+    """Apply the flags to a copy of the sections, and validate it against `schema`."""
+    raw = _Copier().copy(sections)
     if overrides:
         anchor_paths(raw, Path.cwd())  # which also makes a section of `model: NAME`
         apply_overrides(raw, overrides)
-        raw = _Copier().copied(raw)  # the limits are on the whole
+        raw = _Copier().copy(raw)  # the limits are on the whole
     anchor_paths(raw, Path.cwd())
     refuse_placeholders(raw)
     settle_marks(raw)
@@ -52,7 +56,7 @@ def load_sections(schema: type[Schema], sections: Any, overrides: Sequence[str])
         raise UsageError(explain(error.errors())) from None
 
 
-def _find(name: str) -> Path:
+def _find_file(name: str) -> Path:
     if Path(name).is_file():
         return Path(name).absolute()
     if name in recipes.names():
@@ -66,7 +70,7 @@ class _Copier:
     def __init__(self) -> None:
         self._characters = self._values = 0
 
-    def copied(self, value: Any, path: tuple[Any, ...] = ()) -> Any:
+    def copy(self, value: Any, path: tuple[Any, ...] = ()) -> Any:
         self._values += 1
         self._characters += len(value) if isinstance(value, str) else 0
         try:
@@ -78,8 +82,58 @@ class _Copier:
         value = by_reference(value) if path == ("method",) else value  # a copy loses the class
         if isinstance(value, Section | Mapping):
             items = value if isinstance(value, Section) else value.items()
-            return {key: self.copied(item, (*path, key)) for key, item in items}
+            return {key: self.copy(item, (*path, key)) for key, item in items}
         if type(value) is tuple or isinstance(value, list):
-            copies = [self.copied(item, (*path, at)) for at, item in enumerate(value)]
+            copies = [self.copy(item, (*path, at)) for at, item in enumerate(value)]
             return copies if isinstance(value, list) else tuple(copies)
         return value
+
+
+def _is_model_path(value: str, path: Path) -> bool:
+    return path.is_dir() or value.startswith(".")
+
+
+def _is_data_path(value: str, path: Path) -> bool:
+    return path.exists() or _is_function_path(value, path) or not looks_like_hub_id(value)
+
+
+def _is_function_path(value: str, _path: Path) -> bool:
+    return value.rpartition(":")[0].endswith(".py")
+
+
+_CALLS = ("rewards.*", "evaluation.metrics.*", "data.train", "data.eval", "data.prepare")
+_PATHS: dict[str, _IsPath] = {
+    "model.name": _is_model_path,
+    "model.tokenizer": _is_model_path,
+    "method.critic_from": _is_model_path,
+    "distributed.deepspeed_config": lambda *_: True,
+    **{f"data.{s}{key}": _is_data_path for s in ("train", "eval") for key in ("", ".name")},
+    **{f"{entries}.*.model": _is_model_path for entries in ("rewards", "evaluation.metrics")},
+    **{f"{call}{key}": _is_function_path for call in _CALLS for key in (".function", ".args.*")},
+    **dict.fromkeys(("rewards.*", "evaluation.metrics.*", "data.prepare"), _is_function_path),
+    **dict.fromkeys(("method.name", "callbacks.*", "callbacks.*.callback"), _is_function_path),
+    "callbacks.*.args.*": _is_function_path,
+}
+
+
+def anchor_paths(raw: dict[str, Any], base: Path) -> None:
+    """Make the input paths in `raw` absolute, taking them as relative to `base`."""
+    if isinstance(raw.get("model"), str | os.PathLike):
+        raw["model"] = {"name": raw["model"]}
+    for key, is_path in _PATHS.items():
+        _anchor(raw, key.split("."), is_path, base)
+
+
+def _anchor(holder: Any, path: list[str], is_path: _IsPath, base: Path) -> None:
+    if path[0] == "*":
+        slots: Any = range(len(holder)) if isinstance(holder, list) else ()
+        slots = list(holder) if isinstance(holder, dict) else slots
+    else:
+        slots = path[:1] if isinstance(holder, dict) and path[0] in holder else ()
+    for slot in slots:
+        if path[1:]:
+            _anchor(holder[slot], path[1:], is_path, base)
+        elif isinstance(holder[slot], str if is_path is _is_function_path else str | os.PathLike):
+            value = os.fspath(holder[slot])
+            absolute = os.path.normpath(base / os.path.expanduser(value))  # noqa: PTH111 (never raises)
+            holder[slot] = absolute if value and is_path(value, Path(absolute)) else value

@@ -11,14 +11,14 @@ from onetrunk.data.columns.names import fold_name
 
 
 def explain(errors: list[ErrorDetails]) -> str:
-    """A line for each faulty key. The alternatives of a union share one."""
+    """Describe each faulty key in one line, which the alternatives of a union share."""
     lines: dict[str, str] = {}
     for error in errors:
         if error["type"] == "default_factory_not_called":  # a consequence of another error
             continue
         path = [part for part in error["loc"] if not str(part).startswith("<")]
         if error["type"] == "extra_forbidden":
-            message = _other_methods_key(error) or f"unknown key. {_nearest_key(path)}"
+            message = _explain_method_key(error) or f"unknown key. {_suggest_key(path)}"
         elif error["type"] == "method_name" and isinstance(error["input"], dict):
             path, name = [*path, "name"], error["input"].get("name")
             problem = "this key is required" if name is None else f"there is no method {name!r}"
@@ -27,7 +27,7 @@ def explain(errors: list[ErrorDetails]) -> str:
             is_own = OWN_METHOD in error["loc"]  # the schema does not know its keys
             while path and not (is_own or types_at(path)):  # the name of a union's alternative
                 path.pop()
-            message = _message(error)
+            message = _describe(error)
         lines.setdefault(".".join(map(str, path)), message)
     # A fault that spans sections has no path, and names its own key.
     return "\n".join(
@@ -36,7 +36,7 @@ def explain(errors: list[ErrorDetails]) -> str:
     )
 
 
-def _other_methods_key(error: ErrorDetails) -> str | None:
+def _explain_method_key(error: ErrorDetails) -> str | None:
     match error["loc"]:
         case ("method", tag, *_) if tag == OWN_METHOD:
             return None
@@ -53,7 +53,7 @@ def _other_methods_key(error: ErrorDetails) -> str | None:
     return None
 
 
-def _nearest_key(path: list[str | int]) -> str:
+def _suggest_key(path: list[str | int]) -> str:
     if (plain := fold_name(str(path[-1]))) in keys_under(path[:-1]):
         return f"Did you mean {plain!r}?"
     others = [key for key in all_keys() if key[-1] == path[-1] and list(key) != path]
@@ -62,7 +62,7 @@ def _nearest_key(path: list[str | int]) -> str:
     return suggest(str(path[-1]), keys_under(path[:-1]))
 
 
-def _message(error: ErrorDetails) -> str:
+def _describe(error: ErrorDetails) -> str:
     if error["type"] == "missing":
         return "this key is required."
     if error["type"] == "value_error":

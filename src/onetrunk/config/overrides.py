@@ -11,8 +11,8 @@ from onetrunk.data.sources.limits import CONFIG
 
 
 def apply_overrides(raw: dict[str, Any], arguments: Sequence[str]) -> None:
-    """Each flag sets the one key that it names, and leaves that key's siblings alone."""
-    for key, text in _pairs(arguments):
+    """Set the one key that each flag names, and leave that key's siblings alone."""
+    for key, text in _split_flags(arguments):
         path = key.split(".")
         if "load_kwargs" not in path:
             path = [part.replace("-", "_") for part in path]
@@ -20,9 +20,9 @@ def apply_overrides(raw: dict[str, Any], arguments: Sequence[str]) -> None:
             raise UsageError(f"--{key:.40}: {CONFIG.too_deep}")
         holder: Any = raw
         for depth, part in enumerate(path):
-            slot = _slot(holder, part, key)
+            slot = _find_slot(holder, part, key)
             if depth == len(path) - 1:
-                holder[slot] = _value(key, path, text)
+                holder[slot] = _parse_value(key, path, text)
             elif isinstance(holder, dict) and holder.get(slot) is None:
                 holder[slot] = [] if path[depth + 1].isdecimal() else {}
             elif isinstance(holder[slot], dict | list):
@@ -30,7 +30,7 @@ def apply_overrides(raw: dict[str, Any], arguments: Sequence[str]) -> None:
             holder = holder[slot]
 
 
-def _pairs(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
+def _split_flags(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
     remaining = iter(arguments)
     for argument in remaining:
         if not argument.startswith("--"):
@@ -42,7 +42,7 @@ def _pairs(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
         yield key, text
 
 
-def _slot(holder: Any, part: str, key: str) -> str | int:
+def _find_slot(holder: Any, part: str, key: str) -> str | int:
     if isinstance(holder, dict):
         return part
     if not isinstance(holder, list):
@@ -57,8 +57,8 @@ def _slot(holder: Any, part: str, key: str) -> str | int:
     return int(part)
 
 
-def _value(key: str, path: list[str], text: str) -> Any:
-    """Text stays as typed where the key takes text, so that `007` and `{prompt}` survive."""
+def _parse_value(key: str, path: list[str], text: str) -> Any:
+    """Parse a flag's value as YAML. A text key gets it as typed, so that `007` survives."""
     types = types_at(path)
     is_list = takes_list(types) and text.startswith("[")
     is_section = keys_under(path) and text.startswith("{")

@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from onetrunk.config.load import ConfigLike, load_config
-from onetrunk.config.paths import anchor_paths
+from onetrunk.config.load import ConfigLike, anchor_paths, load_config
 from onetrunk.config.schema import Config
 from onetrunk.config.yaml_loader import read_sections
 from onetrunk.core.files import CONFIG, SAVED_MODELS, holds_model, is_run
@@ -18,7 +17,7 @@ def saved_models(run: Path) -> list[str]:
 
 
 def run_folder_of(model: str) -> Path | None:
-    """The run that this folder is, or is the `model/` or `best/` of."""
+    """Return the run that this folder is, or whose `model/` or `best/` it is."""
     folder = Path(model).absolute()
     for run in (folder, folder.parent) if folder.name in SAVED_MODELS else (folder,):
         if (run / CONFIG).is_file() and (is_run(run) or saved_models(run)):
@@ -41,13 +40,18 @@ def trains_q_heads(sections: Mapping[str, Any]) -> bool:
 
 
 def _derives_from(method: dict[str, Any], name: str, its_key: str) -> bool:
-    """A user's own method is told by its keys, so that using its model needs none of its code."""
+    """Tell whether the method is `name` or a subclass of it.
+
+    A user's method is told by its keys, so that using its model needs none of its code.
+    """
     return method["name"] == name or (is_reference(method["name"]) and its_key in method)
 
 
 def config_to_train(source: ConfigLike, overrides: Sequence[str] = (), *, in_place: bool) -> Config:
-    """A run folder stands for its config. To resume or replace it, `in_place` means that folder,
-    even if it has been moved or copied."""
+    """Load a config, for which a run folder may stand.
+
+    With `in_place`, the run is resumed or replaced in that folder, even if it has been moved.
+    """
     if isinstance(source, str | os.PathLike):
         path = Path(source) / CONFIG if is_run(Path(source)) else Path(source)
         if path.name == CONFIG and is_run(path.parent):

@@ -45,7 +45,7 @@ def drop_unused_keys(config: Config, written: dict[str, Any]) -> None:
 
 
 def write_config(config: Config, folder: Path) -> None:
-    """Writes `config.yaml`. Rows given in Python go beside it."""
+    """Write `config.yaml`, and beside it any rows that were given in Python."""
     written = {key: plain(getattr(config, key), _yaml_key) for key in SECTIONS}
     drop_unused_keys(config, written)
     written["model"]["load_kwargs"].pop("token", None)  # run folders get shared
@@ -64,6 +64,7 @@ def write_config(config: Config, folder: Path) -> None:
 
 
 def plain(value: Any, as_key: Callable[[Any], Any] = str) -> Any:
+    """Convert a value to what YAML can hold, with placeholders for Python objects."""
     if is_dataset(value):  # it may be far too large to copy
         return {_PLACEHOLDER: "a dataset"}
     if isinstance(value, Section):
@@ -86,7 +87,7 @@ def _yaml_key(key: Any) -> Any:
 
 
 def _import_path(value: Any) -> str | None:
-    """For what is defined at the top of a module, unless that is a script, which would run."""
+    """Return `module:name` for a top-level definition, unless importing it would run a script."""
     module = inspect.getmodule(value)
     is_definition = inspect.isfunction(value) or inspect.isclass(value)
     if not is_definition or module is None or module.__name__ == "__main__":

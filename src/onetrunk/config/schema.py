@@ -139,7 +139,7 @@ class Settings(Section):
         return self
 
     def is_set(self, key: str) -> bool:
-        """Whether a dotted key differs from its default."""
+        """Tell whether a dotted key differs from its default."""
         *sections, name = key.split(".")
         section: Any = reduce(getattr, sections, self)
         return _values(getattr(section, name)) != _values(type(section).model_fields[name].default)
@@ -163,14 +163,14 @@ class Config(Settings):
 
     @property
     def resolved_optimizer(self) -> OptimizerConfig:
-        """With the method's own defaults filled in."""
+        """The optimizer section, with the method's own defaults filled in."""
         lr = self.method.default_lr[self.model.way_of_training]
         defaults = {"lr": lr, "schedule": self.method.default_schedule}
         unset = {key: v for key, v in defaults.items() if getattr(self.optimizer, key) is None}
         return self.optimizer.model_copy(update=unset)
 
     def resolved(self, device: torch.device) -> Self:
-        """With every default that depends on the method or on the device filled in."""
+        """Return a copy with every default that depends on the method or the device filled in."""
         asked = self.model.precision
         rewards = [
             entry.model_copy(update={"precision": entry.numerics(device, asked).precision})
@@ -182,7 +182,7 @@ class Config(Settings):
         config = self.model_copy(
             update={"model": model, "rewards": rewards, "optimizer": self.resolved_optimizer}
         )
-        return reduce(_with_default, self.idle_keys, config)
+        return reduce(_reset_key, self.idle_keys, config)
 
     @property
     def idle_keys(self) -> dict[str, str]:
@@ -196,7 +196,7 @@ class Config(Settings):
         }
 
     def models(self) -> dict[str, Any]:
-        """Every model and tokenizer that the config names, by key."""
+        """Return every model and tokenizer that the config names, by key."""
         named = {
             "model.name": self.model.name,
             "model.tokenizer": self.model.tokenizer,
@@ -249,10 +249,10 @@ def for_other_methods(method: str, takers: list[str]) -> str:
     return f"{method} does not take this key. It is for: {', '.join(takers)}"
 
 
-def _with_default(section: Any, key: str) -> Any:
+def _reset_key(section: Any, key: str) -> Any:
     name, _, rest = key.partition(".")
     default = type(section).model_fields[name].default
-    value = _with_default(getattr(section, name), rest) if rest else default
+    value = _reset_key(getattr(section, name), rest) if rest else default
     return section.model_copy(update={name: value})
 
 

@@ -1,4 +1,8 @@
-"""Reading YAML, from a file or a flag."""
+"""Reading YAML, from a file or a flag, by the type that each key takes.
+
+Any version of YAML would read `revision: 1.10` as a number and `template: {prompt}` as a mapping.
+So PyYAML only parses, and the schema decides what each plain scalar is.
+"""
 
 import re
 from collections.abc import Sequence
@@ -29,14 +33,16 @@ _BEFORE_A_VALUE = re.compile(
 _LONGEST_SECTION = 2000  # characters that are searched for a section's opening brace
 
 
-class Values:
-    """An alias is expanded wherever it is used, and counts towards the limits each time."""
+class _Constructor:
+    """Builds values from nodes. An alias is copied, and counts towards the limits, at each use."""
 
     def __init__(self, source: str) -> None:
         self._source = source
         self._characters = self._count = 0
 
-    def of(self, node: yaml.Node, types: list[Any], depth: int, in_list: bool = False) -> Any:
+    def construct(
+        self, node: yaml.Node, types: list[Any], depth: int, in_list: bool = False
+    ) -> Any:
         self._count += 1
         self._characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
         CONFIG.check_counts(self._characters, self._count, depth)
@@ -44,21 +50,22 @@ class Values:
             is_count = int in types and float not in types and not takes_text(types)
             if is_count and _THOUSANDS.fullmatch(node.value):
                 raise _fault(node, f"write the count {node.value} without a point")
-            return _plain(node.value, types, in_list) if node.tag == PLAIN else _tagged(node)
-        if node.tag not in (
-            yaml.SafeLoader.DEFAULT_SEQUENCE_TAG,
-            yaml.SafeLoader.DEFAULT_MAPPING_TAG,
-        ):
+            return (
+                _resolve_plain(node.value, types, in_list)
+                if node.tag == PLAIN
+                else _construct_tagged(node)
+            )
+        if node.tag not in (_Composer.DEFAULT_SEQUENCE_TAG, _Composer.DEFAULT_MAPPING_TAG):
             raise _fault(node, f"the tag {node.tag!r} is not read")
         if isinstance(node, yaml.SequenceNode):
             inner = types_under(types, 0)
-            return [self.of(item, inner, depth + 1, in_list=True) for item in node.value]
+            return [self.construct(item, inner, depth + 1, in_list=True) for item in node.value]
         written = self._source[node.start_mark.index : node.end_mark.index]
         if takes_text(types) and re.fullmatch(r"\{[^:\n]*\}", written):
             return written  # such as {prompt}, which YAML takes for a key without a value
-        return self._mapping(node, types, depth + 1)
+        return self._construct_mapping(node, types, depth + 1)
 
-    def _mapping(self, node: yaml.Node, types: list[Any], depth: int) -> dict[Any, Any]:
+    def _construct_mapping(self, node: yaml.Node, types: list[Any], depth: int) -> dict[Any, Any]:
         own: dict[Any, Any] = {}
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):
@@ -69,22 +76,22 @@ class Values:
             if name in own:
                 raise _fault(key, f"the key {name!r} appears twice")
             if name == "<<":
-                own[name] = self._merged(value, types, depth)
+                own[name] = self._merge(value, types, depth)
             else:
-                own[name] = self.of(value, types_under(types, name), depth)
+                own[name] = self.construct(value, types_under(types, name), depth)
         return own.pop("<<", {}) | own
 
-    def _merged(self, node: yaml.Node, types: list[Any], depth: int) -> dict[Any, Any]:
+    def _merge(self, node: yaml.Node, types: list[Any], depth: int) -> dict[Any, Any]:
         merged: dict[Any, Any] = {}
         for source in node.value if isinstance(node, yaml.SequenceNode) else [node]:
-            keys = self.of(source, types, depth)
+            keys = self.construct(source, types, depth)
             if not isinstance(keys, dict):
                 raise _fault(source, "<< takes a section, or a list of them")
             merged = keys | merged
         return merged
 
 
-def _plain(word: str, types: list[Any], in_list: bool) -> Any:
+def _resolve_plain(word: str, types: list[Any], in_list: bool) -> Any:
     is_text = takes_text(types)
     if word in _NULLS:
         return word if is_text and in_list and word else None
@@ -99,7 +106,7 @@ def _plain(word: str, types: list[Any], in_list: bool) -> Any:
     return _SWITCHES.get(word.lower(), word)
 
 
-def _tagged(node: yaml.ScalarNode) -> Any:
+def _construct_tagged(node: yaml.ScalarNode) -> Any:
     try:
         return yaml.constructor.SafeConstructor().construct_document(node)
     except (ValueError, LookupError, AttributeError) as error:
@@ -130,17 +137,17 @@ def read_sections(path: Path) -> dict[str, Any]:
 
 
 def parse_yaml(place: str, text: str, path: Sequence[str] = ()) -> Any:
-    """The value of the config's key at `path`."""
+    """Parse `text` as the value of the config's key at `path`. Errors name `place`."""
     try:
         CONFIG.check_counts(len(text), 0, 0)
-        text = _with_ordinary_spaces(text)
+        text = _replace_no_break_spaces(text)
         root = _Composer(text).get_single_node()
-        return root and Values(text).of(root, types_at(path), len(path))
+        return root and _Constructor(text).construct(root, types_at(path), len(path))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         is_cut = str(error.problem).startswith("but ")
         problem = f"{error.context}, {error.problem}" if is_cut else error.problem
-        remedy = _remedy(error, text)
+        remedy = _suggest_remedy(error, text)
         raise UsageError(f"{place}{line}: not valid YAML: {problem}.{remedy}") from error
     except yaml.reader.ReaderError as error:
         number = text.count("\n", 0, error.position) + 1
@@ -150,24 +157,24 @@ def parse_yaml(place: str, text: str, path: Sequence[str] = ()) -> Any:
         raise UsageError(f"{place}: {error}") from error
 
 
-def _remedy(error: yaml.MarkedYAMLError, text: str) -> str:
+def _suggest_remedy(error: yaml.MarkedYAMLError, text: str) -> str:
     if not isinstance(error, yaml.scanner.ScannerError | yaml.parser.ParserError):
         return ""
     spaces = "ordinary spaces (the file has no-break ones)" if "\xa0" in text else "spaces"
     return f" Indent with {spaces}, and quote text that has {{, # or : in it."
 
 
-def _with_ordinary_spaces(text: str) -> str:
+def _replace_no_break_spaces(text: str) -> str:
     if "\xa0" not in text:
         return text
 
-    def repaired(found: re.Match[str]) -> str:
+    def repair(found: re.Match[str]) -> str:
         before = text[max(found.start() - _LONGEST_SECTION, 0) : found.start()]
         is_prose = before.endswith(",") and before.count("{") <= before.count("}")
         return found[0] if is_prose else found[0].replace("\xa0", " ")
 
-    spaced = list(_BEFORE_A_VALUE.sub(repaired, text))
-    for start, end in _Composer("".join(spaced)).verbatim_spans():
+    spaced = list(_BEFORE_A_VALUE.sub(repair, text))
+    for start, end in _Composer("".join(spaced)).find_verbatim_spans():
         spaced[start:end] = text[start:end]
     return "".join(spaced)
 
@@ -180,8 +187,8 @@ class _Composer(yaml.SafeLoader):
         self._nodes = self._depth = 0
         self._verbatim: list[tuple[int, int]] = []
 
-    def verbatim_spans(self) -> list[tuple[int, int]]:
-        """Where text is in quotes or in a block."""
+    def find_verbatim_spans(self) -> list[tuple[int, int]]:
+        """Return the start and the end of each quoted or block scalar."""
         self.get_single_node()
         return self._verbatim
 

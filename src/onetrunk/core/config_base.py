@@ -16,7 +16,7 @@ class Section(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _booleans_are_not_numbers(cls, value: Any, info: ValidationInfo) -> Any:
-        """Otherwise `top_layers: yes` would be taken for 1."""
+        """Refuse a boolean for a number, since `top_layers: yes` would be taken for 1."""
         kind = cls.model_fields[str(info.field_name)].annotation
         if isinstance(value, bool) and bool not in (kind, *get_args(kind)):
             raise ValueError("is not a switch, so it takes neither true nor false")

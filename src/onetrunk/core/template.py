@@ -6,8 +6,11 @@ from string import Formatter
 _REMEDY = "write a place as {name}, and a literal brace as {{ or }}"
 
 
-def _spelt_as_usual(name: str) -> str:
-    """Taken for an ordinary column, `{Completion}` would put the answer into the prompt."""
+def _normalise_name(name: str) -> str:
+    """Fold the case of the two standard names.
+
+    Taken for an ordinary column, `{Completion}` would put the answer into the prompt.
+    """
     usual = name.strip().lower()
     return usual if usual in ("prompt", "completion") else name
 
@@ -18,7 +21,7 @@ class Template:
     def __init__(self, text: str) -> None:
         try:
             parsed = [
-                (literal, name and _spelt_as_usual(name), spec, conversion)
+                (literal, name and _normalise_name(name), spec, conversion)
                 for literal, name, spec, conversion in Formatter().parse(text)
             ]
         except ValueError as error:
@@ -47,5 +50,5 @@ class Template:
         return "".join(literal + values[name] for literal, name in self._parts) + self._cue
 
     def continuation(self, completion: str) -> str:
-        """The text after the prompt. A space in the template replaces the completion's own."""
+        """Return the text after the prompt. A space in the template replaces the completion's."""
         return (self._gap + completion.lstrip() if self._gap else completion) + self.closing

@@ -1,4 +1,4 @@
-"""A function of the user's in the config, with the keywords that the config fixes."""
+"""Importing the user's functions and classes, and binding the `args` that a config gives them."""
 
 import importlib
 import importlib.util
@@ -25,7 +25,7 @@ def is_reference(value: Any) -> bool:
 
 
 def import_object(key: str, reference: str) -> Callable[..., Any]:
-    """A function or a class."""
+    """Import the function or class that `file.py:name` or `package.module:name` refers to."""
     where, _, name = reference.rpartition(":")
     module = _import_file(key, Path(where)) if where.endswith(".py") else _import_module(key, where)
     found = getattr(module, name, None)
@@ -39,7 +39,7 @@ def import_object(key: str, reference: str) -> Callable[..., Any]:
 
 @contextmanager
 def forgetting_files() -> Iterator[None]:
-    """Around the loading of a run, so that the next one runs each file anew."""
+    """Forget the imported files on exit, so that the next run executes each anew."""
     try:
         yield
     finally:
@@ -59,14 +59,14 @@ def _run_file(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"_onetrunk_file_{path.stem}", path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    with _importing_from(path.parent):
+    with _prepend_to_path(path.parent):
         spec.loader.exec_module(module)
     return module
 
 
 def _import_module(key: str, name: str) -> ModuleType:
     try:
-        with _importing_from(Path.cwd()):
+        with _prepend_to_path(Path.cwd()):
             return importlib.import_module(name)
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
@@ -75,7 +75,7 @@ def _import_module(key: str, name: str) -> ModuleType:
 
 
 @contextmanager
-def _importing_from(folder: Path) -> Iterator[None]:
+def _prepend_to_path(folder: Path) -> Iterator[None]:
     sys.path.insert(0, str(folder))
     try:
         yield
@@ -86,20 +86,20 @@ def _importing_from(folder: Path) -> Iterator[None]:
             sys.path.append(str(folder))
 
 
-def _function(value: Any) -> str | Callable[..., Any]:
+def _validate_function(value: Any) -> str | Callable[..., Any]:
     if callable(value) or is_reference(value):
         return value
     raise ValueError("should be written as file.py:function or package.module:function")
 
 
 def function_entry(entry: Any) -> Any:
-    """A function on its own stands for a section that has nothing else."""
+    """Expand a bare function to a section that has nothing else."""
     is_function = callable(entry) or (isinstance(entry, str) and ":" in entry)
     return {"function": entry} if is_function else entry
 
 
 class Call(Section):
-    function: Annotated[str | Callable[..., Any], PlainValidator(_function)]
+    function: Annotated[str | Callable[..., Any], PlainValidator(_validate_function)]
     """`file.py:name` or `package.module:name`. In Python, also the callable itself."""
     args: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
     """Keywords for each call. A class is instead built once with them, and then called."""
@@ -112,7 +112,7 @@ class Call(Section):
         return getattr(function, "__name__", type(function).__name__).strip("<>")
 
     def bound(self, key: str) -> Callable[..., Any]:
-        """A class is built with `args`, and a function gets them in each call."""
+        """Return the callable. A class is built with `args`, and a function gets them each time."""
         function = self.function
         if isinstance(function, str):
             function = import_object(f"{key}.function", function)
@@ -137,7 +137,7 @@ def instantiate(key: str, kind: Callable[..., Any], args: Mapping[str, Any]) -> 
 
 
 def keywords_of(function: Callable[..., Any]) -> tuple[dict[str, inspect.Parameter], bool]:
-    """The parameters that can be given by name, and whether any other name is taken too."""
+    """Return the parameters that can be given by name, and whether there is a `**kwargs`."""
     parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
     named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
     return named, any(p.kind is p.VAR_KEYWORD for p in parameters)

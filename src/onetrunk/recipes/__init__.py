@@ -24,7 +24,7 @@ def summary(name: str) -> str:
 
 
 def text(name: str) -> str:
-    """The recipe with its data files named in full, so that a copy runs from any folder."""
+    """Return the recipe with absolute paths to its data, so that a copy runs from any folder."""
     return re.sub(
         r"(?<=: )data/\S+",
         lambda file: json.dumps(str(_FOLDER / file[0]), ensure_ascii=False),

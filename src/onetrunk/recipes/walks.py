@@ -19,7 +19,7 @@ _WALKS = 4000
 
 @cache
 def _graph() -> tuple[list[list[int]], dict[int, int]]:
-    """Each node's successors, and its distance from the goal."""
+    """Return each node's successors, and its distance from the goal."""
     draw, nodes = random.Random(0).random, range(len(NODES))
     while True:
         edges = [[to for to in nodes if to != node and draw() < _EDGE_CHANCE] for node in nodes]
@@ -32,7 +32,7 @@ def _graph() -> tuple[list[list[int]], dict[int, int]]:
 
 
 def optimality(prompts: list[str], completion_ids: list[list[int]]) -> list[float]:
-    """1 for a shortest path, down to 0 for one of 10 moves. Leaving the graph's edges gives 0."""
+    """Score 1 for a shortest path, down to 0 for one of 10 moves or one that leaves the edges."""
     distances = _graph()[1]
     return [
         max(MOST_MOVES - len(moves), 0) / (MOST_MOVES - distances[NODES.index(start)])
@@ -45,7 +45,7 @@ def optimality(prompts: list[str], completion_ids: list[list[int]]) -> list[floa
 
 
 def jumps(prompts: list[str], completion_ids: list[list[int]]) -> list[list[float]]:
-    """The share of the moves that follow no edge, placed on those moves."""
+    """Return the share of the moves that follow no edge, placed on those moves."""
     edges = dict(enumerate(_graph()[0]))
     return [
         [(to not in edges.get(at, ())) / len(moves) for at, to in pairwise([start, *moves])]
@@ -54,7 +54,7 @@ def jumps(prompts: list[str], completion_ids: list[list[int]]) -> list[list[floa
 
 
 def random_walks() -> str:
-    """As CSV. Each takes edges at random, until it arrives or runs out of moves."""
+    """Return a CSV of walks that take edges at random, until they arrive or run out of moves."""
     draw, lines = random.Random(1).random, ["prompt,completion,reward"]
     for number in range(_WALKS):
         path = [1 + number % (len(NODES) - 1)]

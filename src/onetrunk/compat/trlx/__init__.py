@@ -11,8 +11,6 @@ from onetrunk.compat.trlx.configs import (
     TokenizerConfig,
     TrainConfig,
     TRLConfig,
-)
-from onetrunk.compat.trlx.defaults import (
     default_ilql_config,
     default_ppo_config,
     default_sft_config,

@@ -1,4 +1,4 @@
-"""trlX's config and its sections. Scripts change them in place, so they are plain dataclasses."""
+"""trlX's config and its defaults. Scripts change sections in place, so they are dataclasses."""
 
 import json
 import os
@@ -14,11 +14,14 @@ from onetrunk.core.errors import UsageError, suggest
 Keywords = dict[str, Any]
 
 
+_SAMPLING = {"max_new_tokens": 40, "do_sample": True, "top_k": 0, "top_p": 1.0}
+
+
 @dataclass
 class _Section:
     @classmethod
     def from_dict(cls, config: Mapping[str, Any]) -> Self:
-        """A key that only some version of trlX had is kept, for training to convert or to list."""
+        """Build the section. Unknown keys are kept, for training to convert or to list."""
         known = {each.name: each for each in fields(cls)}
         for name, each in known.items():
             if name not in config and each.default is each.default_factory is MISSING:
@@ -180,12 +183,12 @@ class TRLConfig:
         return {name: deepcopy(vars(section)) for name, section in vars(self).items()}
 
     def evolve(self, **sections: Keywords) -> Self:
-        """A copy with some keys changed, as in `evolve(train={"seed": 1})`."""
+        """Return a copy with some keys changed, as in `evolve(train={"seed": 1})`."""
         return self.update(self, sections)
 
     @classmethod
     def update(cls, baseconfig: "TRLConfig | Mapping[str, Any]", config: Mapping[str, Any]) -> Self:
-        """A copy with the changes in `config`, whose keys are nested or dotted."""
+        """Return a copy with the changes in `config`, whose keys are nested or dotted."""
         base = baseconfig if isinstance(baseconfig, TRLConfig) else cls.from_dict(baseconfig)
         sections = base.to_dict()
         _change(sections, config, ())
@@ -207,3 +210,35 @@ def _change(holder: Keywords, changes: Mapping[str, Any], path: tuple[str, ...])
             _change(holder[name], value, (*path, name))
         else:
             holder[name] = value
+
+
+def default_ppo_config() -> TRLConfig:
+    config = _build_default("PPO", 3e-5, _SAMPLING, batch_size=32, total_steps=10_000)
+    return config.evolve(model={"model_path": "lvwerra/gpt2-imdb", "num_layers_unfrozen": 2})
+
+
+def default_ilql_config() -> TRLConfig:
+    guided = {"max_new_tokens": 56, "top_k": 20, "beta": 1, "temperature": 1.0}
+    return _build_default(
+        "ILQL", 5e-5, guided, batch_size=128, seq_length=64, checkpoint_interval=1000
+    )
+
+
+def default_sft_config() -> TRLConfig:
+    return _build_default("SFT", 1e-4, _SAMPLING, batch_size=8)
+
+
+def _build_default(method: str, lr: float, generation: dict[str, Any], **train: int) -> TRLConfig:
+    adam = {"lr": lr, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 1e-6}
+    lengths = {"seq_length": 1024, "epochs": 100, "total_steps": 1000}
+    intervals = {"eval_interval": 100, "checkpoint_interval": 10_000}
+    return TRLConfig.from_dict(
+        {
+            "method": {"name": f"{method}Config", "gen_kwargs": dict(generation)},
+            "model": {"model_path": "gpt2"},
+            "tokenizer": {"tokenizer_path": "gpt2"},
+            "optimizer": {"name": "adamw", "kwargs": adam},
+            "scheduler": {"name": "cosine_annealing", "kwargs": {"T_max": 1e12, "eta_min": lr}},
+            "train": lengths | intervals | train,
+        }
+    )

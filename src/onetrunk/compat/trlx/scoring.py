@@ -39,7 +39,7 @@ class Texts:
 
 @dataclass(frozen=True)
 class ScriptsFunction:
-    """The columns `extra` and `is_rollout` come from `onetrunk.compat.trlx.rows`."""
+    """Calls a script's function as trlX does. `extra` and `is_rollout` come from `prompt_rows`."""
 
     function: Callable[..., Any]
     texts: Texts
@@ -66,7 +66,7 @@ class ScriptsFunction:
         scores = as_plain(found)
         if not isinstance(scores, list) or len(scores) != len(completion_ids):
             return found  # the scorer says what is wrong
-        return [_aligned(s, len(ids)) for s, ids in zip(scores, completion_ids, strict=True)]
+        return [_align_scores(s, len(ids)) for s, ids in zip(scores, completion_ids, strict=True)]
 
     def check(self, key: str, rows: list[Row]) -> None:
         given = {"samples", "prompts", "outputs", *(name for row in rows for name in row["extra"])}
@@ -76,8 +76,11 @@ class ScriptsFunction:
                 raise UsageError(f"{key} needs {name!r}, and gets: {', '.join(sorted(given))}.")
 
 
-def _aligned(score: Any, length: int) -> Any:
-    """A script counts tokens by encoding the text again, so its list may have another length."""
+def _align_scores(score: Any, length: int) -> Any:
+    """Fit per-token scores to the response's length, keeping their sum.
+
+    A script counts tokens by encoding the text again, so its list may have another length.
+    """
     if not isinstance(score, list) or not score or len(score) == length:
         return score
     if len(score) == 1:

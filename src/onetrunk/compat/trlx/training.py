@@ -1,30 +1,78 @@
-"""`trlx.train`."""
+"""`trlx.train`, and what it returns in place of trlX's trainer."""
 
 import logging
 import os
+import shutil
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from onetrunk.compat.trlx import defaults
-from onetrunk.compat.trlx.configs import TRLConfig
-from onetrunk.compat.trlx.cutting import Cutter
-from onetrunk.compat.trlx.rows import prompt_rows, sample_rows
+import peft
+import transformers
+
+from onetrunk.compat.trlx.configs import (
+    ILQLConfig,
+    TRLConfig,
+    default_ilql_config,
+    default_ppo_config,
+    default_sft_config,
+)
+from onetrunk.compat.trlx.rows import Cutter, prompt_rows, sample_rows
 from onetrunk.compat.trlx.scoring import ScriptsFunction, Texts
-from onetrunk.compat.trlx.trained import Trained
-from onetrunk.config.importers.trlx.task import convert_trlx
+from onetrunk.config.importers.trlx.task import convert_trlx, find_sweeps
 from onetrunk.config.load import load_sections
 from onetrunk.core.errors import UsageError
-from onetrunk.core.files import is_run
+from onetrunk.core.files import holds_adapter, is_run
 from onetrunk.core.types import Row
+from onetrunk.engine.memory.hardware import default_device
 from onetrunk.engine.ranks.join import launched_count
+from onetrunk.model.loading.hub import NO_HUB_KERNELS
 from onetrunk.model.loading.source import ModelSource
 from onetrunk.training import loop
+from onetrunk.training.loop import Run
 from onetrunk.training.run_folder.rebuild import Base
 
 logger = logging.getLogger(__name__)
 
 Function = Callable[..., Any]
+
+
+@dataclass
+class Trained:
+    config: TRLConfig
+    run: Run
+    tokenizer: Any
+    is_seq2seq: bool
+
+    @cached_property
+    def model(self) -> Any:
+        """The saved model, loaded on first use."""
+        folder, task = self.run.dir / "model", "Seq2SeqLM" if self.is_seq2seq else "CausalLM"
+        if holds_adapter(folder):
+            kind = getattr(peft, f"AutoPeftModelFor{task}")
+        else:
+            kind = getattr(transformers, f"AutoModelFor{task}")
+        return kind.from_pretrained(folder, **NO_HUB_KERNELS).to(default_device())
+
+    def generate(self, input_ids: Any, attention_mask: Any = None, **kwargs: Any) -> Any:
+        if isinstance(self.config.method, ILQLConfig):
+            raise UsageError(
+                f"ILQL decodes with its Q heads. Run: onetrunk generate {self.run.dir} PROMPT"
+            )
+        device = self.model.device
+        mask = None if attention_mask is None else attention_mask.to(device)
+        settings = dict(self.config.method.gen_kwargs)
+        settings |= {key: values[0] for key, values in find_sweeps(settings).items()} | kwargs
+        return self.model.generate(input_ids=input_ids.to(device), attention_mask=mask, **settings)
+
+    generate_eval = generate
+
+    def save_pretrained(self, directory: str | os.PathLike[str] | None = None) -> None:
+        """Copy the model to `directory`, if one is given. The run folder has it already."""
+        if directory is not None:
+            shutil.copytree(self.run.dir / "model", directory, dirs_exist_ok=True)
 
 
 def train(
@@ -42,9 +90,9 @@ def train(
     if dataset is not None:
         samples, rewards = dataset
     config = config or _default_config(reward_fn, rewards)
-    config = _with_model(config, model_path or config.model.model_path)
+    config = _set_model(config, model_path or config.model.model_path)
     samples, prompts = (None if given is None else list(given) for given in (samples, prompts))
-    sections, resume = _sections(config, len(samples or prompts or [None]))
+    sections, resume = _convert_config(config, len(samples or prompts or [None]))
     _require_arguments(sections["method"]["name"], reward_fn, prompts, samples, rewards)
 
     source = ModelSource(load_sections(Base, {"model": sections["model"]}, ()).model)
@@ -66,8 +114,8 @@ def train(
         cutter = Cutter(tokenizer, keeps_end=sections["data"]["truncate"] == "start")
         whole = sections["data"]["max_completion_tokens"]
         room = whole - generation["max_new_tokens"]
-        rows = cutter.rows("samples", rows, whole)
-        held_out = cutter.rows("eval_prompts", held_out, room if room > 0 else whole)
+        rows = cutter.cut_rows("samples", rows, whole)
+        held_out = cutter.cut_rows("eval_prompts", held_out, room if room > 0 else whole)
     sections["data"] |= {"train": rows, **({"eval": held_out} if held_out else {"held_out": 0})}
 
     generation["stop"] = list(stop_sequences or [])
@@ -78,11 +126,11 @@ def train(
 
 def _default_config(reward_fn: Function | None, rewards: Any) -> TRLConfig:
     if reward_fn is not None:
-        return defaults.default_ppo_config()
-    return defaults.default_sft_config() if rewards is None else defaults.default_ilql_config()
+        return default_ppo_config()
+    return default_sft_config() if rewards is None else default_ilql_config()
 
 
-def _with_model(config: TRLConfig, path: Any) -> TRLConfig:
+def _set_model(config: TRLConfig, path: Any) -> TRLConfig:
     if not isinstance(path, str | os.PathLike):
         raise UsageError(
             f"model_path should be a hub id or a folder, but is a {type(path).__name__}. Build the "
@@ -91,8 +139,8 @@ def _with_model(config: TRLConfig, path: Any) -> TRLConfig:
     return config.evolve(model={"model_path": os.fspath(path)})
 
 
-def _sections(config: TRLConfig, rows: int) -> tuple[dict[str, Any], bool]:
-    """Also whether the run is one that goes on."""
+def _convert_config(config: TRLConfig, rows: int) -> tuple[dict[str, Any], bool]:
+    """Return onetrunk's sections, and whether they resume a run."""
     given, processes = config.to_dict(), launched_count() or 1
     for section, size in (("train", "batch_size"), ("method", "num_rollouts")):
         if isinstance(given[section].get(size), int):  # trlX's sizes are those of one process

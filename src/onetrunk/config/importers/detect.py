@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from onetrunk.config.importers.conversion import MARK, marked_places, request
+from onetrunk.config.importers.conversion import MARK, explain_mark, find_marked_places
 from onetrunk.config.importers.rl4lms.task import convert_rl4lms
 from onetrunk.config.importers.trlx.task import convert_trlx
 from onetrunk.config.messages import explain
@@ -45,21 +45,20 @@ _Readable.add_representer(list, _Readable.represent_list)
 
 
 def convert_file(path: str) -> str:
-    """The file as an onetrunk config in YAML. What is not carried over exactly is logged."""
+    """Return the file as an onetrunk config in YAML, and log what is not carried over exactly."""
     raw = read_sections(Path(path))
-    library = _library(raw)
+    library = _detect_library(path, raw)
     if library is None:
-        _refuse_neighbours(path, raw)
         if {"model", "data", "method"} <= raw.keys():
             raise UsageError(f"{path} is already an onetrunk config. Run: onetrunk train {path}")
         raise UsageError(
             f"{path} is neither an RL4LMs task file (with the sections alg and datapool) nor a "
             "trlX config (with train, model and method)."
         )
-    sections = own_sections(path, raw)
-    _check(path, sections)
+    sections = convert_if_foreign(path, raw)
+    _validate(path, sections)
     header = f"# Converted from {library}.\n"
-    if requests := [request(key, place) for key, place in marked_places(sections)]:
+    if requests := [explain_mark(key, place) for key, place in find_marked_places(sections)]:
         header += f"# Before training, put your own function or data in place of each {MARK}.\n"
     for line in requests:
         logger.warning(line)
@@ -70,11 +69,10 @@ def convert_file(path: str) -> str:
     )
 
 
-def own_sections(path: str, raw: dict[str, Any]) -> dict[str, Any]:
-    """The file's sections, converted if they are another library's."""
-    library = _library(raw)
+def convert_if_foreign(path: str, raw: dict[str, Any]) -> dict[str, Any]:
+    """Return the file's sections, converted if they are another library's."""
+    library = _detect_library(path, raw)
     if library is None:
-        _refuse_neighbours(path, raw)
         return raw
     try:
         conversion = _CONVERTERS[library](raw)
@@ -85,27 +83,25 @@ def own_sections(path: str, raw: dict[str, Any]) -> dict[str, Any]:
     return conversion.sections
 
 
-def _library(raw: dict[str, Any]) -> str | None:
-    if "data" in raw:
-        return None
-    if raw.keys() & {"alg", "datapool", "train_evaluation"}:
-        return "RL4LMs"
-    model, train = raw.get("model"), raw.get("train")
-    has_path = isinstance(model, Mapping) and "model_path" in model
-    has_trainer = isinstance(train, Mapping) and train.keys() & {"trainer", "seq_length"}
-    return "trlX" if has_path or has_trainer else None
-
-
-def _refuse_neighbours(path: str, raw: dict[str, Any]) -> None:
+def _detect_library(path: str, raw: dict[str, Any]) -> str | None:
+    """Return the library whose config this is, if any, and refuse the files that lie beside one."""
+    if "data" not in raw:
+        if raw.keys() & {"alg", "datapool", "train_evaluation"}:
+            return "RL4LMs"
+        model, train = raw.get("model"), raw.get("train")
+        has_path = isinstance(model, Mapping) and "model_path" in model
+        if has_path or (isinstance(train, Mapping) and train.keys() & {"trainer", "seq_length"}):
+            return "trlX"
     for key, kind in _NEIGHBOURS.items():
         if key in raw:
             raise UsageError(f"{path} is {kind}.")
+    return None
 
 
-def _check(path: str, sections: dict[str, Any]) -> None:
-    """So that what `convert` prints needs no more than its marked places filled."""
+def _validate(path: str, sections: dict[str, Any]) -> None:
+    """Check that the converted config needs no more than its marked places filled."""
     filled = deepcopy(sections)
-    for _, place in marked_places(filled):
+    for _, place in find_marked_places(filled):
         del place[MARK]
         place["function"] = "own.py:function"
     try:

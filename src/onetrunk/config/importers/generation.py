@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from onetrunk.config.importers.conversion import given
-from onetrunk.config.importers.keys import Keys
+from onetrunk.config.importers.conversion import Keys, drop_empty
 
 SIDES = {"left": "start", "right": "end"}  # of truncation
 
@@ -15,23 +14,23 @@ _NEUTRAL = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "num_return_sequ
 def convert_decoding(
     kwargs: Keys, *, new_tokens: int, samples: bool = False, top_k: int = 50
 ) -> dict[str, Any]:
-    """The arguments are what holds where `kwargs` says nothing."""
+    """Convert `generate`'s keywords. The other arguments are the defaults for absent ones."""
     for name in ("pad_token_id", "use_cache", "synced_gpus"):
         kwargs.needless(name, "onetrunk pads and caches by itself")
     for name, neutral in _NEUTRAL.items():
         if kwargs.peek(name) == neutral:
             kwargs.needless(name, f"{neutral} changes nothing")
-    settings = _lengths(kwargs, new_tokens) | _choice(kwargs, samples, top_k)
+    settings = _convert_lengths(kwargs, new_tokens) | _convert_sampling(kwargs, samples, top_k)
     ids = kwargs.value("eos_token_id", [])
     if ids == -1:  # a way to ask for the full length
         settings["min_new_tokens"] = settings["max_new_tokens"]
         kwargs.note("eos_token_id", "became min_new_tokens, so EOS is banned and not passed over")
     else:
         settings["stop_ids"] = list(ids) if isinstance(ids, list | tuple) else [ids]
-    return given(**settings)
+    return drop_empty(**settings)
 
 
-def _lengths(kwargs: Keys, default: int) -> dict[str, Any]:
+def _convert_lengths(kwargs: Keys, default: int) -> dict[str, Any]:
     if "max_new_tokens" in kwargs:
         kwargs.needless("max_length", "max_new_tokens takes its place")
     elif "max_length" in kwargs:
@@ -47,7 +46,7 @@ def _lengths(kwargs: Keys, default: int) -> dict[str, Any]:
     return {"max_new_tokens": most, "min_new_tokens": min(least, most) if least > 0 else None}
 
 
-def _choice(kwargs: Keys, samples: bool, top_k: int) -> dict[str, Any]:
+def _convert_sampling(kwargs: Keys, samples: bool, top_k: int) -> dict[str, Any]:
     samples = kwargs.switch("do_sample", samples) and kwargs.number("temperature", 1) != 0
     beams = kwargs.count("num_beams", 1)
     if beams == 1:
@@ -62,14 +61,14 @@ def _choice(kwargs: Keys, samples: bool, top_k: int) -> dict[str, Any]:
     if samples:
         kwargs.note("do_sample", "left out, as onetrunk's beam search does not sample")
     for name in ("temperature", "top_k", "top_p"):
-        (kwargs.lost if samples else kwargs.needless)(name, "this decoding does not sample")
+        kwargs.leave_out(name, "this decoding does not sample", samples)
     if beams == 1:
         return {"temperature": 0}
     penalty = kwargs.number("length_penalty", None)
     return {"temperature": 0, "beams": beams, "length_penalty": penalty}
 
 
-def for_rollouts(kwargs: Keys, settings: dict[str, Any]) -> dict[str, Any]:
+def force_sampling(kwargs: Keys, settings: dict[str, Any]) -> dict[str, Any]:
     if settings["temperature"]:
         return settings
     kwargs.note("do_sample", "rollouts are sampled at temperature 1, not greedily or with beams")
@@ -77,8 +76,11 @@ def for_rollouts(kwargs: Keys, settings: dict[str, Any]) -> dict[str, Any]:
     return kept | {"temperature": 1.0}
 
 
-def changes(training: dict[str, Any], evaluation: dict[str, Any]) -> dict[str, Any]:
-    """Both libraries replace all the settings in evaluation, where onetrunk changes some."""
+def diff_evaluation(training: dict[str, Any], evaluation: dict[str, Any]) -> dict[str, Any]:
+    """Return the keys that turn the training settings into those of evaluation.
+
+    Both libraries replace all the settings in evaluation, where onetrunk changes some.
+    """
     before = _OFF | training | (_GREEDY if evaluation["temperature"] == 0 else {})
     differing = {key: v for key, v in (_OFF | evaluation).items() if before.get(key) != v}
     if evaluation["temperature"] == 0 and training["temperature"] and "beams" not in differing:

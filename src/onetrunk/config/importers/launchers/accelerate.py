@@ -43,9 +43,9 @@ def add_accelerate(launcher: LauncherSettings, environment: Mapping[str, str]) -
 def _add_deepspeed(launcher: LauncherSettings, values: Mapping[str, str]) -> None:
     launcher.want("distributed.engine", _setting("distributed_type"), "deepspeed")
     if stage := values.get("DEEPSPEED_ZERO_STAGE"):
-        launcher.want("distributed.zero_stage", _setting("zero_stage"), _number(stage))
+        launcher.want("distributed.zero_stage", _setting("zero_stage"), _parse_number(stage))
     if (clipping := values.get("GRADIENT_CLIPPING", "none")) != "none":
-        most = _number(clipping) or None
+        most = _parse_number(clipping) or None
         launcher.want("optimizer.max_grad_norm", _setting("gradient_clipping"), most)
     for part in ("optimizer", "param"):
         if device := values.get(f"DEEPSPEED_OFFLOAD_{part.upper()}_DEVICE"):
@@ -70,7 +70,7 @@ def _setting(name: str) -> str:
     return f"Accelerate's {name}"
 
 
-def _number(text: str) -> Any:
+def _parse_number(text: str) -> Any:
     for kind in (int, float):
         try:
             return kind(text)

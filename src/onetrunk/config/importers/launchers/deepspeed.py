@@ -43,7 +43,7 @@ class DeepSpeedFile:
         self._settings: dict[str, Any] = settings
 
     def add_to(self, launcher: LauncherSettings, processes: int) -> None:
-        settings = _without_auto(self._settings)
+        settings = _drop_auto(self._settings)
         launcher.want("distributed.engine", str(self._path), "deepspeed")
         self._add_batch(launcher, settings, processes)
         if "gradient_clipping" in settings:
@@ -53,7 +53,7 @@ class DeepSpeedFile:
             self._add_precision(launcher, precision, self._take(settings, precision))
         for section in _KEYS:
             self._add_optimizer(launcher, section, self._take(settings, section))
-        settings["zero_optimization"] = self._zero(
+        settings["zero_optimization"] = self._add_zero(
             launcher, self._take(settings, "zero_optimization")
         )
         for key, value in settings.items():
@@ -110,7 +110,7 @@ class DeepSpeedFile:
             else:
                 launcher.leave_out(source, "the optimizer section has no such key")
 
-    def _zero(self, launcher: LauncherSettings, zero: dict[str, Any]) -> dict[str, Any]:
+    def _add_zero(self, launcher: LauncherSettings, zero: dict[str, Any]) -> dict[str, Any]:
         def source(key: str) -> str:
             return self._source(f"zero_optimization.{key}")
 
@@ -132,11 +132,11 @@ class DeepSpeedFile:
                 and (key, value) != ("zero_hpz_partition_size", 1)
             ):
                 raise UsageError(f"{source(key)}: onetrunk cannot train with this. Remove it.")
-        self._check(zero)
+        self._validate_zero(zero)
         return zero
 
-    def _check(self, zero: dict[str, Any]) -> None:
-        """DeepSpeed itself would only once the weights are loaded."""
+    def _validate_zero(self, zero: dict[str, Any]) -> None:
+        """Check the ZeRO section now, since DeepSpeed does so only once the weights are loaded."""
         from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
         from pydantic import ValidationError
 
@@ -157,10 +157,10 @@ class DeepSpeedFile:
         return f"{key} in {self._path.name}"
 
 
-def _without_auto(settings: dict[str, Any]) -> dict[str, Any]:
-    """DeepSpeed takes "auto" for 0 or false, or fails on it."""
+def _drop_auto(settings: dict[str, Any]) -> dict[str, Any]:
+    """Remove each "auto", which DeepSpeed takes for 0 or false, or fails on."""
     return {
-        key: _without_auto(value) if isinstance(value, dict) else value
+        key: _drop_auto(value) if isinstance(value, dict) else value
         for key, value in settings.items()
         if value != "auto"
     }

@@ -1,4 +1,4 @@
-"""From the config and the launcher's wishes to one config, and the engines that can run it."""
+"""From the config and the launcher's settings to one config, and the engines that can run it."""
 
 import logging
 import os
@@ -32,10 +32,10 @@ _OPEN = (
 
 
 def reconcile_launcher(config: Config, processes: int) -> tuple[Config, Setup]:
-    launcher, merged = _wishes(config, processes), config
+    launcher, merged = _read_launcher(config, processes), config
     origins: dict[str, str] = {}
     for key, setting in launcher.keys:
-        merged = _granted(merged, key, setting, origins.get(key, key))
+        merged = _apply_setting(merged, key, setting, origins.get(key, key))
         origins.setdefault(key, setting.source)
     for source, precision in launcher.not_precisions:
         if merged.model.precision == precision:
@@ -44,15 +44,15 @@ def reconcile_launcher(config: Config, processes: int) -> tuple[Config, Setup]:
             )
     if merged.distributed.asks_for_deepspeed:
         require_extra("distributed.engine: deepspeed", "deepspeed")
-    offloads = _offloads(merged, launcher)
-    setup = Setup(_engines(merged, processes, offloads), offloads, launcher.deepspeed)
+    offloads = _resolve_offloads(merged, launcher)
+    setup = Setup(_choose_engines(merged, processes, offloads), offloads, launcher.deepspeed)
     for line in launcher.left_out:
         logger.warning(line)
     # The run's config.yaml is not tied to this launcher.
     return merged.model_copy(update={"distributed": config.distributed}), setup
 
 
-def _wishes(config: Config, processes: int) -> LauncherSettings:
+def _read_launcher(config: Config, processes: int) -> LauncherSettings:
     add_accelerate(launcher := LauncherSettings(), os.environ)
     named = (config.distributed.deepspeed_config, deepspeed_file_in(os.environ))
     files = [Path(name) for name in named if name]
@@ -65,7 +65,7 @@ def _wishes(config: Config, processes: int) -> LauncherSettings:
     return launcher
 
 
-def _granted(config: Config, key: str, setting: LauncherSetting, origin: str) -> Config:
+def _apply_setting(config: Config, key: str, setting: LauncherSetting, origin: str) -> Config:
     name, _, field = key.partition(".")
     section = getattr(config, name)
     own = getattr(section, field)
@@ -89,7 +89,7 @@ def _conflict(source: str, wished: object, key: str, own: object) -> UsageError:
     )
 
 
-def _offloads(config: Config, launcher: LauncherSettings) -> dict[Idle, bool]:
+def _resolve_offloads(config: Config, launcher: LauncherSettings) -> dict[Idle, bool]:
     offloads, by_hand = dict(launcher.offloads), config.memory.offload
     weights = offloads.get("weights")
     if weights and weights.value and config.distributed.zero_stage in (1, 2):
@@ -101,7 +101,9 @@ def _offloads(config: Config, launcher: LauncherSettings) -> dict[Idle, bool]:
     return decided if by_hand == "auto" else dict.fromkeys(by_hand, True)
 
 
-def _engines(config: Config, processes: int, offloads: dict[Idle, bool]) -> tuple[EngineKind, ...]:
+def _choose_engines(
+    config: Config, processes: int, offloads: dict[Idle, bool]
+) -> tuple[EngineKind, ...]:
     distributed = config.distributed
     wanted: tuple[EngineKind, ...] = ("ddp", "fsdp") if processes > 1 else ("none",)
     if distributed.asks_for_deepspeed:

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from onetrunk.config.importers.conversion import given, marked
-from onetrunk.config.importers.keys import Keys
+from onetrunk.config.importers.conversion import Keys, drop_empty, mark_place
 
 Entry = dict[str, Any]
 
@@ -19,52 +18,54 @@ _ENCODERS = {  # bert-score's own choices
 _MULTILINGUAL = "google-bert/bert-base-multilingual-cased"
 
 
-def id_of(entry: Keys) -> str:
+def read_id(entry: Keys) -> str:
     entry.require("id")
     return entry.text("id", "")
 
 
-def own_class(entry: Keys, adapter: str) -> Entry:
-    """An id of the form `file.py:Class` takes the place of one in RL4LMs' registries."""
+def wrap_own_class(entry: Keys, adapter: str) -> Entry:
+    """Wrap the class that an id of the form `file.py:Class` names in an adapter."""
     args = entry.section("args")
-    return _adapted(adapter, id_of(entry), {name: args.value(name) for name in args})
+    return _wrap(adapter, read_id(entry), {name: args.value(name) for name in args})
 
 
-def with_template(entries: list[Any], template: str | None) -> list[Any]:
-    """RL4LMs' classes read the prompt with its pool's prefix and suffix."""
+def add_template(entries: list[Any], template: str | None) -> list[Any]:
+    """Give wrapped classes the template, since they read the prompt with its prefix and suffix."""
     return [
-        entry | {"args": entry["args"] | given(template=template)} if _is_adapted(entry) else entry
+        entry | {"args": entry["args"] | drop_empty(template=template)}
+        if _is_wrapped(entry)
+        else entry
         for entry in entries
     ]
 
 
-def _adapted(adapter: str, path: str, args: dict[str, Any]) -> Entry:
+def _wrap(adapter: str, path: str, args: dict[str, Any]) -> Entry:
     name = {} if adapter == "pool" else {"name": path.rpartition(":")[2]}
-    return {"function": f"{ADAPTERS}:{adapter}", "args": given(wraps=path, args=args), **name}
+    return {"function": f"{ADAPTERS}:{adapter}", "args": drop_empty(wraps=path, args=args), **name}
 
 
-def _is_adapted(entry: Entry | str) -> bool:
+def _is_wrapped(entry: Entry | str) -> bool:
     return isinstance(entry, dict) and entry.get("function", "").startswith(ADAPTERS)
 
 
-def rewards_of(reward_fn: Keys) -> list[Entry]:
-    name, args = id_of(reward_fn), reward_fn.section("args")
+def convert_rewards(reward_fn: Keys) -> list[Entry]:
+    name, args = read_id(reward_fn), reward_fn.section("args")
     if ":" in name:
-        return [own_class(reward_fn, "Reward")]
+        return [wrap_own_class(reward_fn, "Reward")]
     shaping = args.text("shaping_fn", None)
-    entries = _reward(name, reward_fn, "id", args)
+    entries = _convert_reward(name, reward_fn, "id", args)
     if shaping is not None:
-        entries += _reward(shaping, args, "shaping_fn", Keys({}, args.key("shaping_fn")))
+        entries += _convert_reward(shaping, args, "shaping_fn", Keys({}, args.key("shaping_fn")))
     return entries
 
 
-def _reward(name: str, owner: Keys, key: str, args: Keys) -> list[Entry]:
+def _convert_reward(name: str, owner: Keys, key: str, args: Keys) -> list[Entry]:
     if ":" in name:
-        return [_adapted("Reward", name, {})]
+        return [_wrap("Reward", name, {})]
     if name == "learned_reward":
-        return [_classifier(args)]
+        return [_convert_classifier(args)]
     if name in ("rouge", "rouge_combined"):
-        _single_reference(args)
+        _note_single_reference(args)
         if name == "rouge_combined":
             return [{"metric": kind, "weight": 1 / 3} for kind in ("rouge1", "rouge2", "rougeL")]
         args.require("rouge_type")
@@ -73,7 +74,7 @@ def _reward(name: str, owner: Keys, key: str, args: Keys) -> list[Entry]:
         owner.note(key, "the reward is -TER, where RL4LMs gives 1 - TER")
     if name == "bleu":
         owner.note(key, "BLEU is smoothed, so a response without a matching 4-gram can score")
-    if found := _shared(name, owner, key, args):
+    if found := _convert_shared(name, owner, key, args):
         return [found]
     owner.note(
         key,
@@ -82,26 +83,28 @@ def _reward(name: str, owner: Keys, key: str, args: Keys) -> list[Entry]:
     )
     settings = [f"{arg}={args.peek(arg)!r}" for arg in args if arg != "shaping_fn"]
     args.lose_the_rest(f"it belongs to {name}. Give it to your function in `args`")
-    return [marked(f"the reward {name}" + (f" ({', '.join(settings)})" if settings else ""))]
+    return [mark_place(f"the reward {name}" + (f" ({', '.join(settings)})" if settings else ""))]
 
 
-def metrics_of(entries: list[Keys], rewards: list[Entry]) -> tuple[list[Entry | str], list[Entry]]:
-    """Also the classifiers among them, which onetrunk lists with the rewards."""
+def convert_metrics(
+    entries: list[Keys], rewards: list[Entry]
+) -> tuple[list[Entry | str], list[Entry]]:
+    """Return the metrics and, apart, the classifiers, which onetrunk lists with the rewards."""
     metrics: list[Entry] = []
     judges: list[Entry] = []
     for entry in entries:
         args = entry.section("args")
-        if id_of(entry) == "learned_reward":
+        if read_id(entry) == "learned_reward":
             args.needless("batch_size", "onetrunk splits scoring to fit the memory")
-            if (judge := _classifier(args)) in rewards:
+            if (judge := _convert_classifier(args)) in rewards:
                 entry.needless("id", "evaluation reports the reward, which is this learned_reward")
             elif rewards:
                 entry.note("id", "learned_reward became a reward of weight 0, which is only logged")
                 judges.append(judge | {"weight": 0})
             else:
                 judges.append(judge)
-        elif (found := _metrics(entry, args)) and all(metric in metrics for metric in found):
-            entry.needless("id", f"{id_of(entry)} is listed twice")
+        elif (found := _convert_metric(entry, args)) and all(metric in metrics for metric in found):
+            entry.needless("id", f"{read_id(entry)} is listed twice")
         else:
             metrics += [metric for metric in found if metric not in metrics]
     names = [metric.get("name") for metric in metrics]
@@ -111,12 +114,12 @@ def metrics_of(entries: list[Keys], rewards: list[Entry]) -> tuple[list[Entry | 
     return [m["metric"] if m.keys() == {"metric"} else m for m in metrics], judges
 
 
-def _metrics(entry: Keys, args: Keys) -> list[Entry]:
-    name = id_of(entry)
+def _convert_metric(entry: Keys, args: Keys) -> list[Entry]:
+    name = read_id(entry)
     if ":" in name:
-        return [own_class(entry, "Metric")]
+        return [wrap_own_class(entry, "Metric")]
     if name == "rouge":
-        _single_reference(args)
+        _note_single_reference(args)
         return [{"metric": kind} for kind in _ROUGES.values()]
     if name == "diversity":
         entry.note("id", "diversity became distinct1 to distinct3, without its other figures")
@@ -129,14 +132,14 @@ def _metrics(entry: Keys, args: Keys) -> list[Entry]:
         )
         args.lose_the_rest("perplexity reads each row on its own, with the policy's tokenizer")
         return [{"metric": "perplexity"}]
-    if found := _shared(name, entry, "id", args):
+    if found := _convert_shared(name, entry, "id", args):
         return [found]
     entry.note("id", f"the metric {name} is not supported, and is left out")
     args.lose_the_rest(f"it belongs to {name}")
     return []
 
 
-def _shared(name: str, owner: Keys, key: str, args: Keys) -> Entry | None:
+def _convert_shared(name: str, owner: Keys, key: str, args: Keys) -> Entry | None:
     match name:
         case "ter" | "chrf":
             return {"metric": name}
@@ -146,7 +149,7 @@ def _shared(name: str, owner: Keys, key: str, args: Keys) -> Entry | None:
         case "bleu":
             return {"metric": "bleu", "tokenize": "none"}  # RL4LMs splits at white space
         case "sacre_bleu":
-            return given(metric="bleu", name=name, tokenize=args.text("tokenize", None))
+            return drop_empty(metric="bleu", name=name, tokenize=args.text("tokenize", None))
         case "rouge_l_max":
             owner.note(key, "rouge_l_max became rougeL, the F1 against the best reference")
             args.lose_the_rest("rougeL has no such option")
@@ -154,18 +157,18 @@ def _shared(name: str, owner: Keys, key: str, args: Keys) -> Entry | None:
         case "bert_score":
             model = _ENCODERS.get(args.text("language", "en").lower(), _MULTILINGUAL)
             owner.note(key, "bert_score needs a package (pip install bert-score) and an encoder")
-            return given(metric="bertscore", model=model)
+            return drop_empty(metric="bertscore", model=model)
     return None
 
 
-def _single_reference(args: Keys) -> None:
-    leave_out = args.lost if args.switch("use_single_ref", True) else args.needless
-    leave_out("use_single_ref", "ROUGE takes the best of a row's references")
+def _note_single_reference(args: Keys) -> None:
+    is_loss = args.switch("use_single_ref", True)
+    args.leave_out("use_single_ref", "ROUGE takes the best of a row's references", is_loss)
 
 
-def _classifier(args: Keys) -> Entry:
+def _convert_classifier(args: Keys) -> Entry:
     args.require("model_name", "label_ix")
-    return given(
+    return drop_empty(
         model=args.text("model_name", ""),
         label=args.count("label_ix", 0, least=0),
         template=None if args.switch("include_prompt_for_eval", True) else "{completion}",

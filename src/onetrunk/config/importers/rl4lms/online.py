@@ -4,8 +4,7 @@ import math
 from typing import Any
 
 from onetrunk.config.importers import generation
-from onetrunk.config.importers.conversion import given, tidy
-from onetrunk.config.importers.keys import Keys
+from onetrunk.config.importers.conversion import Keys, drop_empty, tidy
 
 _POLICIES = {
     f"{mask}{kind}_lm_actor_critic_policy": kind
@@ -15,19 +14,19 @@ _POLICIES = {
 _MASKS = {"learned_top_p": "top_p", "learned_top_k": "top_k", "topk": "own top_k"}
 
 
-def online_sections(keys: Keys, name: str) -> dict[str, Any]:
+def convert_online(keys: Keys, name: str) -> dict[str, Any]:
     keys.require("reward_fn", "train_evaluation")
     alg, judging = keys.section("alg"), keys.section("train_evaluation")
-    args, policy = alg.section("args"), _policy_args(alg)
+    args, policy = alg.section("args"), _read_policy(alg)
     judging.require("n_iters")
     args.needless("verbose", "onetrunk always shows its progress")
-    rollouts, evaluation = _generation(keys, policy)
+    rollouts, evaluation = _convert_generation(keys, policy)
     length = rollouts["max_new_tokens"]
     method = {
         "name": name,
-        **_sizes(keys.section("env"), args, length, name),
-        **_kl(alg.section("kl_div"), length),
-        **_losses(args, name),
+        **_convert_sizes(keys.section("env"), args, length, name),
+        **_convert_kl(alg.section("kl_div"), length),
+        **_convert_losses(args, name),
     }
     if rollouts.get("min_new_tokens", 0) < length:
         policy.section("generation_kwargs").note(
@@ -36,15 +35,15 @@ def online_sections(keys: Keys, name: str) -> dict[str, Any]:
             "method.rollouts and method.batch_size, and lower method.kl.target, in proportion",
         )
     if name == "nlpo":
-        method["mask"] = _mask(policy)
+        method["mask"] = _convert_mask(policy)
     return {
         "model": {"name": policy.text("model_name", "")},
-        "data": _prompt_limit(keys, policy),
+        "data": _convert_limit(keys, policy),
         "method": method,
         "generation": rollouts,
-        "evaluation": {"generation": generation.changes(rollouts, evaluation)},
-        "optimizer": _optimizer(args, policy, name),
-        "run": given(
+        "evaluation": {"generation": generation.diff_evaluation(rollouts, evaluation)},
+        "optimizer": _convert_optimizer(args, policy, name),
+        "run": drop_empty(
             steps=judging.count("n_iters", None),
             seed=args.count("seed", None, least=0),
             eval_every=judging.count("eval_every", None),
@@ -53,26 +52,28 @@ def online_sections(keys: Keys, name: str) -> dict[str, Any]:
     }
 
 
-def _policy_args(alg: Keys) -> Keys:
+def _read_policy(alg: Keys) -> Keys:
     alg.require("policy")
     policy = alg.section("policy")
     policy.choice("id", _POLICIES, "causal_lm_actor_critic_policy")
     policy.needless("id", "alg.id and the model say what kind of policy it is")
     args = policy.section("args")
     args.require("model_name")
-    leave_out = args.lost if args.switch("apply_model_parallel", False) else args.needless
-    leave_out("apply_model_parallel", "a run uses one device unless distributed.processes is set")
+    is_loss = args.switch("apply_model_parallel", False)
+    args.leave_out(
+        "apply_model_parallel", "a run uses one device unless distributed.processes is set", is_loss
+    )
     return args
 
 
-def _generation(keys: Keys, policy: Keys) -> tuple[dict[str, Any], dict[str, Any]]:
-    """For training, and for evaluation."""
+def _convert_generation(keys: Keys, policy: Keys) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the generation settings for training, and those for evaluation."""
     env, kwargs = keys.section("env").section("args"), policy.section("generation_kwargs")
     env.needless("context_start_token", "the model names its decoder's first token")
-    leave_out = env.needless if env.switch("terminate_on_eos", False) else env.lost
-    leave_out("terminate_on_eos", "a response always ends at EOS")
-    leave_out = env.lost if env.number("priority_scale", 0) else env.needless
-    leave_out("priority_scale", "all prompts are drawn equally often")
+    is_loss = not env.switch("terminate_on_eos", False)
+    env.leave_out("terminate_on_eos", "a response always ends at EOS", is_loss)
+    is_loss = env.number("priority_scale", 0) != 0
+    env.leave_out("priority_scale", "all prompts are drawn equally often", is_loss)
 
     episode = env.count("max_episode_length", None)
     rollouts = evaluation = generation.convert_decoding(kwargs, new_tokens=episode or 512)
@@ -83,21 +84,21 @@ def _generation(keys: Keys, policy: Keys) -> tuple[dict[str, Any], dict[str, Any
             judging.section("generation_kwargs"), new_tokens=length
         )
     judging.value("generation_kwargs")
-    return generation.for_rollouts(kwargs, rollouts), evaluation
+    return generation.force_sampling(kwargs, rollouts), evaluation
 
 
-def _prompt_limit(keys: Keys, policy: Keys) -> dict[str, Any]:
+def _convert_limit(keys: Keys, policy: Keys) -> dict[str, Any]:
     env, tokenizer = keys.section("env").section("args"), keys.section("tokenizer")
     side = env.choice("prompt_truncation_side", generation.SIDES, "left")
     if policy.choice("prompt_truncation_side", generation.SIDES, "left") != side:
         policy.note("prompt_truncation_side", f"as in training, a long prompt loses its {side}")
     for name in ("truncation_side", "max_length"):
         tokenizer.needless(name, "env.args says how prompts are cut")
-    return given(max_prompt_tokens=env.count("max_prompt_length", None), truncate=side)
+    return drop_empty(max_prompt_tokens=env.count("max_prompt_length", None), truncate=side)
 
 
-def _sizes(env: Keys, args: Keys, length: int, name: str) -> dict[str, Any]:
-    """A response is taken to have its full `length`, since the file gives no other."""
+def _convert_sizes(env: Keys, args: Keys, length: int, name: str) -> dict[str, Any]:
+    """Convert counts of tokens to counts of responses, each taken to have its full `length`."""
     steps, envs = args.count("n_steps", 5 if name == "a2c" else 2048), env.count("n_envs", 1)
     rollouts = max(round(steps * envs / length), 1)
     args.note(
@@ -117,7 +118,7 @@ def _sizes(env: Keys, args: Keys, length: int, name: str) -> dict[str, Any]:
     return {"rollouts": rollouts, "batch_size": batch_size, "update_epochs": epochs}
 
 
-def _kl(kl_div: Keys, length: int) -> dict[str, Any]:
+def _convert_kl(kl_div: Keys, length: int) -> dict[str, Any]:
     kl_div.require("coeff")
     coef, target = kl_div.number("coeff", 0), kl_div.number("target_kl", None)
     section: dict[str, Any] = {"kl": {"coef": coef}}
@@ -132,7 +133,7 @@ def _kl(kl_div: Keys, length: int) -> dict[str, Any]:
     return section
 
 
-def _losses(args: Keys, name: str) -> dict[str, Any]:
+def _convert_losses(args: Keys, name: str) -> dict[str, Any]:
     is_clipped = name != "a2c"
     section = {
         "critic": "separate",
@@ -148,10 +149,10 @@ def _losses(args: Keys, name: str) -> dict[str, Any]:
     section["value_clip"] = args.number("clip_range_vf", None)
     if section["value_clip"] is not None:
         args.note("clip_range_vf", "the larger of the clipped and the plain error counts")
-    return section | given(update_kl_target=args.number("target_kl", None))
+    return section | drop_empty(update_kl_target=args.number("target_kl", None))
 
 
-def _mask(policy: Keys) -> dict[str, Any]:
+def _convert_mask(policy: Keys) -> dict[str, Any]:
     policy.require("top_mask")
     kind = policy.choice("mask_type", _MASKS, "learned_top_k")
     every = policy.count("target_update_iterations", 1000)
@@ -169,7 +170,7 @@ def _mask(policy: Keys) -> dict[str, Any]:
     return size | {"refresh_every": every, "in_evaluation": True}
 
 
-def _optimizer(args: Keys, policy: Keys, name: str) -> dict[str, Any]:
+def _convert_optimizer(args: Keys, policy: Keys, name: str) -> dict[str, Any]:
     kwargs = policy.section("optimizer_kwargs")
     if name == "a2c" and args.switch("use_rms_prop", True):
         args.note("use_rms_prop", "the optimizer is AdamW, not RMSprop")
@@ -179,7 +180,7 @@ def _optimizer(args: Keys, policy: Keys, name: str) -> dict[str, Any]:
         "lr": args.number("learning_rate", 7e-4 if name == "a2c" else 3e-4),
         "value_head_lr_scale": 1,
         "betas": kwargs.value("betas", [0.9, 0.999]),
-        **given(eps=kwargs.number("eps", None)),
+        **drop_empty(eps=kwargs.number("eps", None)),
         "weight_decay": policy.number("weight_decay", 1e-6),
         "max_grad_norm": args.number("max_grad_norm", 0.5),
     }

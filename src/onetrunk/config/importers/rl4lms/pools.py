@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from onetrunk.config.importers.conversion import given, marked
-from onetrunk.config.importers.keys import Keys
-from onetrunk.config.importers.rl4lms.measures import id_of, own_class
+from onetrunk.config.importers.conversion import Keys, drop_empty, mark_place
+from onetrunk.config.importers.rl4lms.measures import read_id, wrap_own_class
 from onetrunk.data.config import PARQUET_EXPORT
 
 _FUNCTIONS = "onetrunk.compat.pools"
@@ -19,28 +18,28 @@ _ENGLISH_TO_GERMAN = {
 }
 
 
-def pool_sections(pool: Keys, new_tokens: int | None) -> dict[str, dict[str, Any]]:
-    """`new_tokens` is the length of a rollout, if the method samples."""
-    name, args = id_of(pool), pool.section("args")
+def convert_pool(pool: Keys, new_tokens: int | None) -> dict[str, dict[str, Any]]:
+    """Convert a data pool. `new_tokens` is the length of a rollout, if the method samples."""
+    name, args = read_id(pool), pool.section("args")
     if name == "cnn_daily_mail":
-        return _articles(args)
+        return _convert_articles(args)
     if name in ("imdb", "imdb_seq2seq"):
-        data = _reviews(pool, args, new_tokens)
+        data = _convert_reviews(pool, args, new_tokens)
     elif name in (*_ENGLISH_TO_GERMAN, "wmt16"):
-        data = _translations(name, args)
+        data = _convert_translations(name, args)
     else:
-        data = _other(name, pool, args)
+        data = _convert_other(name, pool, args)
     if "eval" in data:
         pool.note("id", "it became data.train and data.eval. To use other rows, replace both")
     return {"data": data, "evaluation": {}}
 
 
-def _other(name: str, pool: Keys, args: Keys) -> dict[str, Any]:
+def _convert_other(name: str, pool: Keys, args: Keys) -> dict[str, Any]:
     match name:
         case "commongen":
             separator = args.text("concept_separator_token", " ")
             ends = args.text("prefix", "summarize: "), args.text("concept_end_token", " ")
-            return given(
+            return drop_empty(
                 train={"name": "allenai/common_gen"},
                 prepare=_call("commongen", separator=separator),
                 template=_template(*ends),
@@ -68,31 +67,33 @@ def _other(name: str, pool: Keys, args: Keys) -> dict[str, Any]:
             prompt, count = args.text("prompt", ""), args.count("n_samples", 100)
             return {"train": _call("dummy_pool", prompt=prompt, count=count)}
     if ":" in name:
-        return {"train": own_class(pool, "pool"), "eval": own_class(pool, "pool")}
+        return {"train": wrap_own_class(pool, "pool"), "eval": wrap_own_class(pool, "pool")}
     pool.note("id", f"onetrunk has no data pool {name}, so a place is marked for your own rows")
     args.lose_the_rest(f"it belongs to {name}")
-    return {"train": marked(f"the rows of the pool {name}, with a prompt and its references")}
+    return {"train": mark_place(f"the rows of the pool {name}, with a prompt and its references")}
 
 
-def _articles(args: Keys) -> dict[str, dict[str, Any]]:
+def _convert_articles(args: Keys) -> dict[str, dict[str, Any]]:
     most, words = args.count("max_size", None), args.count("truncate_article", None)
     if words:
         args.note("truncate_article", "words are split at white space, not by nltk")
-    data = given(
-        train=given(name="abisee/cnn_dailymail", config="3.0.0", split=most and f"train[:{most}]"),
+    data = drop_empty(
+        train=drop_empty(
+            name="abisee/cnn_dailymail", config="3.0.0", split=most and f"train[:{most}]"
+        ),
         prepare=words and _call("cnn_daily_mail", words=words),
         columns=_columns("article", "highlights"),
         template=_affixes(args),
     )
-    return {"data": data, "evaluation": given(max_rows=most)}
+    return {"data": data, "evaluation": drop_empty(max_rows=most)}
 
 
-def _reviews(pool: Keys, args: Keys, new_tokens: int | None) -> dict[str, Any]:
+def _convert_reviews(pool: Keys, args: Keys, new_tokens: int | None) -> dict[str, Any]:
     args.lost("seed", "held-out rows are chosen by their hash")
     held_out = "at most 256 reviews are held out, not a fifth (see data.held_out)"
     # In RL only perplexity reads the completion, and a whole review can exceed the context.
     prepare = _call("imdb", words=new_tokens)
-    if id_of(pool) == "imdb_seq2seq":
+    if read_id(pool) == "imdb_seq2seq":
         share = args.number("positive_ratio", 1.0)
         prepare = _call("imdb_seq2seq", share=share, words=new_tokens)
         held_out += ", and they too are positive"
@@ -100,7 +101,7 @@ def _reviews(pool: Keys, args: Keys, new_tokens: int | None) -> dict[str, Any]:
     return {"train": {"name": "stanfordnlp/imdb"}, "prepare": prepare}
 
 
-def _translations(name: str, args: Keys) -> dict[str, Any]:
+def _convert_translations(name: str, args: Keys) -> dict[str, Any]:
     source, target, train = "en", "de", _ENGLISH_TO_GERMAN.get(name)
     if train is None:
         args.require("wmt_id", "source_language", "target_language")
@@ -108,7 +109,7 @@ def _translations(name: str, args: Keys) -> dict[str, Any]:
         pair = sorted([source, target], key=lambda language: (language == "en", language == "de"))
         wmt_id = args.text("wmt_id", "")
         train = {"name": wmt_id if "/" in wmt_id else f"wmt/{wmt_id}", "config": "-".join(pair)}
-    return given(
+    return drop_empty(
         train=dict(train),
         eval={"name": "wmt/wmt16", "config": "de-en"} if name == "wmt16newsonly" else None,
         columns=_columns(f"translation.{source}", f"translation.{target}"),
@@ -117,7 +118,7 @@ def _translations(name: str, args: Keys) -> dict[str, Any]:
 
 
 def _call(function: str, **args: Any) -> dict[str, Any]:
-    return given(function=f"{_FUNCTIONS}:{function}", args=given(**args))
+    return drop_empty(function=f"{_FUNCTIONS}:{function}", args=drop_empty(**args))
 
 
 def _columns(prompt: str, completion: str) -> dict[str, list[str]]:

@@ -4,8 +4,7 @@ import math
 from typing import Any
 
 from onetrunk.config.importers import generation
-from onetrunk.config.importers.conversion import given
-from onetrunk.config.importers.keys import Keys
+from onetrunk.config.importers.conversion import Keys, drop_empty
 
 _SCHEDULES = {
     "constant": "constant",
@@ -18,7 +17,7 @@ _TRACKERS = ("tensorboard", "wandb")
 _USUAL_TOKENS = 512
 
 
-def supervised_sections(keys: Keys) -> dict[str, Any]:
+def convert_supervised(keys: Keys) -> dict[str, Any]:
     alg = keys.section("alg")
     alg.require("model_name")
     alg.needless("model_type", "the model says what kind it is")
@@ -33,21 +32,23 @@ def supervised_sections(keys: Keys) -> dict[str, Any]:
     batch_size = args.count("per_device_train_batch_size", 8)
     batch_size *= args.count("gradient_accumulation_steps", 1)
     precisions = [name for name in ("bf16", "fp16") if args.switch(name, False)]
-    run = _run(args)
+    run = _convert_run(args)
     return {
-        "model": given(name=alg.text("model_name", ""), precision=next(iter(precisions), None)),
-        "data": _limits(keys.section("tokenizer")),
+        "model": drop_empty(
+            name=alg.text("model_name", ""), precision=next(iter(precisions), None)
+        ),
+        "data": _convert_limits(keys.section("tokenizer")),
         "method": {"name": "sft", "batch_size": batch_size},
         "generation": generation.convert_decoding(kwargs, new_tokens=20),
         "evaluation": {},
-        "optimizer": _optimizer(args, run.get("steps")),
-        "memory": given(checkpointing=args.switch("gradient_checkpointing", False) or None),
+        "optimizer": _convert_optimizer(args, run.get("steps")),
+        "memory": drop_empty(checkpointing=args.switch("gradient_checkpointing", False) or None),
         "run": run,
-        "trackers": _trackers(args),
+        "trackers": _convert_trackers(args),
     }
 
 
-def _limits(tokenizer: Keys) -> dict[str, Any]:
+def _convert_limits(tokenizer: Keys) -> dict[str, Any]:
     prompt = tokenizer.count("max_length", _USUAL_TOKENS)
     tokenizer.note(
         "max_length",
@@ -61,11 +62,11 @@ def _limits(tokenizer: Keys) -> dict[str, Any]:
     }
 
 
-def _run(args: Keys) -> dict[str, Any]:
+def _convert_run(args: Keys) -> dict[str, Any]:
     steps = args.count("max_steps", -1, least=-1)
     if steps > 0:
         args.needless("num_train_epochs", "max_steps takes its place")
-    return given(
+    return drop_empty(
         steps=steps if steps > 0 else None,
         epochs=None if steps > 0 else args.number("num_train_epochs", 3),
         seed=args.count("seed", None, least=0),
@@ -75,7 +76,7 @@ def _run(args: Keys) -> dict[str, Any]:
     )
 
 
-def _optimizer(args: Keys, steps: int | None) -> dict[str, Any]:
+def _convert_optimizer(args: Keys, steps: int | None) -> dict[str, Any]:
     kind = args.text("lr_scheduler_type", "linear")
     if kind not in _SCHEDULES:
         args.note("lr_scheduler_type", f"onetrunk has no {kind}, so the schedule is linear")
@@ -94,11 +95,11 @@ def _optimizer(args: Keys, steps: int | None) -> dict[str, Any]:
         "weight_decay": args.number("weight_decay", 0.0),
         "max_grad_norm": args.number("max_grad_norm", 1.0) or None,
         "schedule": _SCHEDULES.get(kind, "linear"),
-        **given(eps=args.number("adam_epsilon", None), warmup_steps=warmup or None),
+        **drop_empty(eps=args.number("adam_epsilon", None), warmup_steps=warmup or None),
     }
 
 
-def _trackers(args: Keys) -> list[dict[str, Any]]:
+def _convert_trackers(args: Keys) -> list[dict[str, Any]]:
     names = args.value("report_to", [])
     names = names if isinstance(names, list) else [names]
     if others := [str(name) for name in names if name not in (*_TRACKERS, "none")]:

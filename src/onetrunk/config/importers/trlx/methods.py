@@ -4,8 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from onetrunk.config.importers.conversion import given
-from onetrunk.config.importers.keys import Keys
+from onetrunk.config.importers.conversion import Keys, drop_empty
 
 _SCALINGS = {"running": "running", "ref": "first_step"}
 
@@ -26,7 +25,7 @@ class Pace(NamedTuple):
         return steps
 
 
-def _ppo(method: Keys, train: Keys, _rows: int | None) -> tuple[dict[str, Any], Pace]:
+def _convert_ppo(method: Keys, train: Keys, _rows: int | None) -> tuple[dict[str, Any], Pace]:
     method.require("num_rollouts", "ppo_epochs", "init_kl_coef")
     rollouts, epochs = method.count("num_rollouts", 0), method.count("ppo_epochs", 0)
     batch_size = min(train.count("batch_size", 0), rollouts)
@@ -36,24 +35,24 @@ def _ppo(method: Keys, train: Keys, _rows: int | None) -> tuple[dict[str, Any], 
     is_separate = method.count("num_value_layers_unfrozen", 0, least=0) > 0
     if is_separate:
         method.note("num_value_layers_unfrozen", "the critic copies all the layers that train")
-    section = given(
+    section = drop_empty(
         rollouts=rollouts,
         batch_size=batch_size,
         update_epochs=epochs,
-        kl=_kl(method),
+        kl=_convert_kl(method),
         critic="separate" if is_separate else None,
         gamma=method.number("gamma", None),
         gae_lambda=method.number("lam", None),
         ratio_clip=method.number("cliprange", None),
         value_clip=method.number("cliprange_value", None),
         value_coef=method.number("vf_coef", 1.0),
-        **_scores(method),
+        **_convert_scores(method),
     )
     updates = epochs * math.ceil(rollouts / batch_size)
-    return section, _rounds(train, train.count("epochs", 0), updates)
+    return section, _count_rounds(train, train.count("epochs", 0), updates)
 
 
-def _kl(method: Keys) -> dict[str, Any]:
+def _convert_kl(method: Keys) -> dict[str, Any]:
     coef, target = method.number("init_kl_coef", 0), method.number("target", None)
     if coef == 0:
         method.needless("target", "a penalty that starts at 0 stays there")
@@ -64,7 +63,7 @@ def _kl(method: Keys) -> dict[str, Any]:
     return {"coef": coef, "target": target}
 
 
-def _scores(method: Keys) -> dict[str, Any]:
+def _convert_scores(method: Keys) -> dict[str, Any]:
     scaling = _SCALINGS.get(str(method.value("scale_reward")))
     method.needless("ref_mean", "scores are not centred")
     if scaling == "first_step":
@@ -78,7 +77,7 @@ def _scores(method: Keys) -> dict[str, Any]:
     }
 
 
-def _rounds(train: Keys, rounds: int, updates: int) -> Pace:
+def _count_rounds(train: Keys, rounds: int, updates: int) -> Pace:
     most = train.count("total_steps", 0)
     if most >= rounds * updates:
         train.needless("total_steps", "train.epochs ends the run no later")
@@ -90,7 +89,7 @@ def _rounds(train: Keys, rounds: int, updates: int) -> Pace:
     return Pace(steps, updates)
 
 
-def _rft(method: Keys, train: Keys, rows: int | None) -> tuple[dict[str, Any], Pace]:
+def _convert_rft(method: Keys, train: Keys, rows: int | None) -> tuple[dict[str, Any], Pace]:
     group = method.count("n_generations_per_prompt", 32, least=2)
     epochs, batch_size = method.count("n_improve_steps", 4), train.count("batch_size", 0)
     first, last = method.number("start_percentile", 0.7), method.number("end_percentile", 0.95)
@@ -101,7 +100,7 @@ def _rft(method: Keys, train: Keys, rows: int | None) -> tuple[dict[str, Any], P
     )
     if epochs == 1:
         method.needless("end_percentile", "a single improvement step uses start_percentile")
-    section = given(
+    section = drop_empty(
         rollouts=batch_size * group,
         samples_per_prompt=group,
         batch_size=batch_size,
@@ -115,20 +114,20 @@ def _rft(method: Keys, train: Keys, rows: int | None) -> tuple[dict[str, Any], P
         train.lost("epochs", "it counts passes over prompts that the file does not have")
         return section, Pace(math.ceil(train.count("total_steps", 0) / updates), updates)
     passes = math.ceil(train.count("epochs", 0) / epochs)
-    return section, _rounds(train, passes * math.ceil(rows / batch_size), updates)
+    return section, _count_rounds(train, passes * math.ceil(rows / batch_size), updates)
 
 
-def _sft(_method: Keys, train: Keys, rows: int | None) -> tuple[dict[str, Any], Pace]:
+def _convert_sft(_method: Keys, train: Keys, rows: int | None) -> tuple[dict[str, Any], Pace]:
     steps, epochs = train.count("total_steps", 0), train.count("epochs", 0)
     batch_size = train.count("batch_size", 0)
     last = min(epochs * math.ceil(rows / batch_size), steps) if rows else None
     return {"batch_size": batch_size}, Pace(steps, epochs=epochs, last=last)
 
 
-def _ilql(method: Keys, train: Keys, rows: int | None) -> tuple[dict[str, Any], Pace]:
-    section, pace = _sft(method, train, rows)
-    leave_out = method.needless if method.switch("two_qs", True) else method.lost
-    leave_out("two_qs", "onetrunk always has two Q heads")
+def _convert_ilql(method: Keys, train: Keys, rows: int | None) -> tuple[dict[str, Any], Pace]:
+    section, pace = _convert_sft(method, train, rows)
+    is_loss = not method.switch("two_qs", True)
+    method.leave_out("two_qs", "onetrunk always has two Q heads", is_loss)
     rate, every = method.number("alpha", 0.001), method.count("steps_for_target_q_sync", 5)
     if 0 < rate < 1 and (way := 1 - (1 - rate) ** ((pace.last or pace.steps) // every)) < 0.5:
         method.note(
@@ -136,7 +135,7 @@ def _ilql(method: Keys, train: Keys, rows: int | None) -> tuple[dict[str, Any], 
             f"kept, but the targets that guide decoding then move only {way:.0%} of the way to "
             "Q in the whole run. onetrunk's own method.target_rate is 0.5",
         )
-    return section | given(
+    return section | drop_empty(
         gamma=method.number("gamma", None),
         expectile=method.number("tau", None),
         cql_coef=method.number("cql_scale", None),
@@ -148,8 +147,8 @@ def _ilql(method: Keys, train: Keys, rows: int | None) -> tuple[dict[str, Any], 
 
 
 METHODS: dict[str, Callable[[Keys, Keys, int | None], tuple[dict[str, Any], Pace]]] = {
-    "ppo": _ppo,
-    "ilql": _ilql,
-    "sft": _sft,
-    "rft": _rft,
+    "ppo": _convert_ppo,
+    "ilql": _convert_ilql,
+    "sft": _convert_sft,
+    "rft": _convert_rft,
 }

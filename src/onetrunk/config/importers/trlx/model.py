@@ -3,14 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from onetrunk.config.importers.conversion import given
-from onetrunk.config.importers.keys import Keys
+from onetrunk.config.importers.conversion import Keys, drop_empty
 
 _PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "auto": "auto"}
 _QUANTIZATIONS = {"load_in_8bit": "int8", "load_in_4bit": "nf4"}
 
 
-def model_section(model: Keys, tokenizer: Keys) -> dict[str, Any]:
+def convert_model(model: Keys, tokenizer: Keys) -> dict[str, Any]:
     model.require("model_path")
     name = model.value("model_path")
     # Early configs have the tokenizer among the model's keys.
@@ -18,17 +17,17 @@ def model_section(model: Keys, tokenizer: Keys) -> dict[str, Any]:
     tokenizer_name = owner.value("tokenizer_path", name)
     tokenizer.section("tokenizer_extra_configs")
     model.needless("model_arch_type", "the model says what kind it is")
-    lora = _lora(model)
-    return given(
+    lora = _convert_lora(model)
+    return drop_empty(
         name=name,
         tokenizer=None if tokenizer_name == name else tokenizer_name,
-        top_layers=_top_layers(model, has_adapter=bool(lora)),
+        top_layers=_count_top_layers(model, has_adapter=bool(lora)),
         lora=lora,
-        **_loading(model.section("model_extra_configs"), has_adapter=bool(lora)),
+        **_convert_loading(model.section("model_extra_configs"), has_adapter=bool(lora)),
     )
 
 
-def _top_layers(model: Keys, has_adapter: bool) -> int | None:
+def _count_top_layers(model: Keys, has_adapter: bool) -> int | None:
     layers = model.count("num_layers_unfrozen", -1, least=-1)
     if has_adapter and layers >= 0:
         model.needless("num_layers_unfrozen", "trlX ignores it beside a peft_config")
@@ -37,7 +36,7 @@ def _top_layers(model: Keys, has_adapter: bool) -> int | None:
     return None if has_adapter or layers < 0 else max(layers, 1)
 
 
-def _lora(model: Keys) -> dict[str, Any] | None:
+def _convert_lora(model: Keys) -> dict[str, Any] | None:
     config = model.value("peft_config")
     if config is None:
         return None
@@ -58,15 +57,15 @@ def _lora(model: Keys) -> dict[str, Any] | None:
         targets = []
     elif not isinstance(targets, list | tuple | set):
         peft.refuse("target_modules", "should be a list of names")
-    return given(
+    return drop_empty(
         rank=peft.count("r", 8),
         alpha=peft.number("lora_alpha", 8),
         targets=sorted(targets, key=str),
     )
 
 
-def _loading(extra: Keys, has_adapter: bool) -> dict[str, Any]:
-    """The keywords for `from_pretrained`, some of which have keys of their own."""
+def _convert_loading(extra: Keys, has_adapter: bool) -> dict[str, Any]:
+    """Convert the keywords for `from_pretrained`, some of which have keys of their own."""
     section: dict[str, Any] = {"revision": extra.value("revision"), "load_kwargs": {}}
     for name in extra:
         if name in ("dtype", "torch_dtype") and name in extra:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from onetrunk.config.importers.keys import Keys
+from onetrunk.config.importers.conversion import Keys
 from onetrunk.config.importers.trlx.methods import Pace
 
 # The share of the learning rate that is left, by the share of the run that is done.
@@ -19,12 +19,12 @@ _NAMES = {
 _SCHEDULES: dict[str, _Curve] = {
     "constant": lambda _: 1,
     "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
-    "linear": lambda done: 1 - done,
+    "linear": lambda done: max(1 - done, 0),
 }
 _UNNOTICEABLE = 1e-3
 
 
-def optimizer_section(keys: Keys, pace: Pace, has_heads: bool) -> dict[str, Any]:
+def convert_optimizer(keys: Keys, pace: Pace, has_heads: bool) -> dict[str, Any]:
     optimizer = keys.section("optimizer")
     kwargs = optimizer.section("kwargs")
     name = optimizer.choice("name", _NAMES, "adamw")
@@ -32,7 +32,7 @@ def optimizer_section(keys: Keys, pace: Pace, has_heads: bool) -> dict[str, Any]
     lr, decay = kwargs.number("lr", 1e-3), kwargs.number("weight_decay", 0.01 * is_decoupled)
     if decay and not is_decoupled:
         optimizer.note("name", "became AdamW, whose weight decay is not part of the gradient")
-    schedule = _schedule(keys.section("scheduler"), lr, pace)
+    schedule = _convert_schedule(keys.section("scheduler"), lr, pace)
     if schedule["schedule"] != "constant" and pace.epochs and pace.last is None:
         keys.section("train").note(
             "epochs",
@@ -51,7 +51,7 @@ def optimizer_section(keys: Keys, pace: Pace, has_heads: bool) -> dict[str, Any]
     }
 
 
-def _schedule(scheduler: Keys, lr: float, pace: Pace) -> dict[str, Any]:
+def _convert_schedule(scheduler: Keys, lr: float, pace: Pace) -> dict[str, Any]:
     if "name" not in scheduler:
         return {"schedule": "constant"}
     kwargs, updates = scheduler.section("kwargs"), (pace.last or pace.steps) * pace.updates
@@ -66,22 +66,20 @@ def _schedule(scheduler: Keys, lr: float, pace: Pace) -> dict[str, Any]:
             steps = max(round(span / pace.updates), 1)
             kwargs.note("start_factor", f"the rate rises from 0 to lr, over {steps} steps")
             return {"schedule": "constant", "warmup_steps": steps}
-
-        def fall(done: float) -> float:
-            return max(1 - done, 0)
+        fall = _SCHEDULES["linear"]
 
     if start == end == 1:
         for name in kwargs:
             kwargs.needless(name, "the learning rate is constant")
     return {
-        "schedule": _nearest(
+        "schedule": _fit_schedule(
             scheduler, lambda done: end + (start - end) * fall(done * updates / span)
         )
     }
 
 
-def _nearest(scheduler: Keys, curve: _Curve) -> str:
-    """onetrunk's schedules span the run and end at 0, which torch's need not."""
+def _fit_schedule(scheduler: Keys, curve: _Curve) -> str:
+    """Return the nearest of onetrunk's schedules, which all span the run and end at 0."""
     points = [at / 20 for at in range(21)]
     gaps = {
         name: math.dist([curve(at) for at in points], [ours(at) for at in points])

@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from onetrunk.config.importers import generation
-from onetrunk.config.importers.conversion import Conversion, given, marked
-from onetrunk.config.importers.keys import Keys
+from onetrunk.config.importers.conversion import Conversion, Keys, drop_empty, mark_place
 from onetrunk.config.importers.trlx.methods import METHODS, Pace
-from onetrunk.config.importers.trlx.model import model_section
-from onetrunk.config.importers.trlx.optimizer import optimizer_section
+from onetrunk.config.importers.trlx.model import convert_model
+from onetrunk.config.importers.trlx.optimizer import convert_optimizer
 
 _ROWS = {
     "ppo": "the prompts",
@@ -26,10 +25,10 @@ _WANDB_KEYS = {
 
 
 def convert_trlx(sections: Mapping[str, Any], rows: int | None = None) -> Conversion:
-    """Only a script knows its number of `rows`, and so how long an epoch is."""
+    """Convert a trlX config. Only a script knows its `rows`, and so how long an epoch is."""
     keys = Keys(sections)
     train = keys.section("train")
-    name = _method_name(keys)
+    name = _read_method_name(keys)
     keys.require("model")
     if "optimizer" not in keys:
         keys.refuse(
@@ -40,31 +39,31 @@ def convert_trlx(sections: Mapping[str, Any], rows: int | None = None) -> Conver
     train.require("seq_length", "epochs", "total_steps", "batch_size")
     method, pace = METHODS[name](keys.section("method"), train, rows)
     is_online = name in ("ppo", "rft")
-    rollouts, evaluation = _generation(keys.section("method"), name, is_online)
-    reward = marked(
+    rollouts, evaluation = _convert_generation(keys.section("method"), name, is_online)
+    reward = mark_place(
         "the reward_fn that the script gave to trlx.train, rewritten to take `prompts` and "
         "`completions` in place of `samples` and `outputs`"
     )
     new_tokens = max(rollouts["max_new_tokens"], evaluation["max_new_tokens"])
     return keys.conversion(
-        given(
-            model=model_section(keys.section("model"), keys.section("tokenizer")),
+        drop_empty(
+            model=convert_model(keys.section("model"), keys.section("tokenizer")),
             data={
-                "train": marked(f"{_ROWS[name]} that the script gave to trlx.train"),
-                **_limits(keys, new_tokens, is_online, has_rows=rows is not None),
+                "train": mark_place(f"{_ROWS[name]} that the script gave to trlx.train"),
+                **_convert_limits(keys, new_tokens, is_online, has_rows=rows is not None),
             },
             method={"name": name, **method},
             generation=rollouts,
             rewards=[reward] if is_online else None,
-            evaluation=given(generation=generation.changes(rollouts, evaluation)),
-            optimizer=optimizer_section(keys, pace, has_heads=name in ("ppo", "ilql")),
-            run=_run(train, pace),
-            trackers=_trackers(train),
+            evaluation=drop_empty(generation=generation.diff_evaluation(rollouts, evaluation)),
+            optimizer=convert_optimizer(keys, pace, has_heads=name in ("ppo", "ilql")),
+            run=_convert_run(train, pace),
+            trackers=_convert_trackers(train),
         )
     )
 
 
-def _method_name(keys: Keys) -> str:
+def _read_method_name(keys: Keys) -> str:
     train, method = keys.section("train"), keys.section("method")
     trainer = train.text("trainer", "")
     if "nemo" in trainer.lower():
@@ -83,31 +82,31 @@ def _method_name(keys: Keys) -> str:
         )
     train.section("trainer_kwargs")
     train.needless("orchestrator", "the method decides it")
-    if train.peek("pipeline") == "PromptPipeline":
-        train.needless("pipeline", "the data section says how rows are read")
-    else:
-        train.lost("pipeline", "the data section says how rows are read")
+    is_custom = train.peek("pipeline") != "PromptPipeline"
+    train.leave_out("pipeline", "the data section says how rows are read", is_custom)
     train.needless("minibatch_size", "onetrunk splits each batch to fit the memory")
     return name
 
 
-def _generation(method: Keys, name: str, is_online: bool) -> tuple[dict[str, Any], dict[str, Any]]:
-    """For training, and for evaluation."""
+def _convert_generation(
+    method: Keys, name: str, is_online: bool
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the generation settings for training, and those for evaluation."""
     kwargs = method.section("gen_kwargs")
-    rollouts = evaluation = _decoding(kwargs, name)
+    rollouts = evaluation = _convert_kwargs(kwargs, name)
     if is_online and method.value("gen_experience_kwargs"):
         kwargs = method.section("gen_experience_kwargs")
-        rollouts = _decoding(kwargs, name, evaluation["max_new_tokens"])
-    return generation.for_rollouts(kwargs, rollouts) if is_online else rollouts, evaluation
+        rollouts = _convert_kwargs(kwargs, name, evaluation["max_new_tokens"])
+    return generation.force_sampling(kwargs, rollouts) if is_online else rollouts, evaluation
 
 
 def find_sweeps(gen_kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that are lists of values to try."""
+    """Return the keywords that are lists of values to try."""
     keys = ("beta", "temperature", "top_k", "top_p", "max_new_tokens", "num_beams")
     return {k: v for k, v in gen_kwargs.items() if k in keys and isinstance(v, list | tuple) and v}
 
 
-def _decoding(kwargs: Keys, name: str, new_tokens: int = 20) -> dict[str, Any]:
+def _convert_kwargs(kwargs: Keys, name: str, new_tokens: int = 20) -> dict[str, Any]:
     for key, values in find_sweeps({key: kwargs.peek(key) for key in kwargs}).items():
         kwargs.replace(key, values[0])
         kwargs.note(key, f"only {values[0]} is used. Try the others with onetrunk eval")
@@ -120,7 +119,7 @@ def _decoding(kwargs: Keys, name: str, new_tokens: int = 20) -> dict[str, Any]:
     return settings
 
 
-def _limits(keys: Keys, new_tokens: int, is_online: bool, has_rows: bool) -> dict[str, Any]:
+def _convert_limits(keys: Keys, new_tokens: int, is_online: bool, has_rows: bool) -> dict[str, Any]:
     train, tokenizer = keys.section("train"), keys.section("tokenizer")
     tokenizer.needless("padding_side", "padding does not change a result in onetrunk")
     whole = train.count("seq_length", 0)
@@ -141,16 +140,15 @@ def _limits(keys: Keys, new_tokens: int, is_online: bool, has_rows: bool) -> dic
     return limits | {"truncate": tokenizer.choice("truncation_side", generation.SIDES, "right")}
 
 
-def _run(train: Keys, pace: Pace) -> dict[str, Any]:
+def _convert_run(train: Keys, pace: Pace) -> dict[str, Any]:
     folder = train.value("checkpoint_dir")
     if folder == "ckpts":  # trlX's default, in which a second run would meet the first
         train.needless("checkpoint_dir", "each run gets a new folder under runs/")
     for name, what in (("save_best", "the best model"), ("save_optimizer", "the optimizer")):
-        leave_out = train.needless if train.switch(name, True) else train.lost
-        leave_out(name, f"onetrunk always saves {what}")
+        train.leave_out(name, f"onetrunk always saves {what}", is_loss=not train.switch(name, True))
     train.lost("resume_from_checkpoint", "--resume continues only onetrunk's own runs")
     train.lost("rollout_logging_dir", "samples go to samples.jsonl in the run folder")
-    return given(
+    return drop_empty(
         dir=None if folder == "ckpts" else folder,
         steps=pace.steps,
         epochs=pace.epochs,
@@ -160,7 +158,7 @@ def _run(train: Keys, pace: Pace) -> dict[str, Any]:
     )
 
 
-def _trackers(train: Keys) -> list[dict[str, Any]]:
+def _convert_trackers(train: Keys) -> list[dict[str, Any]]:
     kind = train.text("tracker", None)
     options = {"wandb": _WANDB_KEYS, "tensorboard": {"logging_dir": "dir"}}.get(kind or "", {})
     for name in (*_WANDB_KEYS, "logging_dir"):
@@ -172,4 +170,4 @@ def _trackers(train: Keys) -> list[dict[str, Any]]:
     values = {ours: train.value(theirs) for theirs, ours in options.items()}
     if isinstance(values.get("tags"), tuple):
         values["tags"] = list(values["tags"])
-    return [given(name=kind, **values)]
+    return [drop_empty(name=kind, **values)]

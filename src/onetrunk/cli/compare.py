@@ -1,4 +1,4 @@
-"""`onetrunk eval`: several models on the same rows, with the same measures."""
+"""The work of `onetrunk eval`: several models on the same rows, with the same measures."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -7,10 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from onetrunk.cli.inference import settings
-from onetrunk.cli.inference.candidates import open_candidates
-from onetrunk.cli.inference.loading import budget_for, check_guidance, load_policy, policy_job
-from onetrunk.cli.inference.settings import Candidate, Use
+from onetrunk.cli.inference import (
+    EVALUATING_KEYS,
+    Candidate,
+    InferenceSettings,
+    check_guidance,
+    collect_measures,
+    load_policy,
+    load_settings,
+    open_candidates,
+    plan_budget,
+    policy_job,
+    shared_sections,
+    to_flags,
+)
 from onetrunk.core.errors import UsageError
 from onetrunk.data.columns.reading import Purpose, read_rows
 from onetrunk.data.columns.table import Rows, references_of
@@ -34,7 +44,7 @@ from onetrunk.scoring.rewards.scorer import Scorer
 from onetrunk.scoring.rewards.url import check_servers
 
 _PAIR_KEYS = (
-    *(key for key in settings.EVALUATING_KEYS if key.startswith(("data.", "model."))),
+    *(key for key in EVALUATING_KEYS if key.startswith(("data.", "model."))),
     *("memory.limit", "memory.host_limit", "memory.micro_batch_tokens", "evaluation.max_rows"),
 )
 
@@ -42,72 +52,75 @@ _PAIR_KEYS = (
 def compare(
     models: Sequence[str], data: Any, checkpoint: str | None, changes: Sequence[str]
 ) -> Comparison:
-    flags = settings.flags_for(changes, settings.EVALUATING_KEYS)
+    flags = to_flags(changes, EVALUATING_KEYS)
     with open_candidates(models, checkpoint, flags) as found:
-        return _compared(found, data, changes, flags)
+        return _compare_candidates(found, data, changes, flags)
 
 
-def _compared(
+def _compare_candidates(
     found: list[Candidate], data: Any, changes: Sequence[str], flags: Sequence[str]
 ) -> Comparison:
-    """Everything is checked before any weights load. The models then load one at a time."""
+    """Check everything before any weights load, and then evaluate one model at a time."""
     models = [candidate.label for candidate in found]
     runs = [candidate.run for candidate in found if candidate.run]
-    shared = settings.shared_sections(runs, data)
-    shared["rewards"], shared["evaluation"]["metrics"] = settings.measures_of(runs)
+    shared = shared_sections(runs, data)
+    shared["rewards"], shared["evaluation"]["metrics"] = collect_measures(runs)
     if any(re.match(r"rewards\.0\.(model|function|metric|url)=", change) for change in changes):
         shared["rewards"] = []  # rather than mix the keys of two kinds of reward
-    uses = [settings.settings_for(candidate, shared, flags) for candidate in found]
+    all_settings = [load_settings(candidate, shared, flags) for candidate in found]
 
-    judges = [ModelSource(use.model, "MODEL").is_stored_classifier for use in uses]
-    if all(judges):
-        settings.flags_for(changes, _PAIR_KEYS, "reward models")
-        return Comparison(models, list(_of_judges(uses)), None)
-    if any(judges):
+    is_reward = [ModelSource(each.model, "MODEL").is_stored_classifier for each in all_settings]
+    if all(is_reward):
+        to_flags(changes, _PAIR_KEYS, "reward models")
+        return Comparison(models, list(_evaluate_reward_models(all_settings)), None)
+    if any(is_reward):
         raise UsageError(
-            f"{models[judges.index(True)]} is a reward model and the others generate. To score "
+            f"{models[is_reward.index(True)]} is a reward model and the others generate. To score "
             "their text with it, pass it as --rewards.0.model."
         )
-    evaluations = _of_policies(uses)
-    generation = uses[0].evaluation_generation if evaluations[0].samples else None
+    evaluations = _evaluate_policies(all_settings)
+    generation = all_settings[0].evaluation_generation if evaluations[0].samples else None
     return Comparison(models, evaluations, generation)
 
 
-def _rows(use: Use, purpose: Purpose) -> Rows:
-    rows = read_rows("--data", use.data.train, use.data, purpose, held_out=True)
-    return spread_over(rows, use.evaluation.max_rows)
+def _read_held_out(settings: InferenceSettings, purpose: Purpose) -> Rows:
+    rows = read_rows("--data", settings.data.train, settings.data, purpose, held_out=True)
+    return spread_over(rows, settings.evaluation.max_rows)
 
 
-def _of_policies(uses: list[Use]) -> list[Evaluation]:
-    first, device = uses[0], default_device()
+def _evaluate_policies(all_settings: list[InferenceSettings]) -> list[Evaluation]:
+    first, device = all_settings[0], default_device()
     metrics, generation = first.evaluation.metrics, first.evaluation_generation
     only_reads = not first.rewards and metrics and all(map(is_perplexity, metrics))
-    rows = _rows(first, "demonstrations" if only_reads else "prompts")
+    rows = _read_held_out(first, "demonstrations" if only_reads else "prompts")
     references = [references_of(row)[:1] for row in rows]
     if not metrics and not first.rewards:
         names = ("rouge1", "rouge2", "rougeL") if all(references) else ("repetition", "distinct2")
         metrics = [MetricConfig(metric=name) for name in names]
-    sources = [GeneratorSource(use.model, "MODEL") for use in uses]
+    sources = [GeneratorSource(settings.model, "MODEL") for settings in all_settings]
     check_guidance(generation, sources)
     scorer = Scorer(first.rewards, [rows], device) if first.rewards else None
     eval_scorers = EvalScorers(metrics, scorer, rows, device)
     evaluators = [
-        PolicyEvaluator(rows, eval_scorers, source, use.data, generation, use.run.seed)
-        for source, use in zip(sources, uses, strict=True)
+        PolicyEvaluator(rows, eval_scorers, source, settings.data, generation, settings.run.seed)
+        for source, settings in zip(sources, all_settings, strict=True)
     ]
     precision = first.model.precision
     scorer_footprints = [
-        rater for user in eval_scorers.scorer_models for rater in user.scorer_footprints(precision)
+        footprint
+        for model in eval_scorers.scorer_models
+        for footprint in model.scorer_footprints(precision)
     ]
     budgets = [
-        budget_for(
-            evaluate.added_to(replace(policy_job(source), scorer_footprints=scorer_footprints)), use
+        plan_budget(
+            evaluate.added_to(replace(policy_job(source), scorer_footprints=scorer_footprints)),
+            settings,
         )
-        for evaluate, source, use in zip(evaluators, sources, uses, strict=True)
+        for evaluate, source, settings in zip(evaluators, sources, all_settings, strict=True)
     ]
     check_servers(first.rewards, [rows])
-    for user in eval_scorers.scorer_models:
-        user.load(max(budgets, key=lambda budget: budget.forecast.peak_bytes), precision)
+    for model in eval_scorers.scorer_models:
+        model.load(max(budgets, key=lambda budget: budget.forecast.peak_bytes), precision)
     evaluations = []
     for evaluate, source, budget in zip(evaluators, sources, budgets, strict=True):
         evaluations.append(evaluate(load_policy(source, budget)))
@@ -118,10 +131,10 @@ def _of_policies(uses: list[Use]) -> list[Evaluation]:
     texts, tokenizer = [text for (text,) in references], sources[0].tokenizer
     ids = [[*tokenizer.encode(t, add_special_tokens=False), tokenizer.eos_token_id] for t in texts]
     rivals = scorer(Samples(list(rows), texts, ids, generation.max_new_tokens, tokenizer)).by_name
-    return [_with_win_rate(evaluation, rivals, scorer.judges) for evaluation in evaluations]
+    return [_add_win_rate(evaluation, rivals, scorer.judges) for evaluation in evaluations]
 
 
-def _with_win_rate(
+def _add_win_rate(
     evaluation: Evaluation, rivals: dict[str, list[float]], weights: dict[str, float]
 ) -> Evaluation:
     found = evaluation.measurements
@@ -133,16 +146,16 @@ def _with_win_rate(
     return replace(evaluation, measurements=found | {"win_rate": win_rate(ours, theirs)})
 
 
-def _of_judges(uses: list[Use]) -> Iterator[Evaluation]:
-    rows, device = _rows(uses[0], "pairs"), default_device()
+def _evaluate_reward_models(all_settings: list[InferenceSettings]) -> Iterator[Evaluation]:
+    rows, device = _read_held_out(all_settings[0], "pairs"), default_device()
     prepared = []
-    for use in uses:
-        source = BackboneSource(use.model)
+    for settings in all_settings:
+        source = BackboneSource(settings.model)
         if source.config.num_labels != 1 and not source.adapter:
             raise UsageError(f"{source.name} has several outputs, so it gives no score to compare.")
-        evaluate = RewardModelEvaluator(rows, source, use.data, use.data.cache)
-        job = Job(reward_model_footprint(source, None, use.model.numerics(device)))
-        prepared.append((evaluate, source, budget_for(evaluate.added_to(job), use)))
+        evaluate = RewardModelEvaluator(rows, source, settings.data, settings.data.cache)
+        job = Job(reward_model_footprint(source, None, settings.model.numerics(device)))
+        prepared.append((evaluate, source, plan_budget(evaluate.added_to(job), settings)))
     for evaluate, source, budget in prepared:
         yield evaluate(RewardModelRunner(source, OptimizerConfig(), budget))
         release_unused(device)

@@ -41,7 +41,7 @@ class ServedModel:
     def __init__(self, reward: Mapping[str, Any], memory: Mapping[str, Any]) -> None:
         with _keys_as_flags():
             settings = load_sections(_Settings, {"rewards": [reward], "memory": memory}, ())
-            self._reward = _loaded(settings.rewards[0], settings.memory)
+            self._reward = _load_classifier(settings.rewards[0], settings.memory)
         self.columns = self._reward.columns
 
     def __call__(self, samples: Sequence[Sample]) -> list[float]:
@@ -50,14 +50,14 @@ class ServedModel:
             return self._reward(Samples(rows, completions, [], 0)).tolist()  # it reads only text
 
 
-def _loaded(config: ClassifierRewardConfig, memory: MemoryConfig) -> ClassifierReward:
+def _load_classifier(config: ClassifierRewardConfig, memory: MemoryConfig) -> ClassifierReward:
     device = device_named(config.device, default_device())
     if not is_present(device):
         raise UsageError(f"--device: this machine has no {device}.")
     reward = ClassifierReward("MODEL", config, [], device)
-    (rater,) = reward.scorer_footprints("auto")
-    tokens = min(rater.context, _PLANNED_TOKENS)
-    job = Job(rater.footprint, held_out_texts=Texts(MOST_SAMPLES, Extent(tokens, 0, tokens, 1)))
+    (scorer,) = reward.scorer_footprints("auto")
+    tokens = min(scorer.context, _PLANNED_TOKENS)
+    job = Job(scorer.footprint, held_out_texts=Texts(MOST_SAMPLES, Extent(tokens, 0, tokens, 1)))
     budget = Budget(
         PlanReport(Planner(job, memory, hardware_for(memory, device)).best()).required()
     )
@@ -68,7 +68,7 @@ def _loaded(config: ClassifierRewardConfig, memory: MemoryConfig) -> ClassifierR
 
 @contextmanager
 def _keys_as_flags() -> Iterator[None]:
-    """The code that is shared with training names the keys of a config, and here there is none."""
+    """Reword errors, which name the keys of a config, to name this command's flags."""
     try:
         yield
     except UsageError as error:

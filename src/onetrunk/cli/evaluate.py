@@ -1,0 +1,62 @@
+"""`onetrunk eval`. The comparison itself is in `compare`."""
+
+import json
+from pathlib import Path
+
+from onetrunk.cli.arguments import AsJson, Changes
+from onetrunk.core.errors import UsageError
+
+
+def evaluate(
+    *models: str,
+    data: str,
+    split: str | None = None,
+    config: str | None = None,
+    metrics: str | None = None,
+    checkpoint: str | None = None,
+    samples: Path | None = None,
+    as_json: AsJson = False,
+    changes: Changes = (),
+) -> None:
+    """Compare runs or models on the same rows.
+
+    Rewards, metrics and generation settings come from the runs. Flags change them, as in
+    `--rewards.0.model runs/reward-1 --generation.beams 4`.
+
+    Parameters
+    ----------
+    models
+        Run folders, model folders or hub ids. The first is the baseline for the others.
+    data
+        A file, a folder or a hub id.
+    split
+        The split to read; by default the validation split.
+    config
+        The config of a hub set that has several.
+    metrics
+        Names with commas between, such as `rougeL,bleu`.
+    checkpoint
+        Which of a run's models: `model`, `best`, the checkpoint of a step, or the `last` of those.
+    samples
+        Write every completion and its scores to this new JSON Lines file.
+    as_json
+        Print the figures as JSON.
+    """
+    if not models:
+        raise UsageError("Name a run or a model: onetrunk eval MODEL... --data FILE.")
+    if samples is not None and (samples.exists() or not samples.parent.is_dir()):
+        raise UsageError(f"--samples: {samples} should be a new file in a folder that exists.")
+    from onetrunk.cli.compare import compare
+    from onetrunk.engine.ranks.environment import require_one_process
+    from onetrunk.monitoring.terminal.comparison import show_comparison
+
+    require_one_process("eval")
+    source = {"name": data, "split": split, "config": config} if split or config else data
+    named = [] if metrics is None else [f"evaluation.metrics=[{metrics.strip('[]')}]"]
+    comparison = compare(models, source, checkpoint, [*named, *changes])
+    if as_json:
+        print(json.dumps(comparison.report(), indent=2))
+    else:
+        show_comparison(comparison.report())
+    if samples is not None:
+        comparison.write_samples(samples)

@@ -1,0 +1,126 @@
+"""`onetrunk export`."""
+
+import logging
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
+
+from onetrunk.cli.arguments import Changes, Switch
+from onetrunk.core.errors import UsageError
+from onetrunk.core.files import holds_adapter
+
+if TYPE_CHECKING:
+    from onetrunk.engine.checkpoint import Checkpoint
+
+logger = logging.getLogger(__name__)
+
+
+def export(
+    run: str,
+    destination: Path,
+    /,
+    *,
+    checkpoint: str | None = None,
+    merge: Switch = False,
+    changes: Changes = (),
+) -> None:
+    """Write a run's model or any of its checkpoints as a plain model folder.
+
+    If the base model has moved, name it with `--model.name`.
+
+    Parameters
+    ----------
+    run
+        A run folder.
+    destination
+        A new or empty folder.
+    checkpoint
+        Which of a run's models: `model`, `best`, the checkpoint of a step, or the `last` of those.
+    merge
+        Add an adapter into its base, so that transformers loads the result without peft.
+    """
+    from onetrunk.cli.inference import to_flags
+    from onetrunk.engine.ranks.environment import require_one_process
+    from onetrunk.model.loading.saving import name_own_base, staging
+    from onetrunk.training.run_folder.card import has_readme
+    from onetrunk.training.run_folder.rebuild import loading_flags, rebuild
+
+    require_one_process("export")
+    folder, stored = _find_weights(run, checkpoint)
+    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
+        raise UsageError(f"{destination} exists. Name a new or an empty folder.")
+    flags = to_flags(changes, ("model.name", "model.revision", "model.load_kwargs"))
+    loading = loading_flags(flags)
+    if isinstance(stored, Path):
+        if destination.resolve().is_relative_to(stored.resolve()):
+            raise UsageError(f"{destination} is inside the model that would be copied to it.")
+        if unused := [flag for flag in flags if not (merge and flag in loading)]:
+            raise UsageError(
+                f"{unused[0].partition('=')[0]} says how to load the base of a checkpoint, and "
+                f"{stored} is a model already. Pass --checkpoint last, or a step."
+            )
+    with staging(destination) as stage, TemporaryDirectory(dir=stage) as scratch:
+        model = stored if isinstance(stored, Path) else Path(scratch)
+        if not isinstance(stored, Path):
+            rebuild(folder, stored, model, flags)
+        if merge and holds_adapter(model):
+            _merge(model, stage, loading)
+        else:
+            if merge:
+                logger.warning("There is no adapter to merge: this model is whole already.")
+            transfer = shutil.copy2 if model is stored else shutil.move
+            hidden = shutil.ignore_patterns(".*")
+            shutil.copytree(model, stage, ignore=hidden, copy_function=transfer, dirs_exist_ok=True)
+            name_own_base(stage, destination)
+        if not has_readme(stage):  # otherwise it is a copy, with whatever the user has added
+            _write_card(stage, folder, stored)
+    source = stored if isinstance(stored, Path) else stored.folder
+    print(f"Exported {source} to {destination}")
+
+
+def _find_weights(name: str, choice: str | None) -> tuple[Path, "Path | Checkpoint"]:
+    """Return the run folder, and the saved model or the checkpoint that is to be exported."""
+    from onetrunk.config.runs import run_folder_of
+    from onetrunk.training.run_folder.stored import stored_weights
+
+    path = Path(name)
+    is_checkpoint = path.name.startswith("step-") and run_folder_of(str(path.parent.parent))
+    run = path.parent.parent if is_checkpoint else run_folder_of(name)
+    if run is None:
+        raise UsageError(f"{name} is not a run folder.")
+    if run.absolute() == path.absolute():
+        return run, stored_weights(run, choice)
+    if choice is not None:
+        raise UsageError(f"--checkpoint chooses in a run folder, and {name} is a part of one.")
+    return run, stored_weights(run, path.name)
+
+
+def _write_card(place: Path, run: Path, stored: "Path | Checkpoint") -> None:
+    from onetrunk.config.runs import sections_of
+    from onetrunk.training.run_folder.card import write_card
+    from onetrunk.training.run_folder.folder import RunFolder
+
+    folder = RunFolder(run)
+    if isinstance(stored, Path):
+        record = folder.record_of(stored)
+    else:
+        record = {key: stored.state.values[key] for key in ("step", "steps")}
+    write_card(place, sections_of(run), record, folder.metrics.records())
+
+
+def _merge(adapter: Path, target: Path, flags: Sequence[str]) -> None:
+    """Add the adapter into its base in fp32, since rounded weights would lose part of it."""
+    import torch
+
+    from onetrunk.config.load import load_sections
+    from onetrunk.core.ops.precision import Numerics
+    from onetrunk.model.loading.generator import GeneratorSource
+    from onetrunk.model.network.trunk import CRITIC_FILE, Roles, Trunk
+    from onetrunk.training.run_folder.rebuild import Base
+
+    source = GeneratorSource(load_sections(Base, {"model": str(adapter)}, flags).model)
+    Trunk(source, Roles(trains=False), Numerics(torch.device("cpu"))).save(target)
+    if (adapter / CRITIC_FILE).exists():
+        shutil.copytree((adapter / CRITIC_FILE).parent, (target / CRITIC_FILE).parent)

@@ -1,0 +1,87 @@
+"""`onetrunk generate`."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from onetrunk.cli.arguments import Changes
+from onetrunk.core.errors import UsageError
+
+if TYPE_CHECKING:
+    from onetrunk.cli.inference import InferenceSettings
+
+
+def generate(
+    model: str,
+    /,
+    *prompts: str,
+    checkpoint: str | None = None,
+    chat: bool | None = None,
+    changes: Changes = (),
+) -> None:
+    """Try a run or a model.
+
+    A run's template and generation settings apply. Flags change them, as in
+    `--generation.temperature 0`.
+
+    Parameters
+    ----------
+    model
+        A run folder, a model folder or a hub id.
+    prompts
+        Each is answered on its own. With none, standard input is the prompt.
+    checkpoint
+        Which of a run's models: `model`, `best`, the checkpoint of a step, or the `last` of those.
+    chat
+        Send each prompt as a user's message. The default for a chat model.
+    """
+    if not prompts and sys.stdin.isatty():
+        raise UsageError("Give a prompt: onetrunk generate MODEL PROMPT...")
+    from onetrunk.cli import inference
+    from onetrunk.engine.ranks.environment import require_one_process
+    from onetrunk.monitoring.terminal.console import harmless, plain_console, print_line
+
+    require_one_process("generate")
+    texts = prompts or [sys.stdin.read().removesuffix("\n")]
+    flags = inference.to_flags(changes, inference.GENERATING_KEYS)
+    with inference.open_candidates([model], checkpoint, flags) as (candidate,):
+        shared = inference.shared_sections([candidate.run] if candidate.run else [], texts)
+        settings = inference.load_settings(candidate, shared, flags)
+        completions = _complete(model, texts, chat, settings)
+    print_line(plain_console(), "\n\n".join(harmless(text).strip() for text in completions))
+
+
+def _complete(
+    label: str, prompts: Sequence[str], chat: bool | None, settings: "InferenceSettings"
+) -> list[str]:
+    """Format the prompts as in the run's training, and sample as in its evaluation."""
+    from onetrunk.cli.inference import check_guidance, load_policy, plan_budget, policy_job
+    from onetrunk.data.columns.reading import read_rows
+    from onetrunk.data.config import RowsConfig
+    from onetrunk.data.tokens.prompts import PromptEncoder
+    from onetrunk.data.tokens.text_format import StoredFormat
+    from onetrunk.engine.policy import check_stop_ids
+    from onetrunk.engine.ranks.tokens import tokenise_prompts
+    from onetrunk.model.loading.generator import GeneratorSource
+    from onetrunk.scoring.evaluation.responses import respond, sampling_for
+
+    source, generation = GeneratorSource(settings.model), settings.evaluation_generation
+    if source.is_stored_classifier:
+        raise UsageError(f"{label} is a reward model or a classifier, which generates no text.")
+    check_stop_ids("generation", generation, source)
+    check_guidance(generation, [source])
+
+    if chat is None:
+        stored = StoredFormat.kept_by(source.tokenizer) or StoredFormat()
+        could_chat = bool(source.tokenizer.chat_template) and settings.data.template is None
+        chat = could_chat and stored.prompts != "text"
+    items = [[{"role": "user", "content": text}] if chat else text for text in prompts]
+    rows = read_rows("PROMPT", items, RowsConfig(train=items, strip=settings.data.strip), "prompts")
+    encoded = tokenise_prompts(
+        rows, PromptEncoder(settings.data, source, generation.max_new_tokens), cache=False
+    )
+    sampling = sampling_for(encoded, generation, None, source.vocabulary)
+    budget = plan_budget(replace(policy_job(source), held_out_responses=sampling), settings)
+    responses = respond(load_policy(source, budget), encoded, generation, settings.run.seed)
+    return responses.samples.completions

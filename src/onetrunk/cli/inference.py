@@ -1,0 +1,179 @@
+"""What `eval`, `generate` and `export` share: finding a model and its settings, and loading it."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+from onetrunk.config.load import load_sections
+from onetrunk.config.runs import run_folder_of, sections_of, trains_q_heads
+from onetrunk.config.save import holds_placeholder
+from onetrunk.config.schema import RunConfig, Settings
+from onetrunk.core.errors import UsageError, suggest
+from onetrunk.data.config import TextFormat
+from onetrunk.data.tokens.text_format import StoredFormat
+from onetrunk.engine.config import OptimizerConfig
+from onetrunk.engine.memory.budget import Budget
+from onetrunk.engine.memory.hardware import default_device, hardware_for
+from onetrunk.engine.memory.job import Job
+from onetrunk.engine.memory.planner import Planner
+from onetrunk.engine.memory.verdict import PlanReport
+from onetrunk.engine.policy import Policy
+from onetrunk.model.config import ModelConfig
+from onetrunk.model.footprint.generator import GeneratorFootprint
+from onetrunk.model.loading.generator import GeneratorSource
+from onetrunk.model.loading.source import ModelSource
+from onetrunk.model.network.trunk import Roles, has_q_heads
+from onetrunk.sampling.config import GenerationConfig
+from onetrunk.training.run_folder.rebuild import loading_flags, rebuild
+from onetrunk.training.run_folder.stored import stored_weights
+
+logger = logging.getLogger(__name__)
+
+GENERATING_KEYS = (
+    *(f"data.{key}" for key in ("template", "max_prompt_tokens", "truncate")),
+    *(
+        f"model.{key}"
+        for key in ("tokenizer", "revision", "load_kwargs", "precision", "quantization")
+    ),
+    *("generation", "evaluation.generation", "memory", "speed.cuda_graphs", "run.seed"),
+)
+EVALUATING_KEYS = (
+    *GENERATING_KEYS,
+    *(f"data.{key}" for key in ("prepare", "columns", "strip", "max_completion_tokens", "cache")),
+    *("rewards", "evaluation.metrics", "evaluation.max_rows"),
+)
+
+
+class InferenceSettings(Settings):
+    model: ModelConfig
+    run: RunConfig = RunConfig()
+
+
+class Candidate(NamedTuple):
+    label: str  # as the user named it
+    name: str
+    run: dict[str, Any] | None  # the config of the run that made it
+
+
+def to_flags(
+    changes: Sequence[str], allowed: Sequence[str], purpose: str = "this command"
+) -> list[str]:
+    """Turn each allowed `key=value` into a flag.
+
+    `generation` stands for `evaluation.generation`, since those are the settings in use.
+    """
+    flags = []
+    for change in changes:
+        key, _, value = change.partition("=")
+        if not any(f"{key.replace('-', '_')}.".startswith(f"{known}.") for known in allowed):
+            raise UsageError(f"--{key} is not a setting for {purpose}. {suggest(key, allowed)}")
+        flags.append(f"--{'evaluation.' * key.startswith('generation')}{key}={value}")
+    return flags
+
+
+def shared_sections(runs: Sequence[dict[str, Any]], data: Any) -> dict[str, Any]:
+    """Return the settings that all models share, which are those of the first run."""
+    first = runs[0] if runs else {}
+    theirs = first.get("data", {})
+    # The run's own columns, or else the standard ones.
+    columns = {
+        name: list(dict.fromkeys([*([given] if isinstance(given, str) else given), name]))
+        for name, given in theirs.get("columns", {}).items()
+    }
+    guided = next((run for run in runs if trains_q_heads(run)), {})
+    guidance = {"guidance": _evaluation_generation(guided).guidance}
+    sections: dict[str, Any] = {
+        "data": {"train": data, "columns": columns, "strip": theirs.get("strip", [])},
+        "generation": _evaluation_generation(first).model_copy(update=guidance),
+        "run": {"seed": first.get("run", {}).get("seed", 0)},
+    }
+    sections["data"] |= {key: v for key, v in theirs.items() if key in TextFormat.model_fields}
+    if (prepare := theirs.get("prepare")) and holds_placeholder(prepare):
+        logger.warning("data.prepare, which the run got as a Python object, is left out.")
+    else:
+        sections["data"]["prepare"] = prepare
+    return sections | {"evaluation": {}}
+
+
+def _evaluation_generation(run: dict[str, Any]) -> GenerationConfig:
+    sections = {
+        "data": {"train": ["-"]},
+        "generation": run.get("generation", {}),
+        "evaluation": {"generation": run.get("evaluation", {}).get("generation", {})},
+    }
+    return load_sections(Settings, sections, ()).evaluation_generation
+
+
+def collect_measures(runs: Sequence[dict[str, Any]]) -> tuple[list[Any], list[Any]]:
+    """Return the rewards of the first run that has any, and the metrics of all the runs."""
+    rewards: list[Any] = next((run["rewards"] for run in runs if run.get("rewards")), [])
+    metrics: list[Any] = []
+    for run in runs:
+        metrics += [m for m in run.get("evaluation", {}).get("metrics", []) if m not in metrics]
+    if any(map(holds_placeholder, rewards + metrics)):
+        logger.warning("A reward or metric that a run got as a Python object is left out.")
+    return (
+        [entry for entry in rewards if not holds_placeholder(entry)],
+        [entry for entry in metrics if not holds_placeholder(entry)],
+    )
+
+
+def load_settings(
+    candidate: Candidate, shared: dict[str, Any], flags: Sequence[str]
+) -> InferenceSettings:
+    """Build one model's settings. A model that onetrunk saved keeps its own text format."""
+    shared = shared | {"model": {"name": candidate.name}}
+    settings = load_sections(InferenceSettings, shared, flags)
+    stored = StoredFormat.kept_by(ModelSource(settings.model, "MODEL").tokenizer)
+    if stored is None:
+        return settings
+    return load_sections(
+        InferenceSettings, shared | {"data": shared["data"] | stored.format_keys()}, flags
+    )
+
+
+@contextmanager
+def open_candidates(
+    labels: Sequence[str], checkpoint: str | None, flags: Sequence[str]
+) -> Iterator[list[Candidate]]:
+    """Find each label's model and its run. A checkpoint is rebuilt in a temporary folder."""
+    with ExitStack() as temporary:
+        found = []
+        for label in labels:
+            name, run = label, run_folder_of(label)
+            if run is not None and run == Path(label).absolute():
+                if isinstance(stored := stored_weights(run, checkpoint), Path):
+                    name = str(stored)
+                else:
+                    name = temporary.enter_context(TemporaryDirectory(prefix="onetrunk-"))
+                    rebuild(run, stored, Path(name), loading_flags(flags))
+            found.append(Candidate(label, name, sections_of(run) if run else None))
+        if checkpoint is not None and all(one.name == one.label for one in found):
+            raise UsageError("--checkpoint chooses among a run folder's models, and none is named.")
+        yield found
+
+
+def policy_job(source: GeneratorSource) -> Job:
+    numerics = source.settings.numerics(default_device())
+    return Job(GeneratorFootprint(source, None, numerics, has_q_heads(source)))
+
+
+def check_guidance(generation: GenerationConfig, sources: Sequence[GeneratorSource]) -> None:
+    if generation.guidance != 1 and not any(map(has_q_heads, sources)):
+        raise UsageError("generation.guidance weighs the Q heads that only ilql's models have.")
+
+
+def plan_budget(job: Job, settings: InferenceSettings) -> Budget:
+    job = replace(job, speed=settings.speed)
+    hardware = hardware_for(settings.memory, default_device())
+    return Budget(PlanReport(Planner(job, settings.memory, hardware).best()).required())
+
+
+def load_policy(source: GeneratorSource, budget: Budget) -> Policy:
+    with budget.unsplittable("while loading"):
+        roles = Roles(trains=False, q_heads=has_q_heads(source))
+        return Policy(source, roles, OptimizerConfig(), budget)

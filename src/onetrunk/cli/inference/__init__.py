@@ -1,1 +1,0 @@
-"""The work of `eval`, `generate` and `export`."""
