@@ -28,7 +28,8 @@ def python(*arguments):
     return subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
 
 
-def test_train_with_overrides_as_a_module():
+def test_train_with_overrides_as_a_module(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # tiny tensors are slower on more
     flags = ["--run.steps", "2", "--rewards.0.weight", "-1", "--run.dir=out"]
     ran = python("-m", "onetrunk", "train", "job.yaml", *flags)
     assert (ran.returncode, ran.stderr) == (0, "")

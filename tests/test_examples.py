@@ -41,6 +41,7 @@ def test_the_own_method_trains_from_its_config(saved_model):
     assert 1 / 8 < line["top_share"] <= 1 and line["grad_norm"] > 0
 
 
+@pytest.mark.full
 def test_the_own_method_learns(make_trainer):
     task = learning.task(3e-3, name=f"{EXAMPLES}/own_method.py:RWRConfig")
     del task["method"]["kl"]
@@ -69,6 +70,12 @@ def test_the_trlx_ppo_script_learns(saved_model):
     assert set(ids[0, -6:].tolist()) <= learning.VOWELS
 
 
+def test_the_trlx_ilql_script_trains(saved_model):
+    trainer = main_of("trlx_ilql.py")(on_tiny(saved_model("gpt2"), 3e-3) | {"train.total_steps": 2})
+    assert {"q_loss", "eval/metrics/vowels"} <= trainer.run.metrics[-1].keys()
+
+
+@pytest.mark.full
 def test_the_trlx_ilql_script_learns(saved_model):
     trainer = main_of("trlx_ilql.py")(on_tiny(saved_model("gpt2"), 3e-3))
     first, *_, last = trainer.run.metrics

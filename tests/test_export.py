@@ -13,8 +13,9 @@ from transformers import AutoConfig, AutoTokenizer
 
 import onetrunk
 import tiny
-from jobs import EACH_METHOD, changed, in_folder, job, killed_after, snapshot
+from jobs import changed, in_folder, job, killed_after, snapshot
 from onetrunk import Trainer, cli
+from onetrunk.config.schema import METHODS
 
 IDS = torch.tensor([[tiny.BOS, *tiny.ids_of("the cat"), tiny.EOS]])
 
@@ -51,12 +52,17 @@ def assert_exports_as_if_it_had_ended_there(make):
     assert (ours("a b"), ours.chat_template) == (theirs("a b"), theirs.chat_template)
 
 
+IN_CI = {"ppo": "lora", "nlpo": "top_layers", "reward": "lora", "ilql": "top_layers"}
+
+
 @pytest.mark.parametrize(
     "method, family, way",
     [
-        pytest.param(method, *setup, marks=() if turn == at % 2 else pytest.mark.full)
-        for at, method in enumerate(EACH_METHOD)
-        for turn, setup in enumerate([("gpt2", "lora"), ("t5", "top_layers"), ("t5", "full")])
+        pytest.param(
+            method, family, way, marks=() if IN_CI.get(method) == way else pytest.mark.full
+        )
+        for method in METHODS
+        for family, way in [("gpt2", "lora"), ("t5", "top_layers"), ("t5", "full")]
     ],
 )
 def test_a_checkpoint_exports_as_the_model_of_its_step(saved_model, method, family, way):
@@ -68,9 +74,9 @@ def test_a_checkpoint_exports_as_the_model_of_its_step(saved_model, method, fami
     [
         ("ppo", {"method": {"critic": "separate"}}),
         ("sft", {"model": {"precision": "bf16", "top_layers": 1}}),
-        ("sft", {"model": {"quantization": "nf4", "lora": {}}}),
+        pytest.param("sft", {"model": {"quantization": "nf4", "lora": {}}}, marks=pytest.mark.full),
         ("reward", {"model": {"quantization": "nf4", "lora": {}}}),
-        ("ppo", {"model": {"random_init": True, "lora": {}}}),
+        pytest.param("ppo", {"model": {"random_init": True, "lora": {}}}, marks=pytest.mark.full),
         ("reward", {"model": {"random_init": True, "top_layers": 1}}),
     ],
     ids=str,
