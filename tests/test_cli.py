@@ -28,7 +28,8 @@ def python(*arguments):
     return subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
 
 
-def test_train_with_overrides_as_a_module():
+def test_train_with_overrides_as_a_module(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # tiny tensors are slower on more
     flags = ["--run.steps", "2", "--rewards.0.weight", "-1", "--run.dir=out"]
     ran = python("-m", "onetrunk", "train", "job.yaml", *flags)
     assert (ran.returncode, ran.stderr) == (0, "")
@@ -79,3 +80,10 @@ def test_help_does_not_import_torch(command):
     ran = python("-X", "importtime", "-m", "onetrunk", *command.split())
     assert ran.returncode == 0 and ran.stdout
     assert " torch\n" not in ran.stderr and " cyclopts\n" in ran.stderr
+
+
+def test_report_does_not_import_torch():
+    main(["train", "job.yaml", "--run.steps=1", "--run.dir=out"])
+    ran = python("-X", "importtime", "-m", "onetrunk", "report", "out")
+    assert ran.returncode == 0 and Path("out/report.html").is_file()
+    assert " torch\n" not in ran.stderr
