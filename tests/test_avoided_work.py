@@ -39,10 +39,10 @@ def test_no_batch_by_length_by_vocabulary_tensor_is_held(make_trainer, saved_mod
 
 
 def test_the_cache_is_allocated_once_at_the_size_of_the_request(make_trainer, monkeypatch):
-    caches, seen, make_cache = [], set(), decoding.sized_cache
+    caches, seen, make_cache = [], set(), decoding.build_cache
     trainer = make_trainer(generation=FORCED, memory={"micro_batch_tokens": 60})
     monkeypatch.setattr(
-        decoding, "sized_cache", lambda *args: caches.append(make_cache(*args)) or caches[-1]
+        decoding, "build_cache", lambda *args: caches.append(make_cache(*args)) or caches[-1]
     )
 
     def note(*_):

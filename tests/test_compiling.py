@@ -23,7 +23,7 @@ def backend(monkeypatch):
         )
 
     yield use
-    compiling._compiled.cache_clear()
+    compiling._compile.cache_clear()
     torch.compiler.reset()
 
 

@@ -1,4 +1,4 @@
-"""Mistakes and mishaps that the user can put right."""
+"""The errors that a user can put right, and helpers for reporting them."""
 
 import logging
 from collections.abc import Callable, Iterable
@@ -21,7 +21,7 @@ class TrainingError(RuntimeError):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Torch has a class for it on a GPU, but on a CPU, and in cuBLAS, only a message."""
+    """Recognise an out-of-memory error. On a CPU and in cuBLAS, only its message tells."""
     signs = ("out of memory", "can't allocate memory", "not enough memory", "_alloc_failed")
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return True
@@ -29,7 +29,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def try_or_none(work: Callable[[], Result], what: str) -> Result | None:
-    """None if it fails, as a model's own code may in any way. Running out of memory is raised."""
+    """Return `work()`, or None if it raises anything but an out-of-memory error."""
     try:
         return work()
     except Exception as error:
@@ -40,7 +40,7 @@ def try_or_none(work: Callable[[], Result], what: str) -> Result | None:
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest choice, or all of them."""
+    """Return a sentence that suggests the nearest choice, or lists them all."""
     choices = list(choices)
     if nearest := get_close_matches(word, choices, n=1):
         return f"Did you mean {nearest[0]!r}?"

@@ -1,4 +1,4 @@
-"""Writing so that a kill, a power cut or a full disk leaves the old state or the new one."""
+"""The file names of a run folder, and atomic writes that survive a kill or a full disk."""
 
 import json
 import os
@@ -75,7 +75,7 @@ def sync_tree(root: Path) -> None:
 
 @contextmanager
 def atomic_write(target: Path) -> Iterator[Path]:
-    """A place to make a file or a folder, which becomes `target` once it is whole."""
+    """Yield a temporary path for a file or folder, and rename it to `target` on success."""
     scratch = target.with_name(f"{_SCRATCH}{target.name}")
     with writing(target):
         remove(scratch)
@@ -100,7 +100,7 @@ def atomic_remove(path: Path) -> None:
 
 
 def find_unfinished(folder: Path) -> list[Path]:
-    """What is being written or removed here, or was when a process was killed."""
+    """List the temporary paths of writes and removals that are running or were killed."""
     return list(folder.glob(f"{_SCRATCH}*"))
 
 

@@ -75,7 +75,7 @@ class Extent(NamedTuple):
     shortest: int
 
     def continued(self, least: int, most: int) -> "Extent":
-        """Of these prompts with responses of so many tokens."""
+        """Return the lengths after adding responses of `least` to `most` tokens."""
         return Extent(self.prompt, most, self.longest + most, self.shortest + max(least, 1))
 
 
@@ -88,7 +88,7 @@ class SetCodec(Protocol):
 
 
 class AllowedSets(NamedTuple):
-    """They can take gigabytes, so every choice of sequences points into the one tensor."""
+    """The tokens that could be sampled at each slot. Selections share the one large tensor."""
 
     packed: Annotated[Tensor, "any T *"]
     places: list[int | None]  # each sequence's row of it. None: another process holds the sets.
@@ -104,8 +104,8 @@ class AllowedSets(NamedTuple):
     def unbind(self) -> list[Tensor | None]:
         return [None if place is None else self.packed[place] for place in self.places]
 
-    def select(self, rows: Sequence[int]) -> Self:
-        return self._replace(places=[self.places[row] for row in rows])
+    def select(self, indices: Sequence[int]) -> Self:
+        return self._replace(places=[self.places[index] for index in indices])
 
     def unpack(self, rows: Tensor, slots: Tensor, vocabulary: int) -> TokenSets:
         """The sets at these coordinates, which count the sequences and not the rows of `packed`."""
@@ -114,7 +114,7 @@ class AllowedSets(NamedTuple):
 
 
 class FrozenStates(NamedTuple):
-    """What the frozen part of the trunk made of one sequence."""
+    """The cached outputs of the frozen encoder and blocks for one sequence."""
 
     encoder: Annotated[Tensor, "L D"] | None
     blocks: Annotated[Tensor, "L D"] | None
@@ -156,20 +156,20 @@ class Sequences:
 
     @cached_property
     def slots(self) -> list[Ids]:
-        """Those that carry a loss, for each response."""
+        """The slots that carry a loss, for each response."""
         if self.loss_mask is None:
             return [list(range(len(response))) for response in self.responses]
         return [[slot for slot, counts in enumerate(row) if counts] for row in self.loss_mask]
 
-    def select(self, rows: list[int]) -> Self:
+    def select(self, indices: list[int]) -> Self:
         return type(self)(
-            [self.prompts[row] for row in rows],
-            [self.responses[row] for row in rows],
-            take_rows(self.mask, rows),
-            self.allowed and self.allowed.select(rows),
-            self.frozen and [self.frozen[row] for row in rows],
-            self.loss_mask and [self.loss_mask[row] for row in rows],
-            self.owner_ranks and [self.owner_ranks[row] for row in rows],
+            [self.prompts[index] for index in indices],
+            [self.responses[index] for index in indices],
+            take_rows(self.mask, indices),
+            self.allowed and self.allowed.select(indices),
+            self.frozen and [self.frozen[index] for index in indices],
+            self.loss_mask and [self.loss_mask[index] for index in indices],
+            self.owner_ranks and [self.owner_ranks[index] for index in indices],
         )
 
 
@@ -183,7 +183,7 @@ class Outputs(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """Unreduced. The loop sums them under the mask and divides once for the optimizer step."""
+    """Unreduced loss terms. The loop sums them under the mask and divides once a step."""
 
     loss: Tensor
     mask: Tensor

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from onetrunk.core.ops.batching import compact, length_mask, prompt_batches
 from onetrunk.core.ops.graphs import CudaGraph, StepFunction
-from onetrunk.core.ops.logprobs import entropy_of, tempered
+from onetrunk.core.ops.logprobs import apply_temperature, entropy_of
 from onetrunk.core.ops.randomness import draw
 from onetrunk.core.ops.transfer import on_device, take_rows
 from onetrunk.core.types import AllowedSets, FrozenStates, Ids, Mask
@@ -155,7 +155,7 @@ class TokenLoop:
     def _choose(self, prediction: Prediction, keys: Tensor, position: Tensor) -> dict[str, Tensor]:
         facts = {} if prediction.values is None else {"values": prediction.values}
         temperature = self._config.temperature
-        logits = tempered(prediction.logits, temperature or 1.0)
+        logits = apply_temperature(prediction.logits, temperature or 1.0)
         logprobs = unrestricted = logits.log_softmax(-1)
         if self._codec is not None:
             logprobs = self._restrictions(logprobs, prediction.mask_logits, position)

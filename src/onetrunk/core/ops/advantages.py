@@ -31,12 +31,12 @@ def ratio_of(log_ratio: Tensor) -> Tensor:
 
 
 def k3(log_ratio: Tensor) -> Tensor:
-    """A non-negative estimate of KL(p || q) from log p - log q at samples of p."""
+    """Estimate KL(p || q) from log p - log q at samples of p. The estimate is never negative."""
     return (-log_ratio).clamp(max=_MAX_LOG_RATIO).expm1() + log_ratio.clamp(min=-_MAX_LOG_RATIO)
 
 
 def sequence_kl(rollouts: Rollouts, reference_logprobs: PerToken) -> PerSequence:
-    """Between the unrestricted policy and the reference, in nats."""
+    """Estimate each response's KL from the unrestricted policy to the reference, in nats."""
     log_ratio = rollouts.unrestricted_logprobs - reference_logprobs
     kl = log_ratio if rollouts.sequences.allowed is None else k3(log_ratio)
     return masked(kl, rollouts.mask).sum(-1)
@@ -66,7 +66,7 @@ def onto_mask(scores: PerToken, mask: Mask) -> PerToken:
 
 
 def above_group(totals: PerSequence, size: int) -> Tensor:
-    """Each total less its group's mean, in a row for each group. Ties give exactly 0."""
+    """Subtract the group's mean from each total, a row per group. Ties give exactly 0."""
     groups = totals.view(-1, size)
     offsets = groups - groups[:, :1]
     return offsets - offsets.mean(-1, keepdim=True)

@@ -1,4 +1,4 @@
-"""Three compact forms of "the tokens that could be drawn here"."""
+"""Three compact encodings of the set of tokens that could be sampled at a position."""
 
 from dataclasses import dataclass
 

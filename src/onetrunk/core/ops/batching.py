@@ -20,20 +20,20 @@ def length_mask(lengths: Sequence[int], device: torch.device) -> Tensor:
 
 
 def attention_mask(lengths: Sequence[int], device: torch.device) -> Tensor:
-    """For rows that are padded on the right. It must not be changed in place."""
+    """Build the mask for right-padded rows. It must not be changed in place."""
     return _Counted.of(length_mask(lengths, device).long(), sum(lengths))
 
 
 def continuation_mask(before: Sequence[int], after: Sequence[int], device: torch.device) -> Tensor:
-    """For prefixes that are padded on the left, and then rows that are padded on the right."""
+    """Build the mask for left-padded prefixes followed by right-padded rows."""
     mask = torch.cat([length_mask(before, device).flip(-1), length_mask(after, device)], 1)
     return _Counted.of(mask.long(), sum(before) + sum(after))
 
 
 class _Counted(Tensor):
-    """Every pass asks whether its mask is full, since flash attention takes none.
+    """A mask that knows its sum, so that checking for padding needs no device sync.
 
-    This one knows, also after a cast or a view. To any other operation it is a plain tensor.
+    The sum survives a cast or a view. To any other operation it is a plain tensor.
     """
 
     ones: int
@@ -59,7 +59,7 @@ class _Counted(Tensor):
 
 
 def token_batches(lengths: Sequence[int], budget: int, tight: bool = True) -> list[list[int]]:
-    """Indices in batches of similar length, longest first, each within `budget` padded tokens.
+    """Group indices by length, longest first, into batches of at most `budget` padded tokens.
 
     A sequence longer than the budget gets a batch of its own. With `tight`, a batch also ends
     where padding would cost more than another pass.
@@ -80,14 +80,14 @@ def token_batches(lengths: Sequence[int], budget: int, tight: bool = True) -> li
 
 
 def cached_tokens(rows: int, prompt: int, response: int, sharers: int) -> int:
-    """Of rows that are decoded together, where so many `sharers` have one copy of their prompt."""
+    """Count the tokens in the KV cache when `sharers` rows share one copy of a prompt."""
     return ceil(rows / sharers) * prompt + rows * response
 
 
 def prompt_batches(
     prompts: Sequence[Ids], new_tokens: int, budget: int, sharers: int = 1
 ) -> list[list[int]]:
-    """For decoding. The rows of one prompt are parted only if they are too many for a batch."""
+    """Batch prompts for decoding, keeping equal prompts together where they fit."""
     groups: dict[tuple[int, ...], list[int]] = {}
     for index, prompt in enumerate(prompts):
         groups.setdefault(tuple(prompt), []).append(index)
@@ -110,7 +110,7 @@ def prompt_batches(
 
 
 def compact(stays: Sequence[bool]) -> list[int]:
-    """The rows that stay, the last ones moved into the gaps so that the others keep their place."""
+    """Return the indices that stay, filling gaps from the end so that few rows move."""
     count = sum(stays)
     movers = (at for at in range(count, len(stays)) if stays[at])
     return [at if stays[at] else next(movers) for at in range(count)]
@@ -122,7 +122,7 @@ def pad(
     side: Literal["left", "right"] = "right",
     filler: int = 0,
 ) -> tuple[Annotated[Tensor, "B L"], Annotated[Tensor, "B L"]]:
-    """Ids and their attention mask."""
+    """Pad the rows to one length, and return the ids and their attention mask."""
     width = max(map(len, rows))
     lengths = [len(row) for row in rows]
     mask = attention_mask(lengths, device)
@@ -136,7 +136,7 @@ def pad(
 def coordinates(
     columns: Sequence[Sequence[int]], device: torch.device
 ) -> tuple[Annotated[Tensor, "N"], Annotated[Tensor, "N"]]:
-    """An index for the given columns of each row. Unlike a mask, it needs no read of the device."""
+    """Build an index of the given columns of each row. Unlike a mask, it needs no sync."""
     rows = [row for row, chosen in enumerate(columns) for _ in chosen]
     flat = [column for chosen in columns for column in chosen]
     return on_device(rows, device), on_device(flat, device)

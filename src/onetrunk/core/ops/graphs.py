@@ -64,12 +64,12 @@ def run_and_record(step: StepFunction, device: torch.device) -> StepFunction:
 
 @cache
 def _side_stream(device: torch.device) -> Any:
-    """One for good, since cuBLAS keeps a workspace for each stream."""
+    """Return the device's one side stream, since cuBLAS keeps a workspace for each."""
     return torch.cuda.Stream(device)
 
 
 class RefusingToWait(TorchDispatchMode):
-    """CUDA would refuse too, but it may leave its allocator and its generators unusable."""
+    """Raises on a host sync during capture, before CUDA's own error can corrupt its state."""
 
     def __torch_dispatch__(
         self, function: Any, _types: Any, args: Any = (), kwargs: Any = None

@@ -11,7 +11,7 @@ from onetrunk.core.types import Logits, TokenSets
 EXCLUDED = -1e30
 
 
-def tempered(logits: Logits, temperature: float) -> Logits:
+def apply_temperature(logits: Logits, temperature: float) -> Logits:
     return logits.float() if temperature == 1 else logits.float() / temperature
 
 
@@ -22,7 +22,7 @@ def entropy_of(probabilities: Logits, logprobs: Logits) -> Tensor:
 def token_logprobs(
     logits: Logits, tokens: Tensor, allowed: TokenSets | None, with_entropy: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """Each token's log-probability and its distribution's entropy, over the allowed set."""
+    """Compute each token's log-prob, and optionally the entropy, over the allowed set."""
     return _TokenLogprobs.apply(logits, tokens, allowed, with_entropy)
 
 

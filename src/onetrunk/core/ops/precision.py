@@ -1,4 +1,4 @@
-"""The numbers in which a model computes, and how far rounding alone can move its results."""
+"""A model's precision and quantisation, and the rounding tolerance that goes with them."""
 
 from dataclasses import dataclass, replace
 from typing import Literal, Self
@@ -13,7 +13,7 @@ _TOLERANCES = {"fp32": 2e-4, "tf32": 2e-2, "fp16": 2e-2, "bf16": 6e-2, "int8": 1
 
 
 def has_native_bf16(device: torch.device) -> bool:
-    """A GPU that is only being planned for is taken to be a recent one."""
+    """Return whether the device has bf16. A GPU that is only planned for counts as recent."""
     if device.type != "cuda":
         return False
     return (device.index or 0) >= torch.cuda.device_count() or torch.cuda.get_device_capability(
@@ -22,7 +22,7 @@ def has_native_bf16(device: torch.device) -> bool:
 
 
 def multiplies_into_fp32(device: torch.device, low: torch.dtype | None) -> bool:
-    """Only CUDA gives an fp32 product of 16-bit factors."""
+    """Return whether a 16-bit matmul can give an fp32 result, which only CUDA can."""
     if device.type != "cuda":
         return False
     return low == torch.float16 or (low == torch.bfloat16 and has_native_bf16(device))
@@ -57,7 +57,7 @@ class Numerics:
 
     @property
     def tolerance(self) -> float:
-        """A share of the largest value. It allows for TF32 where the user has switched that on."""
+        """The rounding error to allow, relative to the largest value. It allows for TF32."""
         if self.quantization == "int8":  # it rounds activations too
             return _TOLERANCES["int8"]
         backend = torch.backends.cuda if self.final_device.type == "cuda" else torch.backends.mkldnn
@@ -65,7 +65,7 @@ class Numerics:
         return max(_TOLERANCES[self.precision], _TOLERANCES["tf32"] * is_reduced)
 
     def for_loading(self, trains_all: bool) -> Self:
-        """Where nothing is frozen, no weight passes through the low precision."""
+        """Return the numerics to load in: fp32 if every weight trains, so none is rounded."""
         return replace(self, precision="fp32") if trains_all else self
 
     def on_host(self) -> Self:

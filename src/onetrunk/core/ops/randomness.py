@@ -1,4 +1,4 @@
-"""Randomness that is a function of where it is used, so that it has no state to split or save."""
+"""Stateless randomness: each draw is a function of the seed and of where it is used."""
 
 import random
 from collections.abc import Iterator
@@ -41,14 +41,14 @@ def permutation(size: int, seed: int, stream: Stream, *where: int) -> list[int]:
 
 
 def sequence_keys(count: int, seed: int, stream: Stream, *where: int) -> list[int]:
-    """A key for each of a step's sequences. Key i does not depend on `count`."""
+    """Derive a random key for each of a step's sequences. Key i does not depend on `count`."""
     words = np.random.SeedSequence([seed, stream, *where]).generate_state(count, np.uint64)
     return words.view(np.int64).tolist()
 
 
 @contextmanager
 def seeded_globals(seed: int, stream: Stream, *where: int) -> Iterator[None]:
-    """For users' functions, which may draw from the generators of Python, NumPy and torch."""
+    """Seed Python, NumPy and torch for a user's function, and restore them afterwards."""
     (word,) = np.random.SeedSequence([seed, stream, *where]).generate_state(1).tolist()
     gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
     generators = {each: each.get_state() for each in (torch.default_generator, *gpus)}
@@ -69,7 +69,7 @@ def seeded_globals(seed: int, stream: Stream, *where: int) -> Iterator[None]:
 def draw(
     probabilities: Logits, keys: Annotated[Tensor, "N"], position: Tensor | int
 ) -> Annotated[Tensor, "N"]:
-    """A token for each row, decided by the row's key and the position alone.
+    """Sample a token for each row, decided by the row's key and the position alone.
 
     Gumbel-max changes its answer under rounding noise only at a near-tie, where an inverse CDF
     would shift every boundary. Choosing a block of the vocabulary and then a token in it is just
@@ -97,5 +97,5 @@ def _mix(state: Tensor) -> Tensor:
 
 
 def _shift(words: Tensor, by: int) -> Tensor:
-    """A logical right shift: torch's own is arithmetic."""
+    """Shift right logically, since torch's own shift is arithmetic."""
     return (words >> by) & (2 ** (64 - by) - 1)

@@ -1,4 +1,4 @@
-"""Whole numbers on their way to a device, without waiting for the work that is queued there.
+"""Copying integers to a device without a host sync.
 
 `torch.tensor(values, device=device)` waits, and so does indexing a tensor with a list.
 """
@@ -20,10 +20,10 @@ def on_device(values: Sequence[Any], device: torch.device) -> Tensor:
 
 @cache
 def constant(values: tuple[int, ...], device: torch.device) -> Tensor:
-    """Sent once and kept for good, so that a CUDA graph can read it."""
+    """Copy the values to the device once and keep them, so that a CUDA graph can read them."""
     with torch.inference_mode(False):
         return on_device(values, device)
 
 
-def take_rows(tensor: Tensor, rows: Sequence[int]) -> Tensor:
-    return tensor[on_device(rows, tensor.device)]
+def take_rows(tensor: Tensor, indices: Sequence[int]) -> Tensor:
+    return tensor[on_device(indices, tensor.device)]

@@ -34,7 +34,7 @@ Trial = tuple[nn.Module, int]  # a layer, and the rows of the batch
 
 
 class BlockProbe:
-    """What the model computes now is taken to be right."""
+    """Records the layers' outputs and gradients now, as the reference for later runs."""
 
     def __init__(self, model: Any, numerics: Numerics) -> None:
         self._model = model
@@ -74,7 +74,7 @@ class BlockProbe:
         return results
 
     def _run_on_device(self, block: nn.Module, forward: Function, *args: Any, **kwargs: Any) -> Any:
-        """A model that is to be sharded is still on the host, and may not fit the device whole."""
+        """Run one block on the device, since a model to be sharded is still on the host."""
         home, device = self._numerics.device, self._numerics.final_device
         if home == device:
             return forward(*args, **kwargs)
@@ -109,11 +109,11 @@ class BlockProbe:
                 output = output.where(mask.to(output.device).bool().view(*output.shape[:-1], 1), 0)
             results[trial] = {_OUTPUT: output.detach().to(torch.float32, copy=True)}
             if self._learns:
-                results[trial] |= _gradients(layer, states, output)
+                results[trial] |= _compute_gradients(layer, states, output)
         return tree_map_only(Tensor, Tensor.detach, whole)
 
 
-def _gradients(layer: nn.Module, states: Tensor, output: Tensor) -> Results:
+def _compute_gradients(layer: nn.Module, states: Tensor, output: Tensor) -> Results:
     weights = {name: weight for name, weight in layer.named_parameters() if weight.requires_grad}
     direction = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(output)
     # The term that is always 0 lets a kernel without a backward pass show as a gradient of 0.
@@ -129,7 +129,7 @@ def _gradients(layer: nn.Module, states: Tensor, output: Tensor) -> Results:
 
 
 def _sample(gradient: Tensor) -> Tensor:
-    """With about the norm of the whole."""
+    """Subsample a gradient, scaled to about the norm of the whole."""
     stride = gradient.numel() // _SAMPLE | 1
     return gradient.flatten()[::stride].float() * stride**0.5
 
@@ -146,13 +146,13 @@ def _probe_batches(model: Any) -> Iterator[dict[str, Any]]:
 
 
 def _kind(block: nn.Module) -> tuple[Any, ...]:
-    """The last block of each kind stands for the others, since that one trains if any does."""
+    """Return a key that equal blocks share. The last is probed, as it trains if any does."""
     windows = [getattr(module, "sliding_window", None) for module in block.modules()]
     return *map(type, block.modules()), *(weight.shape for weight in block.parameters()), *windows
 
 
 def _layers(module: nn.Module) -> Iterator[nn.Module]:
-    """Attention, the feed-forward layer and the like."""
+    """Yield a block's layers that have weights, such as attention and the MLP."""
     for child in module.children():
         if isinstance(child, nn.ModuleList):
             yield from _layers(child)

@@ -63,7 +63,7 @@ class Probe:
         if logits is None or logits.shape[-2:] != self._expected.shape:
             return False
         # An offset that a row's logits share means nothing, and would hide a real difference.
-        found, expected = map(_centred, (logits, self._expected))
+        found, expected = map(_centre, (logits, self._expected))
         largest = expected.nan_to_num(neginf=0).abs().max().item()
         return torch.allclose(found, expected, rtol=0, atol=self._tolerance * largest)
 
@@ -88,7 +88,7 @@ def _texts(model: Any) -> tuple[list[Ids], list[Ids]]:
     return prompts, responses
 
 
-def _centred(logits: Tensor) -> Tensor:
+def _centre(logits: Tensor) -> Tensor:
     return logits.float() - logits.float().nan_to_num(neginf=0).mean(-1, keepdim=True)
 
 
@@ -103,7 +103,7 @@ def _sharers(model: LanguageModel) -> int:
 
 
 def _decode(*models: LanguageModel) -> tuple[Tensor, list[FrozenStates]]:
-    """The logits are those of the last model."""
+    """Decode the probe texts, and return the last model's logits and the frozen states."""
     model = models[-1]
     prompts, responses = _texts(model.model)
     decoding = Decoding(prompts, max(map(len, responses)), _PASS_TOKENS, True, _sharers(model))
@@ -132,7 +132,7 @@ def decode_as_twin(model: LanguageModel) -> Tensor:
 
 
 def decode_with_graph(model: LanguageModel) -> Tensor:
-    """The first token comes from the prompts, the second is recorded, and the rest are replays."""
+    """Decode the probe texts, capturing the second step as a CUDA graph and replaying it."""
     if not getattr(model.model, "_can_compile_fullgraph", False):
         raise TypeError("a window may depend on the cache's size, which so few tokens cannot show")
     if any(
@@ -193,7 +193,7 @@ def enable_fast_paths(
     graphs: bool = False,
     shares_cache: bool = False,
 ) -> tuple[LanguageModel, dict[str, bool]]:
-    """The model with every exact shortcut on, and whether each that applies to it is on."""
+    """Enable each fast path that proves exact. Return the model, and which ones are on."""
     probe = Probe(model, anatomy, numerics.tolerance)
     if probe.overflows and numerics.precision == "fp16":
         raise overflow("model.precision", f"{type(model).__name__} overflows")
@@ -244,7 +244,7 @@ def warn_of_plain_path(name: str, model: Any) -> None:
 
 
 def frozen_parts(model: Any, anatomy: Anatomy) -> tuple[bool, int]:
-    """What training would read more than once unchanged: an encoder, and so many lower blocks."""
+    """Return whether the encoder is frozen, and how many lower blocks are."""
     if not trains(model):
         return False, 0
     blocks = model.get_submodule(anatomy.blocks)

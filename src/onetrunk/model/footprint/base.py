@@ -19,7 +19,7 @@ from onetrunk.model.config import ModelConfig
 from onetrunk.model.footprint.tracing import Hollow, Trace, Usage
 from onetrunk.model.footprint.weights import Weights, weigh
 from onetrunk.model.loading import hub
-from onetrunk.model.loading.quantized import quantizable
+from onetrunk.model.loading.quantized import find_quantizable
 from onetrunk.model.network.classifier import probe_ids
 from onetrunk.model.network.reward_model import prepare_classifier
 from onetrunk.model.patches.mixed_precision import check_range
@@ -33,7 +33,7 @@ _GRADIENTS_AT_ONCE = 3  # of the size of the largest activation
 
 
 class Activations(NamedTuple):
-    """For one sequence."""
+    """The activation memory of one sequence."""
 
     kept: int  # from the forward pass for the backward pass
     backward: int  # beside that
@@ -52,23 +52,23 @@ class Footprint(ABC):
         self._model = model.eval()
         self._hollow = Hollow(model)
         self._on_cpu = Numerics(CPU, numerics.precision)
-        self._quantized = list(quantizable(model).values()) if numerics.quantization else []
+        self._quantized = list(find_quantizable(model).values()) if numerics.quantization else []
         self._is_guessed = False
-        self._trace = cache(self._traced)
-        self.reading = cache(self._reading)
-        self.learning = cache(self._learning)
+        self._trace = cache(self._record_trace)
+        self.reading = cache(self._estimate_inference)
+        self.learning = cache(self._estimate_training)
 
     @property
     def prefix(self) -> int:
-        """What is kept of one token of a shared prompt: keys and values, or an encoder's state."""
+        """The bytes cached per token of a shared prompt: keys and values, or an encoder state."""
         states = 1 if self._model.config.is_encoder_decoder else 2 * len(blocks_in(self._model))
         return states * self.width * self.numerics.dtype.itemsize
 
-    def _reading(self, extent: Extent, padded: bool) -> int:
-        """The peak of one sequence's share of a pass without gradients."""
+    def _estimate_inference(self, extent: Extent, padded: bool) -> int:
+        """Estimate one sequence's peak memory in a pass without gradients."""
         return self._usage(extent, padded, learns=False, checkpointing=False).peak
 
-    def _learning(self, extent: Extent, padded: bool, checkpointing: bool) -> Activations:
+    def _estimate_training(self, extent: Extent, padded: bool, checkpointing: bool) -> Activations:
         plain = self._usage(extent, padded, learns=True, checkpointing=False)
         backward = _GRADIENTS_AT_ONCE * plain.largest_kept
         if not checkpointing:
@@ -77,8 +77,8 @@ class Footprint(ABC):
         return Activations(inputs, plain.block_kept + backward)
 
     @abstractmethod
-    def _pass(self, padded: bool) -> Any:
-        """Reads one sequence whose lengths are the primes, and if `padded` a shorter one."""
+    def _run_pass(self, padded: bool) -> Any:
+        """Run one sequence whose lengths are the primes, and if `padded` a shorter one too."""
 
     def _lengths(self, extent: Extent) -> dict[int, int]:
         return dict.fromkeys(self._hollow.primes, extent.longest)
@@ -87,26 +87,26 @@ class Footprint(ABC):
         usage = self._trace(padded, learns, checkpointing).at(self._lengths(extent))
         return Usage(*(size // (1 + padded) for size in usage))
 
-    def _traced(self, padded: bool, learns: bool, checkpointing: bool) -> Trace:
+    def _record_trace(self, padded: bool, learns: bool, checkpointing: bool) -> Trace:
         blocks = blocks_in(self._model)
         with torch.set_grad_enabled(learns), checkpoint_blocks(blocks if checkpointing else ()):
-            trace = self._watch(lambda: self._pass(padded))
+            trace = self._watch(lambda: self._run_pass(padded))
         a_block = 1 if checkpointing else _STATES_A_BLOCK
         states = a_block * len(blocks) if learns else _STATES_A_BLOCK
         return trace or self._guess(states * (1 + padded))
 
     def _watch(self, work: Callable[[], Any]) -> Trace | None:
-        """None if the model fails. If that is more than its want of weights, loading says why."""
+        """Trace the allocations of `work`. Return None if the model fails without weights."""
 
-        def traced() -> Trace:
+        def record() -> Trace:
             with self._as_on_its_device(), self._hollow.tracing(blocks_in(self._model)) as trace:
                 _held = work()
             return trace
 
-        return try_or_none(traced, "The trace")
+        return try_or_none(record, "The trace")
 
     def _guess(self, states: int) -> Trace:
-        """As much as so many fp32 hidden states for each token."""
+        """Make up a trace of so many fp32 hidden states for each token."""
         if not self._is_guessed:
             logger.warning(f"{type(self._model).__name__} cannot be traced, so its plan is rough.")
         self._is_guessed = True
@@ -116,7 +116,7 @@ class Footprint(ABC):
 
     @contextmanager
     def _as_on_its_device(self) -> Iterator[None]:
-        """Where CUDA keeps more than a CPU does."""
+        """Make a pass on the CPU keep the extra tensors that it would keep on CUDA."""
         numerics, config = self.numerics, self._model.config.get_text_config()
         with ExitStack() as changes:
             if numerics.device.type == "cuda":
@@ -131,7 +131,7 @@ class Footprint(ABC):
 
 
 class ReaderFootprint(Footprint):
-    """Of a model that reads a text whole: a classifier, or a bare encoder that never trains."""
+    """The footprint of a classifier, or of a bare encoder that never trains."""
 
     def __init__(
         self, key: str, hollow: Any, training: ModelConfig | None, numerics: Numerics
@@ -144,7 +144,7 @@ class ReaderFootprint(Footprint):
         self._hollow.fill(hollow)
         self.weights = weigh(hollow, self._quantized, numerics)
 
-    def _pass(self, padded: bool) -> Any:
+    def _run_pass(self, padded: bool) -> Any:
         length = self._hollow.primes[0] - self._model.config.is_encoder_decoder
         rows = [probe_ids(self._model, length - row) for row in range(1 + padded)]
         ids, mask = pad(rows, CPU, filler=self._model.config.get_text_config().pad_token_id)

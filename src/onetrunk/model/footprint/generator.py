@@ -20,7 +20,7 @@ from onetrunk.model.loading.generator import GeneratorSource, generator_class
 from onetrunk.model.loading.prepare import prepare_generator
 from onetrunk.model.loading.trainable import has_adapter
 from onetrunk.model.network.language_model import WORTH_TRIMMING, FastPaths, LanguageModel
-from onetrunk.model.network.q_heads import with_q_heads
+from onetrunk.model.network.q_heads import add_q_heads
 from onetrunk.model.patches.modules import use_fast_modules
 from onetrunk.model.patches.reroute import blocks_in
 
@@ -63,17 +63,17 @@ class GeneratorFootprint(Footprint):
         )
         if q_heads:
             trains = training is not None
-            self.weights = with_q_heads(self.weights, anatomy.width, self.vocabulary, trains)
+            self.weights = add_q_heads(self.weights, anatomy.width, self.vocabulary, trains)
             self.head_sum += 2 * 4 * anatomy.width * self.vocabulary * trains
         self._attention = source.attention or model.config._attn_implementation
         self._frozen_parts = frozen_parts(model, anatomy)
         self._policy = LanguageModel(model, anatomy, FastPaths())
-        self._decoding = self._decoding_trace()
-        self.cache = cache(self._cache)
-        self._trimmed_trace = cache(self._traced_with_trimming)
+        self._decoding = self._record_decoding_trace()
+        self.cache = cache(self._estimate_cache)
+        self._trimmed_trace = cache(self._record_trimmed_trace)
 
-    def _cache(self, extent: Extent) -> int:
-        """What decoding holds for one sequence."""
+    def _estimate_cache(self, extent: Extent) -> int:
+        """Estimate the memory that decoding holds for one sequence."""
         return self._decoding.at(self._lengths(extent)).kept
 
     @cached_property
@@ -92,14 +92,14 @@ class GeneratorFootprint(Footprint):
         return self._attention == "sdpa" and self._watch(two_tokens) is not None
 
     def frozen_states(self, extent: Extent) -> int:
-        """The frozen work of one sequence."""
+        """Return the size of one sequence's cached frozen states."""
         encoder, blocks = self._frozen_parts
         decoded = extent.response if self._policy.anatomy.encoder else extent.longest
         positions = extent.prompt * encoder + decoded * bool(blocks)
         return positions * self._policy.anatomy.width * self.numerics.dtype.itemsize
 
     def _usage(self, extent: Extent, padded: bool, learns: bool, checkpointing: bool) -> Usage:
-        """A trace has one response token, so a trimmed last block is scaled up from there."""
+        """Estimate memory use, scaling a trimmed last block up from one traced response token."""
         whole = super()._usage(extent, padded, learns, checkpointing)
         responses = extent.longest // extent.shortest  # in the room of the longest sequence
         share = responses * extent.response / extent.longest
@@ -110,11 +110,11 @@ class GeneratorFootprint(Footprint):
         picked = extent.response * self.width * self.numerics.dtype.itemsize  # attention's output
         return whole._replace(kept=round(least + share * (whole.kept - least)) + picked)
 
-    def _traced_with_trimming(self, padded: bool, checkpointing: bool) -> Trace:
+    def _record_trimmed_trace(self, padded: bool, checkpointing: bool) -> Trace:
         fast_paths = self._policy.fast_paths
         self._policy.fast_paths = replace(fast_paths, trimmed_last_block=True)
         try:
-            return self._traced(padded, True, checkpointing)
+            return self._record_trace(padded, True, checkpointing)
         finally:
             self._policy.fast_paths = fast_paths
 
@@ -127,14 +127,14 @@ class GeneratorFootprint(Footprint):
         prompt, response = self._hollow.primes
         return prompt, response if self._policy.anatomy.encoder else 1
 
-    def _pass(self, padded: bool) -> Any:
+    def _run_pass(self, padded: bool) -> Any:
         (prompt, response), rows = self._shape(), range(1 + padded)
         prompts, responses = [[1] * (prompt - row) for row in rows], [[1] * response for _ in rows]
         mask = length_mask([response for _ in rows], CPU)
         return self._policy.response_states(Sequences(prompts, responses, mask))
 
     @torch.no_grad()
-    def _decoding_trace(self) -> Trace:
+    def _record_decoding_trace(self) -> Trace:
         prompt, response = self._shape()
 
         def begin() -> Decoding:

@@ -26,7 +26,7 @@ _LEAST_PRIME = 11
 
 
 class Usage(NamedTuple):
-    """In bytes."""
+    """The memory use of one pass, in bytes."""
 
     peak: int
     kept: int  # still there at the end of the pass
@@ -41,8 +41,8 @@ class Trace:
     block_edges: list[int] = field(default_factory=list)  # allocations before each block's ends
 
     def at(self, lengths: Mapping[int, int]) -> Usage:
-        """For a pass in which each prime is replaced by a real length."""
-        sizes = [_rescaled(size, lengths) for size in self.sizes]
+        """Compute the memory use of a pass in which each prime is replaced by a real length."""
+        sizes = [_rescale(size, lengths) for size in self.sizes]
         levels = list(accumulate((sign * sizes[at] for at, sign in self.events), initial=0))
         freed = {at for at, sign in self.events if sign < 0}
         kept = [0 if at in freed else size for at, size in enumerate(sizes)]
@@ -50,7 +50,7 @@ class Trace:
         return Usage(max(levels), levels[-1], max(kept, default=0), max(blocks, default=0))
 
 
-def _rescaled(size: int, lengths: Mapping[int, int]) -> int:
+def _rescale(size: int, lengths: Mapping[int, int]) -> int:
     factor = 1
     for prime, length in lengths.items():
         while size and size % prime == 0:
@@ -74,7 +74,7 @@ class Hollow(TorchDispatchMode):
         self.fill(model)
 
     def fill(self, model: nn.Module) -> None:
-        """Also for the weights that have been added since, such as adapters."""
+        """Replace every meta tensor by a view of the zeros. Call it again after adding adapters."""
         vars(model)["is_hollow"] = True
         filled: dict[Tensor, Tensor] = {}
         for module in model.modules():
@@ -88,7 +88,7 @@ class Hollow(TorchDispatchMode):
 
     @contextmanager
     def tracing(self, blocks: Iterable[nn.Module] = ()) -> Iterator[Trace]:
-        """Whatever the pass returns must still be held when this ends."""
+        """Record allocations. The caller must still hold the pass's result when this ends."""
         self._trace = trace = Trace()
         with ExitStack() as stack:
             for block in blocks:

@@ -27,7 +27,7 @@ class Weights(NamedTuple):
 
 
 def weigh(model: Any, quantized: Iterable[nn.Module], numerics: Numerics) -> Weights:
-    """Of a model that is prepared, except that the layers in `quantized` are still whole."""
+    """Measure a prepared model's weights, counting the layers in `quantized` as packed."""
     packed = {layer.get_parameter("weight") for layer in quantized}
 
     def size(weight: nn.Parameter) -> int:

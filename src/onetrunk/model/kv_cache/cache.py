@@ -38,14 +38,14 @@ class Caching(NamedTuple):
 
 
 class RowChange(NamedTuple):
-    """Another choice of rows, and the moves that make it in place."""
+    """A selection of the batch's rows, and the moves that make it in place."""
 
     kept: Tensor
     holes: Tensor
     fillers: Tensor
 
     @classmethod
-    def keeping(cls, rows: list[int], device: torch.device) -> Self:
+    def of(cls, rows: list[int], device: torch.device) -> Self:
         holes = [at for at, row in enumerate(rows) if at != row]
         parts = (rows, holes, [rows[at] for at in holes])
         return cls(*(on_device(part, device) for part in parts))
@@ -155,7 +155,7 @@ class PromptLayer(DynamicLayer):
 
 
 class SharingLayer(PromptLayer):
-    """And for each row, what comes after its prompt."""
+    """Holds each prompt once, and each row's own keys and values after it."""
 
     def __init__(self, prompts: SizedLayer, groups: Groups, room: int) -> None:
         super().__init__(prompts, groups)
@@ -180,10 +180,10 @@ class SharingLayer(PromptLayer):
         return super().get_seq_length() + self._own.get_mask_sizes(*args)[0], 0
 
 
-def sized_cache(
+def build_cache(
     config: Any, blocks: int, rows: int, capacity: int, slides: bool, prompts: int
 ) -> Cache:
-    """Room for so many positions. Recurrent layers keep their own kind.
+    """Build a cache for `capacity` positions. Recurrent layers keep their own kind.
 
     So does a window that is too short for them, if it `slides`. Otherwise its mask is enough.
     Cross-attention has room for so many `prompts`.
@@ -214,12 +214,12 @@ def is_sized(cache: Cache) -> bool:
 
 
 def _is_empty(layer: Any) -> bool:
-    """That of a block which reads another's keys. Older transformers lacks the class."""
+    """Recognise a layer that reuses another's keys. Older transformers lacks the class."""
     return type(layer).__name__ == "DummyLayer"
 
 
 def make_static(cache: Cache, cursor: Tensor) -> None:
-    """The cursor counts from the end of any shared prompts."""
+    """Fix the cache's shapes for a CUDA graph. `cursor` counts from after shared prompts."""
     if not is_sized(cache):
         raise TypeError("a layer of this model keeps a state of its own kind")
     own: Any = _of_decoder(cache)
@@ -227,7 +227,7 @@ def make_static(cache: Cache, cursor: Tensor) -> None:
 
 
 def share_prompts(cache: Cache, groups: Groups, room: int) -> None:
-    """Its rows stay as the prompts of `groups`, whose rows get room for so many more positions."""
+    """Turn the cached rows into shared prompts, and give each row `room` more positions."""
     layers = _of_prompts(cache).layers
     for at, layer in enumerate(layers):
         if isinstance(layer, SizedLayer) and layer.is_initialized:
@@ -243,8 +243,8 @@ def regroup(cache: Cache, prompt_change: RowChange, groups: Groups) -> None:
             layer.regroup(prompt_change, groups)
 
 
-def pass_over(cache: Cache, layers: range, hidden: Tensor) -> None:
-    """Counts positions in layers that did not run, since models ask those for the length so far."""
+def advance_skipped(cache: Cache, layers: range, hidden: Tensor) -> None:
+    """Advance the length of skipped layers, since models read the position from them."""
     blank = hidden.new_zeros(len(hidden), 1, hidden.shape[1], 1)
     for index in layers:
         if not _is_empty(_of_decoder(cache).layers[index]):

@@ -1,4 +1,4 @@
-"""Decoding whose steps can be replayed as a CUDA graph."""
+"""Incremental decoding with a KV cache, and a static form of it for CUDA graphs."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -17,13 +17,13 @@ from onetrunk.core.ops.transfer import on_device, take_rows
 from onetrunk.core.types import FrozenStates, Ids
 from onetrunk.model.kv_cache.cache import (
     RowChange,
+    advance_skipped,
+    build_cache,
     change_rows,
     is_sized,
     make_static,
-    pass_over,
     regroup,
     share_prompts,
-    sized_cache,
 )
 from onetrunk.model.kv_cache.shared_keys import Groups
 from onetrunk.model.network.language_model import Encoded, LanguageModel, States
@@ -33,7 +33,7 @@ from onetrunk.model.patches.reroute import hidden_in, record_outputs, skip_block
 
 @dataclass
 class _Reader:
-    """A model, and what it remembers of the batch."""
+    """A model with its encoder output and KV cache for the batch."""
 
     model: LanguageModel
     encoded: Encoded | None
@@ -50,7 +50,7 @@ class Window(NamedTuple):
 
 
 class Decoding:
-    """Alternate `next_states` with `append`.
+    """The state of a batch that is being decoded. Alternate `next_states` with `append`.
 
     Each distinct prompt is read once, `pass_tokens` at a time, so that a large batch costs only
     its cache. With `record`, frozen work is kept for later. Up to `sharers` rows of one prompt have
@@ -88,7 +88,7 @@ class Decoding:
         self._block_states: Tensor | None = None
 
     def next_states(self, model: LanguageModel, *twins: LanguageModel) -> list[States]:
-        """For the model and each twin, the states that predict the active rows' next tokens."""
+        """Compute the states that predict the next tokens, for the model and each twin."""
         if is_first := not self._readers:
             self._start(model, twins)
         if model.fast_paths.kv_cache:
@@ -96,12 +96,12 @@ class Decoding:
                 read = self._read(window)
             states = [own[:, -1] for own in read]
         else:
-            states = [self._without_cache(reader) for reader in self._readers]
+            states = [self._decode_without_cache(reader) for reader in self._readers]
         has_copies = is_first and len(self._active) < len(self._prompts)
         return self._spread(states) if has_copies else states
 
     def keep_rows(self, keep: list[int]) -> None:
-        """Goes on with these rows, in this order. One may come twice if the batch does not grow."""
+        """Keep these rows, in this order. One may come twice if the batch does not grow."""
         if keep == list(range(len(self._active))):
             return
         origins = [self._origins[row] for row in self._active]
@@ -116,7 +116,7 @@ class Decoding:
         self._mask = F.pad(self._mask, (0, 1), value=1)
 
     def frozen_states(self, row: int, response_length: int) -> FrozenStates:
-        """Without padding, and copied so that the batch's buffer can be freed."""
+        """Copy out a row's frozen states without padding, so that the buffer can be freed."""
         blocks = None
         if self._block_states is not None:
             end = self._context_width + response_length - 1
@@ -135,7 +135,7 @@ class Decoding:
             yield Window(self._ids[:rows, start:end], mask, positions, columns)
 
     def _next_piece(self) -> tuple[int, int]:
-        """Its rows and its end. With the longest prompts first, most padding is never read."""
+        """Choose the next prefill chunk's row count and end column, skipping most padding."""
         count, width = self._ids.shape
         cache = self._readers[0].cache
         begins = [self._padding[row] for row in self._active]
@@ -148,7 +148,7 @@ class Decoding:
         return rows, min(end, next_begin)
 
     def _spread(self, states: list[States]) -> list[States]:
-        """From a row for each distinct prompt to all the rows."""
+        """Expand the batch from one row for each distinct prompt to all the rows."""
         places = {row: at for at, row in enumerate(self._active)}
         keep = [places[origin] for origin in self._origins]
         if self._shared is not None:
@@ -163,7 +163,7 @@ class Decoding:
         return [take_rows(own, keep) for own in states]
 
     def _regroup(self, held: list[int]) -> None:
-        """A prompt leaves the cache with its last row."""
+        """Drop the shared prompts that have no active row left."""
         origins, device = [self._origins[row] for row in self._active], self._ids.device
         wanted = set(origins)
         keep = compact([origin in wanted for origin in held])
@@ -171,7 +171,7 @@ class Decoding:
         places = {origin: at for at, origin in enumerate(self._shared)}
         groups = Groups.of([places[origin] for origin in origins], device)
         for cache in self._caches:
-            regroup(cache, RowChange.keeping(keep, device), groups)
+            regroup(cache, RowChange.of(keep, device), groups)
 
     @property
     def _caches(self) -> list[Cache]:
@@ -181,16 +181,16 @@ class Decoding:
         self._active, self._places = rows, on_device(rows, self._ids.device)
 
     def _change(self, keep: list[int], sources: list[int]) -> None:
-        change = RowChange.keeping(keep, self._ids.device)
-        encoder_change = RowChange.keeping(sources, self._ids.device)
+        change = RowChange.of(keep, self._ids.device)
+        encoder_change = RowChange.of(sources, self._ids.device)
         self._ids, self._mask = self._ids[change.kept], self._mask[change.kept]
         for reader in self._readers:
             if reader.encoded is not None and sources != list(range(len(self._active))):
-                reader.encoded = self._encoded_for(encoder_change.kept, reader.encoded)
+                reader.encoded = self._select_encoded(encoder_change.kept, reader.encoded)
             if reader.cache is not None:
                 change_rows(reader.cache, change, encoder_change)
 
-    def _encoded_for(self, rows: Tensor, encoded: Encoded) -> Encoded:
+    def _select_encoded(self, rows: Tensor, encoded: Encoded) -> Encoded:
         if self._shared is None:
             return Encoded(encoded.states[rows], encoded.mask[rows])
         # With their keys and values in the cache, only the shape of the states is read.
@@ -219,7 +219,7 @@ class Decoding:
         if self._shares_context:
             rows, capacity = prompts, self._context_width
         slides = not (self._shares_context or self._is_static)
-        return sized_cache(model.model.config, model.depth, rows, capacity, slides, prompts)
+        return build_cache(model.model.config, model.depth, rows, capacity, slides, prompts)
 
     def _encode(self, model: LanguageModel) -> Encoded:
         lengths = [len(self._prompts[row]) for row in self._active]
@@ -233,7 +233,7 @@ class Decoding:
         return Encoded.of([states[row] for row in self._active])
 
     def _read(self, window: Window) -> list[States]:
-        """Takes it into every cache."""
+        """Run the window through every model, filling their caches."""
         first, *twins = self._readers
         model, frozen = first.model, first.model.fast_paths.frozen_blocks
         if not frozen:
@@ -261,18 +261,18 @@ class Decoding:
             return reader.model.decode(window.ids, window.mask, reader.encoded, **options)
 
     def _decode_above(self, hidden: Tensor, twin: _Reader, window: Window) -> States:
-        """A twin goes on from what the frozen blocks made for the policy."""
+        """Run a twin, reusing the policy's output of the frozen blocks."""
         model, frozen = twin.model, twin.model.fast_paths.frozen_blocks
         if not model.fast_paths.twin_decoding:
             return self._decode(twin, window)
         with skip_blocks(model.model, model.anatomy, frozen, hidden):
             states = self._decode(twin, window)
         assert twin.cache is not None
-        pass_over(twin.cache, frozen, hidden)
+        advance_skipped(twin.cache, frozen, hidden)
         return states
 
-    def _without_cache(self, reader: _Reader) -> States:
-        """The plain path reads each whole row again, moved left so that padding comes last."""
+    def _decode_without_cache(self, reader: _Reader) -> States:
+        """Run each whole row again, shifted left so that padding comes last."""
         width, device = self._ids.shape[1], self._ids.device
         lengths = self._mask.sum(-1)
         columns = torch.arange(width, device=device) - lengths[:, None]
@@ -282,7 +282,7 @@ class Decoding:
 
 
 def _origins(prompts: list[Ids], most: int) -> list[int]:
-    """For each row, the one in which its prompt is read. That is done for `most` rows at a time."""
+    """Map each row to the row that prefills its prompt, for at most `most` rows each."""
     firsts: dict[tuple[tuple[int, ...], int], int] = {}
     seen: Counter[tuple[int, ...]] = Counter()
     origins = []
@@ -293,7 +293,7 @@ def _origins(prompts: list[Ids], most: int) -> list[int]:
 
 
 class StaticDecoding(Decoding):
-    """After the prompts, each step has the same shapes and changes the same tensors in place.
+    """Decoding whose steps keep their shapes and work in place, as a CUDA graph needs.
 
     That holds from one `keep_rows` to the next.
     """

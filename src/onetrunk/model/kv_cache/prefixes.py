@@ -1,4 +1,4 @@
-"""What a model made of some prompts, for the rows that continue them.
+"""Prompt states that are computed once and shared by all responses to the prompt.
 
 For a causal model that is every layer's keys and values, and for an encoder-decoder the encoder's
 states. They stay differentiable, and using them changes nothing, so blocks can be checkpointed.
@@ -33,8 +33,8 @@ class Prefixes:
     def device(self) -> torch.device:
         return next(iter(self.states.values())).device
 
-    def picker(self, prompts: Sequence[Ids]) -> Picker:
-        """From a row for each known prompt to one for each of these."""
+    def make_picker(self, prompts: Sequence[Ids]) -> Picker:
+        """Return a function that selects these prompts' rows from a tensor of states."""
         places = [self._places[tuple(prompt)] for prompt in prompts]
         if len(set(places)) == 1:  # a view, whose gradient is a plain sum
             return lambda known: known[places[0]].expand(len(places), *known.shape[1:])
@@ -42,12 +42,12 @@ class Prefixes:
         return lambda known: known.index_select(0, rows)
 
     def drop_last(self) -> None:
-        """Backward then skips most of the last block, unless nothing else would be left of it."""
+        """Let backward skip most of the last block, unless no other state needs a gradient."""
         if any(state.requires_grad for state in self.states.values()):
             self.last = None
 
     def detached(self) -> Self:
-        """With states at which backward passes end, and leave the sum of their gradients."""
+        """Return a copy whose states are leaves, in which the responses' gradients add up."""
         leaves = copy(self)
         leaves.states = {key: state.detach().requires_grad_() for key, state in self.states.items()}
         leaves.last = None
@@ -75,14 +75,14 @@ def use_prefixes(readers: Sequence[PromptReader], read: Sequence[Prefixes]) -> I
 
 
 def prefix_length(prompt: Ids) -> int:
-    """A causal prompt's last token is left to the rows, since its state predicts their first."""
+    """Count the shared tokens: all but the last, whose state predicts the response."""
     return max(len(prompt) - 1, 0)
 
 
-def causal_prefixes(
+def record_prefixes(
     prompts: list[Ids], layers: int, run: Callable[[list[Ids], Cache], Tensor]
 ) -> Prefixes:
-    """`run` takes rows of one length through the blocks. Padding on the right needs no mask."""
+    """Record the prompts' keys and values. `run` gets right-padded rows, and needs no mask."""
     lengths = list(map(prefix_length, prompts))
     width = max(*lengths, 1)
     found: dict[Any, Tensor] = {}
@@ -96,11 +96,11 @@ def causal_prefixes(
     return Prefixes(prompts, states, last)
 
 
-def continuation(
+def build_continuation(
     prefixes: Prefixes, prompts: Sequence[Ids], lengths: Sequence[int], layers: int
 ) -> tuple[Cache, Tensor, Tensor]:
-    """The cache, attention mask and positions for rows of these lengths after these prompts."""
-    pick, before = prefixes.picker(prompts), list(map(prefix_length, prompts))
+    """Build the cache, mask and positions for rows of these lengths after these prompts."""
+    pick, before = prefixes.make_picker(prompts), list(map(prefix_length, prompts))
     width = max(before)
     mask = continuation_mask(before, lengths, prefixes.device)
     cache = Cache(layers=[_Continuing(prefixes.states, n, pick, width) for n in range(layers)])
@@ -108,7 +108,7 @@ def continuation(
 
 
 class _Recording(DynamicLayer):
-    """It stays empty, so that a block does the same when it is recomputed."""
+    """Records keys and values but stays empty, so that a recomputed block does the same."""
 
     def __init__(self, found: dict[Any, Tensor], layer: int) -> None:
         super().__init__()
@@ -139,9 +139,9 @@ class _Continuing(DynamicLayer):
     def update(
         self, key_states: Tensor, value_states: Tensor, *_args: Any, **_kwargs: Any
     ) -> tuple[Tensor, Tensor]:
-        return self._before(key_states, 0), self._before(value_states, 1)
+        return self._prepend_prefix(key_states, 0), self._prepend_prefix(value_states, 1)
 
-    def _before(self, new: Tensor, part: int) -> Tensor:
+    def _prepend_prefix(self, new: Tensor, part: int) -> Tensor:
         known = self._states[self._layer, part]
         if not new.requires_grad:  # the same weights made both, so this layer is frozen
             known = known.detach()
@@ -149,7 +149,7 @@ class _Continuing(DynamicLayer):
 
 
 class PromptPass:
-    """The pass that opens a round."""
+    """Runs the shared prompts, before their responses."""
 
     def __init__(
         self, readers: Sequence[PromptReader], prompts: list[Ids], frozen: list[FrozenStates]
@@ -163,7 +163,7 @@ class PromptPass:
 
 
 class PromptBackwardPass:
-    """The pass that closes a round: a loss whose gradient is what the rows left at `leaves`."""
+    """Builds a loss that backpropagates the gradients at `leaves` through the prompts."""
 
     def __init__(self, read: Sequence[Prefixes] | PromptPass, leaves: list[Prefixes]) -> None:
         self._read = read
@@ -184,7 +184,7 @@ class PromptBackwardPass:
 
 
 class _WithGradients(torch.autograd.Function):
-    """The gradients came through the engine's own scaling already, so its own is not used."""
+    """Injects the given gradients. They are scaled already, so the incoming one is unused."""
 
     @staticmethod
     def forward(ctx: Any, gradients: list[Tensor], *states: Tensor) -> Tensor:

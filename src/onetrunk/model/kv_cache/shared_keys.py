@@ -25,7 +25,7 @@ class Groups(NamedTuple):
 
     @classmethod
     def of(cls, prompts: Sequence[int], device: torch.device) -> Self:
-        """From each row's prompt. They are numbered from 0, and each has a row."""
+        """Group rows by their prompt's number. Numbers start at 0, and each has a row."""
         members: dict[int, list[int]] = defaultdict(list)
         places = []
         for row, prompt in enumerate(prompts):
@@ -95,7 +95,7 @@ def attend(
 
 
 def _scores(queries: Tensor, keys: Tensor) -> Tensor:
-    """In fp32, as in fused attention: some models' scores are too large for 16 bits."""
+    """Compute attention scores in fp32, since some models' are too large for 16 bits."""
     if not multiplies_into_fp32(keys.device, keys.dtype):
         return queries.float() @ keys.float().mT
     scores = torch.bmm(queries.flatten(0, 1), keys.flatten(0, 1).mT, out_dtype=torch.float32)

@@ -1,4 +1,4 @@
-"""An adapter names its base by a path, and other weights may since have been saved there."""
+"""Checking that an adapter's base model still has the weights that it was trained on."""
 
 import json
 from pathlib import Path

@@ -50,7 +50,7 @@ class GeneratorSource(ModelSource):
 
     @property
     def has_own_head(self) -> bool:
-        """The config of a later T5 ties the head, and only loading the weights unties it."""
+        """Whether the head is untied. A later T5's config ties it, but its weights do not."""
         if not isinstance(model := self.settings.name, str):
             return model.get_output_embeddings().weight is not model.get_input_embeddings().weight
         is_later_t5 = self.config.model_type in ("mt5", "umt5") or not getattr(

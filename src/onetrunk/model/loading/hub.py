@@ -22,14 +22,14 @@ NO_HUB_KERNELS: dict[str, Any] = {"use_kernels": False}
 
 
 def model_folder(name: str) -> str:
-    """A run folder stands for its `model/`; any other name stands for itself."""
+    """Resolve a run folder to its `model/`, and return any other name unchanged."""
     folder = Path(name)
     is_run = holds_model(folder / "model") and not (folder / "config.json").exists()
     return str(folder / "model") if is_run else name
 
 
 def _is_missing_folder(name: str) -> bool:
-    """`runs/sft` is a valid hub id, but a stranger's model must not stand in for a missing run."""
+    """Recognise a missing local path, so that `runs/sft` is never fetched from the hub."""
     path = Path(name)
     is_local = path.is_absolute() or name.startswith(".") or path.parent == Path(RUNS)
     return is_local and not path.exists()
@@ -83,7 +83,7 @@ def load_tokenizer(
 def load_weights(
     key: str, auto_class: Any, name: str | None, *, any_head: bool = False, **options: Any
 ) -> tuple[Any, set[str]]:
-    """The model, by default in fp32, and the names of the weights that are new.
+    """Load a model, by default in fp32. Return it and the names of its new weights.
 
     Only with `any_head` may there be such weights, and only in the head.
     """
@@ -111,14 +111,14 @@ def load_weights(
 
 
 def head_weights(model: Any) -> dict[str, nn.Parameter]:
-    """Those outside the backbone. BERT's pooler counts: many checkpoints have none."""
+    """Return the weights outside the backbone, and BERT's pooler, which is often not stored."""
     pooler = getattr(model.base_model, "pooler", None) or nn.Identity()
     backbone = set(model.base_model.parameters()) - set(pooler.parameters())
     return {name: weight for name, weight in model.named_parameters() if weight not in backbone}
 
 
 def part_config(config: Any, part: Part) -> Any:
-    """The config of a composite model's encoder or decoder; any other model's own."""
+    """Return the config of a composite model's encoder or decoder, or else the model's own."""
     own = getattr(config, part, None)
     return (own if isinstance(own, PreTrainedConfig) else config).get_text_config()
 

@@ -1,4 +1,4 @@
-"""What tells one model from another, whatever its name or place.
+"""Checksums that identify a model, whatever its name or place.
 
 Stored runs hold these checksums, so a change to what they cover needs a migration.
 """
@@ -38,7 +38,7 @@ _HUB_OPTIONS = ("token", "cache_dir", "local_files_only", "subfolder")
 
 
 class ModelFiles:
-    """Those that loading reads, in a folder or on the hub. Weights are downloaded for this."""
+    """A model's files, in a folder or on the hub. Hashing weights downloads them."""
 
     def __init__(
         self, name: str, revision: str | None = None, load_kwargs: Mapping[str, Any] | None = None
@@ -50,7 +50,7 @@ class ModelFiles:
         self._commit: str | None = None
 
     def base(self) -> "ModelFiles | None":
-        """If this is an adapter."""
+        """Return the base model's files if this is an adapter."""
         if (path := self._find(ADAPTER_CONFIG)) is None:
             return None
         adapter, own = json.loads(path.read_text("utf-8")), path.with_name(BASE_FOLDER)
@@ -82,7 +82,7 @@ class ModelFiles:
         return {}
 
     def _checksums(self, *files: str) -> Identity:
-        return {file: _of_file(path) for file in files if (path := self._find(file))}
+        return {file: _hash_file(path) for file in files if (path := self._find(file))}
 
     def _find(self, file: str) -> Path | None:
         with suppress(OSError):
@@ -100,9 +100,9 @@ def differing(then: Identity, now: Identity) -> list[str]:
 
 
 def identity_of_object(given: Any) -> Identity:
-    """Of a model or a tokenizer that is already loaded."""
+    """Hash a model or a tokenizer that is already loaded."""
     if not isinstance(given, nn.Module):
-        return {"the vocabulary": _of_json(given.get_vocab())}
+        return {"the vocabulary": _hash_json(given.get_vocab())}
     digest = xxh3_128()
     for name, weight in given.named_parameters():
         digest.update(name.encode())
@@ -114,25 +114,25 @@ def _snapshots(path: Path) -> Iterator[str]:
     return (folder.name for folder in path.parents if folder.parent.name == "snapshots")
 
 
-def _of_file(path: Path) -> str:
+def _hash_file(path: Path) -> str:
     if path.name.endswith("config.json"):
-        return _of_config(path)
+        return _hash_config(path)
     status = path.stat()
-    return _of_version(path.resolve(), status.st_ino, status.st_size, status.st_ctime_ns)
+    return _hash_version(path.resolve(), status.st_ino, status.st_size, status.st_ctime_ns)
 
 
 @lru_cache(maxsize=1024)
-def _of_version(path: Path, *_version: int) -> str:
+def _hash_version(path: Path, *_version: int) -> str:
     return checksum(path)
 
 
-def _of_config(path: Path) -> str:
+def _hash_config(path: Path) -> str:
     settings = json.loads(path.read_text("utf-8"))
     kept = {key: value for key, value in settings.items() if key not in _INCIDENTAL}
     if isinstance(kept.get("target_modules"), list):  # peft writes out a set
         kept["target_modules"].sort()
-    return _of_json(kept)
+    return _hash_json(kept)
 
 
-def _of_json(value: Any) -> str:
+def _hash_json(value: Any) -> str:
     return xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())

@@ -1,4 +1,4 @@
-"""A loaded language model, made ready for its passes."""
+"""Preparing a loaded language model for training or inference."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ def trains_all(training: ModelConfig | None) -> bool:
 def prepare_generator(
     loaded: Any, training: ModelConfig | None, numerics: Numerics
 ) -> tuple[Any, Anatomy]:
-    """In the form in which it is saved. Without `training`, nothing trains."""
+    """Set what trains, dropout and precision. Without `training`, freeze everything."""
     require_usable_adapter(loaded)
     inner = without_wrapper(loaded)
     with checking_kernels(inner, numerics):

@@ -16,8 +16,8 @@ from onetrunk.model.loading import hub
 BYTES_A_WEIGHT = {"nf4": 1 / 2 + 1 / 64 + 4 / (64 * 256), "int8": 1.0}
 
 
-def quantizable(model: Any) -> dict[str, nn.Module]:
-    """The linear layers, except the heads and those that the model's authors found sensitive."""
+def find_quantizable(model: Any) -> dict[str, nn.Module]:
+    """Find the linear layers to quantise: all but the heads and those kept in fp32."""
     head = set(hub.head_weights(model).values())
     sensitive = getattr(model, "_keep_in_fp32_modules", None) or ()
     return {
@@ -30,8 +30,8 @@ def quantizable(model: Any) -> dict[str, nn.Module]:
 
 
 def quantization_config(hollow: Any, numerics: Numerics) -> BitsAndBytesConfig:
-    """`hollow` is the model that will be loaded, without its weights."""
-    chosen = quantizable(hollow)
+    """Build the bitsandbytes config from `hollow`, the model without its weights."""
+    chosen = find_quantizable(hollow)
     return BitsAndBytesConfig(
         load_in_4bit=numerics.quantization == "nf4",
         load_in_8bit=numerics.quantization == "int8",
@@ -44,16 +44,16 @@ def quantization_config(hollow: Any, numerics: Numerics) -> BitsAndBytesConfig:
     )
 
 
-def unquantized_shell(model: Any) -> Any:
-    """A model of the same kind without weights, to save ordinary ones through."""
+def build_shell(model: Any) -> Any:
+    """Build the same model on the meta device, through which to save dense weights."""
     config = deepcopy(model.config)
     vars(config).pop("quantization_config", None)
     with torch.device("meta"):
         return type(model)(config)
 
 
-def dense_weight(layer: Any, like: nn.Module) -> Tensor:
-    """A layer's weight, laid out as in its unquantised counterpart."""
+def dequantize_weight(layer: Any, like: nn.Module) -> Tensor:
+    """Dequantise a layer's weight into the layout of its unquantised counterpart."""
     from bitsandbytes.functional import dequantize_4bit, int8_vectorwise_dequant
 
     packed = layer.weight

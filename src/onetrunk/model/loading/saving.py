@@ -1,4 +1,4 @@
-"""A model as a folder that plain transformers, or peft, loads."""
+"""Saving a model as a folder that plain transformers, or peft, loads."""
 
 import json
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ from onetrunk.core.files import (
     sync_tree,
     writing,
 )
-from onetrunk.model.loading.quantized import dense_weight, unquantized_shell
+from onetrunk.model.loading.quantized import build_shell, dequantize_weight
 from onetrunk.model.loading.trainable import has_adapter
 
 # Loaders prefer one kind of these to another, so none may be left from an earlier save.
@@ -31,7 +31,7 @@ _WEIGHTS = (*_WEIGHT_FILES, "critic", BASE_FOLDER, BASE_CHECKSUMS)
 
 
 def require_replaceable(folder: Path) -> None:
-    """A save replaces an earlier model, and nothing else that has the name of one of its parts."""
+    """Refuse a folder in which saving would overwrite files that are not a model's."""
     if any(path for pattern in _WEIGHT_FILES for path in folder.glob(pattern)):
         return
     for path in (path for name in (*MODEL_CONFIGS, *_WEIGHTS) for path in folder.glob(name)):
@@ -40,7 +40,7 @@ def require_replaceable(folder: Path) -> None:
 
 @contextmanager
 def staging(folder: Path) -> Iterator[Path]:
-    """A place to write in. What `folder` holds stays whole until the writing is complete."""
+    """Yield a temporary folder, and move its files into `folder` once all are written."""
     stage = folder / ".saving"
     is_new = not folder.exists()
     with writing(folder):
@@ -57,7 +57,7 @@ def staging(folder: Path) -> Iterator[Path]:
 
 
 def _move_in(stage: Path, folder: Path) -> None:
-    """The config goes first and comes last, so that a mix of two models never loads."""
+    """Move the files in. The config is removed first and added last, so a mix never loads."""
     written = sorted((entry.name for entry in stage.iterdir()), key=MODEL_CONFIGS.__contains__)
     stale = [path.name for pattern in _WEIGHTS for path in folder.glob(pattern)]
     for name in (*MODEL_CONFIGS, *stale, *written):
@@ -68,15 +68,15 @@ def _move_in(stage: Path, folder: Path) -> None:
 
 
 def write_model(model: Any, stage: Path, base_is_stored: bool) -> None:
-    """An adapter whose base cannot be loaded by name gets a copy of that base beside it."""
+    """Write a model or an adapter, with a copy of the base if that cannot be loaded by name."""
     if not has_adapter(model):
         _write_weights(model, stage)
         return
     if not base_is_stored:
         base = model.get_base_model()
-        shell = unquantized_shell(base)
+        shell = build_shell(base)
         shell.generation_config = base.generation_config
-        weights = plain_weights(base, shell, merge=False)
+        weights = collect_plain_weights(base, shell, merge=False)
         _write_weights(shell, stage / BASE_FOLDER, state_dict=weights)
         settings = model.active_peft_config
         settings.base_model_name_or_path = str(stage.parent.absolute() / BASE_FOLDER)
@@ -86,7 +86,7 @@ def write_model(model: Any, stage: Path, base_is_stored: bool) -> None:
 
 
 def name_own_base(folder: Path, place: Path) -> None:
-    """For an adapter that moves to `place` with its base, which peft finds by its whole path."""
+    """Point an adapter at its own copy of the base, for when the folder moves to `place`."""
     if (folder / BASE_FOLDER).is_dir():
         settings = json.loads((folder / ADAPTER_CONFIG).read_text("utf-8"))
         settings["base_model_name_or_path"] = str(place.absolute() / BASE_FOLDER)
@@ -94,15 +94,15 @@ def name_own_base(folder: Path, place: Path) -> None:
 
 
 @torch.no_grad()
-def plain_weights(model: Any, shell: Any, merge: bool) -> dict[str, Tensor]:
-    """Unquantised, with each adapter added in or left out. The model's own stay as they are."""
+def collect_plain_weights(model: Any, shell: Any, merge: bool) -> dict[str, Tensor]:
+    """Return dense weights with adapters merged or left out. The model is not changed."""
     own = _without_adapter(model.state_dict())
     weights = {name: own[name] for name in shell.state_dict()}
     for path, plain in shell.named_modules():
         if isinstance(plain, nn.Linear | Conv1D):
             layer, weight = model.get_submodule(path), weights[f"{path}.weight"]
             if not weight.is_floating_point():
-                weight = dense_weight(getattr(layer, "base_layer", layer), plain).cpu()
+                weight = dequantize_weight(getattr(layer, "base_layer", layer), plain).cpu()
             for adapter in getattr(layer, "lora_A", ()) if merge else ():
                 delta = layer.get_delta_weight(adapter).cpu()
                 is_turned = layer.fan_in_fan_out != isinstance(plain, Conv1D)
@@ -112,8 +112,8 @@ def plain_weights(model: Any, shell: Any, merge: bool) -> dict[str, Tensor]:
 
 
 def write_classifier(model: Any, stage: Path, merge: bool) -> None:
-    shell = unquantized_shell(model)
-    shell.save_pretrained(stage, state_dict=plain_weights(model, shell, merge))
+    shell = build_shell(model)
+    shell.save_pretrained(stage, state_dict=collect_plain_weights(model, shell, merge))
     _declare_fp32(shell, stage)
 
 
@@ -129,7 +129,7 @@ def _write_weights(model: Any, folder: Path, **options: Any) -> None:
 
 
 def _declare_fp32(model: Any, folder: Path) -> None:
-    """Loading in the frozen weights' precision would round away much of the training."""
+    """Mark the saved model as fp32, since loading in 16 bits would round training away."""
     model.config.dtype = torch.float32
     model.config.save_pretrained(folder)
 

@@ -84,7 +84,7 @@ class ModelSource:
 
     @property
     def is_given(self) -> bool:
-        """As an object, and not by its name."""
+        """Whether the model was passed as an object, and not by its name."""
         return not isinstance(self.settings.name, str)
 
     @property
@@ -106,8 +106,8 @@ class ModelSource:
     def base_files(self) -> ModelFiles:
         return ModelFiles(self._base_name, self._revision, self.settings.load_kwargs)
 
-    def beside_weights(self, file: Path) -> Path | None:
-        """A file that was saved with the weights, if it is there and those are to be loaded."""
+    def find_beside_weights(self, file: Path) -> Path | None:
+        """Find a file that was saved with the weights, if those are to be loaded."""
         if self.is_given or self.settings.random_init:
             return None
         with suppress(OSError):  # most models have no such file
@@ -122,7 +122,7 @@ class ModelSource:
         return self._load_options.get("attn_implementation", self.config._attn_implementation)
 
     def hollow_as(self, auto_class: Any) -> Any:
-        """The model on the meta device, without any adapter."""
+        """Build the model on the meta device, without any adapter."""
         config, given = deepcopy(self.config), self.settings.name
         # A GPU's kernels keep about as much as SDPA.
         config._attn_implementation = "eager" if self.attention == "eager" else None
@@ -140,7 +140,7 @@ class ModelSource:
     def load_as(
         self, auto_class: Any, numerics: Numerics, any_head: bool = False
     ) -> tuple[Any, set[str]]:
-        """A model on its device, inside a peft model if it is an adapter, and its new weights."""
+        """Load the model and any adapter onto the device. Also return its new weights' names."""
         if not isinstance(self.settings.name, str):
             if numerics.is_mixed:  # `mix_precision` moves it, once it is known what to round
                 return self.settings.name, set()
@@ -217,13 +217,13 @@ class ModelSource:
         if not self.name:
             raise UsageError("model.tokenizer: this model was not loaded by name, so pass one.")
         try:
-            return self._tokenizer_of(self.name, self.settings.revision)
+            return self._load_tokenizer_from(self.name, self.settings.revision)
         except UsageError:
             if self.adapter is None:
                 raise
-            return self._tokenizer_of(self._base_name, self._revision)
+            return self._load_tokenizer_from(self._base_name, self._revision)
 
-    def _tokenizer_of(self, name: str, revision: str | None) -> PreTrainedTokenizerBase:
+    def _load_tokenizer_from(self, name: str, revision: str | None) -> PreTrainedTokenizerBase:
         return hub.load_tokenizer(self.key, name, revision=revision, **self._hub_options)
 
 

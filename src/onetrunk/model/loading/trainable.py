@@ -20,7 +20,7 @@ def trains(module: nn.Module) -> bool:
 
 
 def without_wrapper(model: Any) -> Any:
-    """The transformers model inside a peft model, its adapter layers included."""
+    """Return the transformers model inside a peft model, its adapter layers included."""
     return model.get_base_model() if has_adapter(model) else model
 
 

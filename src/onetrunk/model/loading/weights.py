@@ -29,12 +29,12 @@ Held = Tensor | Scattered
 
 
 def count_of(weight: Held) -> int:
-    """Also where 4-bit weights are packed."""
+    """Count a weight's elements, also where 4-bit weights are packed."""
     return Size(getattr(getattr(weight, "quant_state", None), "shape", weight.shape)).numel()
 
 
 def unstored_weights(weights: Mapping[str, Held], settings: ModelConfig) -> dict[str, Held]:
-    """Those that loading the models again would not give. A shared one is under the policy.
+    """Select the weights that reloading would not restore. Shared ones go under the policy.
 
     A random start is among them, since another machine or version may draw it otherwise.
     """

@@ -15,15 +15,14 @@ _PAST_SPECIAL_TOKENS = 2000
 
 
 def first_ordinary_id(model: Any) -> int:
-    """Vocabularies open with tokens that were hardly trained, on which rounding can be a hundred
-    times as large as on text. A toy vocabulary has no room to get past them."""
+    """Return an id past the special tokens, on which rounding errors can be far larger."""
     vocabulary = getattr(model.config.get_text_config(decoder=True), "vocab_size", 0)
     return _PAST_SPECIAL_TOKENS if vocabulary > 2 * _PAST_SPECIAL_TOKENS else 0
 
 
 @dataclass(frozen=True)
 class Anatomy:
-    """Parts are named by their paths, which also hold in a twin of the model."""
+    """The parts of a model, named by module paths that also hold in its twins."""
 
     decoder: str
     blocks: str
@@ -59,7 +58,7 @@ def examine(model: Any) -> Anatomy:
     last_block = called.index(blocks[-1])
     output = calls[-1][1]
     # An encoder-decoder's decoder reads next to nothing but the response.
-    positionwise = [] if encoder else _after_mixing(blocks[-1], called)
+    positionwise = [] if encoder else _find_positionwise(blocks[-1], called)
     return Anatomy(
         decoder=paths[decoder],
         blocks=paths[blocks],
@@ -75,8 +74,8 @@ def examine(model: Any) -> Anatomy:
     )
 
 
-def _after_mixing(block: nn.Module, called: list[nn.Module]) -> list[nn.Module]:
-    """Attention is taken to be the block's first part with a matrix. The probe checks that."""
+def _find_positionwise(block: nn.Module, called: list[nn.Module]) -> list[nn.Module]:
+    """Find the parts from attention's output on. The first with a matrix counts as attention."""
 
     def parts_of(module: nn.Module) -> list[nn.Module]:
         parts = [part for part in module.children() if part in called and _has_matrix(part)]
@@ -91,7 +90,7 @@ def _after_mixing(block: nn.Module, called: list[nn.Module]) -> list[nn.Module]:
 
 
 def _is_attention(module: nn.Module) -> bool:
-    """The innermost module that is called so."""
+    """Return whether this is an innermost module with "Attention" in its class name."""
     return [part for part in module.modules() if "Attention" in type(part).__name__] == [module]
 
 
@@ -106,7 +105,7 @@ def stack_of(module: nn.Module) -> nn.ModuleList | None:
 
 @contextmanager
 def calls_inside(root: nn.Module) -> Iterator[list[tuple[nn.Module, Any]]]:
-    """Each module and its output, in the order in which they return."""
+    """Record each module and its output, in the order in which they return."""
     calls: list[tuple[nn.Module, Any]] = []
     with ExitStack() as hooks:
         for module in root.modules():

@@ -17,9 +17,9 @@ from onetrunk.core.types import FrozenStates, Ids, Text
 from onetrunk.model.kv_cache.cache import Caching
 from onetrunk.model.kv_cache.prefixes import (
     Prefixes,
-    causal_prefixes,
-    continuation,
+    build_continuation,
     prefix_length,
+    record_prefixes,
     use_prefixes,
 )
 from onetrunk.model.loading import hub
@@ -48,7 +48,7 @@ class Classifier(Root):
         return hub.head_weights(self.model).values()
 
     def logits(self, texts: Sequence[Ids], batch_tokens: int, calls: int = 0) -> Tensor:
-        """The model runs at least so many times, since sharded processes learn in step."""
+        """Score the texts in at least `calls` forward passes, to keep sharded ranks in step."""
         batches = self.batches(texts, batch_tokens)
         order = [index for batch in batches for index in batch]
         batches += [batches[-1][-1:]] * (calls - len(batches))
@@ -67,21 +67,21 @@ class Classifier(Root):
         ]
 
     def _group(self, ids: Ids) -> int:
-        """An encoder-decoder takes only batches in which every row has as many EOS tokens."""
+        """Return a batching key: an encoder-decoder needs as many EOS tokens in every row."""
         return ids.count(self._config.eos_token_id) if self.model.config.is_encoder_decoder else 0
 
     def read_prompts(self, prompts: list[Ids], frozen: list[FrozenStates]) -> Prefixes:
         def run(ids: list[Ids], cache: Cache) -> Tensor:
             return self._padded_logits(ids, **self._caching.options(cache))
 
-        return causal_prefixes(prompts, self._depth, run)
+        return record_prefixes(prompts, self._depth, run)
 
-    def continued_logits(self, texts: Sequence[Text]) -> Tensor:
-        """Of one micro-batch, whose prompts have been read."""
+    def score_continuations(self, texts: Sequence[Text]) -> Tensor:
+        """Score one micro-batch, continuing from its cached prompts."""
         assert self.prefixes is not None
         rows = [text.ids[prefix_length(text.prompt) :] for text in texts]
         prompts, lengths = [text.prompt for text in texts], list(map(len, rows))
-        cache, mask, positions = continuation(self.prefixes, prompts, lengths, self._depth)
+        cache, mask, positions = build_continuation(self.prefixes, prompts, lengths, self._depth)
         placed = {"position_ids": positions} if self._caching.takes_positions else {}
         # Not every classifier hands positions on to its backbone.
         with self.model.base_model.register_forward_pre_hook(
@@ -99,7 +99,7 @@ class Classifier(Root):
 
         def agrees() -> bool:
             with use_prefixes([self], [self.read_prompts([ids[:6], ids[7:]], [])]):
-                return self._agree(alone, self.continued_logits(texts))
+                return self._agree(alone, self.score_continuations(texts))
 
         return bool(try_or_none(agrees, "Sharing prompts"))
 
@@ -142,11 +142,11 @@ class CompletionScorePass:
         self._texts = texts
 
     def run(self, network: Classifier) -> Tensor:
-        return network.continued_logits(self._texts)
+        return network.score_continuations(self._texts)
 
 
 def output_layer(model: Any) -> tuple[str, nn.Linear | None]:
-    """The last linear layer of the head, and its path."""
+    """Return the path of the head's last linear layer, and the layer."""
     in_head = hub.head_weights(model)
     layers = [
         (path, module)

@@ -14,11 +14,16 @@ from transformers.modeling_outputs import BaseModelOutput
 from onetrunk.core.ops.batching import attention_mask, coordinates, pad
 from onetrunk.core.ops.transfer import constant, on_device
 from onetrunk.core.types import FrozenStates, Ids, Logits, Sequences
-from onetrunk.model.kv_cache.prefixes import Prefixes, causal_prefixes, continuation, prefix_length
+from onetrunk.model.kv_cache.prefixes import (
+    Prefixes,
+    build_continuation,
+    prefix_length,
+    record_prefixes,
+)
 from onetrunk.model.loading.trainable import trains
 from onetrunk.model.network.anatomy import Anatomy
-from onetrunk.model.patches.cpu_attention import with_less_work
-from onetrunk.model.patches.reroute import only_at, skip_blocks, stub_module
+from onetrunk.model.patches.cpu_attention import speed_up_attention
+from onetrunk.model.patches.reroute import run_at, skip_blocks, stub_module
 
 # The decoder's last hidden states. Where the head cannot run apart, its logits are appended.
 States = Annotated[Tensor, "... D"]
@@ -67,7 +72,7 @@ class LanguageModel(nn.Module):
         return self._place.device
 
     def context(self, prompt: Ids) -> Ids:
-        """What the decoder reads before the response."""
+        """Return the ids that the decoder reads before the response."""
         return self.anatomy.start_ids or prompt
 
     def encode(self, prompts: list[Ids]) -> Encoded:
@@ -87,7 +92,7 @@ class LanguageModel(nn.Module):
 
     def read_prompts(self, prompts: list[Ids], frozen: list[FrozenStates]) -> Prefixes:
         if self.anatomy.encoder is not None:
-            return Prefixes(prompts, {"encoder": self._encoded(prompts, frozen).states})
+            return Prefixes(prompts, {"encoder": self._encode_or_reuse(prompts, frozen).states})
 
         def run(rows: list[Ids], cache: Cache) -> Tensor:
             ids, _ = pad(rows, self.device)
@@ -98,13 +103,13 @@ class LanguageModel(nn.Module):
                 options = self.anatomy.caching.options(cache)
                 return self.decode(ids, _full_mask(ids), None, **options)
 
-        return causal_prefixes(prompts, self.depth, run)
+        return record_prefixes(prompts, self.depth, run)
 
     def response_states(self, sequences: Sequences) -> States:
-        """The N states from which the scored response tokens were predicted."""
+        """Compute the N hidden states that predict the scored response tokens."""
         prompts, frozen, encoded = sequences.prompts, sequences.frozen or [], None
         if self.anatomy.encoder is not None:
-            encoded = self._encoded(prompts, frozen)
+            encoded = self._encode_or_reuse(prompts, frozen)
         prefixes = self.prefixes if encoded is None else None
         starts = [prefix_length(prompt) if prefixes else 0 for prompt in prompts]
         contexts = [self.context(p)[start:] for p, start in zip(prompts, starts, strict=True)]
@@ -113,7 +118,7 @@ class LanguageModel(nn.Module):
         mask, options = _full_mask(ids), {"use_cache": False}
         if prefixes:
             lengths = list(map(len, inputs))
-            cache, mask, positions = continuation(prefixes, prompts, lengths, self.depth)
+            cache, mask, positions = build_continuation(prefixes, prompts, lengths, self.depth)
             options = self.anatomy.caching.options(cache, positions)
         columns = [
             [len(context) - 1 + slot for slot in slots]
@@ -126,13 +131,13 @@ class LanguageModel(nn.Module):
 
     @contextmanager
     def read_only_at(self, columns: list[list[int]], width: int) -> Iterator[None]:
-        """Of each row's other positions, the last block is needed only for keys and values."""
+        """Run the last block fully only at `columns`, and elsewhere just for keys and values."""
         places = [row * width + at for row, chosen in enumerate(columns) for at in chosen]
         count, first = len(columns) * width, 0
         with ExitStack() as routes:
             if self.fast_paths.trimmed_last_block and 0 < len(places) <= WORTH_TRIMMING * count:
                 parts = list(map(self.model.get_submodule, self.anatomy.positionwise))
-                routes.enter_context(only_at(parts, on_device(places, self.device), count))
+                routes.enter_context(run_at(parts, on_device(places, self.device), count))
                 first = min(chosen[0] for chosen in columns if chosen)
             if width > 1:
                 routes.enter_context(self._attending(first))
@@ -140,18 +145,18 @@ class LanguageModel(nn.Module):
 
     def _attending(self, first: int) -> AbstractContextManager[None]:
         last_block = f"{self.anatomy.blocks}.{self.depth - 1}."
-        return with_less_work(
+        return speed_up_attention(
             (self.model.get_submodule(path), first if path.startswith(last_block) else 0)
             for path in self.anatomy.attentions
             if self.device.type == "cpu"
         )
 
-    def _encoded(self, prompts: list[Ids], frozen: list[FrozenStates]) -> Encoded:
+    def _encode_or_reuse(self, prompts: list[Ids], frozen: list[FrozenStates]) -> Encoded:
         if self.prefixes is not None:
             mask = attention_mask(list(map(len, prompts)), self.device)
             states = self.prefixes.states["encoder"][:, : mask.shape[1]]
             states = states if self.learns_from_prompts else states.detach()
-            return Encoded(self.prefixes.picker(prompts)(states).contiguous(), mask)
+            return Encoded(self.prefixes.make_picker(prompts)(states).contiguous(), mask)
         known = [states.encoder for states in frozen if states.encoder is not None]
         return (
             Encoded.of(known) if known and self.fast_paths.frozen_encoder else self.encode(prompts)
@@ -160,7 +165,7 @@ class LanguageModel(nn.Module):
     def _above_frozen(
         self, frozen: list[FrozenStates], spans: list[slice]
     ) -> AbstractContextManager[None]:
-        """The frozen blocks give what they made of these positions before, if that was kept."""
+        """Skip the frozen blocks, if their outputs at these positions are cached."""
         rows = zip(frozen, spans, strict=False)
         known = [states.blocks[span] for states, span in rows if states.blocks is not None]
         if not (known and (skipped := self.fast_paths.frozen_blocks)):
@@ -168,7 +173,7 @@ class LanguageModel(nn.Module):
         return skip_blocks(self.model, self.anatomy, skipped, pad_sequence(known, batch_first=True))
 
     def decode(self, ids: Tensor, mask: Tensor, encoded: Encoded | None, **options: Any) -> States:
-        """The model's own forward pass, with nothing left for the head to do."""
+        """Compute hidden states by the model's forward pass, skipping the head where possible."""
         if encoded is None:
             inputs = {"input_ids": ids, "attention_mask": mask}
         else:
@@ -192,7 +197,7 @@ class LanguageModel(nn.Module):
         return self.fast_paths.chunked_head and not self.logits(states[:0].detach()).requires_grad
 
     def logits(self, states: States) -> Logits:
-        """The model's own forward pass again, with nothing left for the decoder to do.
+        """Compute logits by the model's forward pass, with the decoder stubbed out.
 
         Whatever a family does around its output layer (a rescaling, a bias, a cap) is included.
         """
@@ -209,7 +214,7 @@ class LanguageModel(nn.Module):
 
 
 def _full_mask(ids: Tensor) -> Tensor:
-    """Padding on the right is never attended to, and a full mask suits flash attention."""
+    """Build a mask of ones for flash attention. Right padding is never attended to anyway."""
     return attention_mask([ids.shape[1]] * len(ids), ids.device)
 
 

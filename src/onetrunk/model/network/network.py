@@ -21,14 +21,14 @@ class Root(nn.Module, ABC):
     model: Any  # the transformers model that is trained
 
     def forward(self, work: Pass[Result]) -> Result:
-        """The only way in: sharding engines gather weights around the root's forward pass."""
+        """Run a pass. All passes enter here, since sharding engines gather weights around it."""
         if self.model.training:  # some families read their dropout rate from the config
             self.eval()
         return work.run(self)
 
     @abstractmethod
     def head_parameters(self) -> Iterable[nn.Parameter]:
-        """Those that turn states into a value or a score, at a learning rate of their own."""
+        """Return the value or score head's parameters, which have their own learning rate."""
 
 
 class Critic(NamedTuple):
@@ -68,7 +68,7 @@ class Network(Root):
         return () if head is None else head.parameters()
 
     def shared_values(self, states: States) -> Tensor | None:
-        """The values of the policy's own states, where the critic is a head on those."""
+        """Compute values from the policy's states, or None if the critic is not a head on those."""
         if self.value_head is None or self.critic is not None:
             return None
         return self.value_head(self.policy.hidden(states))

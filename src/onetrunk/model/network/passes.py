@@ -1,4 +1,4 @@
-"""The kinds of work that the network does."""
+"""The forward passes of the network: decoding, log-probs, values and Q values."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from onetrunk.core.ops.batching import coordinates
-from onetrunk.core.ops.logprobs import tempered, token_logprobs
+from onetrunk.core.ops.logprobs import apply_temperature, token_logprobs
 from onetrunk.core.ops.transfer import on_device
 from onetrunk.core.types import ActionValues, Logits, Outputs, PerToken, Sequences
 from onetrunk.model.kv_cache.decoding import Decoding
@@ -53,7 +53,7 @@ class CriticPass:
     def run(self, network: Network) -> PerToken:
         assert network.critic is not None and network.value_head is not None
         states = network.critic.response_states(self._sequences)
-        return _aligned(network.value_head(network.critic.hidden(states)), self._sequences)
+        return _align(network.value_head(network.critic.hidden(states)), self._sequences)
 
 
 class LogProbPass:
@@ -92,9 +92,7 @@ class LogProbPass:
         if self._values:
             shared = network.shared_values(states)
             values = (
-                CriticPass(sequences).run(network)
-                if shared is None
-                else _aligned(shared, sequences)
+                CriticPass(sequences).run(network) if shared is None else _align(shared, sequences)
             )
 
         tokens, sets = _tokens(sequences), None if self._reference else sequences.allowed
@@ -102,7 +100,7 @@ class LogProbPass:
         has_two_logprobs = self._unrestricted and sets is not None
 
         def head(own: Tensor, rows: slice) -> tuple[Tensor | None, ...]:
-            logits = tempered(model.logits(own), self._temperature)
+            logits = apply_temperature(model.logits(own), self._temperature)
             allowed = sets and sets.unpack(places[0][rows], places[1][rows], logits.shape[1])
             logprobs, entropy = token_logprobs(logits, tokens[rows], allowed, self._entropy)
             if not has_two_logprobs:
@@ -113,14 +111,14 @@ class LogProbPass:
         may_use_slopes = self._is_unsharded and not (self._entropy or has_two_logprobs)
         has_chunks = states.requires_grad and len(states) > self._head_tokens
         way = (
-            with_slopes
+            run_with_slopes
             if may_use_slopes and has_chunks and model.has_frozen_head(states)
             else recompute
         )
-        logprobs, entropy, unrestricted = in_chunks(head, states, self._head_tokens, way)
+        logprobs, entropy, unrestricted = run_in_chunks(head, states, self._head_tokens, way)
         if self._unrestricted and not has_two_logprobs:
             unrestricted = logprobs
-        logprobs, entropy, unrestricted = _all_aligned([logprobs, entropy, unrestricted], sequences)
+        logprobs, entropy, unrestricted = _align_all([logprobs, entropy, unrestricted], sequences)
         return Outputs(logprobs, entropy, values, unrestricted)
 
 
@@ -140,8 +138,8 @@ class QPass:
             logprobs, _ = token_logprobs(policy.logits(own).float(), tokens[rows], None, False)
             return logprobs, *heads.of_tokens(policy.hidden(own), tokens[rows])
 
-        outputs = in_chunks(head, states, self._head_tokens, recompute)
-        return ActionValues(*_all_aligned(outputs, self._sequences))
+        outputs = run_in_chunks(head, states, self._head_tokens, recompute)
+        return ActionValues(*_align_all(outputs, self._sequences))
 
 
 def _tokens(sequences: Sequences) -> Tensor:
@@ -154,17 +152,17 @@ def _slots(sequences: Sequences) -> tuple[Tensor, Tensor]:
     return coordinates(sequences.slots, sequences.mask.device)
 
 
-def _aligned(values: Tensor, sequences: Sequences) -> PerToken:
+def _align(values: Tensor, sequences: Sequences) -> PerToken:
     shape = sequences.mask.shape + values.shape[1:]
     return values.new_zeros(shape).index_put(_slots(sequences), values)
 
 
-def _all_aligned(outputs: list[Tensor | None], sequences: Sequences) -> list[Any]:
-    return [None if values is None else _aligned(values, sequences) for values in outputs]
+def _align_all(outputs: list[Tensor | None], sequences: Sequences) -> list[Any]:
+    return [None if values is None else _align(values, sequences) for values in outputs]
 
 
-def in_chunks(head: Head, states: Tensor, size: int, way: Way) -> list[Tensor | None]:
-    """Each of the head's results for all the states."""
+def run_in_chunks(head: Head, states: Tensor, size: int, way: Way) -> list[Tensor | None]:
+    """Apply the head to `size` states at a time, and concatenate each of its results."""
     count, chunks = len(states), []
     for end in reversed(range(count, 0, -size)):
         rows = slice(max(end - size, 0), end)
@@ -178,10 +176,10 @@ def recompute(head: Head, states: Tensor, rows: slice) -> Results:
     return checkpoint(head, states, rows, use_reentrant=False, preserve_rng_state=False)
 
 
-def with_slopes(head: Head, states: Tensor, rows: slice) -> Results:
-    """For a frozen head with one number a position, whose gradient the loss can only scale.
+def run_with_slopes(head: Head, states: Tensor, rows: slice) -> Results:
+    """Run a frozen head with one output a position, and take its gradient at once.
 
-    So that is computed while the logits are there, and they are never computed again.
+    The loss can only scale that gradient, so the logits are never computed again.
     """
     leaves = states.detach().requires_grad_()
     numbers, *others = head(leaves, rows)

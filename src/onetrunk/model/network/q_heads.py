@@ -32,7 +32,7 @@ class _Head(nn.Module):
             return self.output(features)
 
     def at(self, hidden: Tensor, tokens: Tensor) -> Tensor:
-        """One output for each state, without computing the others."""
+        """Compute the output for one token per state, without computing the others."""
         features = self.features(hidden.float())
         return torch.linalg.vecdot(features, self.output.weight[tokens]) + self.output.bias[tokens]
 
@@ -46,7 +46,7 @@ class QHeads(nn.Module):
         self.second_target = deepcopy(self.second).requires_grad_(False)
 
     def of_tokens(self, hidden: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The last four fields of `ActionValues`."""
+        """Compute the last four fields of `ActionValues` at these tokens."""
         with torch.no_grad():
             targets = self.first_target.at(hidden, tokens), self.second_target.at(hidden, tokens)
         q, logprobs = [], []
@@ -69,7 +69,7 @@ class QHeads(nn.Module):
                 own.copy_(own.detach().lerp_(held(weight).detach(), rate))
 
 
-def with_q_heads(weights: Weights, width: int, vocabulary: int, trains: bool) -> Weights:
+def add_q_heads(weights: Weights, width: int, vocabulary: int, trains: bool) -> Weights:
     matrix = 4 * width * vocabulary
     pair = 2 * 4 * (width + 1) * (width + vocabulary)
     return weights._replace(

@@ -59,18 +59,18 @@ class BackboneSource(ModelSource):
 
     @property
     def is_causal(self) -> bool:
-        """Otherwise what it makes of a prompt depends on the completion."""
+        """Whether a prompt's states are independent of the completion."""
         return generates(self.config) and not self.config.is_encoder_decoder
 
     @property
     def loads_as_classifier(self) -> bool:
-        """Otherwise it is a language model with an adapter to merge, or is already loaded."""
+        """Whether it is loaded by name as a classifier, with no language adapter to merge."""
         is_named = isinstance(self.settings.name, str)
         return is_named and (self.is_stored_classifier or not self.adapter)
 
 
 def prepare_classifier(model: Any, training: ModelConfig | None, numerics: Numerics) -> None:
-    """Without `training`, nothing trains."""
+    """Set what trains, dropout and precision. Without `training`, freeze everything."""
     for part in model.modules():
         if isinstance(part, PreTrainedModel):  # each half of a T5 has a config of its own
             part.config.get_text_config().use_cache = False
@@ -90,7 +90,7 @@ class RewardModel:
     ) -> None:
         self.tokenizer = source.tokenizer
         training = source.settings if trains else None
-        model, new = _with_one_output(source, numerics.for_loading(trains_all(training)))
+        model, new = _load_classifier(source, numerics.for_loading(trains_all(training)))
         self.model = model
         model.config.get_text_config().pad_token_id = self.tokenizer.pad_token_id
         model.config.id2label, model.config.label2id = {0: "reward"}, {"reward": 0}
@@ -109,14 +109,14 @@ class RewardModel:
             warn_of_plain_path("shared_prompts", model)
 
     def save(self, folder: Path, merge: bool = True) -> None:
-        """Adapters are merged or left out, so that transformers alone loads it."""
+        """Save the model with adapters merged or left out, so that transformers alone loads it."""
         with staging(folder) as stage:
             write_classifier(self.model, stage, merge)
             self.tokenizer.save_pretrained(stage)
 
 
-def _with_one_output(source: BackboneSource, numerics: Numerics) -> tuple[Any, set[str]]:
-    """The classifier, and the names of its new weights."""
+def _load_classifier(source: BackboneSource, numerics: Numerics) -> tuple[Any, set[str]]:
+    """Load the model as a one-output classifier. Also return its new weights' names."""
     if source.loads_as_classifier:
         source.config.num_labels = 1
         model, new = source.load_as(AutoModelForSequenceClassification, numerics, any_head=True)
@@ -161,7 +161,7 @@ def _choose_trainable(model: Any, settings: ModelConfig) -> None:
 
 
 def write_zero_point(folder: Path, texts: Sequence[Text]) -> None:
-    """So that any checkpoint can be centred when it is exported, without the data."""
+    """Store the centring texts, so that a checkpoint can be exported without the data."""
     (folder / _ZERO_POINT).write_text(json.dumps([text.ids for text in texts]))
 
 
@@ -173,7 +173,7 @@ def read_zero_point(folder: Path) -> list[Ids]:
 def centred_weights(
     output: nn.Linear, weights: Mapping[str, Held], score: Callable[[], Tensor]
 ) -> dict[str, Tensor]:
-    """The output layer's weights under which `score()` averages 0."""
+    """Compute the output layer's weights under which `score()` averages 0."""
     own = {name: weight.detach() for name, weight in weights.items()}
     if "bias" in own:
         return {"bias": own["bias"] - score().mean()}
@@ -186,7 +186,7 @@ def centred_weights(
 
 
 def _steadiest_direction(states: Tensor) -> Tensor:
-    """A stand-in for a bias: the combination of features that averages 1 and varies least."""
+    """Find a stand-in for a bias: the mix of features that averages 1 and varies least."""
     second_moment = states.T @ states / len(states)
     ridge = _RIDGE * second_moment.trace() * torch.eye(len(second_moment))
     direction = torch.linalg.solve(second_moment + ridge, states.mean(0))
@@ -195,7 +195,7 @@ def _steadiest_direction(states: Tensor) -> Tensor:
 
 @contextmanager
 def using(weights: Mapping[str, Held], values: dict[str, Tensor]) -> Iterator[None]:
-    """The weights have these values for a while, so that training goes on from their own."""
+    """Give the weights these values temporarily, and then restore their own."""
     own = {name: weight.detach().clone() for name, weight in weights.items()}
     load_weights_into(weights, own | values)
     try:

@@ -1,4 +1,4 @@
-"""A model, from its source to a network that is ready to train, and back to a folder."""
+"""Building the network for training from a model source, and saving it."""
 
 import logging
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ from onetrunk.model.network.critic import RewardCritic
 from onetrunk.model.network.language_model import LanguageModel
 from onetrunk.model.network.network import Critic, Network, ValueHead
 from onetrunk.model.network.q_heads import QHeads
-from onetrunk.model.network.twin import refreshable_snapshot, snapshot, trainable_branch
+from onetrunk.model.network.twin import copy_for_critic, refreshable_snapshot, snapshot
 
 logger = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ class Trunk:
             q_heads,
         )
         self._critic_origin = roles.critic.name if isinstance(roles.critic, RewardCritic) else ""
-        if (roles.critic or roles.q_heads) and (file := source.beside_weights(CRITIC_FILE)):
+        if (roles.critic or roles.q_heads) and (file := source.find_beside_weights(CRITIC_FILE)):
             self._load_critic(file)
 
     @property
@@ -92,7 +92,7 @@ class Trunk:
     def save(
         self, folder: Path, critic: Mapping[str, Tensor] | None = None, origin: str = ""
     ) -> None:
-        """With its own critic, unless it is given another and the model that this started from."""
+        """Save the model, tokenizer and critic. `critic` and `origin` replace its own critic."""
         if critic is None:
             critic, origin = self._critic_weights(), self._critic_origin
         critic = {name: weight.detach().contiguous() for name, weight in critic.items()}
@@ -131,7 +131,7 @@ class Trunk:
 
 
 def has_q_heads(source: GeneratorSource) -> bool:
-    if (path := source.beside_weights(CRITIC_FILE)) is None:
+    if (path := source.find_beside_weights(CRITIC_FILE)) is None:
         return False
     with hub.loading(source.key, source.name), safe_open(path, "pt") as file:
         return any(name.startswith("q_heads.") for name in file.offset_keys())
@@ -144,5 +144,5 @@ def _build_critic(
         return roles.critic.load(numerics, shares_prompts)
     if roles.critic is None:
         return None
-    trunk = trainable_branch(policy) if roles.critic == "separate" else None
+    trunk = copy_for_critic(policy) if roles.critic == "separate" else None
     return Critic(trunk, ValueHead.untrained(policy.anatomy.width, policy.device))

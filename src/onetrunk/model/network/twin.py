@@ -1,4 +1,4 @@
-"""A second set of trainable weights on the same trunk."""
+"""Copies of the policy that share its frozen weights."""
 
 from collections.abc import Callable
 from copy import deepcopy
@@ -14,15 +14,17 @@ from onetrunk.model.patches.mixed_precision import product_weights
 
 
 def snapshot(policy: LanguageModel, dtype: torch.dtype) -> LanguageModel:
-    """The policy as it is now, frozen. An adapter that still changes nothing is left out."""
+    """Make a frozen copy of the policy, leaving out adapters that still change nothing."""
     untrained = [module for module in policy.modules() if _is_untrained_adapter(module)]
     substitutes = {id(module): module.base_layer for module in untrained}
-    return _twin(policy, _rounded(policy, dtype) | substitutes).requires_grad_(False)
+    return _copy_trainable(policy, _round_weights(policy, dtype) | substitutes).requires_grad_(
+        False
+    )
 
 
 def refreshable_snapshot(policy: LanguageModel, dtype: torch.dtype) -> LanguageModel:
-    """With a place for every weight that trains."""
-    return _twin(policy, _rounded(policy, dtype)).requires_grad_(False)
+    """Make a frozen copy of the policy that `refresh` can update."""
+    return _copy_trainable(policy, _round_weights(policy, dtype)).requires_grad_(False)
 
 
 @torch.no_grad()
@@ -34,14 +36,14 @@ def refresh(
             held(twin.get_parameter(name)).copy_(held(weight).detach())
 
 
-def trainable_branch(policy: LanguageModel) -> LanguageModel:
-    """A copy that trains on its own. It gives states only, so the output layer is not copied."""
+def copy_for_critic(policy: LanguageModel) -> LanguageModel:
+    """Make a trainable copy for a critic, sharing the output layer that it never uses."""
     head = policy.model.get_output_embeddings()
-    return _twin(policy, {id(head): head})
+    return _copy_trainable(policy, {id(head): head})
 
 
-def _rounded(policy: LanguageModel, dtype: torch.dtype) -> dict[int, Any]:
-    """Copies in the precision in which the policy's own products read these weights."""
+def _round_weights(policy: LanguageModel, dtype: torch.dtype) -> dict[int, Any]:
+    """Copy the trainable matmul weights in the precision in which the policy reads them."""
     return {
         id(weight): nn.Parameter(weight.detach().to(dtype))
         for weight in product_weights(policy)
@@ -49,8 +51,8 @@ def _rounded(policy: LanguageModel, dtype: torch.dtype) -> dict[int, Any]:
     }
 
 
-def _twin(policy: LanguageModel, substitutes: dict[int, Any]) -> LanguageModel:
-    """Copies what trains, and the modules that lead to it. All the rest is the very same object."""
+def _copy_trainable(policy: LanguageModel, substitutes: dict[int, Any]) -> LanguageModel:
+    """Copy what trains and the modules that lead to it, and share all the rest."""
     model = policy.model
     shared: list[Any] = [model.config, model.generation_config, *model.buffers()]
     shared += [parameter for parameter in model.parameters() if not parameter.requires_grad]
@@ -60,7 +62,7 @@ def _twin(policy: LanguageModel, substitutes: dict[int, Any]) -> LanguageModel:
 
 
 def _is_untrained_adapter(module: Any) -> bool:
-    """Plain LoRA adds B(A(x)), and B starts at zero. Variants such as DoRA are always copied."""
+    """Recognise a plain LoRA layer whose B is still zero. Variants such as DoRA never count."""
     return (
         bool(getattr(module, "lora_B", None))
         and not module.lora_variant

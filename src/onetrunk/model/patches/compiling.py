@@ -31,7 +31,7 @@ _PROBE_TOKENS = 7
 
 class Compiler:
     def __init__(self, network: Root, tolerance: float, is_sharded: bool) -> None:
-        self._parts = [part for block in blocks_in(network) for part in _candidates(block)]
+        self._parts = [part for block in blocks_in(network) for part in _find_candidates(block)]
         self.works = True
         if is_sharded:
             self._give_up("sharded weights change their shape between passes")
@@ -41,7 +41,7 @@ class Compiler:
             self._check(network.model, tolerance)
 
     def in_use(self) -> AbstractContextManager[None]:
-        """For one pass."""
+        """Use the compiled parts for one pass."""
         ran: dict[nn.Module, Function] = {}
 
         def route(part: nn.Module, plain: Function, *args: Any, **kwargs: Any) -> Any:
@@ -78,27 +78,27 @@ class Compiler:
 def _run_compiled(part: nn.Module, *args: Any, **kwargs: Any) -> Any:
     # Inside DDP's forward pass it would be compiled in another way than in a recomputation.
     with torch._dynamo.config.patch(optimize_ddp=False):
-        return _compiled(type(part).forward)(part, *args, **kwargs)
+        return _compile(type(part).forward)(part, *args, **kwargs)
 
 
 @cache
-def _compiled(forward: Function) -> Function:
+def _compile(forward: Function) -> Function:
     # Without this option, the update would round less often than sampling did.
     return torch.compile(forward, dynamic=True, options={"emulate_precision_casts": True})
 
 
-def _candidates(module: nn.Module) -> Iterator[nn.Module]:
+def _find_candidates(module: nn.Module) -> Iterator[nn.Module]:
     for part in module.children():
         arguments = list(inspect.signature(type(part).forward).parameters.values())[1:]
         if [argument.kind for argument in arguments] != [inspect.Parameter.POSITIONAL_OR_KEYWORD]:
-            yield from _candidates(part)
+            yield from _find_candidates(part)
         elif any(True for _ in part.parameters()) and not isinstance(part, _SINGLE_KERNELS):
             yield part
 
 
 @torch.enable_grad()
 def _probe(model: Any, routes: AbstractContextManager[None]) -> list[Tensor]:
-    """The logits, and the gradient of the lowest block that trains."""
+    """Compute the logits, and the gradient of the lowest block that trains."""
     ids = torch.tensor([probe_ids(model, _PROBE_TOKENS)], device=model.device)
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     if model.config.is_encoder_decoder:

@@ -17,8 +17,8 @@ from onetrunk.model.patches.reroute import Function, reroute
 _WORTH_HALVING = range(256, 1025)
 
 
-def with_less_work(attentions: Iterable[tuple[nn.Module, int]]) -> AbstractContextManager[None]:
-    """Each module comes with the first position at which its output is read."""
+def speed_up_attention(attentions: Iterable[tuple[nn.Module, int]]) -> AbstractContextManager[None]:
+    """Speed up these attention modules, each given with the first position that is read."""
 
     def route(first: int, forward: Function, *args: Any, **kwargs: Any) -> Any:
         with _Rewriting(first):
@@ -39,13 +39,13 @@ class _Rewriting(TorchFunctionMode):
         if function is F.scaled_dot_product_attention and len(args) == 3:
             length, mask = args[0].shape[2], kwargs.get("attn_mask")
             if kwargs.get("is_causal") and length == args[1].shape[2] and length in _WORTH_HALVING:
-                return _in_halves(args, kwargs, self._first)
+                return _attend_in_halves(args, kwargs, self._first)
             if mask is not None and mask.requires_grad and not kwargs.get("enable_gqa"):
-                return _with_learned_bias(args, mask, kwargs.get("scale"))
+                return _attend_with_bias(args, mask, kwargs.get("scale"))
         return function(*args, **kwargs)
 
 
-def _in_halves(inputs: tuple[Tensor, ...], options: dict[str, Any], first: int) -> Tensor:
+def _attend_in_halves(inputs: tuple[Tensor, ...], options: dict[str, Any], first: int) -> Tensor:
     query, key, value = inputs
     length = query.shape[2]
     middle = max(first, length // 2)
@@ -63,8 +63,8 @@ def _in_halves(inputs: tuple[Tensor, ...], options: dict[str, Any], first: int) 
     return torch.cat([early.transpose(1, 2), late.transpose(1, 2)], 1).transpose(1, 2)
 
 
-def _with_learned_bias(inputs: tuple[Tensor, ...], bias: Tensor, scale: float | None) -> Tensor:
-    """Torch's fallback for this makes three more passes, in case a query has no key at all."""
+def _attend_with_bias(inputs: tuple[Tensor, ...], bias: Tensor, scale: float | None) -> Tensor:
+    """Attend with a learned bias, without the three extra passes of torch's fallback."""
     query, key, value = (tensor.float() for tensor in inputs)
     scale = query.shape[3] ** -0.5 if scale is None else scale
     with torch.autocast("cpu", enabled=False):

@@ -38,7 +38,7 @@ class _Kernel(NamedTuple):
 def checking_kernels(model: Any, numerics: Numerics) -> Iterator[None]:
     """Run the model in plain torch while it is prepared, then switch on the kernels that pass."""
     _reset_hub_kernels(model)
-    kernels = [*_attention(model, numerics), *_experts(model), *_packages(model)]
+    kernels = [*_find_attention(model, numerics), *_find_experts(model), *_find_packages(model)]
     for kernel in kernels:
         kernel.switch(False)
     try:
@@ -80,7 +80,7 @@ def _passes(probe: BlockProbe, kernel: str, model: Any) -> bool:
 
 
 def _reset_hub_kernels(model: Any) -> None:
-    """For a model that the user has loaded. onetrunk's own never get them."""
+    """Remove hub kernels from a model that the user has loaded."""
     if not getattr(model, "use_kernels", False):
         return
     if not hasattr(model, "reset_kernels"):
@@ -91,8 +91,8 @@ def _reset_hub_kernels(model: Any) -> None:
     model.reset_kernels()
 
 
-def _attention(model: Any, numerics: Numerics) -> Iterator[_Kernel]:
-    """One that `load_kwargs` asks for, such as flash attention, which takes only 16 bits."""
+def _find_attention(model: Any, numerics: Numerics) -> Iterator[_Kernel]:
+    """Yield the attention kernel that `load_kwargs` asks for, such as flash attention."""
     if (asked := model.config._attn_implementation) in _IN_TORCH:
         return
     if any("FlashAttention" in type(module).__name__ for module in model.modules()):
@@ -113,7 +113,7 @@ def _attention(model: Any, numerics: Numerics) -> Iterator[_Kernel]:
         )
 
 
-def _experts(model: Any) -> Iterator[_Kernel]:
+def _find_experts(model: Any) -> Iterator[_Kernel]:
     asked = model.config.get_text_config()._experts_implementation
     if asked not in _IN_TORCH:
         switch = partial(_choose, model, "_experts_implementation", "eager", asked)
@@ -132,7 +132,7 @@ def _configs(model: Any) -> list[Any]:
     return [config for config in found if isinstance(config, PreTrainedConfig)]
 
 
-def _packages(model: Any) -> Iterator[_Kernel]:
+def _find_packages(model: Any) -> Iterator[_Kernel]:
     if not (found := [name for name in _PACKAGES if name in sys.modules]):
         return
 
@@ -145,7 +145,7 @@ def _packages(model: Any) -> Iterator[_Kernel]:
 
 
 def _run_block(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Before 5.25, transformers would hand those packages the tensors of a CPU too."""
+    """Run a block, keeping CPU tensors from package kernels (transformers < 5.25 does not)."""
     states = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
     route: AbstractContextManager[None] = nullcontext()
     if not (block.uses_packages and states.is_cuda):

@@ -75,7 +75,7 @@ def _expert_weights(module: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def _run_experts(experts: nn.Module, states: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Autocast does not know `grouped_mm`, which in fp32 is a loop that waits for the device."""
+    """Run experts on 16-bit weights. Autocast skips `grouped_mm`, which is slow in fp32."""
     kind, weights = states.device.type, _expert_weights(experts)
     casts = vars(experts).get("kept_casts", {}) if torch.is_autocast_cache_enabled() else {}
     if torch.is_autocast_enabled(kind) and not casts:
@@ -90,7 +90,7 @@ def _run_experts(experts: nn.Module, states: Tensor, *args: Any, **kwargs: Any) 
 
 @contextmanager
 def keeping_casts(network: nn.Module, numerics: Numerics) -> Iterator[None]:
-    """Autocast drops its copies of the weights when the outermost context ends, so this is one."""
+    """Keep the 16-bit weight copies across passes, by being the outermost autocast context."""
     with torch.autocast(numerics.device.type, enabled=False), ExitStack() as kept:
         for module in network.modules():
             if isinstance(module, OutputLayer):
@@ -102,7 +102,7 @@ def keeping_casts(network: nn.Module, numerics: Numerics) -> Iterator[None]:
 
 
 def product_weights(model: Any) -> Iterator[nn.Parameter]:
-    """Those that are only ever read in the low precision, so that a snapshot needs no more."""
+    """Yield the weights that are only ever read in the low precision."""
     for module in model.modules():
         if isinstance(module, nn.Linear | Conv1D) and not isinstance(module, OutputLayer):
             yield from module.parameters(recurse=False)

@@ -1,4 +1,4 @@
-"""A linear layer as wide as a vocabulary, where each temporary is as large as a small model."""
+"""A vocabulary-wide linear layer that avoids large temporaries."""
 
 import platform
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ _HAS_ONEDNN = platform.machine() in ("x86_64", "AMD64") and hasattr(
 
 
 class OutputLayer(nn.Linear):
-    """Its output is fp32: rounded to bf16, a logit of 100 would be off by a quarter of a nat."""
+    """A linear layer with fp32 output: in bf16, a logit of 100 is off by a quarter of a nat."""
 
     # While this is set, backward adds to `weight.grad` itself, and autograd sees no gradient.
     sums_in_place = False
@@ -27,7 +27,7 @@ class OutputLayer(nn.Linear):
 
     @contextmanager
     def keeping_cast(self) -> Iterator[None]:
-        """For passes without gradients, between which the weight does not change."""
+        """Cache the 16-bit weight across passes without gradients, while it does not change."""
         self._rounded = {}
         try:
             yield
@@ -59,29 +59,29 @@ class _Product(torch.autograd.Function):
         if _HAS_ONEDNN and rows.is_cpu and is_fp32 and len(weight) >= _WIDE and len(rows):
             # The public way to oneDNN copies the result into another layout.
             return torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
-        return _product(rows, weight.T, low)
+        return _multiply(rows, weight.T, low)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
         rows, weight = ctx.saved_tensors
         for_rows, for_weight, *_ = ctx.needs_input_grad
-        rows_grad = _product(grad, weight, ctx.low) if for_rows else None
+        rows_grad = _multiply(grad, weight, ctx.low) if for_rows else None
         if for_weight and ctx.owner is not None:
             _add_to_gradient(ctx.owner, grad.T, rows, ctx.low)
             for_weight = False
-        return rows_grad, _product(grad.T, rows, ctx.low) if for_weight else None, None, None
+        return rows_grad, _multiply(grad.T, rows, ctx.low) if for_weight else None, None, None
 
 
 def _add_to_gradient(weight: Tensor, left: Tensor, right: Tensor, low: torch.dtype | None) -> None:
     if weight.grad is None:
-        weight.grad = _product(left, right, low)
+        weight.grad = _multiply(left, right, low)
     elif multiplies_into_fp32(left.device, low):
-        weight.grad.add_(_product(left, right, low))
+        weight.grad.add_(_multiply(left, right, low))
     else:
         weight.grad.addmm_(left, right.float())
 
 
-def _product(left: Tensor, right: Tensor, low: torch.dtype | None) -> Tensor:
+def _multiply(left: Tensor, right: Tensor, low: torch.dtype | None) -> Tensor:
     if not left.numel():
         return left.new_zeros(len(left), right.shape[1], dtype=torch.float32)
     with torch.autocast(left.device.type, enabled=False):
@@ -109,7 +109,7 @@ class InPlaceSums:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """A lookup's is then added row by row, and an output layer's by the product itself."""
+        """Accumulate embedding gradients row by row, and output layers' in the matmul itself."""
         with ExitStack() as changes:
 
             def change(module: nn.Module, name: str, value: Any) -> None:
@@ -124,11 +124,11 @@ class InPlaceSums:
                 change(table, "sparse", True)
                 if table.padding_idx is not None:
                     # Torch would pick out the other rows, and wait for the device to count them.
-                    hook = partial(_without_gradient_at, table.padding_idx)
+                    hook = partial(_detach_at, table.padding_idx)
                     changes.enter_context(table.register_forward_hook(hook))
                     change(table, "padding_idx", None)
             yield
 
 
-def _without_gradient_at(token: int, _table: nn.Module, inputs: Any, rows: Tensor) -> Tensor:
+def _detach_at(token: int, _table: nn.Module, inputs: Any, rows: Tensor) -> Tensor:
     return rows.where(inputs[0][..., None] != token, rows.detach())

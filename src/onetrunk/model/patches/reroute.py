@@ -14,7 +14,7 @@ Function = Callable[..., Any]
 
 
 def reroute(routes: Mapping[nn.Module, Function]) -> AbstractContextManager[None]:
-    """Each module calls its route, with its own `forward` before the arguments."""
+    """Temporarily replace each module's forward by `route(forward, *args, **kwargs)`."""
     return with_forwards({part: partial(route, part.forward) for part, route in routes.items()})
 
 
@@ -32,18 +32,18 @@ def with_forwards(forwards: Mapping[nn.Module, Function]) -> Iterator[None]:
                 module.forward = earlier
 
 
-def only_at(parts: Iterable[nn.Module], places: Tensor, count: int) -> AbstractContextManager[None]:
-    """These position-wise modules run at `places` of a batch's `count`, and give 0 elsewhere."""
+def run_at(parts: Iterable[nn.Module], places: Tensor, count: int) -> AbstractContextManager[None]:
+    """Run position-wise modules only at `places` of `count` positions, and give 0 elsewhere."""
 
     def has_positions(value: Any) -> bool:
         return isinstance(value, Tensor) and value.shape[:-1].numel() == count
 
-    def chosen(value: Any) -> Any:
+    def select(value: Any) -> Any:
         return value.flatten(0, -2).index_select(0, places)[None] if has_positions(value) else value
 
     def route(forward: Function, *args: Any, **kwargs: Any) -> Any:
         shape = next(filter(has_positions, (*args, *kwargs.values()))).shape[:-1]
-        output = forward(*map(chosen, args), **{k: chosen(v) for k, v in kwargs.items()})
+        output = forward(*map(select, args), **{k: select(v) for k, v in kwargs.items()})
         states, *others = (output,) if isinstance(output, Tensor) else output
         whole = states.new_zeros(count, states.shape[-1]).index_put_((places,), states[0])
         return (whole.unflatten(0, shape), *others) if others else whole.unflatten(0, shape)
@@ -66,7 +66,7 @@ class _StandIn(nn.Module):
 
 @contextmanager
 def stub_module(model: nn.Module, path: str, answer: Callable[[], Any]) -> Iterator[None]:
-    """The module at `path` does no work, and returns `answer()`."""
+    """Temporarily replace the module at `path` by one that returns `answer()`."""
     original = model.get_submodule(path)
     model.set_submodule(path, _StandIn(original, answer))
     try:
@@ -77,7 +77,6 @@ def stub_module(model: nn.Module, path: str, answer: Callable[[], Any]) -> Itera
 
 @contextmanager
 def record_outputs(module: nn.Module) -> Iterator[list[Any]]:
-    """Collects what a module returns."""
     outputs: list[Any] = []
     with module.register_forward_hook(lambda _module, _inputs, output: outputs.append(output)):
         yield outputs
@@ -91,7 +90,7 @@ def hidden_in(output: Tensor | tuple[Any, ...]) -> Tensor:
 def skip_blocks(
     model: nn.Module, anatomy: Anatomy, skipped: range, hidden: Tensor
 ) -> Iterator[None]:
-    """The skipped decoder blocks return `hidden`, the known output of the last of them."""
+    """Skip these decoder blocks, and use `hidden` as the output of the last of them."""
     with ExitStack() as changes:
         before: list[Any] = [(hidden, None)]
         if skipped.start > 0:
@@ -108,14 +107,14 @@ def skip_blocks(
 
 
 def blocks_in(module: nn.Module) -> list[nn.Module]:
-    """The members of the outermost lists of modules, each once."""
+    """List the members of the outermost module lists, each once."""
     if isinstance(module, nn.ModuleList):
         return list(module)
     return list(dict.fromkeys(block for child in module.children() for block in blocks_in(child)))
 
 
 def checkpoint_blocks(blocks: Iterable[nn.Module]) -> AbstractContextManager[None]:
-    """These blocks keep only their inputs, and run again in the backward pass."""
+    """Apply activation checkpointing to these blocks."""
     return reroute({block: partial(_checkpoint, block) for block in blocks})
 
 
