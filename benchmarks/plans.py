@@ -8,7 +8,7 @@ from typing import Any
 from transformers import AutoTokenizer, GPTJConfig, PreTrainedConfig, T5Config
 
 from onetrunk.config.load import load_config
-from onetrunk.monitoring.terminal.plan import show_plan
+from onetrunk.monitoring.terminal import show_plan
 from onetrunk.training.setup import plan_training
 
 FLAN_T5_XXL = T5Config(

@@ -52,7 +52,7 @@ def _prepare(rows: str | list[str]) -> None:
 
     from onetrunk.config.load import load_config
     from onetrunk.data.order import prompts_for_step
-    from onetrunk.training.run_folder.row_digest import RowDigest
+    from onetrunk.training.run_folder.experiment import RowDigest
     from onetrunk.training.setup import build_training
 
     sections = {"model": MODEL, "method": {"name": "ppo"}, "rewards": [{"metric": "length"}]}

@@ -9,7 +9,7 @@ from bert_score import BERTScorer
 from transformers import AutoConfig, AutoModelForMaskedLM, BertTokenizer, RobertaTokenizer
 
 from measuring import COMPLETIONS, REFERENCES, ROWS, build, measure, refusal, score, texts_of
-from onetrunk.scoring.metrics import encoder
+from onetrunk.scoring.metrics import bertscore
 
 
 def save_encoder(folder, family="bert"):
@@ -60,7 +60,7 @@ def test_bertscore_of_nothing_is_zero(bert, capsys):
 
 
 def test_roberta_reads_a_space_before_the_first_word(tmp_path):
-    tokenizer, _ = encoder.encoder_source("key", save_encoder(tmp_path, "roberta"), 1)
+    tokenizer, _ = bertscore.encoder_source("key", save_encoder(tmp_path, "roberta"), 1)
     assert tokenizer.tokenize("a b") == ["Ġ", "a", "Ġ", "b"]
 
 
@@ -110,12 +110,12 @@ def test_a_models_download_is_announced_before_it_starts(bert, monkeypatch, capl
     def offline(name, **options):
         raise OSError("no network")
 
-    tokenizer, config = encoder.encoder_source("key", bert, 1)
+    tokenizer, config = bertscore.encoder_source("key", bert, 1)
     monkeypatch.setattr(AutoConfig, "from_pretrained", lambda name, **_: config)
     monkeypatch.setattr(
         "onetrunk.model.loading.hub.AutoTokenizer.from_pretrained", lambda name, **_: tokenizer
     )
-    monkeypatch.setattr(encoder.AutoModel, "from_pretrained", offline)
+    monkeypatch.setattr(bertscore.AutoModel, "from_pretrained", offline)
     with refusal("rewards.0.model: cannot load 'someone/encoder'"):
         build("bertscore", model="someone/encoder", layer=1)
     assert caplog.messages == ["rewards.0: downloading someone/encoder for BERTScore."]

@@ -21,13 +21,22 @@ def write_rows(path, prompts, end="\n"):
     Path(path).write_bytes("".join(json.dumps({"prompt": p}) + end for p in prompts).encode())
 
 
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    return tmp_path_factory.mktemp("experiment") / "original"
+
+
 @pytest.fixture
-def config(saved_model):
-    """Of a run that has a checkpoint at step 2."""
+def config(saved_model, original):
+    """Of a run that has a checkpoint at step 2. It is trained once, and each test gets a copy."""
+    config = job("ppo", "base", "lora", data={"train": "train.jsonl"}, run={"steps": 4})
+    if original.exists():
+        shutil.copytree(original, ".", dirs_exist_ok=True)
+        return config
     shutil.copytree(saved_model("gpt2"), "base")
     write_rows("train.jsonl", tiny.PROMPTS)
-    config = job("ppo", "base", "lora", data={"train": "train.jsonl"}, run={"steps": 4})
     killed_after(2, config)
+    shutil.copytree(".", original)
     return config
 
 

@@ -17,7 +17,7 @@ from onetrunk.cli.doctor.children import Outcome, run_checks
 from onetrunk.cli.doctor.findings import Finding
 from onetrunk.core import versions
 from onetrunk.core.errors import TrainingError
-from onetrunk.data.tokens.cache import _cache_folder
+from onetrunk.data.tokens.table import _cache_folder
 from onetrunk.engine.backends.base import Engine
 
 CHECKS = """

@@ -15,8 +15,7 @@ import tiny
 from driving import perturb
 from onetrunk import Trainer, UsageError
 from onetrunk.scoring.evaluation import responses
-from onetrunk.scoring.evaluation.comparison import win_rate
-from onetrunk.scoring.evaluation.intervals import difference_interval, interval
+from onetrunk.scoring.evaluation.comparison import difference_interval, interval, win_rate
 from onetrunk.scoring.metrics.measurement import Measurement
 
 ROWS = [row | {"references": [row["completion"], "a b c"]} for row in tiny.DEMONSTRATIONS]
@@ -28,8 +27,14 @@ def sizes(completions, prompts):
     return {"each": [len(text) for text in completions], "rows": len(prompts)}
 
 
-@pytest.mark.parametrize("family", ["gpt2", "t5"])
-@pytest.mark.parametrize("generation", [{}, {"temperature": 0}, {"beams": 2}])
+@pytest.mark.parametrize(
+    ("family", "generation"),
+    [
+        pytest.param(family, generation, marks=() if family == in_ci else pytest.mark.full)
+        for generation, in_ci in [({}, "gpt2"), ({"temperature": 0}, "gpt2"), ({"beams": 2}, "t5")]
+        for family in ("gpt2", "t5")
+    ],
+)
 def test_each_row_counts_once_whatever_the_batch(make_trainer, family, generation, monkeypatch):
     metrics = ["chrf", "distinct1", "length", "perplexity", sizes]
     found = []

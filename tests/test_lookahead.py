@@ -11,10 +11,10 @@ from transformers import AutoTokenizer
 import tiny
 from onetrunk.data.config import TextFormat
 from onetrunk.data.tokens import tokenise
-from onetrunk.data.tokens.batch_tokenizer import BatchTokenizer
 from onetrunk.data.tokens.classifier_inputs import PairEncoder
 from onetrunk.data.tokens.demonstrations import DemonstrationEncoder
 from onetrunk.data.tokens.prompts import PromptEncoder
+from onetrunk.data.tokens.tokenise import BatchTokenizer
 from reading import chat, rows_of, source_of
 
 _PIECES = ["a", "The", " cat", " ", "  ", "\n", "é", "日本", "🙂", "</s>", "<s>", "<|endoftext|>"]
@@ -85,7 +85,7 @@ def test_a_table_holds_what_each_row_gives_alone(purpose, family, items, limit):
     batched, alone = (encoder_for(purpose, family, max_prompt_tokens=limit) for _ in range(2))
     with patch.object(tokenise, "_BATCH_ROWS", 3):
         table = tokenise.tokenise(rows, batched, cache=False)
-    assert list(table) == [alone.example(row, set()) for row in rows]
+    assert list(table) == [alone.encode(row, set()) for row in rows]
 
 
 @KINDS
@@ -95,7 +95,7 @@ def test_rows_that_need_no_cut_are_not_tokenised_one_by_one(purpose, family):
         purpose, family, template="so {prompt}: {completion}", max_prompt_tokens=70
     )
     with patch.object(
-        BatchTokenizer, "_alone", autospec=True, side_effect=BatchTokenizer._alone
+        BatchTokenizer, "_encode_one", autospec=True, side_effect=BatchTokenizer._encode_one
     ) as alone:
         tokenise.tokenise(rows, encoder, cache=False)
     assert {call.args[2] for call in alone.call_args_list} == {""}

@@ -17,7 +17,7 @@ from pydantic import ValidationError
 from rouge_score.rouge_scorer import RougeScorer
 
 from measuring import ROWS, build, measure, refusal, score, texts_of
-from onetrunk.scoring.metrics import meteor, translation
+from onetrunk.scoring.metrics import overlap, translation
 from onetrunk.scoring.metrics.config import METRICS, MetricConfig
 from onetrunk.scoring.metrics.measurement import Texts
 
@@ -112,7 +112,7 @@ def test_a_reference_that_nothing_can_match_is_reported_once(metric, reference, 
 def test_rouge_leaves_logging_alone():
     finished = run_python(
         "import logging\n"
-        "from onetrunk.scoring.metrics.rouge import Rouge, Texts\n"
+        "from onetrunk.scoring.metrics.overlap import Rouge, Texts\n"
         "Rouge('key', 'rougeL', True)(Texts(['a'], [['a']], [1]))\n"
         "print(logging.root.handlers)"
     )
@@ -194,13 +194,13 @@ def test_a_bleu_tokenizers_download_is_announced(monkeypatch, tmp_path, caplog):
 def test_meteor_by_hand(completion, references, expected, monkeypatch):
     synset = SimpleNamespace(lemmas=lambda: [SimpleNamespace(name=lambda: "vast")])
     synonyms = SimpleNamespace(synsets=lambda word: [synset] if word == "big" else [])
-    monkeypatch.setitem(vars(meteor), "wordnet", synonyms)
+    monkeypatch.setitem(vars(overlap), "wordnet", synonyms)
     assert score("meteor", completion, *references) == pytest.approx(expected)
 
 
 def test_meteor_says_how_to_get_wordnet(monkeypatch):
     monkeypatch.setattr("nltk.data.path", [])
-    monkeypatch.setitem(vars(meteor), "wordnet", LazyCorpusLoader("wordnet", WordNetCorpusReader))
+    monkeypatch.setitem(vars(overlap), "wordnet", LazyCorpusLoader("wordnet", WordNetCorpusReader))
     with refusal("rewards.0: meteor needs WordNet. Run: python -m nltk.downloader wordnet"):
         build("meteor")
 

@@ -89,9 +89,9 @@ def done_once(config, judge):
 
     fsdp = {"engine": "fsdp"}
     return {
-        "tokenised": counting(tokenise, "_encoded", start()),
-        "tokenised again": counting(tokenise, "_encoded", start()),
-        "without a cache": counting(tokenise, "_encoded", start(data={"cache": False})),
+        "tokenised": counting(tokenise, "_encode_rows", start()),
+        "tokenised again": counting(tokenise, "_encode_rows", start()),
+        "without a cache": counting(tokenise, "_encode_rows", start(data={"cache": False})),
         "loaded": counting(ModelSource, "load_as", start(rewards=[judge])),
         "on its device": counting(
             ModelSource, "load_as", start(rewards=[judge | {"device": "cpu"}])

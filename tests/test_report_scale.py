@@ -8,9 +8,9 @@ from pathlib import Path
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onetrunk.monitoring.report import curves
+from onetrunk.monitoring.report import reading
+from onetrunk.monitoring.report.completions import SampleLog
 from onetrunk.monitoring.report.numbers import linear_axis
-from onetrunk.monitoring.report.sample_log import SampleLog
 from onetrunk.monitoring.report.writing import write_report
 from report_pages import Page, logged, page_of, sample, words
 
@@ -31,7 +31,7 @@ def test_a_long_run_is_thinned_and_keeps_its_spikes():
 
 def test_a_growing_log_is_parsed_once_and_a_rewritten_one_again(monkeypatch):
     path, parsed = logged("run") / "metrics.jsonl", []
-    monkeypatch.setattr(curves, "from_json", lambda line: parsed.append(line) or json.loads(line))
+    monkeypatch.setattr(reading, "from_json", lambda line: parsed.append(line) or json.loads(line))
 
     def shown(losses, cut=0):
         text = "".join(f'{{"step": {at + 1}, "loss": {x}}}\n' for at, x in enumerate(losses))
@@ -65,7 +65,7 @@ def test_the_search_finds_every_sample_of_a_step(tmp_path_factory, rows):
     path = tmp_path_factory.getbasetemp() / "searched.jsonl"
     path.write_bytes("".join(f"{json.dumps(s, ensure_ascii=False)}\n" for s in samples).encode())
     with path.open("rb") as file:
-        found = [SampleLog(file).evaluated(step, 99) for step in range(7)]
+        found = [SampleLog(file).held_out(step, 99) for step in range(7)]
     assert found == [[own for own in samples if own["step"] == step] for step in range(7)]
 
 

@@ -44,17 +44,21 @@ def body(*completions, **fields):
     return {"samples": [{"prompt": "a", "completion": text, **fields} for text in completions]}
 
 
-@pytest.mark.parametrize("rows", [TEXTS, CHATS], ids=["texts", "chats"])
 @pytest.mark.parametrize(
-    "options",
+    ("rows", "options"),
     [
-        {},
-        {"label": "good"},
-        {"template": "{topic}: {prompt}{completion}."},
-        {"subtract_reference": True},
-        {"precision": "bf16"},
+        pytest.param(
+            rows, options, marks=() if rows is in_ci else pytest.mark.full, id=f"{name}-{options}"
+        )
+        for options, in_ci in [
+            ({}, CHATS),
+            ({"label": "good"}, TEXTS),
+            ({"template": "{topic}: {prompt}{completion}."}, TEXTS),
+            ({"subtract_reference": True}, TEXTS),
+            ({"precision": "bf16"}, CHATS),
+        ]
+        for name, rows in [("texts", TEXTS), ("chats", CHATS)]
     ],
-    ids=str,
 )
 def test_scores_equal_those_of_the_local_model(rows, options):
     labels = ["bad", "good"] if "label" in options else ["score"]

@@ -15,9 +15,9 @@ from onetrunk.core.user_code import Call
 from onetrunk.data.columns.reading import read_rows
 from onetrunk.data.columns.table import references_of
 from onetrunk.data.config import RowsConfig
-from onetrunk.data.sources import spool
-from onetrunk.scoring.rewards.function import FunctionReward
+from onetrunk.data.sources import stores
 from onetrunk.scoring.rewards.samples import Samples
+from onetrunk.scoring.rewards.scorer import FunctionReward
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 
@@ -179,8 +179,8 @@ def test_columns_that_differ_only_in_case_stay_apart():
 
 
 def test_rows_on_disk_are_read_in_any_order_and_outlive_their_file(monkeypatch):
-    monkeypatch.setattr(spool, "_IN_MEMORY", 10)
-    monkeypatch.setattr(spool, "_BLOCK", 40)
+    monkeypatch.setattr(stores, "_IN_MEMORY", 10)
+    monkeypatch.setattr(stores, "_BLOCK", 40)
     texts = [f"row {'x' * number}" for number in range(60)]
     rows = read("\n".join(texts), "a.txt")
     Path("a.txt").write_text("edited")

@@ -10,7 +10,6 @@ import pytest
 import tiny
 from onetrunk import UsageError
 from onetrunk.data.config import TextFormat
-from onetrunk.data.tokens import cache
 from onetrunk.data.tokens.prompts import PromptEncoder
 from onetrunk.data.tokens.tokenise import tokenise
 from reading import chat, rows_of, source_of
@@ -31,7 +30,7 @@ def entries():
 
 def test_a_second_run_maps_the_ids_and_repeats_the_counts(monkeypatch, caplog):
     first = list(table())
-    monkeypatch.delattr(PromptEncoder, "example")
+    monkeypatch.delattr(PromptEncoder, "encode")
     again = table()
     assert list(again) == first and isinstance(again.ids, np.memmap)
     assert caplog.text.count("shortened 1 of 3 prompts") == 2
@@ -78,7 +77,9 @@ def test_ids_that_are_written_in_pieces_are_the_same(monkeypatch):
 
 
 def test_a_disk_that_fills_while_ids_are_written_costs_a_warning(monkeypatch, caplog):
-    monkeypatch.setattr(cache, "copyfileobj", Mock(side_effect=OSError("No space left")))
+    monkeypatch.setattr(
+        "onetrunk.data.tokens.table.copyfileobj", Mock(side_effect=OSError("No space left"))
+    )
     assert list(table()) == list(table(cache=False))
     assert "not cached" in caplog.text and not entries()
     assert "shortened 1 of 3 prompts" in caplog.text

@@ -65,7 +65,7 @@ def plan(
     from onetrunk.config.load import load_config
 
     checked = load_config(config, [f"--{change}" for change in changes])
-    from onetrunk.monitoring.terminal.plan import show_plan
+    from onetrunk.monitoring.terminal import show_plan
     from onetrunk.training.setup import plan_training
 
     report = plan_training(checked, device, processes)

@@ -49,7 +49,7 @@ def evaluate(
         raise UsageError(f"--samples: {samples} should be a new file in a folder that exists.")
     _require_one_process("eval")
     from onetrunk.cli.inference.compare import compare
-    from onetrunk.monitoring.terminal.comparison import show_comparison
+    from onetrunk.monitoring.terminal import show_comparison
 
     source = {"name": data, "split": split, "config": config} if split or config else data
     named = [] if metrics is None else [f"evaluation.metrics=[{metrics.strip('[]')}]"]
@@ -90,7 +90,7 @@ def generate(
         raise UsageError("Give a prompt: onetrunk generate MODEL PROMPT...")
     _require_one_process("generate")
     from onetrunk.cli.inference import generate as generating
-    from onetrunk.monitoring.terminal.console import harmless, plain_console, print_line
+    from onetrunk.monitoring.terminal import harmless, plain_console, print_line
 
     texts = prompts or [sys.stdin.read().removesuffix("\n")]
     completions = generating.generate(model, texts, checkpoint, chat, changes)

@@ -12,8 +12,7 @@ from itertools import accumulate
 from typing import Any, TypeVar, cast
 
 from onetrunk.core.errors import UsageError
-from onetrunk.data.columns.names import as_text, as_texts
-from onetrunk.data.sources.record import Row
+from onetrunk.data.columns.names import Row, as_text, as_texts
 
 __all__ = [
     "cnn_daily_mail",

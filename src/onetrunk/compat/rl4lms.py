@@ -15,8 +15,8 @@ from onetrunk.core.errors import UsageError
 from onetrunk.core.template import Template
 from onetrunk.core.types import Ids, Row
 from onetrunk.core.user_code import import_object, instantiate, is_reference
+from onetrunk.data.columns.names import STANDARD_COLUMNS
 from onetrunk.data.columns.table import references_of
-from onetrunk.data.sources.record import STANDARD_COLUMNS
 from onetrunk.scoring.rewards.scorer import as_plain
 
 __all__ = [

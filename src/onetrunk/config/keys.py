@@ -8,8 +8,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic import BaseModel
 
 from onetrunk.config.schema import Config
-from onetrunk.data.columns.names import fold_name
-from onetrunk.data.sources.record import STANDARD_COLUMNS
+from onetrunk.data.columns.names import STANDARD_COLUMNS, fold_name
 
 _TEXT_COLUMNS = (*STANDARD_COLUMNS, "content", "instruction", "input", "output")
 

@@ -18,7 +18,7 @@ from pydantic import (
 from onetrunk.core.config_base import PathText, Section
 from onetrunk.core.template import Template
 from onetrunk.core.user_code import Call, function_entry
-from onetrunk.data.sources.record import Standard
+from onetrunk.data.columns.names import Standard
 
 # The hub's own export of a set whose main branch holds a script, which `datasets` no longer runs.
 PARQUET_EXPORT = "refs/convert/parquet"
@@ -43,12 +43,12 @@ class LoaderConfig(Call):
 
 
 def is_dataset(value: Any) -> bool:
-    """Whether this is a Dataset or a DatasetDict. Whoever has one has imported `datasets`."""
+    """Tell whether this is a Dataset or a DatasetDict, without importing `datasets`."""
     datasets = sys.modules.get("datasets")
     return datasets is not None and isinstance(value, datasets.Dataset | datasets.DatasetDict)
 
 
-def _source(value: Any) -> Any:
+def _parse_source(value: Any) -> Any:
     if isinstance(value, SetConfig | LoaderConfig) or is_dataset(value):
         return value
     if callable(value) or (isinstance(value, str) and value.rpartition(":")[0].endswith(".py")):
@@ -66,14 +66,10 @@ def _source(value: Any) -> Any:
     raise ValueError("should be a file, a folder, a hub id, or a list of prompts or rows")
 
 
-def _as_it_is(source: Any) -> Any:
-    return source
-
-
 Source = Annotated[
     str | SetConfig | LoaderConfig | Iterable[Any],
-    PlainValidator(_source),
-    PlainSerializer(_as_it_is),
+    PlainValidator(_parse_source),
+    PlainSerializer(lambda source: source),
 ]
 
 
@@ -95,7 +91,7 @@ class RowsConfig(Section):
 
     @property
     def template_fields(self) -> list[str] | None:
-        """The columns of which a template makes the prompt. None without a template."""
+        """The columns from which the template makes the prompt, or None without a template."""
         return None
 
     @field_validator("strip")

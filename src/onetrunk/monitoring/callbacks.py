@@ -16,7 +16,7 @@ class Running:
     is_stopping: bool = field(default=False, init=False)
 
     def stop(self) -> None:
-        """Ends the run before its next step, and saves it as after its last."""
+        """End the run before its next step, and save it as after its last."""
         self.is_stopping = True
 
 

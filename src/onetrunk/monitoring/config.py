@@ -32,14 +32,14 @@ def _is_subclass(value: Any) -> bool:
     return inspect.isclass(value) and issubclass(value, Callback)
 
 
-def _callback(value: Any) -> Any:
+def _check_callback(value: Any) -> Any:
     if is_reference(value) or _is_subclass(value) or isinstance(value, Callback):
         return value
     raise ValueError("should be a onetrunk.Callback, written as file.py:Class or module:Class")
 
 
 class CallbackConfig(Section):
-    callback: Annotated[str | Callback | type[Callback], PlainValidator(_callback)]
+    callback: Annotated[str | Callback | type[Callback], PlainValidator(_check_callback)]
     """A subclass of `onetrunk.Callback`, as `file.py:Class` or `module:Class`. In Python, also the
     class or an instance. On its own, it stands for an entry."""
     args: dict[str, Any] = {}
@@ -56,23 +56,21 @@ class CallbackConfig(Section):
             raise ValueError("args are for building a class, and this callback is already built")
         return self
 
-    def made(self, key: str) -> Callback:
+    def build(self, key: str) -> Callback:
         found: Any = self.callback
-        if isinstance(found, str) and not _is_subclass(
-            found := import_object(f"{key}.callback", found)
-        ):
-            raise UsageError(f"{key}.callback: it should be a subclass of onetrunk.Callback.")
-        callback: Callback = (
-            found if isinstance(found, Callback) else instantiate(key, found, self.args)
-        )
+        if isinstance(found, str):
+            found = import_object(f"{key}.callback", found)
+            if not _is_subclass(found):
+                raise UsageError(f"{key}.callback: it should be a subclass of onetrunk.Callback.")
+        callback = found if isinstance(found, Callback) else instantiate(key, found, self.args)
         for name in dir(type(callback)):
             if name.startswith("on_") and name not in _EVENTS:
                 raise UsageError(f"{key}: {name} would never be called. {suggest(name, _EVENTS)}")
         return callback
 
 
-def _without_secrets(uri: str) -> str:
-    """No message repeats it, since it may hold one."""
+def _refuse_secrets(uri: str) -> str:
+    # No message repeats the URI, since it may hold a secret.
     if "://" in uri and re.search(r"[?#]|://[^/]*:.*@|^https?://[^/]*@", uri, re.IGNORECASE):
         raise ValueError(
             "should have no password, token or query. Run folders get shared, so put such an "
@@ -108,7 +106,7 @@ class WandbConfig(Section):
 class MlflowConfig(Section):
     name: Literal["mlflow"] = "mlflow"
     """Logs to MLflow."""
-    uri: Annotated[PathText, Field(min_length=1), AfterValidator(_without_secrets)] | None = None
+    uri: Annotated[PathText, Field(min_length=1), AfterValidator(_refuse_secrets)] | None = None
     """A server or a database. By default `MLFLOW_TRACKING_URI`, or else one in the run folder."""
     experiment: _Text | None = None
     """The experiment, made if it is new. By default `MLFLOW_EXPERIMENT_NAME`, or `onetrunk`."""
@@ -120,7 +118,7 @@ def _name(entry: Any) -> Any:
     return entry.get("name") if isinstance(entry, Mapping) else getattr(entry, "name", None)
 
 
-def _tracker_entry(entry: Any) -> Any:
+def _parse_tracker_entry(entry: Any) -> Any:
     entry = {"name": entry} if isinstance(entry, str) else entry
     if (name := _name(entry)) is None:
         raise ValueError(f"needs a name, which is one of {', '.join(NAMES)}")
@@ -130,14 +128,10 @@ def _tracker_entry(entry: Any) -> Any:
     return entry
 
 
-def _tag(entry: Any) -> str:
-    return f"<{_name(entry)}>"
-
-
 TrackerConfig = Annotated[
     Annotated[TensorBoardConfig, Tag("<tensorboard>")]
     | Annotated[WandbConfig, Tag("<wandb>")]
     | Annotated[MlflowConfig, Tag("<mlflow>")],
-    Discriminator(_tag),
-    BeforeValidator(_tracker_entry),
+    Discriminator(lambda entry: f"<{_name(entry)}>"),
+    BeforeValidator(_parse_tracker_entry),
 ]

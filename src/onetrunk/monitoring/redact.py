@@ -1,7 +1,7 @@
-"""What is left out of settings before they go to a tracker or into a report."""
+"""Settings as they go to a tracker or into a report: without secrets, and by dotted key."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 _SECRET_NAME = re.compile(
@@ -20,6 +20,17 @@ def without_secrets(value: Any) -> Any:
 
 def without_logins(text: str) -> str:
     return re.sub(r"://[^/ ]*@", "://", text)
+
+
+def flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each setting with its dotted key. A list of sections is keyed by position."""
+    if isinstance(value, list) and any(isinstance(item, Mapping) for item in value):
+        value = dict(enumerate(value))
+    if isinstance(value, Mapping):
+        for name, item in value.items():
+            yield from flatten(item, f"{key}.{name}" if key else str(name))
+    else:
+        yield key, value
 
 
 def _names_secret(name: str) -> bool:

@@ -18,7 +18,7 @@ from onetrunk.core.errors import TrainingError
 from onetrunk.core.ops.randomness import Stream, seeded_globals
 from onetrunk.core.types import Metrics
 from onetrunk.core.versions import require_extra
-from onetrunk.data.columns.held_out import split_off
+from onetrunk.data.columns.held_out import split_off, spread_over
 from onetrunk.data.columns.reading import HeldOutPurpose, Purpose, read_splits
 from onetrunk.data.columns.table import Rows
 from onetrunk.data.tokens.text_format import StoredFormat
@@ -31,12 +31,10 @@ from onetrunk.engine.optimizer import lr_factor
 from onetrunk.model.config import ModelConfig
 from onetrunk.model.loading.source import ModelSource
 from onetrunk.model.loading.weights import Held, load_weights_into, unstored_weights
-from onetrunk.scoring.evaluation.best import Best
 from onetrunk.scoring.evaluation.config import EvaluationConfig
-from onetrunk.scoring.evaluation.held_out import spread_over
-from onetrunk.scoring.evaluation.result import Evaluation, Sample
+from onetrunk.scoring.evaluation.result import Best, Evaluation, Sample
 from onetrunk.scoring.rewards.classifier import ClassifierReward
-from onetrunk.scoring.rewards.metric import MetricReward
+from onetrunk.scoring.rewards.scorer import MetricReward
 
 logger = logging.getLogger(__name__)
 

@@ -72,7 +72,7 @@ class Events:
 
     def _prepare(self, config: Config) -> None:
         require_trackers(config.trackers)
-        self._callbacks = [c.made(f"callbacks.{at}") for at, c in enumerate(config.callbacks)]
+        self._callbacks = [c.build(f"callbacks.{at}") for at, c in enumerate(config.callbacks)]
 
     def _start_trackers(self, checkpointer: Checkpointer) -> None:
         if configs := self._training.config.trackers:

@@ -13,7 +13,7 @@ from onetrunk.engine import ranks
 from onetrunk.engine.memory.hardware import peak_bytes
 from onetrunk.engine.ranks.join import launched_count
 from onetrunk.engine.ranks.launch import launch
-from onetrunk.monitoring.terminal.progress import Display
+from onetrunk.monitoring.terminal import Display
 from onetrunk.scoring.evaluation.result import Evaluation
 from onetrunk.training.base import Training
 from onetrunk.training.events import Events

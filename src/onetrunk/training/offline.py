@@ -14,8 +14,11 @@ from onetrunk.core.types import Example, Metrics, Terms
 from onetrunk.data.columns.reading import HeldOutPurpose, Purpose
 from onetrunk.data.columns.table import Rows
 from onetrunk.data.order import rows_for_step
-from onetrunk.data.tokens.demonstrations import DemonstrationEncoder
-from onetrunk.data.tokens.pairs import PreferenceEncoder, RewardedEncoder
+from onetrunk.data.tokens.demonstrations import (
+    DemonstrationEncoder,
+    PreferenceEncoder,
+    RewardedEncoder,
+)
 from onetrunk.data.tokens.table import TokenTable
 from onetrunk.engine import ranks
 from onetrunk.engine.memory.budget import Budget
@@ -33,11 +36,9 @@ from onetrunk.model.loading.generator import GeneratorSource
 from onetrunk.model.network.centring import write_zero_point
 from onetrunk.model.network.reward_model import BackboneSource
 from onetrunk.model.network.trunk import Roles
-from onetrunk.scoring.evaluation.best import Best
-from onetrunk.scoring.evaluation.losses import LossEvaluator
+from onetrunk.scoring.evaluation.offline import FIGURES, LossEvaluator, RewardModelEvaluator
 from onetrunk.scoring.evaluation.policies import PolicyEvaluator
-from onetrunk.scoring.evaluation.result import Evaluation
-from onetrunk.scoring.evaluation.reward_models import FIGURES, RewardModelEvaluator
+from onetrunk.scoring.evaluation.result import Best, Evaluation
 from onetrunk.scoring.evaluation.scorers import EvalScorers
 from onetrunk.scoring.rewards.scorer import Scorer
 from onetrunk.training.base import StepResult, Training

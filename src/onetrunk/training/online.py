@@ -27,9 +27,8 @@ from onetrunk.model.footprint.generator import GeneratorFootprint
 from onetrunk.model.loading.generator import GeneratorSource
 from onetrunk.model.network.critic import RewardCritic
 from onetrunk.model.network.trunk import Roles
-from onetrunk.scoring.evaluation.best import Best
 from onetrunk.scoring.evaluation.policies import PolicyEvaluator
-from onetrunk.scoring.evaluation.result import Evaluation, Sample
+from onetrunk.scoring.evaluation.result import Best, Evaluation, Sample
 from onetrunk.scoring.evaluation.scorers import EvalScorers
 from onetrunk.scoring.rewards.samples import Samples
 from onetrunk.scoring.rewards.scorer import Scorer

@@ -204,7 +204,7 @@ def open_new_folder(training: Training, experiment: Experiment | None) -> Checkp
 
 @contextmanager
 def _claim_folder(path: Path | None, config: Config) -> Iterator[RunFolder]:
-    folder = ranks.on_rank_zero(partial(RunFolder.claimed, path, config.method.label))
+    folder = ranks.on_rank_zero(partial(RunFolder.claim, path, config.method.label))
     try:
         yield folder
     except BaseException:

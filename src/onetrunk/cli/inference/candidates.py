@@ -8,8 +8,7 @@ from tempfile import TemporaryDirectory
 from onetrunk.cli.inference.settings import Candidate
 from onetrunk.config.runs import run_folder_of, sections_of
 from onetrunk.core.errors import UsageError
-from onetrunk.training.run_folder.rebuild import loading_flags, rebuild
-from onetrunk.training.run_folder.stored import stored_weights
+from onetrunk.training.run_folder.rebuild import loading_flags, rebuild, stored_weights
 
 
 @contextmanager

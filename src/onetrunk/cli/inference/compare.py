@@ -12,6 +12,7 @@ from onetrunk.cli.inference.candidates import open_candidates
 from onetrunk.cli.inference.loading import budget_for, check_guidance, load_policy, policy_job
 from onetrunk.cli.inference.settings import Candidate, Use
 from onetrunk.core.errors import UsageError
+from onetrunk.data.columns.held_out import spread_over
 from onetrunk.data.columns.reading import Purpose, read_rows
 from onetrunk.data.columns.table import Rows, references_of
 from onetrunk.engine.config import OptimizerConfig
@@ -23,10 +24,9 @@ from onetrunk.model.loading.source import ModelSource
 from onetrunk.model.network.reward_model import BackboneSource
 from onetrunk.scoring.evaluation.comparison import Comparison, win_rate
 from onetrunk.scoring.evaluation.config import is_perplexity
-from onetrunk.scoring.evaluation.held_out import spread_over
+from onetrunk.scoring.evaluation.offline import RewardModelEvaluator
 from onetrunk.scoring.evaluation.policies import PolicyEvaluator
 from onetrunk.scoring.evaluation.result import Evaluation
-from onetrunk.scoring.evaluation.reward_models import RewardModelEvaluator
 from onetrunk.scoring.evaluation.scorers import EvalScorers
 from onetrunk.scoring.metrics.config import MetricConfig
 from onetrunk.scoring.rewards.samples import Samples

@@ -20,8 +20,7 @@ from onetrunk.model.loading.saving import name_own_base, staging
 from onetrunk.model.network.trunk import CRITIC_FILE, Roles, Trunk
 from onetrunk.training.run_folder.card import has_readme, write_card
 from onetrunk.training.run_folder.folder import RunFolder
-from onetrunk.training.run_folder.rebuild import Base, loading_flags, rebuild
-from onetrunk.training.run_folder.stored import stored_weights
+from onetrunk.training.run_folder.rebuild import Base, loading_flags, rebuild, stored_weights
 
 logger = logging.getLogger(__name__)
 

@@ -18,8 +18,7 @@ from onetrunk.engine.memory.verdict import PlanReport
 from onetrunk.scoring.rewards.classifier import ClassifierReward
 from onetrunk.scoring.rewards.config import ClassifierRewardConfig
 from onetrunk.scoring.rewards.samples import Samples
-from onetrunk.scoring.server.batching import MOST_SAMPLES
-from onetrunk.scoring.server.requests import Sample
+from onetrunk.scoring.server.batching import MOST_SAMPLES, Sample
 
 # Texts are not known in advance, and a whole context may be far more than any will fill.
 _PLANNED_TOKENS = 2048

@@ -7,8 +7,7 @@ from typing import Any
 from unicodedata import normalize
 
 from onetrunk.core.errors import UsageError, suggest
-from onetrunk.data.columns.names import as_text
-from onetrunk.data.sources.record import Messages, Row
+from onetrunk.data.columns.names import Messages, Row, as_text
 
 _ROLES = ("system", "user", "assistant")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"} | {role: role for role in (*_ROLES, "tool")}
@@ -18,7 +17,7 @@ _ASSISTANT = "\n\nAssistant:"
 
 
 def as_chat(what: str, value: Any, *, or_text: bool = False) -> Messages:
-    chat = [_message(turn) for turn in value] if isinstance(value, list) else []
+    chat = [_parse_message(turn) for turn in value] if isinstance(value, list) else []
     if not chat or not all(chat):
         raise UsageError(
             f"{what} should be {'text, or ' if or_text else ''}a list of messages that each have "
@@ -28,7 +27,7 @@ def as_chat(what: str, value: Any, *, or_text: bool = False) -> Messages:
 
 
 def as_reply(name: str, value: Any) -> str | Messages:
-    """A response as text, unless it is several messages."""
+    """Read a response as text, or as a chat if it is several messages."""
     if not isinstance(value, list | Mapping):
         return as_text(name, value)
     chat = as_chat(repr(name), value if isinstance(value, list) else [value], or_text=True)
@@ -42,7 +41,7 @@ def as_reply(name: str, value: Any) -> str | Messages:
 
 
 def after_prompt(prompt: str | Messages | None, turns: Messages) -> Messages:
-    """The whole chat, from turns that either follow the prompt or repeat it."""
+    """Build the whole chat from turns that either follow the prompt or repeat it."""
     opens_with_reply = turns[0]["role"] == "assistant"
     if isinstance(prompt, list):
         return prompt + turns if opens_with_reply or prompt[-1] not in turns else turns
@@ -50,7 +49,7 @@ def after_prompt(prompt: str | Messages | None, turns: Messages) -> Messages:
 
 
 def with_system(row: Row, chat: Messages) -> Messages:
-    """Alpaca and ShareGPT rows may have the system message in a column of its own."""
+    """Prepend the system message that Alpaca and ShareGPT rows keep in a column of its own."""
     if not row.get("system") or chat[0]["role"] == "system":
         return chat
     return [message("system", as_text("system", row["system"])), *chat]
@@ -78,26 +77,26 @@ def message(role: str, content: str) -> Row:
 
 
 def _culprit(value: Any, chat: Messages) -> Any:
-    """In a long chat the faulty message would be cut from the error."""
+    """Find the faulty message, which in a long chat would be cut from the error."""
     return value[chat.index({})] if any(chat) else value
 
 
-def _message(turn: Any) -> Row:
-    """Empty if the turn is not a message. Other keys, such as a name, are kept."""
+def _parse_message(turn: Any) -> Row:
+    """Normalise a turn, keeping other keys such as a name. Return {} if it is no message."""
     if not isinstance(turn, Mapping):
         return {}
     fields = {name: value for name, value in turn.items() if value is not None}  # Arrow's padding
     if "role" not in fields and isinstance(fields.get("from"), str):
         fields["role"] = _sharegpt_role(fields.pop("from"))
         fields.setdefault("content", fields.pop("value", None))
-    content = _joined_parts(fields.get("content"))
+    content = _join_parts(fields.get("content"))
     if not isinstance(fields.get("role"), str) or not isinstance(content, str):
         return {}
     _check_role(fields["role"])
     return {**fields, "content": content}
 
 
-def _joined_parts(content: Any) -> Any:
+def _join_parts(content: Any) -> Any:
     if not isinstance(content, list):
         return content
     texts = [part.get("text") if isinstance(part, Mapping) else part for part in content]
@@ -111,7 +110,7 @@ def _sharegpt_role(speaker: str) -> str:
 
 
 def _check_role(role: str) -> None:
-    """Many chat templates would write a misspelt role into the prompt as it stands."""
+    """Refuse a misspelt role, which many chat templates would write out as it stands."""
     if role not in _ROLES:
         meant = "".join(filter(str.isalpha, normalize("NFKC", role).lower()))
         if meant in _ROLES:
@@ -119,7 +118,7 @@ def _check_role(role: str) -> None:
 
 
 def split_texts(chosen: str, rejected: str) -> tuple[str, str, str]:
-    """The shared prompt and the two remainders."""
+    """Split a pair of texts into their shared prompt and the two responses."""
     shared = commonprefix([chosen, rejected])  # noqa: RUF071 (by character is what is meant)
     if _ASSISTANT in shared and _HUMAN.search(shared):
         cut = shared.rindex(_ASSISTANT) + len(_ASSISTANT)
@@ -129,9 +128,9 @@ def split_texts(chosen: str, rejected: str) -> tuple[str, str, str]:
 
 
 def _word_boundary(chosen: str, rejected: str, shared: int) -> int:
-    """The end of the last shared word that both texts go on from.
+    """Find the end of the last shared word that both texts go on from.
 
-    Tokenizers join a space to the word after it, so the space goes to the remainders.
+    Tokenizers join a space to the word after it, so the space goes to the responses.
     """
     last = min(shared, len(chosen.rstrip()) - 1, len(rejected.rstrip()) - 1)
     for cut in range(last, 0, -1):
@@ -141,7 +140,7 @@ def _word_boundary(chosen: str, rejected: str, shared: int) -> int:
 
 
 def split_chats(chosen: str | Messages, rejected: str | Messages) -> tuple[Messages, str, str]:
-    """The shared turns and the two last replies."""
+    """Split a pair of chats into their shared turns and the two last replies."""
     if isinstance(chosen, str) or isinstance(rejected, str):
         raise UsageError("one of 'chosen' and 'rejected' is a whole chat, and the other is not.")
     for name, chat in (("chosen", chosen), ("rejected", rejected)):

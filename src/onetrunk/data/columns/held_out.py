@@ -1,4 +1,4 @@
-"""Splitting rows off for evaluation."""
+"""Choosing the rows to evaluate on."""
 
 import logging
 import re
@@ -11,8 +11,8 @@ from typing import Literal
 import numpy as np
 
 from onetrunk.core.errors import UsageError
+from onetrunk.data.columns.names import Row
 from onetrunk.data.columns.table import Rows
-from onetrunk.data.sources.record import Row
 
 logger = logging.getLogger(__name__)
 
@@ -25,8 +25,8 @@ def split_off(rows: Rows, share: float | Literal["auto"]) -> tuple[Rows, Rows | 
     if size == 0:
         return rows, None
     # The prompts, in an order that depends on nothing else.
-    _, prompt_of, counts = np.unique(_hashes(rows), return_inverse=True, return_counts=True)
-    taken = _filling(counts.tolist(), size)
+    _, prompt_of, counts = np.unique(_hash_prompts(rows), return_inverse=True, return_counts=True)
+    taken = _take_prompts(counts.tolist(), size)
     if not taken and share == "auto":
         logger.warning(
             f"{rows.key}: no rows are held out, since every prompt has more than {size} rows. "
@@ -54,8 +54,8 @@ def _size(total: int, share: float | Literal["auto"]) -> int:
     return max(int(total * exact), 1) if exact else 0
 
 
-def _filling(counts: list[int], room: int) -> list[int]:
-    """The first prompts whose rows fit together."""
+def _take_prompts(counts: list[int], room: int) -> list[int]:
+    """Take the first prompts whose rows fit in `room` together."""
     taken = []
     for prompt, count in enumerate(counts):
         if count <= room:
@@ -64,7 +64,7 @@ def _filling(counts: list[int], room: int) -> list[int]:
     return taken
 
 
-def _hashes(rows: Rows) -> np.ndarray:
+def _hash_prompts(rows: Rows) -> np.ndarray:
     if rows.prompts_are_inferred:
         identities = _stems([_identity(row) for row in rows])
     else:
@@ -74,7 +74,7 @@ def _hashes(rows: Rows) -> np.ndarray:
 
 
 def _identity(row: Row) -> str:
-    """Roles are left out, so that a prompt is the same as text and as a chat of one turn."""
+    """Return the prompt without roles, so that it is the same as text and as a one-turn chat."""
     prompt = row.get("prompt")
     if isinstance(prompt, list):
         if "messages" in row:  # every reply is learned, so chats that open alike share one
@@ -85,9 +85,9 @@ def _identity(row: Row) -> str:
 
 
 def _stems(prompts: list[str]) -> Iterator[str]:
-    """An inferred prompt runs on into any words with which both responses begin.
+    """Cut each inferred prompt back to its last stop, then to the shortest one that it extends.
 
-    So it is cut back to its last stop, and then to the shortest other prompt that it extends.
+    An inferred prompt runs on into any words with which both responses begin.
     """
     cut = [re.sub(r"(?<=[\n.:?!])[^\n.:?!]*\Z", "", prompt) for prompt in prompts]
     stems: dict[str, str] = {}
@@ -95,3 +95,10 @@ def _stems(prompts: list[str]) -> Iterator[str]:
     for prompt in sorted(set(cut)):
         stem = stems[prompt] = stem if stem and prompt.startswith(stem) else prompt
     return map(stems.__getitem__, cut)
+
+
+def spread_over(rows: Rows, most: int | None) -> Rows:
+    """Select at most `most` rows, evenly spread, since files are often sorted."""
+    if most is None or most >= len(rows):
+        return rows
+    return rows.select(index * len(rows) // most for index in range(most))

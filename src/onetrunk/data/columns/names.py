@@ -1,4 +1,4 @@
-"""Looking columns up in a row, and reading their values as text."""
+"""The standard columns, looking columns up in a row, and reading their values as text."""
 
 import math
 from collections import Counter
@@ -6,15 +6,23 @@ from collections.abc import Container, Iterable, Mapping
 from decimal import Decimal
 from functools import lru_cache
 from numbers import Real
-from typing import Any
+from typing import Any, Literal, get_args
 from unicodedata import normalize
 
 from onetrunk.core.errors import UsageError, suggest
-from onetrunk.data.sources.record import Row
+
+# The same as in onetrunk.core.types, which imports torch.
+Row = dict[str, Any]
+Messages = list[dict[str, Any]]
+
+Purpose = Literal["prompts", "demonstrations", "pairs", "rewarded"]
+_Textual = Literal["prompt", "completion", "references", "chosen", "rejected", "messages", "text"]
+Standard = Literal[_Textual, "reward"]
+STANDARD_COLUMNS: tuple[str, ...] = get_args(_Textual)  # those that hold text
+REPLIES = ("completion", "chosen", "rejected")
+
 
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b"))
-
-
 ABSENT: Any = object()
 
 
@@ -24,7 +32,7 @@ def tidy_name(name: str) -> str:
 
 @lru_cache(maxsize=1024)
 def fold_name(name: str) -> str:
-    """`Gold Answer` is `gold_answer`, which a function can have as an argument."""
+    """Turn `Gold Answer` into `gold_answer`, which a function can have as an argument."""
     return "_".join(normalize("NFKC", tidy_name(name)).lower().split())
 
 
@@ -40,27 +48,27 @@ def with_folded_names(item: Any) -> Any:
 
 
 def written_names(row: Row) -> list[str]:
-    """Those that `add_folded_names` cannot have added."""
+    """List a row's columns without those that `add_folded_names` may have added."""
     added = {fold_name(name) for name in row if isinstance(name, str) and fold_name(name) != name}
     return [name for name in row if name not in added]
 
 
 @lru_cache(maxsize=256)
 def _foldings(names: tuple[Any, ...]) -> dict[str, str]:
-    """Columns that fold alike, such as `a` and `A`, are told apart by their exact names."""
+    """Map names to their folded forms, except those that fold alike, such as `a` and `A`."""
     plain = {name: fold_name(name) for name in names if isinstance(name, str)}
     counts = Counter(plain.values())
     return {name: new for name, new in plain.items() if new != name and counts[new] == 1}
 
 
 def look_up(value: Any, path: str) -> Any:
-    """The value at a dotted path, or ABSENT. A name that has a dot in it comes first."""
+    """Return the value at a dotted path, or ABSENT. A name with a dot in it comes first."""
     if value is None:
         return None
-    if isinstance(value, Mapping) and (name := _spelt_in(value, path)) is not None:
+    if isinstance(value, Mapping) and (name := _find_spelling(value, path)) is not None:
         return value[name]
     step, dot, rest = path.partition(".")
-    if isinstance(value, Mapping) and (name := _spelt_in(value, step)) is not None:
+    if isinstance(value, Mapping) and (name := _find_spelling(value, step)) is not None:
         inner = value[name]
     elif isinstance(value, list) and step.isdecimal() and int(step) < len(value):
         inner = value[int(step)]
@@ -69,14 +77,14 @@ def look_up(value: Any, path: str) -> Any:
     return look_up(inner, rest) if dot else inner
 
 
-def _spelt_in(names: Container[str], name: str) -> str | None:
+def _find_spelling(names: Container[str], name: str) -> str | None:
     if name in names:
         return name
     return fold_name(name) if fold_name(name) in names else None
 
 
 def first_present(item: Row, standard: str, candidates: str | list[str]) -> Any:
-    """Arrow fills a row's missing columns with null, so a null gives way to a later candidate."""
+    """Return the first candidate column that is not null, as Arrow makes missing ones."""
     paths = [candidates] if isinstance(candidates, str) else candidates
     present = [value for path in paths if (value := look_up(item, path)) is not ABSENT]
     if not present and standard in paths[1:]:
@@ -128,8 +136,8 @@ def as_texts(name: str, value: Any) -> list[str]:
     return [as_text(name, one) for one in (value if isinstance(value, list | tuple) else [value])]
 
 
-def without_markers(text: str, markers: list[str]) -> str:
-    """Whitespace goes only where it is beside a marker."""
+def strip_markers(text: str, markers: list[str]) -> str:
+    """Remove markers from both ends, and whitespace only where it is beside a marker."""
     while True:
         before = len(text)
         for marker in map(str.strip, markers):

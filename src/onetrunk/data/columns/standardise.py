@@ -1,6 +1,7 @@
-"""Recognising the shape of a row, and giving it the standard columns."""
+"""Recognising the shape of a row, and giving it the standard columns that its purpose needs."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -11,14 +12,20 @@ from onetrunk.data.columns import chats
 from onetrunk.data.columns.chats import split_chats, split_texts
 from onetrunk.data.columns.names import (
     ABSENT,
+    REPLIES,
+    STANDARD_COLUMNS,
+    Purpose,
+    Row,
+    Standard,
     add_folded_names,
+    as_text,
     as_texts,
     first_present,
     fold_name,
-    without_markers,
+    missing_column,
+    null_column,
+    strip_markers,
 )
-from onetrunk.data.columns.needs import complete_for
-from onetrunk.data.sources.record import REPLIES, STANDARD_COLUMNS, Purpose, Row, Standard
 
 _RECOGNISED = frozenset([*STANDARD_COLUMNS, "instruction", "conversations"])
 _PLAIN_TEXTS: dict[Purpose, tuple[str, ...]] = {
@@ -26,6 +33,8 @@ _PLAIN_TEXTS: dict[Purpose, tuple[str, ...]] = {
     "demonstrations": ("prompt", "completion"),
     "pairs": ("prompt", "chosen", "rejected"),
 }
+
+_LARGEST_REWARD = 1e38
 
 
 @dataclass(frozen=True)
@@ -53,27 +62,29 @@ class Normaliser:
         # Arrow pads rows with null, so recognition takes null for absent.
         row = {name: value for name, value in original.items() if value is not None}
         _check_types(row)
-        self._from_template_fields(row)
-        self._from_chat_pair(row)
-        _from_several_replies(row)
+        self._fill_from_template(row)
+        self._split_chat_pair(row)
+        _convert_several_replies(row)
         if not ("text" in self.columns and "text" in row and self.purpose != "pairs"):
-            self._from_alpaca(row)
-            self._from_messages(row)
+            self._convert_alpaca(row)
+            self._split_messages(row)
             if "prompt" not in original:
-                _from_text_pair(row)
+                _split_text_pair(row)
         complete_for(self.purpose, row, original, self.columns)
         if self.markers:
-            row |= {name: self._stripped(row[name]) for name in STANDARD_COLUMNS if name in row}
+            row |= {
+                name: self._strip_markers(row[name]) for name in STANDARD_COLUMNS if name in row
+            }
         return {name: original[name] for name in original if name not in STANDARD_COLUMNS} | row
 
     def infers_prompt(self, item: Any) -> bool:
-        """Whether the prompt is only what the two texts of a pair happen to share."""
+        """Tell whether the prompt is only what the two texts of a pair happen to share."""
         row = self._with_named_columns(item)
-        self._from_template_fields(row)
+        self._fill_from_template(row)
         return not row.keys() & {"prompt", "instruction"} and isinstance(row.get("chosen"), str)
 
     def _is_complete(self, row: Row) -> bool:
-        """Most rows are plain texts under the standard names, and need no recognition."""
+        """Tell whether a row is plain texts under the standard names, as most are."""
         if (texts := _PLAIN_TEXTS.get(self.purpose)) is None:
             return False
         for name in texts:
@@ -90,7 +101,9 @@ class Normaliser:
                     row[name] = row[fold_name(name)]
             if not self.columns:
                 return row
-            found = {name: first_present(row, name, paths) for name, paths in self._named.items()}
+            found = {
+                name: first_present(row, name, paths) for name, paths in self._column_paths.items()
+            }
             return row | {name: value for name, value in found.items() if value is not ABSENT}
         if self.purpose == "pairs":
             raise UsageError(f"a pair needs the columns chosen and rejected; found {item!r:.80}.")
@@ -101,23 +114,21 @@ class Normaliser:
         return {"messages" if isinstance(item, list) else "text": item}
 
     @cached_property
-    def _named(self) -> Mapping[Standard, str | list[str]]:
-        """Rows that are only prompted with may lack their reward."""
+    def _column_paths(self) -> Mapping[Standard, str | list[str]]:
+        """The columns that the config names. Rows that are only prompted with may lack a reward."""
         paths = self.columns.get("reward")
         if paths is None or self.purpose == "rewarded":
             return self.columns
-        return {
-            **self.columns,
-            "reward": [*([paths] if isinstance(paths, str) else paths), "reward"],
-        }
+        candidates = [paths] if isinstance(paths, str) else paths
+        return {**self.columns, "reward": [*candidates, "reward"]}
 
-    def _from_template_fields(self, row: Row) -> None:
-        """A template that reads other columns needs no `prompt`. Rewards and logs get those."""
+    def _fill_from_template(self, row: Row) -> None:
+        """Give rewards and logs a `prompt` where the template reads only other columns."""
         fields = self.template_fields or []
         if fields and "prompt" not in row and "instruction" not in row and set(fields) <= set(row):
             row["prompt"] = "\n".join(str(row[name]) for name in fields)
 
-    def _from_chat_pair(self, row: Row) -> None:
+    def _split_chat_pair(self, row: Row) -> None:
         sides = [name for name in ("chosen", "rejected") if name in row]
         if not any(isinstance(row[name], list) for name in sides):
             return
@@ -127,16 +138,16 @@ class Normaliser:
         if not (wants_text and isinstance(row.get("prompt"), str)):
             row["prompt"] = chats.after_prompt(row.get("prompt"), shared)
 
-    def _from_alpaca(self, row: Row) -> None:
+    def _convert_alpaca(self, row: Row) -> None:
         if "instruction" not in row or "messages" in self.columns:
             return
         if "prompt" not in row:
             row["prompt"] = chats.alpaca_text(row) if self.templated else chats.alpaca_chat(row)
         if "output" in row and "completion" not in row:
             row["completion"] = chats.as_reply("output", row["output"])
-            _from_several_replies(row)
+            _convert_several_replies(row)
 
-    def _from_messages(self, row: Row) -> None:
+    def _split_messages(self, row: Row) -> None:
         if "messages" not in row and isinstance(row.get("conversations"), list):
             chat = chats.as_chat("'conversations'", row["conversations"])
             row["messages"] = chats.with_system(row, chat)
@@ -148,18 +159,18 @@ class Normaliser:
             else:
                 row["prompt"] = row["messages"]
 
-    def _stripped(self, value: Any) -> Any:
+    def _strip_markers(self, value: Any) -> Any:
         if isinstance(value, str):
-            return without_markers(value, self.markers)
+            return strip_markers(value, self.markers)
         if isinstance(value, list):
-            return [self._stripped(one) for one in value]
+            return [self._strip_markers(one) for one in value]
         if isinstance(value, dict) and "content" in value:
-            return {**value, "content": self._stripped(value["content"])}
+            return {**value, "content": self._strip_markers(value["content"])}
         return value
 
 
 def demonstration_kind(row: Row) -> Literal["messages", "completion", "text"]:
-    """What there is to learn from a row that was read for "demonstrations"."""
+    """Name the column to learn from, in a row that was read for "demonstrations"."""
     if "messages" in row:
         return "messages"
     return "completion" if "prompt" in row and "completion" in row else "text"
@@ -177,7 +188,7 @@ def _check_types(row: Row) -> None:
         row["references"] = as_texts("references", row["references"])
 
 
-def _from_several_replies(row: Row) -> None:
+def _convert_several_replies(row: Row) -> None:
     if isinstance(row.get("completion"), list):
         turns = row.pop("completion")
         row["messages"] = chats.after_prompt(row.get("prompt"), turns)
@@ -185,6 +196,98 @@ def _from_several_replies(row: Row) -> None:
             row["completion"] = turns[0]["content"]  # the reply to the row's own prompt
 
 
-def _from_text_pair(row: Row) -> None:
+def _split_text_pair(row: Row) -> None:
     if "prompt" not in row and "chosen" in row and "rejected" in row:
         row["prompt"], row["chosen"], row["rejected"] = split_texts(row["chosen"], row["rejected"])
+
+
+def complete_for(purpose: Purpose, row: Row, original: Row, named: Container[str]) -> None:
+    """Fill in the columns that the purpose needs from their stand-ins, or refuse the row.
+
+    `row` has no nulls. `original` is the row as given, which tells a null column from a missing
+    one. `named` holds the standard columns that the config names.
+    """
+    if purpose == "rewarded":
+        purpose = "pairs" if is_pair(row) else "demonstrations"
+        if purpose == "demonstrations":
+            _require(row, original, "reward")
+            row["reward"] = _as_reward(row["reward"])
+        elif "reward" in named and "reward" in row:
+            raise UsageError(
+                "data.columns.reward does not apply to a pair, whose sides get 1 and -1. To rate "
+                "one text, name it in data.columns.completion."
+            )
+    if purpose == "demonstrations" and "text" in named and "text" in row:
+        row["text"] = as_text("text", row["text"])
+        for outranking in ("messages", "completion"):
+            row.pop(outranking, None)
+        return
+    if purpose == "demonstrations":
+        _complete_demonstration(row, original, named)
+    elif purpose == "pairs":
+        _require(row, original, "chosen", "rejected", "prompt")
+    elif "prompt" not in row and "prompt" not in original and "text" in original:
+        _require(row, original, "text")
+        row["prompt"] = row["text"] = as_text("text", row["text"])
+    else:
+        _require(row, original, "prompt")
+    if "prompt" in row:
+        _require(row, original, *_nulls(original, *REPLIES))
+
+
+def is_pair(row: Row) -> bool:
+    """Tell a preference pair from a single text with its own reward."""
+    has_own_reward = "reward" in row and ("completion" in row or "text" in row)
+    return ("chosen" in row or "rejected" in row) and not has_own_reward
+
+
+def rewards_of(row: Row) -> list[float]:
+    """Return the reward of each text in a row that was read for "rewarded"."""
+    return [1.0, -1.0] if is_pair(row) else [row["reward"]]
+
+
+def _as_reward(value: object) -> float:
+    with suppress(TypeError, ValueError, OverflowError):
+        if abs(number := float(value)) < _LARGEST_REWARD:  # type: ignore[arg-type]
+            return number
+    raise UsageError(f"'reward' should be a finite number, but is {value!r:.60}.")
+
+
+def _complete_demonstration(row: Row, original: Row, named: Container[str]) -> None:
+    if "messages" in row:
+        if _is_named_exchange(row, original, named):
+            del row["messages"]
+        return
+    if "prompt" in row:
+        for stand_in in (*row.get("references", ()), row.get("chosen")):
+            if stand_in is not None and "completion" not in original:
+                row.setdefault("completion", stand_in)
+        if "completion" in row:
+            return
+        if "instruction" in row:
+            _require(row, original, *_nulls(original, "output"))
+    # Naming either half says that the rows are not plain text, whatever else they hold.
+    if "text" in row and "prompt" not in named and "completion" not in named:
+        row["text"] = as_text("text", row["text"])
+        return
+    _require(row, original, *_nulls(original, "prompt", "completion", "messages", "text"))
+    missing = missing_column(original, "completion" if "prompt" in row else "prompt")
+    raise UsageError(f"{missing} To train on whole texts, set data.columns.text.")
+
+
+def _is_named_exchange(row: Row, original: Row, named: Container[str]) -> bool:
+    """Tell whether the config asks for a prompt and one reply, in spite of `messages`."""
+    is_named = ("prompt" in named or "completion" in named) and "messages" not in named
+    reply = original.get("completion")
+    is_several = isinstance(reply, list) and len(reply) > 1  # then `messages` was made of it
+    return is_named and "completion" in row and not is_several
+
+
+def _nulls(original: Row, *names: str) -> list[str]:
+    return [name for name in names if name in original and original[name] is None]
+
+
+def _require(row: Row, original: Row, *names: str) -> None:
+    for name in names:
+        if name not in row:
+            raise null_column(repr(name)) if name in original else missing_column(original, name)

@@ -5,15 +5,21 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, overload
 
 from onetrunk.core.errors import UsageError, suggest
-from onetrunk.data.columns.names import ABSENT, as_texts, column_paths, look_up, with_folded_names
+from onetrunk.data.columns.names import (
+    ABSENT,
+    Row,
+    as_texts,
+    column_paths,
+    look_up,
+    with_folded_names,
+)
 from onetrunk.data.columns.standardise import Normaliser
 from onetrunk.data.sources.limits import ROW
-from onetrunk.data.sources.record import Row
 from onetrunk.data.sources.stores import Store
 
 
 class Layout(NamedTuple):
-    """What is asked of rows as a whole. It is noted as they are checked, which saves passes."""
+    """A row's columns and form, noted when it is checked so that no later pass is needed."""
 
     columns: tuple[str, ...]
     is_chat: bool
@@ -24,11 +30,7 @@ class Rows(Sequence[Row]):
     """A view of a store. Rows are normalised on access, so a large set is never held twice."""
 
     def __init__(
-        self,
-        key: str,
-        store: Store,
-        normalise: Normaliser,
-        indices: Sequence[int] | None = None,
+        self, key: str, store: Store, normalise: Normaliser, indices: Sequence[int] | None = None
     ) -> None:
         self.key = key
         self.purpose = normalise.purpose
@@ -55,11 +57,11 @@ class Rows(Sequence[Row]):
         return self._read(self._indices)
 
     def as_given(self) -> Iterator[Any]:
-        """The items as their source has them, but for the case and spaces of column names."""
+        """Yield the items as their source has them, but with folded column names."""
         return map(with_folded_names, self._store.read(self._indices))
 
     def place(self, index: int) -> str:
-        """Where a message about this row should send the user."""
+        """Name the file and line of a row, for messages."""
         return self._store.place(self._indices[index])
 
     def select(self, indices: Iterable[int], key: str | None = None) -> "Rows":
@@ -78,7 +80,7 @@ class Rows(Sequence[Row]):
 
     @property
     def columns(self) -> set[str]:
-        """Those that any row has."""
+        """The columns that any row has."""
         return {name for layout in self.layouts for name in layout.columns}
 
     @property
@@ -86,7 +88,7 @@ class Rows(Sequence[Row]):
         return self._normalise.infers_prompt(next(iter(self._store.read(self._indices[:1]))))
 
     def check(self) -> None:
-        """Reads every row, so that a broken one is found before any work is done."""
+        """Read every row, so that a broken one is found before any work is done."""
         distinct: dict[Layout, Layout] = {}
         found = map(_layout, self._read(self._indices, measured=True))
         self._layouts = [distinct.setdefault(layout, layout) for layout in found]
@@ -108,7 +110,7 @@ def _layout(row: Row) -> Layout:
 
 
 def references_of(row: Row, column: str | None = None) -> list[str]:
-    """The texts that a response to this row is compared with."""
+    """Return the texts that a response to this row is compared with."""
     if column is not None:
         value = look_up(row, column)
         if value is ABSENT:

@@ -17,7 +17,7 @@ _FOLDER = "a `datasets` folder"
 
 
 def splits_of(origin: str, loaded: Any) -> Splits:
-    """Those of a DatasetDict, or a Dataset as a lone one."""
+    """Return the splits of a DatasetDict, or a Dataset as a lone `train` split."""
     if not isinstance(loaded, Mapping):
         return {"train": partial(Mapped, origin, loaded)}
     return {
@@ -27,7 +27,7 @@ def splits_of(origin: str, loaded: Any) -> Splits:
 
 
 def load_set(key: str, source: SetConfig) -> Splits:
-    """A hub set, or a folder that is laid out like one."""
+    """Load a hub set, or a folder that is laid out like one."""
     import datasets
 
     is_folder = Path(source.name).is_dir()
@@ -37,9 +37,11 @@ def load_set(key: str, source: SetConfig) -> Splits:
         load = partial(load, data_dir=source.config)
     else:
         load = partial(load, source.config)
-    with _loading(key, source.name, where):
+    with _explain_failure(key, source.name, where):
         if is_folder:
-            cache = Path(datasets.config.HF_DATASETS_CACHE, "onetrunk", _state(Path(source.name)))
+            cache = Path(
+                datasets.config.HF_DATASETS_CACHE, "onetrunk", _hash_folder(Path(source.name))
+            )
             load = partial(load, cache_dir=str(cache))
         loaded = load()
         first = next(iter(loaded.values()))
@@ -50,10 +52,10 @@ def load_set(key: str, source: SetConfig) -> Splits:
 
 
 def declared_files(key: str, source: SetConfig) -> dict[str, list[Path]]:
-    """The files of each split, as a folder's README.md declares them."""
+    """List the files of each split, as a folder's README.md declares them."""
     import datasets
 
-    with _loading(key, source.name, _FOLDER):
+    with _explain_failure(key, source.name, _FOLDER):
         files = datasets.load_dataset_builder(source.name, source.config).config.data_files
     return {str(split): list(map(Path, paths)) for split, paths in files.items()}
 
@@ -61,23 +63,23 @@ def declared_files(key: str, source: SetConfig) -> dict[str, list[Path]]:
 def load_saved(key: str, folder: Path) -> Splits:
     import datasets
 
-    with _loading(key, str(folder), "a folder from save_to_disk"):
+    with _explain_failure(key, str(folder), "a folder from save_to_disk"):
         return splits_of(str(folder), datasets.load_from_disk(str(folder)))
 
 
 def load_parquet(key: str, path: Path) -> Store:
-    """Parquet is compressed, so it is mapped from a copy in the `datasets` cache."""
+    """Map a Parquet file from an uncompressed copy in the `datasets` cache."""
     import datasets
     from pyarrow import parquet
 
-    with _loading(key, str(path), "Parquet"):
+    with _explain_failure(key, str(path), "Parquet"):
         if parquet.read_metadata(path).num_rows == 0:
             return Listed(str(path), [])
         return Mapped(str(path), datasets.Dataset.from_parquet(glob.escape(str(path.absolute()))))
 
 
-def _state(folder: Path) -> str:
-    """`datasets` caches a folder by its name and README.md, and would miss an edit to its data."""
+def _hash_folder(folder: Path) -> str:
+    """Hash the files' sizes and times, since the cache of `datasets` misses edits to them."""
     files = sorted(path for path in folder.resolve().rglob("*") if path.is_file())
     stamps = [(path, path.stat()) for path in files if ".git" not in path.parts]
     listing = [(str(path), stat.st_size, stat.st_mtime_ns) for path, stat in stamps]
@@ -85,7 +87,7 @@ def _state(folder: Path) -> str:
 
 
 @contextmanager
-def _loading(key: str, name: str, what: str) -> Iterator[None]:
+def _explain_failure(key: str, name: str, what: str) -> Iterator[None]:
     try:
         yield
     except MemoryError:

@@ -7,13 +7,11 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from itertools import chain, islice
 
 from onetrunk.core.errors import UsageError
-from onetrunk.data.columns.names import tidy_name
+from onetrunk.data.columns.names import Row, tidy_name
 from onetrunk.data.sources.cells import Record, is_quoted_tsv, records
 from onetrunk.data.sources.decimals import CommaColumn, with_point
 from onetrunk.data.sources.header import HEAD_LINES, SEPARATORS, Header, find_header
-from onetrunk.data.sources.record import Row
-from onetrunk.data.sources.spool import Spool
-from onetrunk.data.sources.stores import Listed, Store
+from onetrunk.data.sources.stores import Listed, Spool, Store
 
 logger = logging.getLogger(__name__)
 

@@ -13,8 +13,7 @@ from onetrunk.data.sources.delimited import read_table
 from onetrunk.data.sources.json_text import read_json, read_json_lines
 from onetrunk.data.sources.limits import ROW
 from onetrunk.data.sources.names import FORMATS, format_of
-from onetrunk.data.sources.spool import Spool
-from onetrunk.data.sources.stores import Store
+from onetrunk.data.sources.stores import Spool, Store
 
 # Text packs about 4 to 1, and one byte over and over about 1,000 to 1.
 _MOST_PACKED = 500

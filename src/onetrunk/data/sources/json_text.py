@@ -9,11 +9,10 @@ from itertools import chain, count
 from typing import Any
 
 from onetrunk.core.errors import UsageError
-from onetrunk.data.columns.names import fold_name
+from onetrunk.data.columns.names import STANDARD_COLUMNS, Row, fold_name
 from onetrunk.data.sources.decoding import whole_lines
 from onetrunk.data.sources.limits import ROW
-from onetrunk.data.sources.record import STANDARD_COLUMNS, Row
-from onetrunk.data.sources.spool import Spool
+from onetrunk.data.sources.stores import Spool
 
 _SPACE = re.compile(r"[ \t\n]*")
 _WRAPPER = re.compile(r'\{\s*"([^"]*)"\s*:\s*(?=\[)')  # such as {"data": [...]}

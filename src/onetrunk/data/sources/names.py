@@ -12,12 +12,12 @@ _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
 def format_of(path: PurePath) -> str:
-    """The suffix that says how a file is read, whether or not it is compressed."""
+    """Return the suffix that says how a file is read, whether or not it is compressed."""
     return PurePath(path.name.lower().removesuffix(".gz")).suffix
 
 
 def looks_like_hub_id(text: str) -> bool:
-    """Whether a name that leads to no file or folder may be asked of the hub."""
+    """Tell whether a name that leads to no file or folder may be asked of the hub."""
     if not _HUB_ID.fullmatch(text) or text in _LOADERS:
         return False
     suffix = PurePath(text).suffix.lower()

@@ -23,7 +23,7 @@ from onetrunk.data.sources.user_code import load_splits
 def open_source(
     key: str, source: Source, known: Container[str], held_out: bool
 ) -> tuple[Splits, str | None]:
-    """Also the split that the source asks for, if any."""
+    """Return a source's splits, unread, and the split that it asks for, if any."""
     if isinstance(source, LoaderConfig):
         return load_splits(key, source, held_out)
     if isinstance(source, str):

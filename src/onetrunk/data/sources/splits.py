@@ -30,7 +30,7 @@ def choose_terms(key: str, splits: Splits, asked: str | None, held_out: bool) ->
 
 
 def spare_validation(splits: Splits, used: list[Term]) -> str | None:
-    """The validation split, unless it is trained on."""
+    """Name the validation split, unless it is trained on."""
     taken = {name for name, _, _ in used}
     spare = [name for name in splits if name not in taken and "test" not in _words(name)]
     return _find(spare, _VALIDATION)
@@ -66,7 +66,7 @@ def _bound(text: str | None, size: int) -> int | None:
 
 
 def _find(names: Iterable[str], wanted: Iterable[str]) -> str | None:
-    """The first wanted split, under its own name or as a word in just one, as in `imdb_train`."""
+    """Find the first wanted split, by its name or as a word in just one, as in `imdb_train`."""
     for word in wanted:
         found = [name for name in names if name.lower() == word]
         found = found or [name for name in names if word in _words(name)]

@@ -1,15 +1,22 @@
-"""Items as their source has them, each with the place where a message should send the user."""
+"""Stores of items as their source has them, each with its file and line for messages."""
 
+import marshal
+import weakref
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby
+from tempfile import SpooledTemporaryFile, gettempdir
+from types import ModuleType
 from typing import Any, Protocol
 
 from onetrunk.core.errors import UsageError
+from onetrunk.data.sources.limits import ROW
 
-_BATCH = 512
+_BATCH = 512  # rows
+_IN_MEMORY = 2**22  # bytes
+_BLOCK = 2**16
 
 
 class Store(Protocol):
@@ -70,7 +77,7 @@ class Mapped:
 
 
 def concat_stores(parts: Sequence[tuple[Store, range]]) -> Store:
-    """Stretches of other stores, one after another."""
+    """Join stretches of other stores, one after another."""
     is_one_whole = len(parts) == 1 and len(parts[0][0]) == len(parts[0][1])
     return parts[0][0] if is_one_whole else _Joined(parts)
 
@@ -96,3 +103,59 @@ class _Joined:
 
     def _part_of(self, index: int) -> int:
         return bisect_right(self._starts, index) - 1
+
+
+class Spool:
+    """Parsed items in a temporary file. It is a copy, so editing the source cannot change a run."""
+
+    def __init__(
+        self,
+        origin: str,
+        items: Iterable[tuple[int, Any]],
+        unit: str = "line",
+        codec: ModuleType = marshal,  # the quickest, for the types that JSON has
+    ) -> None:
+        """Store the items, each given with the number of the line or row at which it starts."""
+        self._origin, self._unit, self._codec = origin, unit, codec
+        self._numbers, self._edges = array("q"), array("q", [0])
+        self._file = SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115 (it lives as long as the rows)
+        weakref.finalize(self, self._file.close)
+        block, size = bytearray(), 0
+        for number, item in items:
+            self._numbers.append(number)
+            try:
+                block += codec.dumps(item)
+            except ValueError as error:
+                raise UsageError(f"{self.place(-1)}: {ROW.too_deep}") from error
+            self._edges.append(size + len(block))
+            if len(block) >= _BLOCK:
+                size += self._write(block)
+                block.clear()
+        self._write(block)
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def place(self, index: int) -> str:
+        return f"{self._origin}, {self._unit} {self._numbers[index]}"
+
+    def read(self, indices: Sequence[int]) -> Iterator[Any]:
+        edges, block, low, high = self._edges, b"", 0, 0
+        for index in indices:
+            start, end = edges[index], edges[index + 1]
+            if start < low or end > high:
+                self._file.seek(start)
+                block = self._file.read(max(end - start, _BLOCK))
+                low, high = start, start + len(block)
+            yield self._codec.loads(block[start - low : end - low])
+
+    def _write(self, block: bytearray) -> int:
+        try:
+            self._file.write(block)
+            self._file.flush()
+        except OSError as error:
+            raise UsageError(
+                f"{self._origin}: cannot keep its rows in {gettempdir()}: {error.strerror}. "
+                "Make room there, or set TMPDIR to another folder."
+            ) from error
+        return len(block)

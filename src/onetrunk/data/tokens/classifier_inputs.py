@@ -10,9 +10,8 @@ from onetrunk.core.template import Template
 from onetrunk.core.types import Example, Ids, Messages, Row, Text
 from onetrunk.data.config import TextFormat
 from onetrunk.data.tokens import rendering
-from onetrunk.data.tokens.batch_tokenizer import BatchTokenizer, Request, encodable
-from onetrunk.data.tokens.tokenise import Notes
-from onetrunk.data.tokens.truncation import first_tokens, fit
+from onetrunk.data.tokens.rendering import first_tokens, fit
+from onetrunk.data.tokens.tokenise import BatchTokenizer, Notes, Request, require_encodable
 
 PROMPT_CUT = "shortened the prompt in {} rows"
 
@@ -33,7 +32,7 @@ class ClassifierEncoder:
         fields, encode = self._parts(row)
         whole_fields, whole_completion = fields, completion
         if (limit := form.max_completion_tokens) is not None:
-            completion = first_tokens(encodable(completion), limit, tokenizer)
+            completion = first_tokens(require_encodable(completion), limit, tokenizer)
         if (limit := form.max_prompt_tokens) is not None:
             fields = fit(fields, partial(encode, ""), limit, form.truncation_side, tokenizer).fields
         ids = encode(completion, fields)
@@ -53,7 +52,7 @@ class ClassifierEncoder:
         return ids or [tokenizer.eos_token_id or 0]  # a model needs one position to read
 
     def _parts(self, row: Row) -> tuple[list[str], Callable[[str, list[str]], Ids]]:
-        """The texts that may be shortened, and how to encode them with a completion."""
+        """Return the texts that may be shortened, and how to encode them with a completion."""
         prompt = row["prompt"]
         if not isinstance(prompt, str):
             if self.tokenizer.chat_template and self._form.template is None:
@@ -63,9 +62,8 @@ class ClassifierEncoder:
         return rendering.field_values(self.template, row), self._text_ids
 
     def _text(self, completion: str, fields: list[str]) -> str:
-        return rendering.fill_template(self.template, fields) + self.template.continuation(
-            completion
-        )
+        prompt = rendering.fill_template(self.template, fields)
+        return prompt + self.template.continuation(completion)
 
     def _text_ids(self, completion: str, fields: list[str]) -> Ids:
         return self.tokens.wrapped_ids(self._text(completion, fields))
@@ -100,7 +98,7 @@ class PairEncoder(ClassifierEncoder):
     def content(self, row: Row) -> object:
         return [row.get(name) for name in ("prompt", "chosen", "rejected", *self.template.fields)]
 
-    def foreseen(self, row: Row) -> list[Request]:
+    def foresee(self, row: Row) -> list[Request]:
         if not isinstance(row["prompt"], str):
             return []
         completions = [row["chosen"], row["rejected"]]
@@ -109,7 +107,7 @@ class PairEncoder(ClassifierEncoder):
         fields = rendering.field_values(self.template, row)
         return [("wrapped", self._text(completion, fields)) for completion in completions]
 
-    def example(self, row: Row, notes: Notes) -> Example:
+    def encode(self, row: Row, notes: Notes) -> Example:
         chosen, rejected = (self.ids(row, row[side], notes) for side in ("chosen", "rejected"))
         if chosen == rejected and not self._keeps_ties:
             notes.add("dropped {} pairs whose sides read the same")

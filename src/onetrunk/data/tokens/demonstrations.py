@@ -1,4 +1,4 @@
-"""Rows to learn from by imitation: a prompt and its completion, a chat, or plain text.
+"""Encoders for rows that hold responses: demonstrations, preference pairs and rewarded texts.
 
 A prompt gets the ids that it has in sampling, and its response is encoded apart from it. Encoded
 as one text, a token could span the boundary, and the model would never meet that input again.
@@ -8,13 +8,12 @@ from typing import Any
 
 from onetrunk.core.errors import UsageError
 from onetrunk.core.types import Example, Ids, Messages, Row, Text
-from onetrunk.data.columns.standardise import demonstration_kind
+from onetrunk.data.columns.standardise import demonstration_kind, is_pair
 from onetrunk.data.columns.table import references_of
 from onetrunk.data.config import TextFormat
 from onetrunk.data.tokens import rendering
-from onetrunk.data.tokens.batch_tokenizer import Request
 from onetrunk.data.tokens.prompts import Generator, PromptEncoder
-from onetrunk.data.tokens.tokenise import Notes
+from onetrunk.data.tokens.tokenise import Notes, Request
 
 
 class DemonstrationEncoder:
@@ -39,7 +38,7 @@ class DemonstrationEncoder:
     def content(self, row: Row) -> object:
         return _lesson(row), self._prompts.content(row)
 
-    def foreseen(self, row: Row) -> list[Request]:
+    def foresee(self, row: Row) -> list[Request]:
         kind, lesson = _lesson(row)
         if kind == "text":
             return [("wrapped", lesson)]
@@ -47,16 +46,16 @@ class DemonstrationEncoder:
             return []  # writing each turn out twice would cost more than a batch saves
         following = f"\n{self._prompts.template.continuation(lesson)}"
         response: Request = ("bare", following) if self._continues else ("target", lesson)
-        return [*self._prompts.foreseen(row), response]
+        return [*self._prompts.foresee(row), response]
 
-    def example(self, row: Row, notes: Notes) -> Example:
+    def encode(self, row: Row, notes: Notes) -> Example:
         kind, lesson = _lesson(row)
         if kind == "messages":
-            texts = self._conversation(lesson, notes)
+            texts = self._encode_chat(lesson, notes)
         elif kind == "text":
-            texts = self._windows(lesson, notes)
+            texts = self._encode_text(lesson, notes)
         else:
-            texts = [self._answer(row, lesson, notes)] if lesson.strip() else []
+            texts = [self._encode_exchange(row, lesson, notes)] if lesson.strip() else []
         if not texts:
             notes.add(self.NO_RESPONSE)
         return texts
@@ -64,8 +63,8 @@ class DemonstrationEncoder:
     def check(self, text: Text) -> None:
         self._model.check(text)
 
-    def _conversation(self, messages: Messages, notes: Notes) -> Example:
-        """One sequence, as long as each turn's prompt begins with all that came before.
+    def _encode_chat(self, messages: Messages, notes: Notes) -> Example:
+        """Encode a chat as one sequence, as long as each turn's prompt extends what came before.
 
         It does not after a cut, where a template rewrites earlier turns, or for an encoder.
         """
@@ -73,7 +72,7 @@ class DemonstrationEncoder:
         for at, turn in enumerate(messages):
             if at == 0 or turn["role"] != "assistant" or not turn["content"].strip():
                 continue
-            text = self._answer({"prompt": messages[:at]}, turn["content"], notes)
+            text = self._encode_exchange({"prompt": messages[:at]}, turn["content"], notes)
             so_far = texts[-1].prompt + texts[-1].response if texts else []
             if so_far and self._continues and text.prompt[: len(so_far)] == so_far:
                 prompt, response, given = texts.pop()
@@ -83,8 +82,8 @@ class DemonstrationEncoder:
             texts.append(text)
         return texts
 
-    def _answer(self, row: Row, completion: str, notes: Notes) -> Text:
-        fields, prompt = self._prompts.fitted(row, notes)
+    def _encode_exchange(self, row: Row, completion: str, notes: Notes) -> Text:
+        fields, prompt = self._prompts.fit_prompt(row, notes)
         if not self._continues:
             response = self._target_ids(completion)
         elif isinstance(row["prompt"], str):
@@ -95,29 +94,29 @@ class DemonstrationEncoder:
         endings = self._turn_ends if is_chat_turn else self._end
         if not response or response[-1] not in endings:
             response = response + self._end
-        return Text(prompt, self._limited(response, notes), [])
+        return Text(prompt, self._truncate_response(response, notes), [])
 
     def _turn_ids(self, chat: Messages, completion: str) -> Ids:
-        """What the chat template writes after the prompt, up to its end-of-turn marker."""
+        """Encode what the chat template writes after the prompt, up to its end-of-turn marker."""
         before = self._prompts.chat_text(chat)
         whole = rendering.chat_text(self.tokenizer, rendering.append_answer(chat, completion))
         turn = whole[len(before) :].rstrip() if whole.startswith(before) else completion
         return self._following_ids(turn)
 
     def _following_ids(self, text: str) -> Ids:
-        """SentencePiece opens a text with a space. After a line break, it does not."""
+        """Encode a continuation after a line break, where SentencePiece adds no space."""
         ids = self.tokens.bare_ids(f"\n{text}")
         if ids[: len(self._anchor)] == self._anchor:
             return ids[len(self._anchor) :]
         return self.tokens.bare_ids(text)
 
     def _target_ids(self, text: str) -> Ids:
-        """The tokenizer's own labels, less an opening token that the decoder is given anyway."""
+        """Encode labels, less an opening token that the decoder is given anyway."""
         labels = self.tokens.target_ids(text)
         return labels[1:] if labels[:1] == self._model.start_ids[1:] else labels
 
-    def _windows(self, text: str, notes: Notes) -> Example:
-        """A text beyond the context is learned in pieces, each token once."""
+    def _encode_text(self, text: str, notes: Notes) -> Example:
+        """Encode plain text in pieces that fit the context, so that each token is learned once."""
         if not self._continues:
             raise UsageError(
                 "an encoder-decoder model cannot learn from plain text. Name a prompt and a "
@@ -132,12 +131,12 @@ class DemonstrationEncoder:
             return []
         ids = self._prompts.text_ids(text)
         ids = ids if ids[-1:] == self._end else ids + self._end
-        ids = ids[:1] + self._limited(ids[1:], notes)
+        ids = ids[:1] + self._truncate_response(ids[1:], notes)
         size = (self._model.context or len(ids) + 1) - 1
         return [Text([ids[at - 1]], ids[at : at + size], []) for at in range(1, len(ids), size)]
 
-    def _limited(self, response: Ids, notes: Notes) -> Ids:
-        """A response that is cut loses its EOS too: it did not end there."""
+    def _truncate_response(self, response: Ids, notes: Notes) -> Ids:
+        """Cut a response to its limit. It loses its EOS too, since it did not end there."""
         limit = self._form.max_completion_tokens
         if limit is not None and len(response) > limit:
             notes.add(f"shortened {{}} completions to {limit} tokens")
@@ -149,6 +148,59 @@ def has_lesson(row: Row) -> bool:
 
 
 def _lesson(row: Row) -> tuple[str, Any]:
-    """Rows that were read as prompts, for perplexity, may have a reference or nothing."""
+    """Return the kind and content of what a row teaches, or else its reference, or ""."""
     kind = demonstration_kind(row)
     return (kind, row[kind]) if kind in row else ("completion", [*references_of(row), ""][0])
+
+
+class PreferenceEncoder(DemonstrationEncoder):
+    """The chosen response, then the rejected one. An empty one is a stop and nothing else."""
+
+    @property
+    def settings(self) -> object:
+        return type(self).__name__, super().settings
+
+    def content(self, row: Row) -> object:
+        return list(map(super().content, self._sides(row)))
+
+    def foresee(self, row: Row) -> list[Request]:
+        return [request for own in map(super().foresee, self._sides(row)) for request in own]
+
+    def encode(self, row: Row, notes: Notes) -> Example:
+        chosen, rejected = (
+            self._encode_exchange(row, row[side], notes) for side in ("chosen", "rejected")
+        )
+        if chosen == rejected:
+            notes.add("dropped {} pairs whose sides read the same")
+            return []
+        return [chosen, rejected]
+
+    def _sides(self, row: Row) -> list[Row]:
+        shared = {name: row[name] for name in row if name != "messages"}
+        return [shared | {"completion": row[side]} for side in ("chosen", "rejected")]
+
+
+class RewardedEncoder(PreferenceEncoder):
+    """A pair, or one text for each reward: a completion, a chat's last reply, or plain text."""
+
+    def encode(self, row: Row, notes: Notes) -> Example:
+        if is_pair(row):
+            return super().encode(row, notes)
+        (row,) = self._sides(row)
+        if "prompt" in row and "completion" in row:
+            return [self._encode_exchange(row, row["completion"], notes)]
+        texts = self._encode_text(row["text"], notes) if "text" in row else []
+        if len(texts) != 1:
+            notes.add("shortened {} texts to the context" if texts else self.NO_RESPONSE)
+        return texts[:1]
+
+    def _sides(self, row: Row) -> list[Row]:
+        if is_pair(row):
+            return super()._sides(row)
+        if "messages" not in row:
+            return [row]
+        chat = row["messages"]
+        replies = [at for at, turn in enumerate(chat) if at and turn["role"] == "assistant"]
+        if not replies:
+            return [{"messages": chat}]
+        return [{"prompt": chat[: replies[-1]], "completion": chat[replies[-1]]["content"]}]

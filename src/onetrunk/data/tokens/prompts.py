@@ -11,9 +11,8 @@ from onetrunk.core.template import Template
 from onetrunk.core.types import Example, Ids, Messages, Row, Text
 from onetrunk.data.config import TextFormat
 from onetrunk.data.tokens import rendering
-from onetrunk.data.tokens.batch_tokenizer import BatchTokenizer, Request
-from onetrunk.data.tokens.tokenise import Notes
-from onetrunk.data.tokens.truncation import Fitted, fit
+from onetrunk.data.tokens.rendering import Fitted, fit
+from onetrunk.data.tokens.tokenise import BatchTokenizer, Notes, Request
 
 
 class Generator(Protocol):
@@ -31,7 +30,7 @@ class Generator(Protocol):
     def start_ids(self) -> Ids: ...
 
     def check(self, text: Text, new_tokens: int = 0) -> None:
-        """Raises a UsageError for ids that the model cannot take."""
+        """Raise a UsageError for ids that the model cannot take."""
 
 
 class PromptEncoder:
@@ -59,23 +58,23 @@ class PromptEncoder:
             rendering.ensure_chat_template(self.tokenizer, self._continues)
         return [row.get(name) for name in ("prompt", *self.template.fields)]
 
-    def foreseen(self, row: Row) -> list[Request]:
+    def foresee(self, row: Row) -> list[Request]:
         if not isinstance(row["prompt"], str):
             return [("bare", self.chat_text(row["prompt"]))]
         fields = rendering.field_values(self.template, row)
         return [("wrapped", rendering.fill_template(self.template, fields))]
 
-    def example(self, row: Row, notes: Notes) -> Example:
-        return [Text(self.fitted(row, notes).ids, [], [])]
+    def encode(self, row: Row, notes: Notes) -> Example:
+        return [Text(self.fit_prompt(row, notes).ids, [], [])]
 
     def check(self, text: Text) -> None:
         self._model.check(text, self._new_tokens)
 
-    def fitted(self, row: Row, notes: Notes) -> Fitted:
+    def fit_prompt(self, row: Row, notes: Notes) -> Fitted:
         prompt = row["prompt"]
         encode: Callable[[list[str]], Ids]
         if isinstance(prompt, str):
-            fields, encode = rendering.field_values(self.template, row), self._filled_ids
+            fields, encode = rendering.field_values(self.template, row), self._template_ids
         elif self._form.template is not None:
             raise UsageError("data.template is for text prompts, and this one is a chat.")
         else:
@@ -101,7 +100,7 @@ class PromptEncoder:
             continue_final_message=prefilled,
         )
 
-    def _filled_ids(self, fields: list[str]) -> Ids:
+    def _template_ids(self, fields: list[str]) -> Ids:
         return self.text_ids(rendering.fill_template(self.template, fields))
 
     def _chat_ids(self, chat: Messages, contents: list[str]) -> Ids:

@@ -1,20 +1,36 @@
-"""Token ids in flat arrays."""
+"""Token ids in flat arrays, cached on disk under a hash of all that decided them."""
 
+import hashlib
+import json
+import logging
+import os
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from io import BytesIO
 from itertools import pairwise
+from pathlib import Path
+from shutil import copyfileobj, rmtree
+from tempfile import TemporaryDirectory, TemporaryFile
 from typing import IO, Self
 
 import numpy as np
+import transformers
+from transformers import PreTrainedTokenizerBase
 
 from onetrunk.core.types import Example, Extent, Text
+
+logger = logging.getLogger(__name__)
 
 Encoded = tuple[Example, set[str]]  # what a row became, which may be nothing, and notes on it
 
 _HELD_IDS = 2**18
+
+
+_INDICES = ("part_edges", "largest_ids", "example_edges", "row_indices")
+_JSON = json.JSONEncoder(default=str)
 
 
 @dataclass(frozen=True)
@@ -29,12 +45,12 @@ class TokenTable:
     @classmethod
     def of(cls, encoded: Iterable[Encoded]) -> Self:
         memory = BytesIO()
-        table = cls.streamed(encoded, memory)
+        table = cls.stream_into(encoded, memory)
         return replace(table, ids=np.frombuffer(memory.getbuffer(), np.int32))
 
     @classmethod
-    def streamed(cls, encoded: Iterable[Encoded], file: IO[bytes]) -> Self:
-        """A table without its ids, which go to the file as they come."""
+    def stream_into(cls, encoded: Iterable[Encoded], file: IO[bytes]) -> Self:
+        """Build a table without its ids, which go to the file as they come."""
         ids, largest, rows = array("i"), array("i"), array("q")
         part_edges, example_edges = array("q", [0]), array("q", [0])
         notes: Counter[str] = Counter()
@@ -76,7 +92,7 @@ class TokenTable:
 
     @property
     def most_texts(self) -> int:
-        """In one example."""
+        """The largest number of texts in one example."""
         return int(np.diff(self.example_edges).max()) // len(Text._fields)
 
     @property
@@ -95,3 +111,82 @@ class TokenTable:
         measures = prompts, responses, prompts + responses, *self.largest_ids.reshape(-1, size).T
         first_parts = [size * int(measure.argmax()) for measure in measures]
         return sorted({int(at) - 1 for at in self.example_edges.searchsorted(first_parts, "right")})
+
+
+def load_table(name: str) -> TokenTable | None:
+    """Memory-map a cache entry. Return None if it is absent or damaged."""
+    folder = _cache_folder() / name
+    try:
+        arrays = {key: np.load(folder / f"{key}.npy", mmap_mode="r") for key in ("ids", *_INDICES)}
+        return TokenTable(**arrays, notes=json.loads((folder / "notes.json").read_text()))
+    except (OSError, ValueError, EOFError):
+        return None
+
+
+def store_table(name: str, encoded: Iterable[Encoded]) -> TokenTable | None:
+    """Write a cache entry atomically and map it. Return None if it cannot be written."""
+    parent = _cache_folder()
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        # The file has no name, so a run that is killed while it tokenises leaves nothing.
+        with TemporaryFile(dir=parent) as ids:
+            table = TokenTable.stream_into(encoded, ids)
+            with TemporaryDirectory(dir=parent, prefix=".writing-") as scratch:
+                stage = Path(scratch, name)
+                _write(stage, table, ids)
+                if load_table(name) is None:  # another run may have got there first
+                    rmtree(parent / name, ignore_errors=True)
+                    stage.rename(parent / name)
+    except OSError as error:
+        logger.warning(f"Token ids are not cached, since {parent} cannot be written: {error}")
+    return load_table(name)
+
+
+def _write(folder: Path, table: TokenTable, ids: IO[bytes]) -> None:
+    folder.mkdir()
+    with (folder / "ids.npy").open("wb") as file:
+        header = np.lib.format.header_data_from_array_1_0(table.ids)
+        np.lib.format.write_array_header_1_0(file, header | {"shape": (int(table.part_edges[-1]),)})
+        ids.seek(0)
+        copyfileobj(ids, file)
+    for key in _INDICES:
+        np.save(folder / f"{key}.npy", getattr(table, key))
+    (folder / "notes.json").write_text(json.dumps(table.notes))
+
+
+def fingerprint(
+    contents: Iterable[object], settings: object, tokenizer: PreTrainedTokenizerBase
+) -> str:
+    digest = hashlib.sha256(_read_encoder_code())
+    for content in contents:
+        digest.update(_serialise(content))
+    digest.update(_serialise([settings, transformers.__version__, _behaviour(tokenizer)]))
+    return digest.hexdigest()[:32]
+
+
+def _serialise(value: object) -> bytes:
+    return _JSON.encode(value).encode() + b"\n"
+
+
+def _behaviour(tokenizer: PreTrainedTokenizerBase) -> object:
+    if tokenizer.is_fast:
+        rules = json.loads(tokenizer.backend_tokenizer.to_str())
+        rules |= {"truncation": None, "padding": None}  # left over from the last call
+    else:
+        rules = sorted(tokenizer.get_vocab().items())
+    wrapping = tokenizer("A b", text_target="A b")
+    names = type(tokenizer).__name__, tokenizer.special_tokens_map, tokenizer.chat_template
+    return rules, tokenizer.split_special_tokens, dict(wrapping), names
+
+
+@cache
+def _read_encoder_code() -> bytes:
+    """Read the encoders' source, so that no change to them can be served stale ids."""
+    package = Path(__file__).parent
+    files = [*sorted(package.glob("*.py")), package.parents[1] / "core" / "template.py"]
+    return b"".join(file.read_bytes() for file in files)
+
+
+def _cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "onetrunk")
+    return Path(os.environ.get("ONETRUNK_CACHE") or default).expanduser() / "tokens"

@@ -55,7 +55,7 @@ class StoredFormat(TextFormat):
             logger.warning(f"Prompts are {self.prompts}, but the model learned {earlier.prompts}.")
 
     def as_in_training(self, row: Row, completion: str) -> tuple[Row, str]:
-        """Whether a policy chats, and whether it opens with a space, must not move a score."""
+        """Rewrite a sample in the training's format, so that a policy's habits move no score."""
         prompt = row["prompt"]
         if self.prompts == "chat" and isinstance(prompt, str):
             row = {**row, "prompt": [{"role": "user", "content": prompt}]}

@@ -1,17 +1,20 @@
-"""Rows as token ids: tokenised once, with a count of all that was shortened or dropped."""
+"""Rows as token ids: tokenised once and in batches, with a count of what was cut or dropped."""
 
 import logging
 from collections.abc import Iterable, Iterator
-from typing import Protocol
+from typing import Literal, Protocol
+
+from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from onetrunk.core.errors import UsageError
-from onetrunk.core.types import Example, Row, Text
+from onetrunk.core.types import Example, Ids, Row, Text
 from onetrunk.data.columns.table import Rows
-from onetrunk.data.tokens.batch_tokenizer import BatchTokenizer, Request
-from onetrunk.data.tokens.cache import fingerprint, load_table, store_table
-from onetrunk.data.tokens.table import Encoded, TokenTable
+from onetrunk.data.tokens.table import Encoded, TokenTable, fingerprint, load_table, store_table
 
 logger = logging.getLogger(__name__)
+
+Way = Literal["bare", "wrapped", "target"]
+Request = tuple[Way, str]
 
 # What was done to one row, as sentences with a place for the count.
 Notes = set[str]
@@ -19,6 +22,75 @@ Notes = set[str]
 _MANY_ROWS = 20_000
 _BATCH_ROWS = 512
 _BATCH_CHARACTERS = 2**20
+
+
+class BatchTokenizer:
+    """Encodes foreseen texts in one batch and others singly, with the same ids either way."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.tokenizer = tokenizer
+        self._ready: dict[Way, dict[str, Ids]] = {}
+        self._doubled_bos = [tokenizer.bos_token_id] * 2
+        self._is_only_its_backend = all(
+            getattr(type(tokenizer), method, None) is getattr(PreTrainedTokenizerFast, method)
+            for method in ("encode", "__call__", "_encode_plus")
+        )
+
+    def prepare(self, requests: Iterable[Request]) -> None:
+        """Encode these texts in one batch, in place of the batch before."""
+        self._ready = {}
+        for way, text in requests:
+            if _is_encodable(text):
+                self._ready.setdefault(way, {})[text] = []
+        for way, ready in self._ready.items():
+            texts = list(ready)
+            ready.update(zip(texts, self._encode_batch(way, texts), strict=True))
+
+    def bare_ids(self, text: str) -> Ids:
+        """Encode text that holds its own special tokens, as a chat template's does."""
+        return self._ids("bare", text)
+
+    def wrapped_ids(self, text: str) -> Ids:
+        """Encode text with the model's special tokens, and one BOS if it has its own."""
+        ids = self._ids("wrapped", text)
+        return ids[1:] if ids[:2] == self._doubled_bos else ids
+
+    def target_ids(self, text: str) -> Ids:
+        """Encode text as an encoder-decoder's labels."""
+        return self._ids("target", text)
+
+    def _ids(self, way: Way, text: str) -> Ids:
+        ids = self._ready.get(way, {}).get(text)
+        return self._encode_one(way, require_encodable(text)) if ids is None else ids
+
+    def _encode_one(self, way: Way, text: str) -> Ids:
+        if way == "target":
+            return self.tokenizer(text_target=text, verbose=False)["input_ids"]
+        return self.tokenizer.encode(text, add_special_tokens=way == "wrapped", verbose=False)
+
+    def _encode_batch(self, way: Way, texts: list[str]) -> list[Ids]:
+        if not self._is_only_its_backend:
+            return [self._encode_one(way, text) for text in texts]
+        if way == "target":
+            return self.tokenizer(text_target=texts, verbose=False)["input_ids"]
+        self._encode_one(way, "")  # clears the backend of the padding and truncation of other calls
+        backend = self.tokenizer.backend_tokenizer
+        encodings = backend.encode_batch_fast(texts, add_special_tokens=way == "wrapped")
+        return [encoding.ids for encoding in encodings]
+
+
+def require_encodable(text: str) -> str:
+    if not _is_encodable(text):
+        raise UsageError("the text holds half of a surrogate pair. Remove it.")
+    return text
+
+
+def _is_encodable(text: str) -> bool:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
 
 
 class Encoder(Protocol):
@@ -29,25 +101,26 @@ class Encoder(Protocol):
         """All that decides the ids, the tokenizer and the rows aside."""
 
     def content(self, row: Row) -> object:
-        """The part of a row that decides its ids. Every row is shown here before any is encoded."""
+        """Return the part of a row that decides its ids. All rows come here before encoding."""
 
-    def foreseen(self, row: Row) -> Iterable[Request]:
-        """What `example` will ask of the tokenizer, if the row needs no cut."""
+    def foresee(self, row: Row) -> Iterable[Request]:
+        """List the texts that `encode` will ask of the tokenizer, if the row needs no cut."""
 
-    def example(self, row: Row, notes: Notes) -> Example:
-        """Empty for a row that is dropped."""
+    def encode(self, row: Row, notes: Notes) -> Example:
+        """Encode a row as texts, or as none if it is dropped."""
 
     def check(self, text: Text) -> None:
-        """Raises a UsageError for ids that are too many or too large for the model."""
+        """Raise a UsageError for ids that are too many or too large for the model."""
 
 
 def table_name(rows: Rows, encoder: Encoder) -> str:
-    """A hash of all that decides the ids."""
+    """Hash all that decides the ids, to name the cache entry."""
     return fingerprint(map(encoder.content, rows), encoder.settings, encoder.tokens.tokenizer)
 
 
 def tokenise(rows: Rows, encoder: Encoder, cache: bool, name: str | None = None) -> TokenTable:
-    table = _table(name or table_name(rows, encoder), rows, encoder, cache)
+    """Encode the rows, or load their ids from the cache, and report what was cut or dropped."""
+    table = _load_or_encode(name or table_name(rows, encoder), rows, encoder, cache)
     report = [note.format(f"{count} of {len(rows)}") for note, count in sorted(table.notes.items())]
     if not table:
         raise UsageError(f"{rows.key}: no row is left: {'; '.join(report)}.")
@@ -56,21 +129,21 @@ def tokenise(rows: Rows, encoder: Encoder, cache: bool, name: str | None = None)
     return table
 
 
-def _table(name: str, rows: Rows, encoder: Encoder, cache: bool) -> TokenTable:
+def _load_or_encode(name: str, rows: Rows, encoder: Encoder, cache: bool) -> TokenTable:
     if cache and (table := load_table(name)) is not None:
-        _check_again(rows, encoder, table)
+        _check_cached(rows, encoder, table)
         return table
     if len(rows) >= _MANY_ROWS:
         logger.warning(f"{rows.key}: tokenising {len(rows):,} rows.")
-    table = store_table(name, _encoded(rows, encoder)) if cache else None
-    return TokenTable.of(_encoded(rows, encoder)) if table is None else table
+    table = store_table(name, _encode_rows(rows, encoder)) if cache else None
+    return TokenTable.of(_encode_rows(rows, encoder)) if table is None else table
 
 
-def _encoded(rows: Rows, encoder: Encoder) -> Iterator[Encoded]:
-    for index, row in enumerate(_looking_ahead(rows, encoder)):
+def _encode_rows(rows: Rows, encoder: Encoder) -> Iterator[Encoded]:
+    for index, row in enumerate(_prefetch(rows, encoder)):
         notes: Notes = set()
         try:
-            example = encoder.example(row, notes)
+            example = encoder.encode(row, notes)
             for text in example:
                 encoder.check(text)
         except UsageError as error:
@@ -78,15 +151,15 @@ def _encoded(rows: Rows, encoder: Encoder) -> Iterator[Encoded]:
         yield example, notes
 
 
-def _looking_ahead(rows: Rows, encoder: Encoder) -> Iterator[Row]:
-    """The rows, each after its texts have been encoded along with its neighbours'."""
+def _prefetch(rows: Rows, encoder: Encoder) -> Iterator[Row]:
+    """Yield the rows, each after its texts have been encoded along with its neighbours'."""
     batch: list[Row] = []
     requests: list[Request] = []
     characters = 0
     for count, row in enumerate(rows, 1):
         batch.append(row)
         try:
-            for request in encoder.foreseen(row):
+            for request in encoder.foresee(row):
                 requests.append(request)
                 characters += len(request[1])
         except UsageError:
@@ -98,8 +171,8 @@ def _looking_ahead(rows: Rows, encoder: Encoder) -> Iterator[Row]:
     encoder.tokens.prepare(())
 
 
-def _check_again(rows: Rows, encoder: Encoder, table: TokenTable) -> None:
-    """The model is no part of an entry's name. If it takes the extremes, it takes the rest."""
+def _check_cached(rows: Rows, encoder: Encoder, table: TokenTable) -> None:
+    """Check a cached table's extremes against the model, which is no part of its name."""
     for index in table.extremes:
         try:
             for text in table[index]:

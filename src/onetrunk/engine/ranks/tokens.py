@@ -3,9 +3,8 @@
 from onetrunk.core.errors import UsageError
 from onetrunk.core.types import Prompt
 from onetrunk.data.columns.table import Rows
-from onetrunk.data.tokens.cache import load_table
 from onetrunk.data.tokens.prompts import PromptEncoder
-from onetrunk.data.tokens.table import TokenTable
+from onetrunk.data.tokens.table import TokenTable, load_table
 from onetrunk.data.tokens.tokenise import Encoder, table_name, tokenise
 from onetrunk.engine import ranks
 

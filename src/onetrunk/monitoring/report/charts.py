@@ -1,15 +1,16 @@
-"""Curves as SVG paths. The drawing is stretched to its box, and its labels are plain HTML."""
+"""The page's charts: which there are, and their curves as SVG paths.
+
+A drawing is stretched to its box, so its labels are plain HTML.
+"""
 
 import math
-from collections.abc import Callable
 from itertools import groupby
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from onetrunk.monitoring.report.curves import Curve, Point
 from onetrunk.monitoring.report.numbers import Axis, figure, linear_axis, log_axis, step_axis
-from onetrunk.monitoring.report.reading import LoggedRun
+from onetrunk.monitoring.report.reading import HELD_OUT, Curve, LoggedRun, Point
 
 Kind = Literal["training", "held-out", "measured", "planned"]
 Scale = Literal["linear", "from zero", "log if wide"]
@@ -19,6 +20,26 @@ Hint = tuple[int, int, str, str, str]  # a place, its steps, its value and a rem
 _SIDE = 1000  # of the drawing's square
 _MOST_DOTS = 40
 _WIDE_RATIO = 500  # between the ends of a figure that is better seen on a log scale
+
+MEASURED, PLANNED = "peak_memory_bytes", "planned_memory_bytes"
+PHASE = "seconds/"
+
+# A figure's section, title and unit, in the order of the page. Others go by their logged names.
+_KNOWN = {
+    "reward": ("reward", "Reward", "mean weighted score"),
+    "kl": ("reward", "KL from the reference", "nats a sequence"),
+    "entropy": ("responses", "Entropy", "nats a token"),
+    "response_tokens": ("responses", "Length", "tokens a response"),
+    "truncated": ("responses", "Cut off", "share of responses"),
+    "loss": ("losses", "Loss", ""),
+    "policy_loss": ("losses", "Policy loss", ""),
+    "value_loss": ("losses", "Value loss", ""),
+    "accuracy": ("losses", "Accuracy", "share of pairs"),
+    "margin": ("losses", "Margin", "chosen less rejected"),
+    "seconds": ("cost", "Time a step", "seconds, without evaluation"),
+    "tokens_per_second": ("cost", "Speed", "tokens a second"),
+}
+_MAY_EXPLODE = ("loss", "grad_norm", "perplexity")
 
 
 class Series(NamedTuple):
@@ -47,7 +68,7 @@ class Chart(NamedTuple):
     traces: list[Trace]
 
 
-def by_step(name: str, title: str, note: str, series: list[Series], scale: Scale) -> Chart:
+def chart_by_step(name: str, title: str, note: str, series: list[Series], scale: Scale) -> Chart:
     notes = [note]
     if broken := sum(int(np.isnan(own.curve.values).sum()) for own in series):
         notes.append(f"{broken:,} not finite")
@@ -63,9 +84,11 @@ def by_step(name: str, title: str, note: str, series: list[Series], scale: Scale
     return Chart(name, title, notes + ["log scale"] * is_log, "step", _marks(x), _marks(y), traces)
 
 
-def against(name: str, title: str, note: str, across: str, series: list[Series]) -> Chart | None:
-    """One figure over another, with a point for the means of some steps."""
-    paired = [(own, points) for own in series if (points := _paired(own))]
+def chart_against(
+    name: str, title: str, note: str, across: str, series: list[Series]
+) -> Chart | None:
+    """Chart one figure over another, with a point for the means of some steps."""
+    paired = [(own, points) for own in series if (points := _pair_points(own))]
     if not paired:
         return None
     xs, ys = ([pair[side].mean for _, points in paired for pair in points] for side in (0, 1))
@@ -81,22 +104,19 @@ def against(name: str, title: str, note: str, across: str, series: list[Series])
     return Chart(name, title, [note], across, _marks(x), _marks(y), traces)
 
 
-def _paired(series: Series) -> list[tuple[Point, Point]]:
+def _pair_points(series: Series) -> list[tuple[Point, Point]]:
     curve, across = series.curve, series.across
     assert across is not None
     steps, own, other = np.intersect1d(curve.steps, across.steps, return_indices=True)
     xs, ys = across.values[other], curve.values[own]
     if not (kept := ~np.isnan(xs + ys)).any():
         return []
-    thinned = (Curve(steps[kept], values[kept]).thinned() for values in (xs, ys))
+    thinned = (Curve(steps[kept], values[kept]).thin() for values in (xs, ys))
     return list(zip(*thinned, strict=True))
 
 
 def _trace(series: Series, x: Axis, y: Axis) -> Trace:
-    def places(points: list[Point], value: Callable[[Point], float]) -> list[Place]:
-        return [_place(x, y, (point.first + point.last) / 2, value(point)) for point in points]
-
-    points = series.curve.thinned()
+    points = series.curve.thin()
     has_dots = len(points) <= _MOST_DOTS and series.kind != "planned"
     line = band = dots = ""
     hints: list[Hint] = []
@@ -104,13 +124,15 @@ def _trace(series: Series, x: Axis, y: Axis) -> Trace:
         if is_gap:
             continue
         stretch = list(group)
-        means = places(stretch, lambda point: point.mean)
+        middles = [((point.first + point.last) / 2, point) for point in stretch]
+        means = [_place(x, y, step, point.mean) for step, point in middles]
         line += _line(means)
         if has_dots or len(stretch) == 1:
             dots += _dots(means)
         if any(point.low < point.high for point in stretch):
-            lows = places(stretch[::-1], lambda point: point.low)
-            band += _line(places(stretch, lambda point: point.high) + lows) + "z"
+            highs = [_place(x, y, step, point.high) for step, point in middles]
+            lows = [_place(x, y, step, point.low) for step, point in reversed(middles)]
+            band += _line(highs + lows) + "z"
         for place, point in zip(means, stretch, strict=True):
             spread = f"{figure(point.low)} to {figure(point.high)}" * (point.low < point.high)
             hints.append((*place, _steps(point), figure(point.mean), spread))
@@ -126,7 +148,7 @@ def _line(places: list[Place]) -> str:
 
 
 def _dots(places: list[Place]) -> str:
-    """Lines of no length with round ends, which stay round when the drawing is stretched."""
+    """Draw lines of no length with round ends, which stay round when the chart is stretched."""
     return "".join(f"M{x},{y}h0" for x, y in places)
 
 
@@ -136,3 +158,55 @@ def _steps(point: Point) -> str:
 
 def _marks(axis: Axis) -> list[tuple[float, str]]:
     return [(round(100 * axis.share(value), 2), label) for value, label in axis.ticks.items()]
+
+
+def charts_by_section(runs: list[LoggedRun]) -> dict[str, list[Chart]]:
+    trained = {name for run in runs for name in run.curves}
+    logged = dict.fromkeys(name.removeprefix(HELD_OUT) for run in runs for name in run.curves)
+    sections: dict[str, list[Chart]] = {}
+    for name in dict.fromkeys([*(name for name in _KNOWN if name in logged), *logged]):
+        if name in trained and (name in (MEASURED, PLANNED) or name.startswith(PHASE)):
+            continue
+        section, title, note = _KNOWN.get(name) or _choose_section(name, name in trained)
+        series = _series(runs, {"training": name, "held-out": HELD_OUT + name})
+        scale: Scale = "log if wide" if name.endswith(_MAY_EXPLODE) else "linear"
+        sections.setdefault(section, []).append(chart_by_step(name, title, note, series, scale))
+    if trade := _reward_against_kl(runs):
+        sections["reward"].insert(2, trade)
+    if memory := _memory(runs):
+        sections.setdefault("cost", []).append(memory)
+    return sections
+
+
+def _choose_section(name: str, is_from_training: bool) -> tuple[str, str, str]:
+    if name.startswith("reward/"):
+        return "reward", name, "unweighted"
+    if name.endswith("_loss"):
+        return "losses", name, ""
+    return "other" if is_from_training else "evaluation", name, ""
+
+
+def _series(runs: list[LoggedRun], names: dict[Kind, str]) -> list[Series]:
+    return [
+        Series(run, kind, run.curves[name])
+        for kind, name in names.items()
+        for run in runs
+        if name in run.curves
+    ]
+
+
+def _reward_against_kl(runs: list[LoggedRun]) -> Chart | None:
+    series = [
+        own._replace(across=kl)
+        for own in _series(runs, {"training": "reward", "held-out": f"{HELD_OUT}reward"})
+        if (kl := own.run.curves.get("kl" if own.kind == "training" else f"{HELD_OUT}kl"))
+    ]
+    return chart_against("reward against kl", "Reward against KL", "", "KL", series)
+
+
+def _memory(runs: list[LoggedRun]) -> Chart | None:
+    series = [
+        own._replace(curve=Curve(own.curve.steps, own.curve.values / 2**30))
+        for own in _series(runs, {"measured": MEASURED, "planned": PLANNED})
+    ]
+    return chart_by_step("memory", "Peak memory", "GiB", series, "from zero") if series else None

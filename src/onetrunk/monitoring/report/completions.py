@@ -1,20 +1,78 @@
 """What the runs made of the same prompts, early and late."""
 
 import json
+import os
+from bisect import bisect_left
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import chain, zip_longest
-from typing import Any, NamedTuple
+from itertools import chain, islice, takewhile, zip_longest
+from typing import Any, BinaryIO, NamedTuple
 
 from onetrunk.core.files import SAMPLES_LOG
 from onetrunk.monitoring.report.numbers import figure
 from onetrunk.monitoring.report.reading import LoggedRun
-from onetrunk.monitoring.report.sample_log import Sample, SampleLog
+
+Sample = dict[str, Any]
+
+_BYTES_AT_AN_END = 2**20
+
 
 _MOST_PROMPTS = 20
 _MOST_CHARACTERS = 3000
 _NOT_SCORES = ("step", "finished")
+
+
+class SampleLog:
+    """samples.jsonl, which can be gigabytes, and so is searched and never read through."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._size = file.seek(0, os.SEEK_END)
+
+    def held_out(self, step: int, most: int) -> list[Sample]:
+        own = takewhile(
+            lambda sample: sample["step"] == step, self._read_from(self._start_of(step))
+        )
+        return list(islice((sample for sample in own if sample.get("split") == "eval"), most))
+
+    def earliest_rollouts(self) -> list[Sample]:
+        return self._rollouts(self._start_of(1))
+
+    def latest_rollouts(self, step: int) -> list[Sample]:
+        """Read the rollouts of `step` and of the steps just before it."""
+        start = max(self._start_of(step) - _BYTES_AT_AN_END // 2, 0)
+        return [sample for sample in self._rollouts(start) if sample["step"] <= step]
+
+    def _rollouts(self, start: int) -> list[Sample]:
+        found = []
+        for sample in self._read_from(start):
+            if sample.get("split") == "train":
+                found.append(sample)
+            if self._file.tell() > start + _BYTES_AT_AN_END:
+                break
+        return found
+
+    def _start_of(self, step: int) -> int:
+        """Find the offset of a step's first line by bisection."""
+
+        def step_at(offset: int) -> int:
+            return next((sample["step"] for sample in self._read_from(offset)), step)
+
+        return bisect_left(range(self._size), step, key=step_at)
+
+    def _read_from(self, offset: int) -> Iterator[Sample]:
+        """Parse the whole lines that start at this byte or later."""
+        self._file.seek(max(offset - 1, 0))
+        if offset:
+            self._file.readline()
+        while line := self._file.readline():
+            sample = None
+            with suppress(ValueError):
+                sample = json.loads(line)
+            if isinstance(sample, dict) and isinstance(sample.get("step"), int):
+                yield sample
 
 
 class Turn(NamedTuple):
@@ -65,16 +123,18 @@ def completions(runs: list[LoggedRun]) -> Completions:
 
 
 def _held_out_pairs(log: SampleLog, steps: list[int]) -> list[_Pair]:
-    """A step's line comes after its samples, so an evaluation that has one is whole."""
+    """Pair the first evaluation's samples with the last's. Those of logged steps are whole."""
     first, last = steps[0] if steps else 0, steps[-1] if steps else 0
-    before = _keyed(log.evaluated(first, _MOST_PROMPTS)) if first < last or not first else {}
-    after = _keyed(log.evaluated(last, _MOST_PROMPTS)) if last else {}
+    before = _key_by_prompt(log.held_out(first, _MOST_PROMPTS)) if first < last or not first else {}
+    after = _key_by_prompt(log.held_out(last, _MOST_PROMPTS)) if last else {}
     return [_Pair(key, before.get(key), after.get(key)) for key in after | before]
 
 
 def _training_pairs(log: SampleLog, step: int) -> list[_Pair]:
-    """Prompts that came up in the run's first third and again in its last, the furthest apart
-    first. If none did, the first step's samples and the last step's."""
+    """Pair the samples of prompts from the run's first and last thirds, furthest apart first.
+
+    If no prompt came up in both, pair the first step's samples with the last step's.
+    """
     early = [sample for sample in log.earliest_rollouts() if sample["step"] <= max(step // 3, 1)]
     late = [s for s in log.latest_rollouts(step) if s["step"] > max(step - max(step // 3, 1), 1)]
     first = {_prompt_key(sample): sample for sample in reversed(early)}
@@ -83,8 +143,8 @@ def _training_pairs(log: SampleLog, step: int) -> list[_Pair]:
     both.sort(key=lambda key: (first[key]["step"] - last[key]["step"], first[key]["step"]))
     if both:
         return [_Pair((key, 0), first[key], last[key]) for key in both[:_MOST_PROMPTS]]
-    opening = _keyed([sample for sample in early if sample["step"] == early[0]["step"]])
-    closing = _keyed([sample for sample in late if sample["step"] == late[-1]["step"]])
+    opening = _key_by_prompt([sample for sample in early if sample["step"] == early[0]["step"]])
+    closing = _key_by_prompt([sample for sample in late if sample["step"] == late[-1]["step"]])
     return [_Pair(key, opening.get(key), closing.get(key)) for key in opening | closing]
 
 
@@ -92,7 +152,7 @@ def _prompt_key(sample: Sample) -> str:
     return json.dumps(sample.get("prompt"), sort_keys=True)
 
 
-def _keyed(samples: list[Sample]) -> dict[tuple[str, int], Sample]:
+def _key_by_prompt(samples: list[Sample]) -> dict[tuple[str, int], Sample]:
     seen, keyed = Counter[str](), {}
     for sample in samples:
         prompt = _prompt_key(sample)
@@ -102,7 +162,7 @@ def _keyed(samples: list[Sample]) -> dict[tuple[str, int], Sample]:
 
 
 def _cases(found: list[tuple[LoggedRun, list[_Pair]]]) -> list[Case]:
-    """Runs with the same prompt share a case. Runs with different prompts take turns."""
+    """Gather the runs' pairs by prompt. Runs with different prompts take turns."""
     keys = chain.from_iterable(zip_longest(*([pair.key for pair in own] for _, own in found)))
     shown = list(dict.fromkeys(filter(None, keys)))[: max(_MOST_PROMPTS, len(found))]
     cases = {key: Case(_turns(json.loads(key[0]))) for key in shown}
@@ -132,12 +192,12 @@ def _answer(sample: Sample | None) -> Answer | None:
 
 def _turns(text: Any) -> list[Turn]:
     if isinstance(text, list) and all(isinstance(message, dict) for message in text):
-        return [Turn(str(m.get("role", "")), _shortened(m.get("content"))) for m in text]
-    return [Turn("", _shortened(text))]
+        return [Turn(str(m.get("role", "")), _shorten(m.get("content"))) for m in text]
+    return [Turn("", _shorten(text))]
 
 
-def _shortened(content: Any) -> str:
-    """Without its middle: a prompt's question, and a completion's answer, are often at the end."""
+def _shorten(content: Any) -> str:
+    """Cut out a long text's middle, since a question or an answer is often at the end."""
     text = content or ""
     if not isinstance(text, str):
         text = json.dumps(text, ensure_ascii=False)

@@ -41,7 +41,7 @@ class Axis(NamedTuple):
     is_log: bool = False
 
     def share(self, value: float) -> float:
-        """How far along the axis a value lies, from 0 to 1."""
+        """Return how far along the axis a value lies, from 0 to 1."""
         return ((math.log10(value) if self.is_log else value) - self.low) / (self.high - self.low)
 
 
@@ -67,7 +67,7 @@ def log_axis(low: float, high: float) -> Axis:
 
 
 def _stride(span: float) -> float:
-    """The smallest round distance that makes at most `_MOST_INTERVALS`."""
+    """Find the smallest round distance that makes at most `_MOST_INTERVALS`."""
     unit = 10.0 ** math.floor(math.log10(span / _MOST_INTERVALS))
     return unit * next((times for times in (1, 2, 5) if span <= _MOST_INTERVALS * unit * times), 10)
 
@@ -78,7 +78,7 @@ def _ticks(low: float, high: float, stride: float) -> dict[float, str]:
 
 
 def _tick(value: float, stride: float, largest: float) -> str:
-    """With just the digits that tell it from its neighbours."""
+    """Format a tick with just the digits that tell it from its neighbours."""
     place = math.floor(math.log10(stride) + 1e-9)
     if value == 0:
         return "0"

@@ -1,17 +1,138 @@
-"""What a report needs of each run folder, which a training may be writing at that moment."""
+"""Reading the settings and curves of a run folder, which a training may be writing meanwhile."""
 
+import math
 import os
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice, takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
+import numpy as np
 import yaml
+from pydantic_core import from_json
+from xxhash import xxh3_128
 
 from onetrunk.core.errors import UsageError
 from onetrunk.core.files import CONFIG, MARKER, METRICS_LOG, is_run
-from onetrunk.monitoring.redact import without_secrets
-from onetrunk.monitoring.report.curves import HELD_OUT, Curve, read_curves
+from onetrunk.monitoring.redact import flatten, without_secrets
+
+HELD_OUT = "eval/"
+
+_INITIAL = "eval/initial/"
+_LINES_AT_ONCE = 512
+_BYTES_AT_ONCE = 2**20
+_MOST_POINTS = 200
+_LARGEST = 1e300  # so that sums and differences stay finite
+
+
+class Point(NamedTuple):
+    """Some consecutive steps. Its figures are NaN if none of theirs was finite."""
+
+    first: int
+    last: int
+    mean: float
+    low: float
+    high: float
+
+
+class Curve(NamedTuple):
+    steps: np.ndarray
+    values: np.ndarray  # NaN where the figure was not finite
+
+    @property
+    def finite(self) -> np.ndarray:
+        return self.values[~np.isnan(self.values)]
+
+    def thin(self) -> list[Point]:
+        """Merge steps into few points, each with its extremes so that a spike still shows."""
+        count = len(self.steps)
+        starts = np.arange(0, count, math.ceil(count / _MOST_POINTS))
+        with np.errstate(invalid="ignore"):
+            sums = np.add.reduceat(np.nan_to_num(self.values), starts)
+            means = sums / np.add.reduceat(~np.isnan(self.values), starts, dtype=float)
+        columns = (
+            self.steps[starts],
+            self.steps[np.append(starts[1:], count) - 1],
+            means,
+            np.fmin.reduceat(self.values, starts),
+            np.fmax.reduceat(self.values, starts),
+        )
+        return [Point(*row) for row in zip(*(c.tolist() for c in columns), strict=True)]
+
+
+class CurveReader:
+    """Reads metrics.jsonl as curves, parsing only what was added since the last report."""
+
+    def __init__(self) -> None:
+        self._known: tuple[int, bytes, dict[str, Curve]] = (0, b"", {})  # size, digest, curves
+
+    def __call__(self, path: Path) -> dict[str, Curve]:
+        with suppress(FileNotFoundError), path.open("rb") as file:
+            return self._read(file)
+        return {}
+
+    def _read(self, file: BinaryIO) -> dict[str, Curve]:
+        (size, digest, curves), hasher = self._known, xxh3_128()
+        for start in range(0, size, _BYTES_AT_ONCE):
+            hasher.update(file.read(min(_BYTES_AT_ONCE, size - start)))
+        if hasher.digest() != digest:  # another run's log, or one that a resume cut short
+            size, curves, hasher = file.seek(0), {}, xxh3_128()
+        pieces = defaultdict(list, {name: [curve] for name, curve in curves.items()})
+        whole = takewhile(lambda line: line.endswith(b"\n"), file)  # the last may be half written
+        while lines := list(islice(whole, _LINES_AT_ONCE)):
+            hasher.update(text := b"".join(lines))
+            size += len(text)
+            for name, piece in _parse_curves(lines):
+                pieces[name].append(piece)
+        curves = {name: _concat_curves(own) for name, own in pieces.items()}
+        self._known = (size, hasher.digest(), curves)
+        return curves
+
+
+read_curves = CurveReader()
+
+
+def _parse_curves(lines: list[bytes]) -> Iterator[tuple[str, Curve]]:
+    """Parse lines into curves. Figures from before training join their `eval/` ones at step 0."""
+    for names, rows in _group_by_names(lines).items():
+        columns = dict(zip(names, zip(*rows, strict=True), strict=True))
+        steps = np.array(columns.pop("step"))
+        for name, column in columns.items():
+            if (values := _numbers(column)) is None:
+                continue
+            if name.startswith(_INITIAL):
+                yield name.replace(_INITIAL, HELD_OUT, 1), Curve(0 * steps, values)
+            else:
+                yield name, Curve(steps, values)
+
+
+def _group_by_names(lines: Iterable[bytes]) -> dict[tuple[str, ...], list[Iterable[Any]]]:
+    """Group the lines that have the same names, to turn them into columns together."""
+    tables: defaultdict[tuple[str, ...], list[Iterable[Any]]] = defaultdict(list)
+    for line in lines:
+        try:
+            record = from_json(line)  # several times as fast as `json`
+        except ValueError:
+            continue
+        if isinstance(record, dict) and isinstance(record.get("step"), int):
+            tables[tuple(record)].append(record.values())
+    return tables
+
+
+def _numbers(column: tuple[Any, ...]) -> np.ndarray | None:
+    if not set(map(type, column)) <= {float, int, bool, type(None)}:
+        return None
+    values = np.array(column, dtype=float)
+    return np.where(np.isfinite(values), values.clip(-_LARGEST, _LARGEST), np.nan)
+
+
+def _concat_curves(pieces: list[Curve]) -> Curve:
+    steps, values = map(np.concatenate, zip(*pieces, strict=True))
+    order = np.argsort(steps, kind="stable")
+    return Curve(steps[order], values[order])
 
 
 @dataclass(frozen=True)
@@ -33,7 +154,7 @@ class LoggedRun:
 
 
 def run_folders(runs: Sequence[str | Path]) -> list[Path]:
-    """Each once, however often and however it is named."""
+    """Check the run folders, and list each once, however often and however it is named."""
     if not runs:
         raise UsageError("Name a run folder to report on, such as runs/ppo-1.")
     folders: dict[Path, Path] = {}
@@ -45,7 +166,7 @@ def run_folders(runs: Sequence[str | Path]) -> list[Path]:
 
 def read_runs(folders: list[Path]) -> list[LoggedRun]:
     return [
-        LoggedRun(index, name, folder, _settings(folder), read_curves(folder / METRICS_LOG))
+        LoggedRun(index, name, folder, _read_settings(folder), read_curves(folder / METRICS_LOG))
         for index, (name, folder) in enumerate(zip(_names(folders), folders, strict=True))
     ]
 
@@ -67,31 +188,20 @@ def _require_run(folder: Path) -> None:
 
 
 def _names(folders: list[Path]) -> list[str]:
-    """The shortest end of each path that no other has."""
+    """Name each folder by the shortest end of its path that no other has."""
     paths = [Path(os.path.normpath(folder.absolute())).parts for folder in folders]
-
-    def name(own: tuple[str, ...]) -> str:
+    names = []
+    for own in paths:
         ends = (own[-count:] for count in range(1, len(own) + 1))
         unique = (end for end in ends if sum(path[-len(end) :] == end for path in paths) == 1)
-        return Path(*next(unique, own)).as_posix()
+        names.append(Path(*next(unique, own)).as_posix())
+    return names
 
-    return [name(path) for path in paths]
 
-
-def _settings(folder: Path) -> dict[str, Any]:
-    """As written, and not through the schema, which needs torch and today's keys."""
+def _read_settings(folder: Path) -> dict[str, Any]:
+    """Read config.yaml as written, since the schema needs torch and today's keys."""
     try:
         sections = yaml.safe_load((folder / CONFIG).read_bytes())
     except (FileNotFoundError, yaml.YAMLError):
         return {}
-    return dict(_flattened(without_secrets(sections), ())) if isinstance(sections, dict) else {}
-
-
-def _flattened(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
-        value = dict(enumerate(value))
-    if isinstance(value, dict):
-        for key, item in value.items():
-            yield from _flattened(item, (*path, str(key)))
-    else:
-        yield ".".join(path), value
+    return dict(flatten(without_secrets(sections))) if isinstance(sections, dict) else {}

@@ -5,9 +5,8 @@ import math
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from onetrunk.monitoring.report.curves import HELD_OUT
-from onetrunk.monitoring.report.reading import LoggedRun
-from onetrunk.monitoring.report.sections import MEASURED, PHASE, PLANNED
+from onetrunk.monitoring.report.charts import MEASURED, PHASE, PLANNED
+from onetrunk.monitoring.report.reading import HELD_OUT, LoggedRun
 
 _PHASES = ("sampling", "rewards", "reference", "update", "evaluation")
 _HEADLINES = {
@@ -75,15 +74,17 @@ def evaluations(runs: list[LoggedRun]) -> dict[str, list[Shift | None]]:
 
 
 def settings(runs: list[LoggedRun]) -> list[Setting]:
-    """Those that some run has set, section by section. `run.dir` is a run's name."""
+    """List the settings that some run has set, by section, without `run.dir`."""
     keys = dict.fromkeys(key for run in runs for key in run.settings if key != "run.dir")
     sections = list(dict.fromkeys(key.partition(".")[0] for key in keys))
     ordered = sorted(keys, key=lambda key: sections.index(key.partition(".")[0]))
-    found = (Setting(key, [_written(run.settings.get(key)) for run in runs]) for key in ordered)
+    found = (
+        Setting(key, [_format_setting(run.settings.get(key)) for run in runs]) for key in ordered
+    )
     return [setting for setting in found if any(value is not None for value in setting.values)]
 
 
-def _written(value: Any) -> str | None:
+def _format_setting(value: Any) -> str | None:
     if value is None or value == []:
         return None
     is_plain = isinstance(value, str) and value.isprintable() and value and value == value.strip()
@@ -103,7 +104,7 @@ def _shift(run: LoggedRun, name: str) -> Shift | None:
 
 
 def _headlines(run: LoggedRun) -> dict[str, Shift]:
-    """Held-out figures are steadier than a step's, once there are two to compare."""
+    """Choose a run's main figures, preferring held-out ones once there are two to compare."""
     found = {}
     for name, title in _HEADLINES.items():
         held_out, trained = _shift(run, HELD_OUT + name), _shift(run, name)

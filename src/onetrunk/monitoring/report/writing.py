@@ -10,14 +10,14 @@ from hashlib import sha256
 from importlib.resources import files
 from pathlib import Path
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from onetrunk.core.errors import UsageError
 from onetrunk.core.files import REPORT, write_text
 from onetrunk.monitoring.report import numbers, tables
+from onetrunk.monitoring.report.charts import charts_by_section
 from onetrunk.monitoring.report.completions import completions
 from onetrunk.monitoring.report.reading import LoggedRun, read_runs, run_folders
-from onetrunk.monitoring.report.sections import charts_by_section
 
 _MARK = '<meta name="generator" content="onetrunk report">'
 _MARK_WITHIN = 256  # bytes from the start
@@ -29,13 +29,13 @@ _UNSHOWABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\ud800-\udfff]")
 
 
 def write_report(runs: Sequence[str | Path], destination: Path | None = None) -> Path:
-    """By default into the run's folder, or for several runs into the working directory."""
+    """Write the page, by default into the run's folder, or for several into the working one."""
     folders = run_folders(runs)
     if destination is None:
         destination = folders[0] / REPORT if len(folders) == 1 else Path(REPORT)
     _require_free(destination)
     try:
-        page = _page(read_runs(folders))
+        page = _render_page(read_runs(folders))
     except OSError as error:
         raise UsageError(f"Cannot read {error.filename}: {error.strerror}.") from None
     write_text(destination, page)
@@ -65,26 +65,22 @@ def _require_free(path: Path) -> None:
         raise UsageError(f"{path} exists, and is not a report of onetrunk's. Move it, or {remedy}.")
 
 
-def _page(runs: list[LoggedRun]) -> str:
+def _render_page(runs: list[LoggedRun]) -> str:
     folder = files(__package__) / "page"
     style, script = ((folder / name).read_text("utf-8") for name in ("page.css", "page.js"))
-    page = (
-        _templates()
-        .get_template("page.html")
-        .render(
-            mark=_MARK,
-            style=style,
-            script=script,
-            script_digest=b64encode(sha256(script.encode()).digest()).decode(),
-            written=datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
-            runs=runs,
-            colours=[_colour(run.index) for run in runs],
-            summaries=[tables.summary(run) for run in runs],
-            charts=charts_by_section(runs),
-            evaluations=tables.evaluations(runs),
-            completions=completions(runs),
-            settings=tables.settings(runs),
-        )
+    page = _template().render(
+        mark=_MARK,
+        style=style,
+        script=script,
+        script_digest=b64encode(sha256(script.encode()).digest()).decode(),
+        written=datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
+        runs=runs,
+        colours=[_colour(run.index) for run in runs],
+        summaries=[tables.summary(run) for run in runs],
+        charts=charts_by_section(runs),
+        evaluations=tables.evaluations(runs),
+        completions=completions(runs),
+        settings=tables.settings(runs),
     )
     return _UNSHOWABLE.sub(lambda found: ascii(found[0])[1:-1], page)
 
@@ -96,7 +92,7 @@ def _colour(index: int) -> str:
 
 
 @cache
-def _templates() -> Environment:
+def _template() -> Template:
     templates = Environment(
         loader=PackageLoader("onetrunk.monitoring.report", "page"),
         autoescape=True,
@@ -107,4 +103,4 @@ def _templates() -> Environment:
     for form in (numbers.figure, numbers.signed, numbers.duration, numbers.size):
         templates.filters[form.__name__] = form
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    return templates
+    return templates.get_template("page.html")

@@ -6,18 +6,21 @@ import math
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from onetrunk.core.errors import UsageError
 from onetrunk.core.files import write_text
 from onetrunk.core.versions import require_extra
 from onetrunk.monitoring.config import TrackerConfig
 from onetrunk.monitoring.redact import without_logins, without_secrets
-from onetrunk.monitoring.trackers.base import LoggedStep, Start, Tracker
 
 logger = logging.getLogger(__name__)
+
+PROJECT = "onetrunk"  # of a run that names none
+
 
 _IDENTITIES = "trackers.json"
 KEPT: tuple[str, ...] = (_IDENTITIES, "tensorboard", "wandb", "mlflow")
@@ -32,6 +35,32 @@ _IF_IT_CANNOT_START = {
 }
 
 
+class LoggedStep(NamedTuple):
+    number: int
+    figures: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Start:
+    folder: Path  # the run's, absolute
+    settings: Mapping[str, Any]
+    step: int  # the last one that the run keeps
+    identity: Mapping[str, Any]  # what this tracker noted, if the run has had it before
+
+
+class Tracker(Protocol):
+    identity: dict[str, Any]  # what a resumed run needs to find the same tracker run
+
+    @staticmethod
+    def check(config: Any) -> None:
+        """Raise what can be known before a model loads, and before `--overwrite` removes a run."""
+
+    def send(self, steps: Sequence[LoggedStep]) -> None:
+        """Send the steps that the tracker lacks. Steps may be offered again."""
+
+    def close(self, failed: bool) -> None: ...
+
+
 def require_trackers(configs: Sequence[TrackerConfig]) -> None:
     names = [config.name for config in configs]
     for at, name in enumerate(names):
@@ -39,7 +68,7 @@ def require_trackers(configs: Sequence[TrackerConfig]) -> None:
             raise UsageError(f"trackers.{at}: {name} is listed twice. Remove one.")
         require_extra(f"trackers.{at}", name)
     for at, config in enumerate(configs):
-        with _starting(at, config) as kind:
+        with _import_tracker(at, config) as kind:
             kind.check(config)
 
 
@@ -51,16 +80,16 @@ class Trackers:
         settings: Mapping[str, Any],
         history: Sequence[Mapping[str, Any]],
     ) -> None:
-        """`history` is the lines of metrics.jsonl that a resumed run keeps."""
+        """Start the trackers, and send them `history`, the lines that a resumed run keeps."""
         self._feeds: list[_Feed] = []
         if not configs:
             return
-        steps, identities = _steps(history), _read_identities(folder)
-        last, shared = steps[-1].number if steps else 0, _to_share(without_secrets(settings))
+        steps, identities = _parse_steps(history), _read_identities(folder)
+        last, shared = steps[-1].number if steps else 0, _without_rows(without_secrets(settings))
         try:
             for at, config in enumerate(configs):
                 start = Start(folder.resolve(), shared, last, identities.get(config.name, {}))
-                with _starting(at, config) as kind:
+                with _import_tracker(at, config) as kind:
                     tracker = kind(config, start)
                 self._feeds.append(_Feed(config.name, tracker))
                 identities[config.name] = tracker.identity
@@ -73,7 +102,7 @@ class Trackers:
 
     def log(self, metrics: Mapping[str, Any]) -> None:
         for feed in self._feeds:
-            feed.add(_steps([metrics]))
+            feed.add(_parse_steps([metrics]))
 
     def close(self, failed: bool) -> None:
         while self._feeds:
@@ -120,8 +149,8 @@ class _Feed:
 
 
 @contextmanager
-def _starting(at: int, config: TrackerConfig) -> Iterator[Any]:
-    """The tracker's class, whose client is imported only now."""
+def _import_tracker(at: int, config: TrackerConfig) -> Iterator[Any]:
+    """Yield the tracker's class, importing its client only now, and explain any failure."""
     try:
         yield getattr(import_module(f"{__package__}.{config.name}"), _CLASSES[config.name])
     except Exception as error:
@@ -146,30 +175,28 @@ def _read_identities(folder: Path) -> dict[str, dict[str, Any]]:
     return {}
 
 
-def _steps(lines: Iterable[Mapping[str, Any]]) -> list[LoggedStep]:
-    """A figure that is not finite is a gap, as it is in metrics.jsonl."""
-    return [
-        LoggedStep(
-            int(line["step"]),
-            {
-                _encodable(name): float(value)
-                for name, value in line.items()
-                if name != "step" and isinstance(value, int | float) and math.isfinite(value)
-            },
-        )
-        for line in lines
-        if "step" in line
-    ]
+def _parse_steps(lines: Iterable[Mapping[str, Any]]) -> list[LoggedStep]:
+    """Convert lines of metrics.jsonl to steps, leaving gaps where figures are not finite."""
+    steps = []
+    for line in lines:
+        figures = {
+            _encodable(name): float(value)
+            for name, value in line.items()
+            if name != "step" and isinstance(value, int | float) and math.isfinite(value)
+        }
+        if "step" in line:
+            steps.append(LoggedStep(int(line["step"]), figures))
+    return steps
 
 
-def _to_share(value: Any, key: str = "") -> Any:
-    """Without rows of data, since a tracker may be another's server."""
+def _without_rows(value: Any, key: str = "") -> Any:
+    """Replace rows of data by their count, since a tracker may be another's server."""
     if isinstance(value, Mapping):
-        return {_encodable(str(k)): _to_share(item, f"{key}.{k}") for k, item in value.items()}
+        return {_encodable(str(k)): _without_rows(item, f"{key}.{k}") for k, item in value.items()}
     if isinstance(value, list) and key in (".data.train", ".data.eval"):
         return f"{len(value)} rows"
     if isinstance(value, list):
-        return [_to_share(item, key) for item in value]
+        return [_without_rows(item, key) for item in value]
     return _encodable(value) if isinstance(value, str) else value
 
 

@@ -5,7 +5,7 @@ import os
 import re
 import time
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,8 @@ from mlflow.exceptions import MlflowException
 from sqlalchemy import URL
 
 from onetrunk.monitoring.config import MlflowConfig
-from onetrunk.monitoring.trackers.base import PROJECT, LoggedStep, Start
+from onetrunk.monitoring.redact import flatten
+from onetrunk.monitoring.trackers.group import PROJECT, LoggedStep, Start
 
 _LONGEST_NAME, _LONGEST_VALUE = 240, 6000
 _openings = count()
@@ -25,11 +26,13 @@ _openings = count()
 class MlflowTracker:
     def __init__(self, config: MlflowConfig, start: Start) -> None:
         is_own = _is_in_run_folder(config)
-        uri = _own_store(start.folder) if is_own else config.uri
+        uri = _make_store_uri(start.folder) if is_own else config.uri
         self._client = client = mlflow.MlflowClient(uri)
         name = config.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or PROJECT
         experiment = self._experiment(name, start.folder if is_own else None)
-        run = self._earlier(start.identity.get("id"), experiment) or client.create_run(experiment)
+        run = self._find_earlier_run(start.identity.get("id"), experiment) or client.create_run(
+            experiment
+        )
         self._id = run.info.run_id
         self.identity: dict[str, Any] = {"id": self._id}
         client.update_run(self._id, "RUNNING", config.run_name or start.folder.name)
@@ -52,7 +55,7 @@ class MlflowTracker:
             Metric(key, value, now, number)
             for number, figures in steps
             for name, value in figures.items()
-            if (key := _accepted(name), number) not in self._stored
+            if (key := _escape_name(name), number) not in self._stored
         ]
         for at in range(0, len(metrics), 1000):  # each is stored whole or not at all
             batch = metrics[at : at + 1000]
@@ -73,8 +76,8 @@ class MlflowTracker:
                 return found.experiment_id
             raise
 
-    def _earlier(self, run_id: str | None, experiment: str) -> Run | None:
-        """None if it was deleted, or the config now names another place."""
+    def _find_earlier_run(self, run_id: str | None, experiment: str) -> Run | None:
+        """Find the run to resume, unless it was deleted or the config now names another place."""
         try:
             run = self._client.get_run(run_id) if run_id else None
         except MlflowException as error:
@@ -85,10 +88,11 @@ class MlflowTracker:
         return run if run and is_usable and run.info.experiment_id == experiment else None
 
     def _log_settings(self, settings: Mapping[str, Any], stored: Mapping[str, str]) -> None:
-        """A parameter cannot change, so what a resumed run sets otherwise becomes a tag."""
+        """Log settings as parameters. Those cannot change, so a resume's changes become tags."""
         params, tags = [], []
-        for name, value in _flat(settings):
-            key, text = _accepted(name), value[:_LONGEST_VALUE]
+        for name, value in flatten(settings):
+            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            key, text = _escape_name(name), text[:_LONGEST_VALUE]
             if key not in stored:
                 params.append(Param(key, text))
             elif stored[key] != text:
@@ -100,28 +104,20 @@ def _is_in_run_folder(config: MlflowConfig) -> bool:
     return config.uri is None and not mlflow.is_tracking_uri_set()
 
 
-def _own_store(folder: Path) -> str:
-    """MLflow keeps an address's connections open for good, even once `--overwrite` has removed
-    the file. A timeout that differs a little makes each opening another address."""
+def _make_store_uri(folder: Path) -> str:
+    """Make the address of the run folder's own database.
+
+    MLflow keeps an address's connections open for good, even once `--overwrite` has removed the
+    file. A timeout that differs a little makes each opening another address.
+    """
     database = folder / "mlflow" / "mlflow.db"
     database.parent.mkdir(exist_ok=True)
     query = {"timeout": f"30.{next(_openings):06}"}
     return URL.create("sqlite", database=database.as_posix(), query=query).render_as_string()
 
 
-def _flat(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    if isinstance(value, list) and any(isinstance(item, Mapping) for item in value):
-        value = dict(enumerate(value))
-    if isinstance(value, Mapping):
-        for name, item in value.items():
-            yield from _flat(item, f"{key}.{name}" if key else name)
-    else:
-        yield key, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def _accepted(name: str) -> str:
-    """MLflow takes few signs, and nothing that reads as a path upwards. The checksum keeps apart
-    names that differ only in what is replaced."""
+def _escape_name(name: str) -> str:
+    """Replace the signs that MLflow refuses, adding a checksum to keep such names apart."""
     parts = re.sub(r"[^\w./ -]", "_", name)[: _LONGEST_NAME - 9].split("/")
     plain = "/".join(part if part.strip(". ") else "_" for part in parts)
     return name if plain == name else f"{plain}-{zlib.crc32(name.encode()):08x}"

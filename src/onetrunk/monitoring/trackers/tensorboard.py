@@ -17,7 +17,7 @@ from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from onetrunk.monitoring.config import TensorBoardConfig
-from onetrunk.monitoring.trackers.base import LoggedStep, Start
+from onetrunk.monitoring.trackers.group import LoggedStep, Start
 
 
 class TensorBoardTracker:
@@ -25,7 +25,7 @@ class TensorBoardTracker:
         self.identity: dict[str, Any] = {}
         folder = start.folder / "tensorboard"
         if config.dir is not None:
-            folder = _own_folder(config.dir.resolve(), start)
+            folder = _claim_folder(config.dir.resolve(), start)
             self.identity = {"dir": str(folder)}
         self._last = min(_last_stored(folder), start.step)
         # Readers go by the files' names, which sort by time only to the second.
@@ -59,8 +59,8 @@ class TensorBoardTracker:
         self._writer.add_event(Event(wall_time=time.time(), step=step, **content))
 
 
-def _own_folder(shared: Path, start: Start) -> Path:
-    """Two runs in one folder would be drawn as one, and runs in two places may have one name."""
+def _claim_folder(shared: Path, start: Start) -> Path:
+    """Make a folder of this run's own, since two runs in one would be drawn as one."""
     if (earlier := Path(start.identity.get("dir", ""))).parent == shared:
         return earlier
     shared.mkdir(parents=True, exist_ok=True)
@@ -73,7 +73,7 @@ def _own_folder(shared: Path, start: Start) -> Path:
 
 
 def _last_stored(folder: Path) -> int:
-    """Each start writes a file, which begins at the step that the earlier ones are good to."""
+    """Find the last step stored. Each start's file begins where the earlier ones are good to."""
     for file in sorted(folder.glob("events.out.tfevents.*"), reverse=True):
         events = LegacyEventFileLoader(os.fspath(file)).Load()
         if steps := [event.step for event in events if event.HasField("summary")]:

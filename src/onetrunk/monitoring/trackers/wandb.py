@@ -13,7 +13,7 @@ from typing import Any
 import wandb
 
 from onetrunk.monitoring.config import WandbConfig
-from onetrunk.monitoring.trackers.base import PROJECT, LoggedStep, Start
+from onetrunk.monitoring.trackers.group import PROJECT, LoggedStep, Start
 
 _SECONDS_TO_UPLOAD = 600  # at the end. What is left stays on the disk, for `wandb sync`
 
@@ -61,7 +61,7 @@ class WandbTracker:
 
 
 def _last_stored(files: Sequence[Path]) -> int:
-    """Each start writes a file, and a kill may have cut steps off it. Only W&B can read one."""
+    """Ask W&B's own reader for the last step stored, since a kill may have cut steps off."""
     for file in sorted(files, key=lambda file: file.stat().st_mtime_ns, reverse=True):
         reading = subprocess.run(
             [sys.executable, "-m", "wandb", "leet", "inspect", "--summary", "--json", file],

@@ -39,5 +39,5 @@ class EvaluationConfig(Section):
 
 
 def is_perplexity(entry: MetricConfig | FunctionConfig) -> bool:
-    """The one metric that asks the model about given text, where the others read its own."""
+    """Tell whether this is the one metric that reads given text, and not the model's own."""
     return isinstance(entry, MetricConfig) and entry.metric == "perplexity"

@@ -1,14 +1,20 @@
-"""What an evaluation returns."""
+"""What an evaluation returns, and which evaluation is the best so far."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+from onetrunk.core.errors import UsageError, suggest
 from onetrunk.core.types import Metrics
+from onetrunk.scoring.evaluation.config import EvaluationConfig
+from onetrunk.scoring.metrics.config import MetricConfig
 from onetrunk.scoring.metrics.measurement import Measurement
+from onetrunk.scoring.rewards.config import entry_names
 
 Sample = dict[str, Any]
+
+_LOWER_IS_BETTER = ("loss", "q_loss", "value_loss", "cql_loss", "policy_loss", "truncated")
 
 
 @dataclass(frozen=True)
@@ -19,7 +25,7 @@ class Evaluation:
 
     @classmethod
     def logged_in(cls, line: Mapping[str, Any]) -> Self:
-        """As far as a line of metrics.jsonl tells."""
+        """Rebuild an evaluation's figures from a line of metrics.jsonl."""
         figures = {
             name.removeprefix("eval/"): Measurement(math.nan if value is None else value)
             for name, value in line.items()
@@ -30,3 +36,51 @@ class Evaluation:
     @property
     def metrics(self) -> Metrics:
         return {f"eval/{name}": found.value for name, found in self.measurements.items()}
+
+
+class Best:
+    def __init__(self, config: EvaluationConfig, figures: list[str]) -> None:
+        """Choose the figure to track among the method's `figures`, by default the first."""
+        names = entry_names("evaluation.metrics", config.metrics)
+        metrics = dict(zip(names, config.metrics, strict=True))
+        self.name = (config.best or figures[0]).removeprefix("eval/")
+        entry = metrics.get(self.name.partition("/")[0])
+        if self.name not in figures and (entry is None or isinstance(entry, MetricConfig)):
+            raise _unknown(self.name, figures)
+        is_lower = self.name in _LOWER_IS_BETTER or getattr(entry, "lower_is_better", False)
+        self._sign = {"highest": 1, "lowest": -1, "auto": -1 if is_lower else 1}[config.best_is]
+        self._is_default = config.best is None
+        self.value: float | None = None
+        self.step: int | None = None
+        self._metrics: Metrics = {}
+
+    @property
+    def record(self) -> dict[str, Any]:
+        return {"step": self.step, "by": self.name, **self._metrics}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"step": self.step, "by": self.name, "value": self.value, "metrics": self._metrics}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.step, self.value, self._metrics = state["step"], state["value"], state["metrics"]
+        if self._is_default and state["by"].startswith(f"{self.name}/"):
+            self.name = state["by"]
+
+    def figure(self, evaluation: Evaluation) -> float:
+        found = evaluation.measurements
+        parts = [name for name in found if name.startswith(f"{self.name}/")]
+        if self.name not in found and self._is_default and parts:  # a function gave a dict
+            self.name = parts[0]
+        if self.name not in found:
+            raise _unknown(self.name, list(found))
+        return found[self.name].value
+
+    def consider(self, evaluation: Evaluation, step: int) -> None:
+        value = self.figure(evaluation)
+        is_better = self.value is None or self._sign * value > self._sign * self.value
+        if is_better and math.isfinite(value):
+            self.step, self.value, self._metrics = step, value, evaluation.metrics
+
+
+def _unknown(name: str, known: list[str]) -> UsageError:
+    return UsageError(f"evaluation.best: evaluation gives no {name!r}. {suggest(name, known)}")

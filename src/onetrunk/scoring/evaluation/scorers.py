@@ -14,10 +14,14 @@ from onetrunk.scoring.metrics.config import MetricConfig
 from onetrunk.scoring.metrics.measurement import Measurement
 from onetrunk.scoring.rewards.classifier import ClassifierReward
 from onetrunk.scoring.rewards.config import entry_names
-from onetrunk.scoring.rewards.function import FunctionReward
-from onetrunk.scoring.rewards.metric import MetricReward
 from onetrunk.scoring.rewards.samples import Samples
-from onetrunk.scoring.rewards.scorer import Scorer, as_plain, per_token_scores
+from onetrunk.scoring.rewards.scorer import (
+    FunctionReward,
+    MetricReward,
+    Scorer,
+    as_plain,
+    per_token_scores,
+)
 
 # Figures and columns of samples.jsonl that every evaluation may write.
 _TAKEN = (
@@ -60,7 +64,7 @@ class EvalScorers:
 
     @property
     def figures(self) -> list[str]:
-        """The names that an evaluation by this panel has, the most telling first."""
+        """The names that an evaluation by these scorers has, the most telling first."""
         rewards = ["reward", *(f"reward/{n}" for n in self.scorer.names)] if self.scorer else []
         of_responses = ["response_tokens", "truncated"] if self.reads_completions else []
         return [*rewards, *self._metrics, *self.perplexities, *of_responses]
@@ -71,22 +75,24 @@ class EvalScorers:
             scores = self.scorer(samples)
             found["reward"] = Measurement.mean(scores.total.tolist())
             found |= {f"reward/{n}": Measurement.mean(v) for n, v in scores.by_name.items()}
-        return found | ranks.on_rank_zero(lambda: self._measured(samples))
+        return found | ranks.on_rank_zero(lambda: self._measure_metrics(samples))
 
-    def _measured(self, samples: Samples) -> dict[str, Measurement]:
+    def _measure_metrics(self, samples: Samples) -> dict[str, Measurement]:
         found = {}
         for name, metric in self._metrics.items():
             if isinstance(metric, MetricReward):
                 found[name] = metric.measure(samples)
             else:
-                found |= _measurements(name, metric(samples), samples)
+                found |= _parse_measurements(name, metric(samples), samples)
         return found
 
 
-def _measurements(name: str, returned: Any, samples: Samples) -> dict[str, Measurement]:
-    """A user's function gives a number for each sample, one for all, or a dict of either."""
+def _parse_measurements(name: str, returned: Any, samples: Samples) -> dict[str, Measurement]:
+    """Read a function's result: a number for each sample, one for all, or a dict of either."""
     if isinstance(returned, Mapping):
-        parts = (_measurements(f"{name}/{key}", part, samples) for key, part in returned.items())
+        parts = (
+            _parse_measurements(f"{name}/{key}", part, samples) for key, part in returned.items()
+        )
         return {key: found for part in parts for key, found in part.items()}
     figure = as_plain(returned)
     if isinstance(figure, int | float) and math.isfinite(figure):

@@ -7,15 +7,19 @@ that RoBERTa needs before the first word, which changes every score.
 import csv
 import logging
 from collections import defaultdict
+from contextlib import suppress
+from copy import deepcopy
 from importlib.resources import files
 from typing import Any
 
 import torch
 from bert_score.utils import bert_cos_score_idf, model2layers
+from transformers import AutoConfig, AutoModel, GPT2Tokenizer, RobertaTokenizer
+from transformers.utils.hub import cached_file
 
 from onetrunk.core.errors import UsageError
+from onetrunk.model.loading import hub
 from onetrunk.scoring.metrics.config import MetricConfig
-from onetrunk.scoring.metrics.encoder import encoder_source, hollow_encoder, load_encoder
 from onetrunk.scoring.metrics.measurement import EncoderMetric, Measurement, Texts
 
 logger = logging.getLogger(__name__)
@@ -23,11 +27,13 @@ logger = logging.getLogger(__name__)
 _DEFAULT_MODEL = "FacebookAI/roberta-large"
 _BATCH_SIZE = 16  # it shares the device with the policy
 
+_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
+
 
 class BertScore(EncoderMetric):
     def __init__(self, key: str, config: MetricConfig, device: torch.device) -> None:
         name = _DEFAULT_MODEL if config.model is None else config.model
-        layer = _tuned_layer(key, name) if config.layer is None else config.layer
+        layer = _default_layer(key, name) if config.layer is None else config.layer
         self._key = key
         self._baseline = _english_baseline(key, name, layer) if config.rescale else 0.0
         self._name = name
@@ -37,10 +43,29 @@ class BertScore(EncoderMetric):
         self._warned = False
 
     def hollow(self) -> Any:
-        return hollow_encoder(self._config)
+        config = deepcopy(self._config)
+        with torch.device("meta"):
+            model = AutoModel.from_config(config, dtype=torch.float32, **hub.UNTRUSTING)
+        if config.is_encoder_decoder:
+            model = model.get_encoder()
+            model.config.is_encoder_decoder = False
+        return model
 
     def load(self) -> None:
-        self._model = load_encoder(self._key, self._name, self._config).to(self._device)
+        key, name, config = f"{self._key}.model", self._name, self._config
+        if not _is_on_disk(name):
+            logger.warning(f"{self._key}: downloading {name} for BERTScore.")
+        with hub.loading(key, name, can_trust=False), hub.without_load_report():
+            options = hub.UNTRUSTING | hub.NO_HUB_KERNELS
+            model, report = AutoModel.from_pretrained(
+                name, config=config, dtype=torch.float32, output_loading_info=True, **options
+            )
+        # A masked language model is saved without a pooler, which BERTScore does not read.
+        if missing := sorted(part for part in report["missing_keys"] if "pooler" not in part):
+            raise UsageError(
+                f"{key}: {name!r} has no weights for {missing[0]}. Choose another model."
+            )
+        self._model = (model.get_encoder() if config.is_encoder_decoder else model).to(self._device)
 
     def __call__(self, texts: Texts) -> Measurement:
         pairs = [
@@ -79,18 +104,18 @@ class BertScore(EncoderMetric):
 
 
 def _listed_name(name: str) -> str:
-    """The package lists the older models without their owner."""
+    """Return bert-score's name for a model. It lists the older ones without their owner."""
     return name if name in model2layers else name.rpartition("/")[2]
 
 
-def _tuned_layer(key: str, name: str) -> int:
+def _default_layer(key: str, name: str) -> int:
     if _listed_name(name) not in model2layers:
         raise UsageError(f"{key}.layer: bert-score has no default for {name!r}. Say which to read.")
     return model2layers[_listed_name(name)]
 
 
 def _english_baseline(key: str, name: str, layer: int) -> float:
-    """The mean F1 of unrelated sentences."""
+    """Look up the mean F1 of unrelated sentences."""
     table = files("bert_score") / f"rescale_baseline/en/{_listed_name(name)}.tsv"
     for row in csv.DictReader(table.read_text().splitlines() if table.is_file() else []):
         if int(row["LAYER"]) == layer:
@@ -99,3 +124,33 @@ def _english_baseline(key: str, name: str, layer: int) -> float:
         f"{key}.rescale: bert-score has no English baseline for layer {layer} of {name!r}. "
         "Remove the key."
     )
+
+
+def encoder_source(key: str, name: str, layer: int) -> tuple[Any, Any]:
+    """Load the tokenizer, and the config of a model whose output is that of `layer`."""
+    with hub.loading(f"{key}.model", name, can_trust=False):
+        config = AutoConfig.from_pretrained(name, **hub.UNTRUSTING)
+        if layer > (layers := config.num_hidden_layers):
+            raise UsageError(f"{key}.layer: {name!r} has only {layers} layers. Choose a lower one.")
+        config.num_hidden_layers = layer
+    return _load_tokenizer(f"{key}.model", name, config), config
+
+
+def _is_on_disk(name: str) -> bool:
+    for file in _WEIGHT_FILES:
+        with suppress(OSError):
+            if cached_file(name, file, local_files_only=True):
+                return True
+    return False
+
+
+def _load_tokenizer(key: str, name: str, config: Any) -> Any:
+    tokenizer = hub.load_tokenizer(key, name, can_trust=False)
+    if isinstance(tokenizer, GPT2Tokenizer | RobertaTokenizer):
+        tokenizer = hub.load_tokenizer(key, name, can_trust=False, add_prefix_space=True)
+    if tokenizer.pad_token is None:
+        raise UsageError(f"{key}: {name!r} has no pad token. Choose an encoder such as RoBERTa.")
+    context = hub.context_length(config, "encoder") or 2**31
+    if tokenizer.model_max_length > context:
+        tokenizer.model_max_length = context - 2  # RoBERTa's first two positions are not for text
+    return tokenizer

@@ -5,16 +5,16 @@ from functools import partial
 import torch
 
 from onetrunk.core.versions import require_extra
-from onetrunk.scoring.metrics import answers, surface
+from onetrunk.scoring.metrics import simple
 from onetrunk.scoring.metrics.config import MetricConfig
 from onetrunk.scoring.metrics.measurement import Metric
 
 
 def build_metric(key: str, config: MetricConfig, device: torch.device) -> Metric:
-    """Whatever a metric lacks is found here, before any training."""
+    """Build a metric, so that whatever it lacks is found before any training."""
     match config.metric:
         case "rouge1" | "rouge2" | "rougeL" | "rougeLsum":
-            from onetrunk.scoring.metrics.rouge import Rouge
+            from onetrunk.scoring.metrics.overlap import Rouge
 
             return Rouge(key, config.metric, stem=config.stem is not False)
         case "bleu":
@@ -30,7 +30,7 @@ def build_metric(key: str, config: MetricConfig, device: torch.device) -> Metric
 
             return ter()
         case "meteor":
-            from onetrunk.scoring.metrics.meteor import Meteor
+            from onetrunk.scoring.metrics.overlap import Meteor
 
             return Meteor(key)
         case "bertscore":
@@ -39,13 +39,13 @@ def build_metric(key: str, config: MetricConfig, device: torch.device) -> Metric
 
             return BertScore(key, config, device)
         case "exact_match":
-            return answers.exact_match
+            return simple.exact_match
         case "numeric_match":
-            return answers.NumericMatch(key)
+            return simple.NumericMatch(key)
         case "length":
-            return surface.length
+            return simple.length
         case "repetition":
-            return partial(surface.repetition, config.n or 3)
+            return partial(simple.repetition, config.n or 3)
         case "distinct1" | "distinct2" | "distinct3" | "distinct4":
-            return partial(surface.distinct, int(config.metric[-1]))
+            return partial(simple.distinct, int(config.metric[-1]))
     raise AssertionError(f"{config.metric} is not a measure of text")

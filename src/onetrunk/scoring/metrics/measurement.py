@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple, Protocol, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -52,8 +52,7 @@ def _quotient(sums: np.ndarray) -> float:
     return float(sums[0] / sums[1])
 
 
-class Metric(Protocol):
-    def __call__(self, texts: Texts) -> Measurement: ...
+Metric = Callable[[Texts], Measurement]
 
 
 class EncoderMetric(ABC):
@@ -63,7 +62,7 @@ class EncoderMetric(ABC):
 
     @abstractmethod
     def hollow(self) -> Any:
-        """The model on the meta device."""
+        """Build the model on the meta device."""
 
     @abstractmethod
     def load(self) -> None: ...

@@ -30,8 +30,7 @@ from onetrunk.model.loading.trainable import without_wrapper
 from onetrunk.model.network.classifier import Classifier, ClassifierPass, readable_length
 from onetrunk.model.network.reward_model import prepare_classifier
 from onetrunk.scoring.rewards.config import ClassifierRewardConfig
-from onetrunk.scoring.rewards.references import require_references
-from onetrunk.scoring.rewards.samples import Samples
+from onetrunk.scoring.rewards.samples import Samples, require_references
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +40,7 @@ class _Built(NamedTuple):
 
 
 class ClassifierReward:
-    """Checked when it is built, and ready after `load`."""
+    """Scores text with a classifier. It is checked when built, and ready after `load`."""
 
     def __init__(
         self,
@@ -79,7 +78,7 @@ class ClassifierReward:
 
     @property
     def columns(self) -> list[str]:
-        """Those that it reads beside the prompt."""
+        """The columns that it reads beside the prompt."""
         names = [*self._encoder.template.fields, *["references"] * self._config.subtract_reference]
         return [name for name in dict.fromkeys(names) if name != "prompt"]
 
@@ -111,20 +110,20 @@ class ClassifierReward:
             raise UsageError(f"{self._key}.device: this machine has no {numerics.device}.")
         is_sharded = self._can_move and budget.plan.is_sharded
         waits = self._can_move and "rewards" in budget.plan.offload
-        loaded = LoadedModel(self._built, numerics, is_sharded, is_given=False)
+        loaded = LoadedModel(self._build, numerics, is_sharded, is_given=False)
         self._classifier, self._weight_store = loaded.built.network, loaded.frozen(on_host=waits)
         self._budget = budget
         parked = self._classifier.parameters() if waits and not is_sharded else ()
         self._weights = OffloadedWeights(parked, self._policy_device)
 
-    def _built(self, numerics: Numerics) -> _Built:
+    def _build(self, numerics: Numerics) -> _Built:
         loaded, _ = self._source.load_as(AutoModelForSequenceClassification, numerics)
         model = without_wrapper(loaded)
         prepare_classifier(model, None, numerics)
         return _Built(Classifier(self._key, model, numerics.tolerance))
 
     def _longest_prompt(self, rows: Rows) -> int:
-        """It reads prompts as in the data, however the policy's were cut. Judged by characters."""
+        """Count the tokens of the data's longest prompt by characters, before the policy's cut."""
         names = {"prompt", *self._encoder.template.fields}
         row = max(rows, key=lambda row: sum(len(str(row.get(name))) for name in names))
         if "prompt" not in row:  # evaluation refuses plain text, and says why

@@ -31,14 +31,14 @@ from onetrunk.scoring.rewards.protocol import TOKEN_VARIABLE
 _TOKEN_ELSEWHERE = f"Run folders get shared, so put a token in the environment, as {TOKEN_VARIABLE}"
 
 
-def _device(name: str) -> str:
+def _check_device(name: str) -> str:
     if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", name):
         raise ValueError(f"should be cpu, cuda or a GPU such as cuda:1, but is {name!r}")
     return name
 
 
-def _url(url: str) -> str:
-    """No message repeats it, since it may hold a secret."""
+def _check_url(url: str) -> str:
+    # No message repeats the URL, since it may hold a secret.
     try:
         parts = httpx2.URL(url)
         has_port = parts.port is None or 0 < parts.port < 2**16
@@ -52,14 +52,14 @@ def _url(url: str) -> str:
     return url.rstrip("/")
 
 
-def _token_variable(name: str) -> str:
-    """Otherwise another's config could send any secret of the environment to its own server."""
+def _check_token_variable(name: str) -> str:
+    # Otherwise another's config could send any secret of the environment to its own server.
     if not re.fullmatch(r"ONETRUNK_\w+", name, re.ASCII):
         raise ValueError("should be the name of an environment variable that starts with ONETRUNK_")
     return name
 
 
-def _reward_entry(entry: Any) -> Any:
+def _parse_reward_entry(entry: Any) -> Any:
     if isinstance(entry, Mapping) and {"url", "token"} <= entry.keys():
         raise ValueError(f"takes no token. {_TOKEN_ELSEWHERE}")
     return {"url": entry} if isinstance(entry, str) and "://" in entry else function_entry(entry)
@@ -93,7 +93,7 @@ class ClassifierRewardConfig(_Reward):
     subtract_reference: bool = False
     """Subtract the score of the row's first reference or `completion`. That removes what a score
     owes to the prompt, and reads twice the text."""
-    device: Annotated[str, AfterValidator(_device)] | None = None
+    device: Annotated[str, AfterValidator(_check_device)] | None = None
     """`cpu`, `cuda` or a GPU such as `cuda:1`; by default the policy's. With several processes, one
     copy there serves all."""
     precision: Precision | None = None
@@ -129,13 +129,13 @@ class MetricRewardConfig(MetricConfig, _Reward):
 
 
 class UrlRewardConfig(_Reward):
-    url: Annotated[str, AfterValidator(_url)]
+    url: Annotated[str, AfterValidator(_check_url)]
     """The address of a [reward server](reward-server.md)."""
     timeout: Annotated[float, Field(gt=0, le=24 * 3600)] = 300.0
     """Seconds to wait for the answer to one request."""
     retries: NonNegativeInt = 8
     """Further tries after a connection error, a time-out, or status 429 or 5xx."""
-    token_env: Annotated[str, AfterValidator(_token_variable)] | None = None
+    token_env: Annotated[str, AfterValidator(_check_token_variable)] | None = None
     """The environment variable with this server's token, if that is not `ONETRUNK_REWARD_TOKEN`.
     Its name starts with `ONETRUNK_`."""
 
@@ -164,12 +164,12 @@ RewardConfig = Annotated[
         custom_error_type="reward_kind",
         custom_error_message="should have exactly one of 'function', 'model', 'metric' and 'url'",
     ),
-    BeforeValidator(_reward_entry),
+    BeforeValidator(_parse_reward_entry),
 ]
 
 
 def entry_names(key: str, configs: Sequence[Any]) -> list[str]:
-    """The name under which each entry is logged. Equal default names are numbered."""
+    """Return the name under which each entry is logged. Equal default names are numbered."""
     given = [config.name for config in configs if config.name]
     if repeated := [name for name in given if given.count(name) > 1]:
         raise UsageError(f"{key}: two entries have the name {repeated[0]!r}. Rename one.")

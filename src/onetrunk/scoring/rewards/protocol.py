@@ -10,7 +10,7 @@ TOKEN_VARIABLE = "ONETRUNK_REWARD_TOKEN"
 
 
 def check_token(origin: str, token: str) -> str:
-    """An HTTP library would refuse other characters, and quote the header in its error."""
+    """Refuse characters that an HTTP library would refuse too, quoting the token."""
     token = token.strip()
     if not re.fullmatch(r"[!-~]+", token) or set(token) & set("\"'\\"):
         raise UsageError(

@@ -1,11 +1,13 @@
-"""What a reward gets to read."""
+"""What a reward gets to read, and the check that rows have references for it."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from onetrunk.core.errors import UsageError
 from onetrunk.core.types import Ids, Row
+from onetrunk.data.columns.table import Rows, references_of
 
 LARGEST_SCORE = float(np.finfo(np.float32).max)
 
@@ -18,6 +20,13 @@ class Samples(NamedTuple):
     tokenizer: Any = None  # that of the ids
 
 
-class Reward(Protocol):
-    def __call__(self, samples: Samples) -> Any:
-        """For each sample a number, or a number for each of its response tokens."""
+def require_references(key: str, rows: Rows, column: str | None = None) -> None:
+    for index, row in enumerate(rows):
+        try:
+            if not any(text.strip() for text in references_of(row, column)):
+                raise UsageError(
+                    "it has no reference. Give it `references` or a `completion`, or name their "
+                    "column in data.columns."
+                )
+        except UsageError as error:
+            raise UsageError(f"{key} cannot use {rows.place(index)}: {error}") from error

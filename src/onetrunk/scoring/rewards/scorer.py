@@ -1,18 +1,28 @@
-"""Several rewards, checked and summed by weight."""
+"""Functions and metrics as rewards, and the scorer that sums all of a run's rewards by weight."""
 
+import inspect
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from onetrunk.core.errors import UsageError
+from onetrunk.core.errors import UsageError, suggest
+from onetrunk.core.ops.precision import Numerics, Precision
 from onetrunk.core.types import Scores
-from onetrunk.data.columns.table import Rows
+from onetrunk.core.user_code import Call, keywords_of
+from onetrunk.data.columns.table import Rows, references_of
 from onetrunk.engine import ranks
+from onetrunk.engine.memory.budget import Budget
+from onetrunk.engine.memory.job import ScorerFootprint
+from onetrunk.model.footprint.base import ReaderFootprint
+from onetrunk.scoring.metrics.catalogue import build_metric
+from onetrunk.scoring.metrics.config import MetricConfig
+from onetrunk.scoring.metrics.measurement import EncoderMetric, Measurement, Texts
 from onetrunk.scoring.rewards.classifier import ClassifierReward
 from onetrunk.scoring.rewards.config import (
     FunctionRewardConfig,
@@ -21,22 +31,106 @@ from onetrunk.scoring.rewards.config import (
     UrlRewardConfig,
     entry_names,
 )
-from onetrunk.scoring.rewards.function import FunctionReward
-from onetrunk.scoring.rewards.metric import MetricReward
-from onetrunk.scoring.rewards.samples import LARGEST_SCORE, Reward, Samples
+from onetrunk.scoring.rewards.samples import LARGEST_SCORE, Samples, require_references
 from onetrunk.scoring.rewards.url import UrlReward
+
+_GIVEN = ("prompts", "completions", "completion_ids")
+
+
+class FunctionReward:
+    """Calls a function by keyword, with those of the samples' fields that it accepts."""
+
+    def __init__(self, key: str, call: Call, datasets: Iterable[Rows]) -> None:
+        self._function = call.bound(key)
+        named, self._accepts_all = keywords_of(self._function)
+        self._accepted = set(named)
+        self._fixed = set(getattr(self._function, "keywords", ())) & set(call.args)
+        if clash := self._fixed.intersection(_GIVEN):
+            raise UsageError(f"{key}.args.{min(clash)}: this argument comes from the samples.")
+        key, function = f"{key}.function", getattr(self._function, "forward", self._function)
+        parameters = inspect.signature(function).parameters.values()
+        if any(p.kind is p.POSITIONAL_ONLY and p.default is p.empty for p in parameters):
+            raise UsageError(f"{key}: a reward is called by keyword. Remove the '/' from it.")
+
+        self._columns: set[str] = set()
+        for rows in datasets:
+            columns = rows.columns - {"prompt"}
+            self._columns |= columns
+            if clash := columns.intersection(_GIVEN):
+                raise UsageError(f"{key}: the column {min(clash)!r} hides an argument. Rename it.")
+            available = [*_GIVEN, *sorted(columns), "tokenizer"]
+            for parameter in named.values():
+                if parameter.default is parameter.empty and parameter.name not in available:
+                    raise UsageError(
+                        f"{key}: the function needs {parameter.name!r}, which the data does not "
+                        f"have. {suggest(parameter.name, available)}"
+                    )
+
+    def __call__(self, samples: Samples) -> Any:
+        rows = samples.rows
+        columns = self._columns.union(*rows) - {"prompt"}
+        arguments = {name: [row.get(name) for row in rows] for name in sorted(columns)}
+        arguments["prompts"] = [row["prompt"] for row in rows]
+        arguments["completions"] = [
+            text if isinstance(row["prompt"], str) else [{"role": "assistant", "content": text}]
+            for row, text in zip(rows, samples.completions, strict=True)
+        ]
+        arguments["completion_ids"] = list(samples.completion_ids)
+        # Copies, one for each sample, so that a function which edits them cannot change the run.
+        copies = {
+            name: [deepcopy(value) for value in values]
+            for name, values in arguments.items()
+            if self._accepts_all or name in self._accepted
+        }
+        if "tokenizer" in self._accepted:  # only by name: **columns holds nothing but lists
+            copies.setdefault("tokenizer", samples.tokenizer)
+        return self._function(**{name: copies[name] for name in copies if name not in self._fixed})
+
+
+class MetricReward:
+    def __init__(
+        self, key: str, config: MetricConfig, datasets: Sequence[Rows], device: torch.device
+    ) -> None:
+        self._config = config
+        self._device = device
+        for rows in datasets if config.needs_references else ():
+            require_references(key, rows, config.column)
+        self._metric = build_metric(key, config, device)
+
+    def scorer_footprints(self, _precision: Precision) -> list[ScorerFootprint]:
+        if not isinstance(self._metric, EncoderMetric):
+            return []
+        footprint = ReaderFootprint("", self._metric.hollow(), None, Numerics(self._device))
+        return [ScorerFootprint(footprint, self._metric.context, self._device, can_move=False)]
+
+    def load(self, _budget: Budget, _precision: Precision) -> None:
+        if isinstance(self._metric, EncoderMetric) and ranks.world.is_first:
+            self._metric.load()
+
+    def measure(self, samples: Samples) -> Measurement:
+        config = self._config
+        references = [
+            [text for text in references_of(row, config.column) if text.strip()]
+            for row in (samples.rows if config.needs_references else ())
+        ]
+        lengths = [len(ids) / samples.max_new_tokens for ids in samples.completion_ids]
+        return self._metric(Texts(samples.completions, references, lengths))
+
+    def __call__(self, samples: Samples) -> list[float]:
+        scores = self.measure(samples).per_sample
+        assert scores is not None
+        return [-score for score in scores] if self._config.lower_is_better else scores
 
 
 class Scorer:
+    """Calls each reward of a run, checks its scores, and sums them by weight."""
+
     def __init__(
-        self,
-        configs: Sequence[RewardConfig],
-        datasets: Sequence[Rows],
-        device: torch.device,
+        self, configs: Sequence[RewardConfig], datasets: Sequence[Rows], device: torch.device
     ) -> None:
         self._device = device
         self._configs = dict(zip(entry_names("rewards", configs), configs, strict=True))
-        self._rewards: dict[str, Reward] = {}
+        self._rewards: dict[str, Callable[[Samples], Any]] = {}
         for index, (name, config) in enumerate(self._configs.items()):
             key = f"rewards.{index}"
             if isinstance(config, FunctionRewardConfig):
@@ -50,7 +144,7 @@ class Scorer:
 
     @property
     def scorer_models(self) -> list[ClassifierReward | MetricReward]:
-        """Each has to be loaded before it is called."""
+        """The rewards that may hold a model. Each has to be loaded before it is called."""
         return [r for r in self._rewards.values() if isinstance(r, ClassifierReward | MetricReward)]
 
     @property
@@ -67,13 +161,13 @@ class Scorer:
         return self.start(samples)()
 
     def start(self, samples: Samples) -> Callable[[], Scores]:
-        """Rewards on other devices and machines go on in the background until the result is called.
+        """Score the samples, and return a function that waits for rewards that run elsewhere.
 
         Only a model on the policy's devices is divided among the processes. The first asks every
         other reward, which thus sees the whole step, whatever the number of processes.
         """
-        elsewhere = {
-            name: _in_background(partial(reward, samples)) if ranks.world.is_first else list
+        elsewhere: dict[str, Callable[[], Any]] = {
+            name: _start_in_background(partial(reward, samples)) if ranks.world.is_first else list
             for name, reward in self._rewards.items()
             if getattr(reward, "runs_elsewhere", False)
         }
@@ -83,19 +177,20 @@ class Scorer:
                 ask: Callable[[], Any] = partial(reward, samples)
                 if getattr(reward, "is_divided", False):
                     ask = ask().tolist
-                found[name] = ranks.on_rank_zero(partial(_checked, name, ask, samples))
+                found[name] = ranks.on_rank_zero(partial(_collect_scores, name, ask, samples))
+        return partial(self._finish, samples, found, elsewhere)
 
-        def finish() -> Scores:
-            for name, wait in elsewhere.items():
-                found[name] = ranks.on_rank_zero(partial(_checked, name, wait, samples))
-            total = sum(config.weight * found[name] for name, config in self._configs.items())
-            by_name = {name: found[name].sum(-1).tolist() for name in self._configs}
-            return Scores(torch.tensor(total, dtype=torch.float32, device=self._device), by_name)
+    def _finish(
+        self, samples: Samples, found: dict[str, np.ndarray], pending: dict[str, Callable[[], Any]]
+    ) -> Scores:
+        for name, wait in pending.items():
+            found[name] = ranks.on_rank_zero(partial(_collect_scores, name, wait, samples))
+        total = sum(config.weight * found[name] for name, config in self._configs.items())
+        by_name = {name: found[name].sum(-1).tolist() for name in self._configs}
+        return Scores(torch.tensor(total, dtype=torch.float32, device=self._device), by_name)
 
-        return finish
 
-
-def _checked(name: str, ask: Callable[[], Any], samples: Samples) -> np.ndarray:
+def _collect_scores(name: str, ask: Callable[[], Any], samples: Samples) -> np.ndarray:
     returned = ask()
     try:
         return per_token_scores(returned, samples)
@@ -103,8 +198,8 @@ def _checked(name: str, ask: Callable[[], Any], samples: Samples) -> np.ndarray:
         raise UsageError(f"The reward {name!r} {error}") from None
 
 
-def _in_background(work: Callable[[], Any]) -> Callable[[], Any]:
-    """An executor's thread would keep the process alive while a server does not answer."""
+def _start_in_background(work: Callable[[], Any]) -> Callable[[], Any]:
+    """Start the work in a daemon thread, which a silent server cannot keep alive."""
     future: Future[Any] = Future()
 
     def run() -> None:
@@ -142,7 +237,7 @@ def per_token_scores(returned: Any, samples: Samples) -> np.ndarray:
 
 
 def as_plain(value: Any) -> Any:
-    """Tensors, arrays and tuples of any dtype, at any depth, as Python lists and numbers."""
+    """Convert tensors, arrays and tuples, at any depth, to Python lists and numbers."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, np.floating):  # Python has no long double, so `tolist` leaves those

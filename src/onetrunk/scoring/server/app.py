@@ -17,8 +17,7 @@ from fastapi import FastAPI, HTTPException, Request
 
 from onetrunk.core.errors import UsageError, is_out_of_memory
 from onetrunk.scoring.rewards.protocol import HEALTH, SCORE
-from onetrunk.scoring.server.batching import Batcher, Score
-from onetrunk.scoring.server.requests import Sample, samples_of
+from onetrunk.scoring.server.batching import Batcher, Sample, Score, parse_samples
 
 logger = logging.getLogger(__name__)
 
@@ -45,9 +44,9 @@ def server_for(
     async def scores(request: Request) -> dict[str, list[float]]:
         if token is not None:
             _require_token(request, token)
-        body = await _body(request, max_request_bytes)
-        samples = await asyncio.to_thread(_samples, body, columns)
-        return {"scores": await _scored(request, batcher, samples) if samples else []}
+        body = await _read_body(request, max_request_bytes)
+        samples = await asyncio.to_thread(_parse_body, body, columns)
+        return {"scores": await _score(request, batcher, samples) if samples else []}
 
     config = uvicorn.Config(
         app, log_config=None, access_log=False, timeout_graceful_shutdown=_SECONDS_TO_FINISH
@@ -69,8 +68,8 @@ def _require_token(request: Request, token: str) -> None:
         raise _refusal(HTTPStatus.UNAUTHORIZED, cause, **{"WWW-Authenticate": "Bearer"})
 
 
-async def _body(request: Request, limit: int) -> bytearray:
-    """It is counted as it comes, since a chunked body states no length."""
+async def _read_body(request: Request, limit: int) -> bytearray:
+    """Read the body, counting it as it comes, since a chunked one states no length."""
     stated, body, is_open = int(request.headers.get("Content-Length", 0)), bytearray(), True
     while max(stated, len(body)) <= limit:
         if not is_open:
@@ -86,18 +85,18 @@ async def _body(request: Request, limit: int) -> bytearray:
     )
 
 
-def _samples(body: bytearray, columns: Sequence[str]) -> list[Sample]:
+def _parse_body(body: bytearray, columns: Sequence[str]) -> list[Sample]:
     try:
         parsed = json.loads(body)
     except (ValueError, RecursionError) as error:
         raise _refusal(HTTPStatus.BAD_REQUEST, f"The body is not JSON: {error}.") from None
     try:
-        return samples_of(parsed, columns)
+        return parse_samples(parsed, columns)
     except UsageError as error:
         raise _refusal(HTTPStatus.UNPROCESSABLE_ENTITY, error) from None
 
 
-async def _scored(request: Request, batcher: Batcher, samples: list[Sample]) -> list[float]:
+async def _score(request: Request, batcher: Batcher, samples: list[Sample]) -> list[float]:
     try:
         work = asyncio.wrap_future(batcher.submit(samples))
     except Full:

@@ -34,8 +34,10 @@ Line = Mapping[str, Any]
 def write_card(
     place: Path, config: Config | Sections, record: Mapping[str, Any], lines: Sequence[Line]
 ) -> None:
-    """`config` may be the sections of a run's config.yaml, which need none of the user's code.
-    `record` has the model's step, and `lines` are those of metrics.jsonl."""
+    """Write the model card from the model's `record` and the `lines` of metrics.jsonl.
+
+    `config` may be the sections of a run's config.yaml, which need none of the user's code.
+    """
     sections = _sections(config) if isinstance(config, Config) else config
     saved = SavedModel(place)
     lines = [line for line in lines if line.get("step", math.inf) <= record.get("step", math.inf)]
@@ -98,9 +100,9 @@ def _introduction(sections: Sections, saved: SavedModel, record: Mapping[str, An
     model, method = sections["model"], _short(sections["method"]["name"])
     kind = "reward model" if saved.is_classifier else "model"
     kind = "LoRA adapter" if saved.is_adapter else kind
-    origin = _described(model["name"], "model")
+    origin = _describe(model["name"], "model")
     origin = f"random weights in the shape of {origin}" if model.get("random_init") else origin
-    data = _described(_set_name(sections["data"]["train"]), "data")
+    data = _describe(_set_name(sections["data"]["train"]), "data")
     sentences = [f"It started from {origin}, and was {_OURS} on {data}."]
     if (step := record.get("step")) is not None:
         total = f" of {record['steps']}" if "steps" in record else ""
@@ -128,24 +130,26 @@ def _rewards(sections: Sections) -> Iterator[tuple[str, str]]:
         elif "metric" in entry:
             what = f"the metric {_code(entry['metric'])}"
         else:
-            what = _described(entry["model"], "model") if "model" in entry else "a reward server"
+            what = _describe(entry["model"], "model") if "model" in entry else "a reward server"
         name = f"{_code(entry['name'])}: " if entry.get("name") else ""
         yield name + what, _figure(entry.get("weight", 1))
 
 
 def _held_out(lines: Sequence[Line]) -> list[str]:
-    def figures(line: Line, prefix: str) -> dict[str, Any]:
-        return {key.removeprefix(prefix): v for key, v in line.items() if key.startswith(prefix)}
-
-    before = figures(lines[0], "eval/initial/") if lines else {}
+    before = _figures_under(lines[0], "eval/initial/") if lines else {}
     for line in reversed(lines):
-        found = {k: v for k, v in figures(line, "eval/").items() if not k.startswith("initial/")}
+        evaluated = _figures_under(line, "eval/")
+        found = {k: v for k, v in evaluated.items() if not k.startswith("initial/")}
         if found:
             columns = {"Before training": before, f"After step {line['step']}": found}
             columns = {heading: column for heading, column in columns.items() if column}
             rows = ((_code(k), *(_figure(c.get(k)) for c in columns.values())) for k in found)
             return _table("Held-out figures", ("Figure", *columns), rows)
     return []
+
+
+def _figures_under(line: Line, prefix: str) -> dict[str, Any]:
+    return {key.removeprefix(prefix): v for key, v in line.items() if key.startswith(prefix)}
 
 
 def _last_step(lines: Sequence[Line]) -> list[str]:
@@ -168,7 +172,7 @@ def _settings(sections: Sections) -> Iterator[tuple[str, str]]:
 
 
 def _scalars(key: str, value: Any, with_words: bool) -> Iterator[tuple[str, str]]:
-    """Text is shown only where it is a choice among onetrunk's own words."""
+    """Yield a section's numbers, and its text only where that is one of onetrunk's own words."""
     if isinstance(value, Mapping):
         for name, item in value.items():
             if name not in ("critic_from", "stop"):
@@ -197,7 +201,7 @@ def _set_name(source: Any) -> Any:
     return source.get("name", source) if isinstance(source, Mapping) else source
 
 
-def _described(source: Any, noun: str) -> str:
+def _describe(source: Any, noun: str) -> str:
     if _is_hub_id(source):
         return _code(source)
     if isinstance(source, Mapping) and "function" in source:
@@ -210,12 +214,12 @@ def _described(source: Any, noun: str) -> str:
 
 
 def _short(code: Any) -> str:
-    """A function or a class, without its file."""
+    """Name a function or a class without its file."""
     return str(next(iter(code.values())) if is_placeholder(code) else code).rpartition(":")[2]
 
 
 def _code(text: str) -> str:
-    """Nothing in a user's name for something may end the span, or be read as markup."""
+    """Make a code span that nothing in a user's text can end, or turn into markup."""
     return "`" + re.sub(r"[`\x00-\x1f]", " ", text) + "`"
 
 

@@ -1,8 +1,12 @@
-"""What a run must still be when it is resumed, and how a config differs from that."""
+"""What a run must still be when it is resumed, and how a config or its rows differ from that."""
 
+import json
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
+from itertools import islice
 from typing import Any
+
+from xxhash import xxh3_64
 
 from onetrunk.config.save import plain
 from onetrunk.config.schema import Config
@@ -19,7 +23,6 @@ from onetrunk.model.loading.identity import (
     differing,
     identity_of_object,
 )
-from onetrunk.training.run_folder.row_digest import RowDigest
 
 # Keys that may change on resume.
 _FREE = (
@@ -37,10 +40,12 @@ _INPUTS = (
 )
 _MOST_SHOWN = 20
 
+_MOST_BLOCKS = 256
+
 
 class Experiment:
     def __init__(self, config: Config, data: Mapping[str, Rows]) -> None:
-        """`config` is resolved, so that a changed default or device shows as a difference."""
+        """Take `config` resolved, so that a changed default or device shows as a difference."""
         self._config = config
         self._models = {k: identity_of(k, m, config.model) for k, m in config.models().items()}
         self._data = {key: RowDigest(rows) for key, rows in data.items()}
@@ -54,9 +59,8 @@ class Experiment:
         lines = [*settings, *changed_models(record["models"], self._models)]
         for key in dict.fromkeys([*record["data"], *self._data]):
             if key not in record["data"] or key not in self._data:
-                lines.append(
-                    f"{key}: held-out rows were {'added' if key in self._data else 'removed'}"
-                )
+                what = "added" if key in self._data else "removed"
+                lines.append(f"{key}: held-out rows were {what}")
             elif change := self._data[key].change_from(record["data"][key]):
                 lines.append(f"{key}: {change}")
         rest = len(lines) - _MOST_SHOWN
@@ -64,7 +68,7 @@ class Experiment:
 
 
 def identity_of(key: str, named: Any, model: ModelConfig) -> Identity:
-    """Of what one of `Config.models` names. The `model` section says how its own two load."""
+    """Identify the model or tokenizer that one of `Config.models` names."""
     if not isinstance(named, str):
         return identity_of_object(named)
     with hub.loading(key, hub.model_folder(named)):
@@ -80,10 +84,9 @@ def changed_models(then: Mapping[str, Identity], now: Mapping[str, Identity]) ->
     for key in dict.fromkeys([*then, *now]):
         if key not in then or key not in now:
             yield f"{key}: was {'set' if key in then else 'not set'}"
-        elif (
-            "the weights" in (parts := differing(then[key], now[key]))
-            and "the weights" in then[key]
-        ):
+            continue
+        parts = differing(then[key], now[key])
+        if "the weights" in parts and "the weights" in then[key]:
             yield f"{key}: is not the object that the run began with, as it was then. Load it anew"
         elif parts:
             origin = f" from the hub's commit {then[key][COMMIT]}" if COMMIT in then[key] else ""
@@ -91,7 +94,7 @@ def changed_models(then: Mapping[str, Identity], now: Mapping[str, Identity]) ->
 
 
 def _entries(key: str, value: Any) -> dict[str, Any] | None:
-    """What there is to compare inside a section, a dict or a list of sections."""
+    """Return what there is to compare inside a section, a dict or a list of sections."""
     if isinstance(value, list) and any(isinstance(item, Section) for item in value):
         value = dict(enumerate(value))
     if not isinstance(value, Section | dict):
@@ -104,25 +107,25 @@ def _entries(key: str, value: Any) -> dict[str, Any] | None:
     return {
         str(name): item
         for name, item in entries.items()
-        if not any(fnmatchcase(_joined(key, name), pattern) for pattern in (*_FREE, *_INPUTS))
+        if not any(fnmatchcase(_join_key(key, name), pattern) for pattern in (*_FREE, *_INPUTS))
     }
 
 
 def _settings(value: Any, key: str = "") -> Any:
     if (entries := _entries(key, value)) is None:
         return plain(value)
-    return {name: _settings(item, _joined(key, name)) for name, item in entries.items()}
+    return {name: _settings(item, _join_key(key, name)) for name, item in entries.items()}
 
 
 def _changed_settings(key: str, then: Any, value: Any) -> Iterator[str]:
     entries = _entries(key, value)
     if entries is None or not isinstance(then, dict) or _is_another_kind(then, value):
         if (now := _settings(value, key)) != then:
-            yield f"{key}: was {_shown(then)}, and is now {_shown(now)}"
+            yield f"{key}: was {_format_value(then)}, and is now {_format_value(now)}"
         return
     fields = type(value).model_fields if isinstance(value, Section) else {}
     for name in dict.fromkeys([*then, *entries]):
-        inner = _joined(key, name)
+        inner = _join_key(key, name)
         # A key that a later version added is no difference while it has its default.
         default = _settings(fields[name].default, inner) if name in fields else None
         yield from _changed_settings(inner, then.get(name, default), entries.get(name))
@@ -132,9 +135,62 @@ def _is_another_kind(then: dict[str, Any], value: Any) -> bool:
     return isinstance(value, Section) and bool(then.keys() - type(value).model_fields.keys())
 
 
-def _joined(key: str, name: object) -> str:
+def _join_key(key: str, name: object) -> str:
     return f"{key}.{name}" if key else str(name)
 
 
-def _shown(value: Any) -> str:
+def _format_value(value: Any) -> str:
     return "not set" if value is None else f"{value!r:.100}"
+
+
+class RowDigest:
+    """Checksums of blocks of rows as they were read, so that other line ends are no change."""
+
+    def __init__(self, rows: Rows) -> None:
+        self._rows = rows
+        self._block = 1 << ((len(rows) - 1) // _MOST_BLOCKS).bit_length()
+        self._sums = []
+        items = rows.as_given()
+        for _ in range(0, len(rows), self._block):
+            digest = xxh3_64()
+            for item in islice(items, self._block):
+                digest.update(f"{_as_text(item)}\n".encode())
+            self._sums.append(digest.hexdigest())
+
+    def record(self) -> dict[str, Any]:
+        return {"rows": len(self._rows), "block": self._block, "xxh3_64": " ".join(self._sums)}
+
+    def change_from(self, record: Mapping[str, Any]) -> str | None:
+        if record == self.record():
+            return None
+        rows, block = self._rows, self._block
+        parts = []
+        if record["rows"] != len(rows):
+            parts.append(f"had {record['rows']:,} rows, and has {len(rows):,}")
+        pairs = zip(record["xxh3_64"].split(), self._sums, strict=False)
+        first = next((at for at, (then, now) in enumerate(pairs) if then != now), None)
+        if first is not None and record["block"] == block:
+            where = "at" if block == 1 else f"in the {block:,} rows from"
+            parts.append(f"first differs {where} {rows.place(first * block)}")
+        return "; ".join(parts)
+
+
+def _as_text(item: Any) -> str:
+    try:
+        return _SORTING.encode(item)
+    except TypeError:  # keys of several types have no order
+        return json.dumps(item, default=_stand_in, skipkeys=True)
+
+
+def _stand_in(value: Any) -> Any:
+    """Replace a value that JSON lacks by one that is the same in every process."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, set | frozenset):
+        return sorted(json.dumps(item, default=_stand_in) for item in value)
+    return type(value).__name__ if " at 0x" in str(value) else str(value)
+
+
+_SORTING = json.JSONEncoder(default=_stand_in, sort_keys=True)

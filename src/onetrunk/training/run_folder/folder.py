@@ -1,8 +1,11 @@
-"""The folder that a run writes, and the sole right to write it."""
+"""The folder that a run writes: its logs, its checkpoints, and the sole right to write it."""
 
 import json
+import logging
+import math
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -28,17 +31,119 @@ from onetrunk.core.files import (
     holds_model,
     is_run,
     remove,
+    sync,
     write_text,
+    writing,
 )
+from onetrunk.engine.checkpoint import Checkpoint, DamagedError
 from onetrunk.monitoring.trackers.group import KEPT as TRACKED
-from onetrunk.training.run_folder.checkpoints import Checkpoints
-from onetrunk.training.run_folder.logs import Log, finite
+
+logger = logging.getLogger(__name__)
+
 
 _LOCK = ".lock"
 _RECORDS = {"model": "step.json", "best": "evaluation.json"}
 # In the order of removal: with the checkpoints gone first, what a kill leaves cannot be resumed.
 _RESULTS = (CHECKPOINTS, *SAVED_MODELS, METRICS_LOG, SAMPLES_LOG, REPORT, *TRACKED)
 _DESCRIPTION = (*ROW_FILES.values(), CONFIG, MARKER)
+
+
+class Log:
+    """A JSON Lines file whose lines each belong to a step."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def append(self, records: Iterable[Mapping[str, Any]]) -> None:
+        finite = map(_null_non_finite, records)
+        lines = (json.dumps(record, ensure_ascii=False, default=str) + "\n" for record in finite)
+        with writing(self._path), self._path.open("ab") as file:
+            # Half of a surrogate pair comes out as the escape that JSON has for it.
+            file.write("".join(lines).encode(errors="backslashreplace"))
+
+    def sync(self) -> None:
+        if self._path.exists():
+            with writing(self._path):
+                sync(self._path)
+
+    def cut_after(self, step: int) -> None:
+        """Drop the lines that a resumed run will write again, and one that was left unfinished."""
+        if not self._path.exists():
+            return
+        end = 0
+        with self._path.open("rb") as file:
+            for line in file:
+                if not line.endswith(b"\n") or _parse_line(line).get("step", step) > step:
+                    break
+                end += len(line)
+        with writing(self._path):
+            os.truncate(self._path, end)
+
+    def records(self) -> list[dict[str, Any]]:
+        with suppress(FileNotFoundError), self._path.open("rb") as file:
+            return [record for line in file if (record := _parse_line(line))]
+        return []
+
+
+def _null_non_finite(record: Mapping[str, Any]) -> dict[str, Any]:
+    # JSON has no NaN.
+    return {
+        name: None if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in record.items()
+    }
+
+
+def _parse_line(line: bytes) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(record := json.loads(line), dict):
+            return record
+    return {}
+
+
+class Checkpoints:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.shared = path / "shared"
+
+    def folder_of(self, step: int) -> Path:
+        return self.path / f"step-{step:06}"
+
+    def steps(self) -> list[int]:
+        matches = (re.fullmatch(r"step-([0-9]+)", path.name) for path in self.path.glob("step-*"))
+        return sorted(int(match[1]) for match in matches if match)
+
+    def at(self, step: int) -> Checkpoint:
+        try:
+            return Checkpoint.verified(self.folder_of(step))
+        except DamagedError as error:
+            raise UsageError(f"{self.folder_of(step)} is damaged: {error}.") from None
+
+    def newest_whole(self) -> Checkpoint | None:
+        """Return the newest undamaged checkpoint, or None if there is no checkpoint at all."""
+        steps = self.steps()
+        for folder in map(self.folder_of, reversed(steps)):
+            try:
+                return Checkpoint.verified(folder)
+            except DamagedError as error:
+                logger.warning(f"Passing over {folder}, which is damaged: {error}.")
+        if steps:
+            raise UsageError(
+                f"Every checkpoint in {self.path} is damaged. Restore one from a copy, or start "
+                "again with --overwrite."
+            )
+        return None
+
+    def set_aside_after(self, step: int) -> None:
+        """Rename the damaged checkpoints that a resume passed over. They may still be of use."""
+        for folder in (self.folder_of(later) for later in self.steps() if later > step):
+            aside = folder.with_name(f"damaged-{folder.name}")
+            remove(aside)
+            folder.replace(aside)
+
+    def prune(self, keep: int, best: int | None) -> None:
+        for step in self.steps()[:-keep]:
+            if step != best:
+                atomic_remove(self.folder_of(step))
 
 
 def require_unused(path: Path | None, logs_may_stay: bool = False) -> None:
@@ -51,7 +156,7 @@ def require_unused(path: Path | None, logs_may_stay: bool = False) -> None:
 
 
 def require_no_strangers(path: Path | None, logs_may_stay: bool = False) -> None:
-    """No flag replaces what onetrunk did not write."""
+    """Refuse a folder with results that onetrunk did not write, which no flag replaces."""
     if path is None or is_run(path):
         return
     results = (CHECKPOINTS, *SAVED_MODELS) if logs_may_stay else _RESULTS
@@ -63,8 +168,10 @@ def require_no_strangers(path: Path | None, logs_may_stay: bool = False) -> None
 
 
 def latest_run(method: str) -> Path | None:
-    """Of the folders that were named for a config without `run.dir`, if there is anything in it
-    to resume. Otherwise it may be another experiment's, and starting over would wipe it."""
+    """Return the method's last numbered folder, if there is anything in it to resume.
+
+    Otherwise it may be another experiment's, and starting over would wipe it.
+    """
     path = Path(RUNS, f"{method}-{_highest_number(method)}")
     return path if is_run(path) and Checkpoints(path / CHECKPOINTS).steps() else None
 
@@ -86,10 +193,10 @@ class RunFolder:
         self._made: list[Path] = []
 
     @classmethod
-    def claimed(cls, path: Path | None, method: str) -> Self:
+    def claim(cls, path: Path | None, method: str) -> Self:
         try:
             made = [p for p in (path, *path.parents) if not p.exists()] if path else []
-            folder = cls(path or _next_free(method))
+            folder = cls(path or _make_next_folder(method))
             folder._made = made if path else [folder.path, Path(RUNS)]
             folder.path.mkdir(parents=True, exist_ok=True)
             folder._lock.acquire()
@@ -104,7 +211,7 @@ class RunFolder:
         return folder
 
     def __reduce__(self) -> tuple[type[Self], tuple[Path]]:
-        """Another process learns where it is, and gets no claim to it."""
+        """Tell another process where the folder is, without giving it a claim."""
         return type(self), (self.path,)
 
     @property
@@ -112,7 +219,7 @@ class RunFolder:
         return self._lock.is_locked
 
     def release(self) -> None:
-        """A folder that never became a run is left as it was found."""
+        """Unlock the folder. One that never became a run is left as it was found."""
         if not self.is_claimed:
             return
         if not is_run(self.path):
@@ -124,20 +231,20 @@ class RunFolder:
                 path.rmdir()
 
     def describe(self, config: Config) -> None:
-        """Also clears away what a killed process was writing."""
+        """Write the run's marker and config, and clear away what a killed process was writing."""
         for path in (*find_unfinished(self.path), *find_unfinished(self.checkpoints.path)):
             remove(path)
         write_text(self.path / MARKER, f"{json.dumps({'format_version': RUN_FORMAT})}\n")
         write_config(config, self.path)
 
     def clear(self) -> None:
-        """Makes room for a run from its first step."""
+        """Remove all results, to make room for a run from its first step."""
         for name in _RESULTS:
             if (self.path / name).exists():
                 atomic_remove(self.path / name)
 
     def discard(self) -> None:
-        """Removes a run that never got going, so that the same command can run again."""
+        """Remove a run that never got going, so that the same command can run again."""
         self.clear()
         for name in _DESCRIPTION:
             remove(self.path / name)
@@ -148,8 +255,10 @@ class RunFolder:
         return any(path.resolve().is_relative_to((self.path / n).resolve()) for n in _RESULTS)
 
     def mark(self, saved: Path, record: Mapping[str, Any]) -> None:
-        """Written after the model, so a record says that the model is whole."""
-        write_text(saved / _RECORDS[saved.name], f"{json.dumps(finite(record), indent=2)}\n")
+        """Write a saved model's record. It comes last, so it says that the model is whole."""
+        write_text(
+            saved / _RECORDS[saved.name], f"{json.dumps(_null_non_finite(record), indent=2)}\n"
+        )
 
     def record_of(self, saved: Path) -> dict[str, Any]:
         if not holds_model(saved):
@@ -160,7 +269,7 @@ class RunFolder:
             return {}
 
 
-def _next_free(method: str) -> Path:
+def _make_next_folder(method: str) -> Path:
     Path(RUNS).mkdir(exist_ok=True)
     for number in count(_highest_number(method) + 1):
         path = Path(RUNS, f"{method}-{number}")

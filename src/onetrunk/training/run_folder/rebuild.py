@@ -1,5 +1,6 @@
-"""From a checkpoint to a plain model folder, without the run's data or rewards."""
+"""Choosing among a run's weights, and turning a checkpoint into a plain model folder."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -7,10 +8,10 @@ from typing import Any
 import torch
 
 from onetrunk.config.load import load_sections
-from onetrunk.config.runs import sections_of, trains_reward_model
+from onetrunk.config.runs import saved_models, sections_of, trains_reward_model
 from onetrunk.config.save import is_placeholder
 from onetrunk.core.config_base import Section
-from onetrunk.core.errors import UsageError
+from onetrunk.core.errors import UsageError, suggest
 from onetrunk.engine.checkpoint import Checkpoint
 from onetrunk.engine.memory.hardware import default_device
 from onetrunk.model.config import ModelConfig
@@ -24,44 +25,69 @@ from onetrunk.model.network.trunk import CRITIC_PARTS, Roles, Trunk
 from onetrunk.training.run_folder.experiment import changed_models, identity_of
 from onetrunk.training.run_folder.folder import RunFolder
 
+logger = logging.getLogger(__name__)
+
+
+def stored_weights(run: Path, choice: str | None) -> Path | Checkpoint:
+    """Find the weights that `--checkpoint` means: by default `model/`, or else the newest."""
+    folder = RunFolder(run)
+    saved, steps = saved_models(run), folder.checkpoints.steps()
+    if choice is None and "model" in saved:
+        if steps and steps[-1] > (step := folder.record_of(folder.model).get("step", steps[-1])):
+            logger.warning(
+                f"{folder.model} is from step {step}, and the run has since reached {steps[-1]}. "
+                "For that, pass --checkpoint last."
+            )
+        return folder.model
+    if choice is not None and choice in saved:
+        return run / choice
+    if choice in (None, "last") and (newest := folder.checkpoints.newest_whole()):
+        return newest
+    number = Path(choice or "").name.removeprefix("step-")
+    if number.isdecimal() and int(number) in steps:
+        return folder.checkpoints.at(int(number))
+    if not saved and not steps:
+        raise UsageError(f"{run} has saved neither a model nor a checkpoint yet.")
+    known = [*saved, *map(str, steps), *["last"] * bool(steps)]
+    raise UsageError(f"--checkpoint: {run} has no {choice!r}. {suggest(str(choice), known)}")
+
 
 class Base(Section):
     model: ModelConfig
 
 
 def loading_flags(flags: Sequence[str]) -> list[str]:
-    """Those that say how to load a model, and not which."""
+    """Keep the flags that say how to load a model, and not which."""
     return [flag for flag in flags if flag[2:].replace("-", "_").startswith("model.load_kwargs")]
 
 
 def rebuild(run: Path, checkpoint: Checkpoint, target: Path, flags: Sequence[str]) -> None:
-    """Writes what the run would have saved as `model/`, had it ended at this step."""
+    """Write what the run would have saved as `model/`, had it ended at this step."""
     shared, sections = RunFolder(run).checkpoints.shared, sections_of(run)
     if not shared.is_dir():
         raise UsageError(f"{shared} is missing. Resuming the run writes it again.")
     settings = _base_settings(sections["model"], shared, checkpoint, flags)
     if trains_reward_model(sections):
-        _reward_model(settings, shared, checkpoint, target)
+        _rebuild_reward_model(settings, shared, checkpoint, target)
     else:
-        _policy(settings, sections["method"].get("critic_from") or "", checkpoint, target)
+        _rebuild_policy(settings, sections["method"].get("critic_from") or "", checkpoint, target)
 
 
 def _base_settings(
     model: dict[str, Any], shared: Path, checkpoint: Checkpoint, flags: Sequence[str]
 ) -> ModelConfig:
     was_object = is_placeholder(model["name"])
-    model = (
-        model | {"tokenizer": str(shared)} | ({"name": str(shared / "model")} if was_object else {})
-    )
+    model = model | {"tokenizer": str(shared)}
+    if was_object:
+        model["name"] = str(shared / "model")
     model["load_kwargs"].pop("trust_remote_code", None)  # a run folder may be someone else's
     settings = load_sections(Base, {"model": model}, flags).model
     if was_object and settings.name == str((shared / "model").absolute()):
         return settings
     ModelSource(settings)  # says why, if it cannot be loaded at all
     then = {"model.name": checkpoint.state.values["experiment"]["models"]["model.name"]}
-    for change in changed_models(
-        then, {"model.name": identity_of("model.name", settings.name, settings)}
-    ):
+    now = {"model.name": identity_of("model.name", settings.name, settings)}
+    for change in changed_models(then, now):
         raise UsageError(
             f"{checkpoint.folder} holds only what was trained, and its base has changed.\n"
             f"  {change}\nName the original with `onetrunk export --model.name`."
@@ -69,8 +95,10 @@ def _base_settings(
     return settings
 
 
-def _policy(settings: ModelConfig, critic_from: str, checkpoint: Checkpoint, target: Path) -> None:
-    """On the CPU, since the GPU may still be training. An adapter is the same on any base."""
+def _rebuild_policy(
+    settings: ModelConfig, critic_from: str, checkpoint: Checkpoint, target: Path
+) -> None:
+    """Rebuild a policy on the CPU, as the GPU may be training. An adapter fits any base."""
     settings = settings.model_copy(update={"quantization": None})
     trunk = Trunk(GeneratorSource(settings), Roles(), settings.numerics(torch.device("cpu")))
     stored = checkpoint.state.tensors["weights"]
@@ -80,7 +108,7 @@ def _policy(settings: ModelConfig, critic_from: str, checkpoint: Checkpoint, tar
 
 
 @torch.no_grad()
-def _reward_model(
+def _rebuild_reward_model(
     settings: ModelConfig, shared: Path, checkpoint: Checkpoint, target: Path
 ) -> None:
     model = RewardModel(BackboneSource(settings), settings.numerics(default_device()), trains=True)

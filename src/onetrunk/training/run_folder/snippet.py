@@ -31,10 +31,12 @@ class SavedModel:
         self._completion = _COMPLETION if form.get("responses_open_with_space") else _COMPLETION[1:]
 
     def snippet(self, new_tokens: int, has_remote_code: bool) -> str:
-        use = self._scoring() if self.is_classifier else self._generating(new_tokens)
-        return "\n".join([*self._loading(", trust_remote_code=True" * has_remote_code), "", *use])
+        use = self._scoring_lines() if self.is_classifier else self._generating_lines(new_tokens)
+        return "\n".join(
+            [*self._loading_lines(", trust_remote_code=True" * has_remote_code), "", *use]
+        )
 
-    def _loading(self, trust: str) -> list[str]:
+    def _loading_lines(self, trust: str) -> list[str]:
         task = "Seq2SeqLM" if self.is_encoder_decoder else "CausalLM"
         kind = f"AutoModelFor{'SequenceClassification' if self.is_classifier else task}"
         imports = [f"from transformers import {kind}, AutoTokenizer"]
@@ -57,22 +59,22 @@ class SavedModel:
             *model,
         ]
 
-    def _generating(self, new_tokens: int) -> list[str]:
+    def _generating_lines(self, new_tokens: int) -> list[str]:
         reply = "output[0]" if self.is_encoder_decoder else "output[0, ids.shape[1] :]"
         return [
-            *self._encoding(None),
+            *self._encoding_lines(None),
             'ids, mask = inputs["input_ids"], inputs["attention_mask"]',
             "output = model.generate("
             f"input_ids=ids, attention_mask=mask, max_new_tokens={new_tokens})",
             f"print(tokenizer.decode({reply}, skip_special_tokens=True))",
         ]
 
-    def _scoring(self) -> list[str]:
+    def _scoring_lines(self) -> list[str]:
         score = 'print(model(inputs["input_ids"]).logits.item())  # higher is better'
-        return [*self._encoding(self._completion), score]
+        return [*self._encoding_lines(self._completion), score]
 
-    def _encoding(self, completion: str | None) -> list[str]:
-        """Written as the model's texts were in training."""
+    def _encoding_lines(self, completion: str | None) -> list[str]:
+        """Write the lines that encode a text as the model's texts were in training."""
         if self._chats:
             chat = [{"role": "user", "content": _PROMPT}]
             chat += [{"role": "assistant", "content": completion}] if completion else []

@@ -1,21 +1,50 @@
-"""Evaluating a reward model on pairs, beside what length alone achieves."""
+"""Evaluators that read held-out texts: an offline method's loss, and a reward model's accuracy."""
 
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
+from onetrunk.core.ops.advantages import masked
 from onetrunk.data.columns.table import Rows
 from onetrunk.data.config import TextFormat
+from onetrunk.data.tokens.table import TokenTable
 from onetrunk.engine.memory.job import Job, Texts
+from onetrunk.engine.microbatches import ModelRunner
 from onetrunk.engine.ranks.tokens import tokenise_once
 from onetrunk.engine.reward_model import RewardModelRunner, pair_encoder
-from onetrunk.methods.base import won
+from onetrunk.engine.rollouts import interleave
+from onetrunk.methods.base import OfflineMethod, rows_of, won
 from onetrunk.methods.reward import RewardModelling
 from onetrunk.model.network.reward_model import BackboneSource
 from onetrunk.scoring.evaluation.result import Evaluation
 from onetrunk.scoring.metrics.measurement import Measurement
 
 FIGURES = ("accuracy", "loss", "margin")  # those by which one model is better than another
+
+
+class LossEvaluator:
+    def __init__(self, rows: Rows, table: TokenTable, method: OfflineMethod) -> None:
+        self._rows = rows.select(table.row_indices.tolist())
+        self._table = table
+        self._method = method
+
+    def added_to(self, job: Job) -> Job:
+        table, most = self._table, self._table.most_texts
+        return replace(job, held_out_texts=Texts(most * len(table), table.extent, most, most))
+
+    def __call__(self, runner: ModelRunner) -> dict[str, Measurement]:
+        method, batch = self._method, list(self._table)
+        pieces, targets = method.pieces(batch), method.targets(runner, batch, self._rows)
+
+        def sums(part: list[int]) -> dict[str, Tensor]:
+            terms = method.terms(runner, [pieces[at] for at in part], rows_of(targets, part))
+            named = {"count": terms.mask.float(), "loss": terms.loss, **terms.logged}
+            return {n: masked(v, terms.mask).view(len(part), -1).sum(-1) for n, v in named.items()}
+
+        found = interleave(runner.read(runner.pieces(pieces), sums, runner.learners))
+        counts = found.pop("count").tolist()
+        return {name: Measurement.ratio(own.tolist(), counts) for name, own in found.items()}
 
 
 class RewardModelEvaluator:
@@ -52,6 +81,6 @@ class RewardModelEvaluator:
         return Evaluation(found, samples, len(samples))
 
     def _wins_by_length(self) -> torch.Tensor:
-        """Of the better of two rules: the side with more characters, or the one with fewer."""
+        """Score each pair by the better of two rules: the longer side wins, or the shorter."""
         longer = won(torch.tensor([len(r["chosen"]) - len(r["rejected"]) for r in self._rows]))
         return longer if longer.mean() >= 0.5 else 1 - longer

@@ -1,4 +1,4 @@
-"""Whether a completion gives the same answer as any of its references."""
+"""Metrics that need no package: matching answers, length, repetition and variety."""
 
 import logging
 import re
@@ -25,7 +25,8 @@ _NUMBER = re.compile(
 
 def exact_match(texts: Texts) -> Measurement:
     rows = zip(texts.completions, texts.references, strict=True)
-    return Measurement.mean([_normal(text) in map(_normal, answers) for text, answers in rows])
+    matches = [_normalise(text) in map(_normalise, answers) for text, answers in rows]
+    return Measurement.mean(matches)
 
 
 class NumericMatch:
@@ -51,8 +52,8 @@ def _plain(text: str) -> str:
     return _THOUSANDS_COMMA.sub("", text.lower().replace("\N{MINUS SIGN}", "-"))
 
 
-def _normal(text: str) -> list[str]:
-    """SQuAD's normal form, but for the punctuation that gives a number its value."""
+def _normalise(text: str) -> list[str]:
+    """Normalise as SQuAD does, but keep the punctuation that gives a number its value."""
     bare = _PUNCTUATION.sub(r"\g<in_number>", _plain(text))
     # An answer such as "A" or "+" must not vanish, or saying nothing would match it.
     return _ARTICLE.sub(" ", bare).split() or bare.split() or text.split()
@@ -65,3 +66,23 @@ def _last_number(text: str) -> Fraction | None:
     # By way of Decimal, which has no limit on the number of digits.
     divisor = Fraction(Decimal(denominator or 1))
     return Fraction(Decimal(sign + digits)) / divisor if divisor else None
+
+
+def length(texts: Texts) -> Measurement:
+    return Measurement.mean(texts.lengths)
+
+
+def repetition(n: int, texts: Texts) -> Measurement:
+    rows = (_ngrams(text, n) for text in texts.completions)
+    return Measurement.mean([1 - len(set(row)) / len(row) if row else 0.0 for row in rows])
+
+
+def distinct(n: int, texts: Texts) -> Measurement:
+    """Measure the share of distinct n-grams. It has no interval, as resamples repeat rows."""
+    ngrams = [ngram for text in texts.completions for ngram in _ngrams(text, n)]
+    return Measurement(len(set(ngrams)) / max(len(ngrams), 1))
+
+
+def _ngrams(text: str, n: int) -> list[tuple[str, ...]]:
+    words = text.lower().split()
+    return [tuple(words[start : start + n]) for start in range(len(words) - n + 1)]

@@ -1,0 +1,231 @@
+"""What the terminal shows: a run's progress, and the tables of `plan` and `eval`."""
+
+from collections import deque
+from collections.abc import Iterable
+from datetime import timedelta
+from math import nan
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Self
+
+from rich.console import Console
+from rich.measure import Measurement
+from rich.progress import BarColumn, Progress, TextColumn
+from rich.table import Column, Table
+from rich.text import Text
+
+from onetrunk.core.types import Metrics
+from onetrunk.engine import ranks
+from onetrunk.engine.memory.planner import Forecast
+from onetrunk.engine.memory.verdict import PlanReport, gib
+from onetrunk.model.loading.weights import Held, count_of
+from onetrunk.scoring.evaluation.result import Evaluation, Sample
+
+_CHARACTERS_SHOWN = 300
+_SAMPLES_SHOWN = 5
+
+_ENGINES = {"ddp": "DDP", "fsdp": "FSDP2"} | {f"zero{n}": f"DeepSpeed ZeRO-{n}" for n in (1, 2, 3)}
+
+
+def plain_console() -> Console:
+    return Console(markup=False, highlight=False, emoji=False)
+
+
+def print_line(console: Console, text: str, style: str | None = None) -> None:
+    printable = text.encode(console.encoding, "replace").decode(console.encoding)
+    console.print(printable, style=style, soft_wrap=True)
+
+
+def harmless(text: str) -> str:
+    """Blank out control characters in model output, which a terminal would obey."""
+    return "".join(c if c.isprintable() or c in "\n\t" else " " for c in text)
+
+
+def one_line(text: str) -> str:
+    text = " ".join(harmless(text).split())
+    return text if len(text) <= _CHARACTERS_SHOWN else f"{text[:_CHARACTERS_SHOWN]}..."
+
+
+class Display:
+    """A run's progress: a live bar on a terminal, and plain lines anywhere else."""
+
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+        self._console = plain_console()
+        self._console.quiet = not ranks.world.is_first
+        self._is_live = self._console.is_terminal and ranks.world.is_first
+        self._bar = Progress(
+            BarColumn(bar_width=None),
+            TextColumn("{task.description}", markup=False),
+            console=self._console,
+            disable=not self._is_live,
+            refresh_per_second=2,
+        )
+        self._task = self._bar.add_task("starting", total=steps)
+        self._recent_seconds: deque[float] = deque(maxlen=20)
+
+    def __enter__(self) -> Self:
+        if self._is_live:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._is_live:
+            self._bar.stop()
+
+    def started(
+        self,
+        weights: Iterable[Held],
+        running: tuple[str, int],
+        forecast: Forecast,
+        fast_paths: dict[str, bool],
+    ) -> None:
+        counts = [(count_of(weight), weight.requires_grad) for weight in weights]
+        total, trained = sum(n for n, _ in counts), sum(n for n, trains in counts if trains)
+        active = ", ".join(name for name, is_on in fast_paths.items() if is_on) or "none"
+        where = f"on {devices(forecast, *running)}, in {forecast.job.model.numerics}"
+        self._line(f"Training {trained:,} of {total:,} weights {where}. Fast paths: {active}.")
+        sizes = f"{gib(forecast.peak_bytes)} of {gib(forecast.hardware.limit)}"
+        self._line(f"Planned for {sizes}: {settings_line(forecast)}.")
+
+    def resumed(self, step: int, folder: Path) -> None:
+        self._bar.update(self._task, completed=step)
+        self._line(f"Resuming {folder} after step {step} of {self._steps}.")
+
+    def stepped(self, metrics: Metrics) -> None:
+        step = int(metrics["step"])
+        self._recent_seconds.append(metrics["seconds"])
+        left = timedelta(seconds=round(fmean(self._recent_seconds) * (self._steps - step)))
+        reward = "first_reward" if "first_reward" in metrics else "reward"  # before any resampling
+        names = (reward, "kl") if reward in metrics else ("loss", "accuracy")
+        figures = "  ".join(f"{name} {metrics[name]:z.3f}" for name in names if name in metrics)
+        line = (
+            f"step {step}/{self._steps}  {figures}  "
+            f"{metrics['tokens_per_second']:,.0f} tokens/s  "
+            f"{gib(metrics['peak_memory_bytes'])}  {left} left"
+        )
+        if self._is_live:
+            self._bar.update(self._task, completed=step, description=line)
+        else:
+            self._line(line)
+        held_out = [
+            f"{name.removeprefix('eval/')} {value:z.3f}"
+            for name, value in metrics.items()
+            if name.startswith("eval/") and not name.startswith(("eval/initial/", "eval/reward/"))
+        ]
+        if held_out and step < self._steps:
+            self._line(f"held out: {'  '.join(held_out)}")
+
+    def finished(self, before: Evaluation | None, after: Evaluation | None, saved: Path) -> None:
+        columns = {name: e for name, e in (("before", before), ("after", after)) if e is not None}
+        if after is not None:
+            for at, sample in enumerate(after.samples[:_SAMPLES_SHOWN]):
+                if "completion" in sample:
+                    self._compare({name: found.samples[at] for name, found in columns.items()})
+            table = Table(f"{after.rows} held-out rows", *columns, box=None)
+            for name in after.measurements:
+                figures = (found.metrics.get(f"eval/{name}", nan) for found in columns.values())
+                table.add_row(Text(name), *(f"{figure:z.3f}" for figure in figures))
+            self._line("")
+            self._console.print(table)
+        self._line(f"\nSaved the model to {saved}")
+
+    def _compare(self, samples: dict[str, Sample]) -> None:
+        prompt = samples["after"]["prompt"]
+        text = prompt if isinstance(prompt, str) else prompt[-1]["content"]
+        self._line(f"\n{one_line(text)}", style="bold")
+        for label, sample in samples.items():
+            reward = f"{sample['reward']:5.2f}  " if "reward" in sample else ""
+            self._line(f"  {label:<6} {reward}{one_line(sample['completion'])}")
+
+    def _line(self, text: str, style: str | None = None) -> None:
+        print_line(self._console, text, style)
+
+
+def settings_line(forecast: Forecast) -> str:
+    return ", ".join(
+        f"{key} [{', '.join(value)}]" if isinstance(value, tuple) else f"{key} {str(value).lower()}"
+        for key, value in forecast.settings.items()
+    )
+
+
+def devices(forecast: Forecast, engine: str, processes: int) -> str:
+    device = forecast.hardware.device
+    if engine == "none":
+        return str(device)
+    return f"{processes} {device.type} process{'es' * (processes > 1)} with {_ENGINES[engine]}"
+
+
+def show_plan(report: PlanReport) -> None:
+    forecast, console = report.forecast, plain_console()
+    hardware = forecast.hardware
+    where = "each of " * (hardware.processes > 1)
+    where += devices(forecast, forecast.plan.engine, hardware.processes)
+    print_line(console, f"Predicted for {where}, in {forecast.job.model.numerics}.\n")
+
+    parts = _size_table("Held throughout", "Size")
+    for name, size in forecast.peaks.parts.items():
+        away = " (offloaded)" * forecast.peaks.is_offloaded(name)
+        parts.add_row(f"{name.replace('_', ' ')}{away}", gib(size))
+    console.print(parts, "")
+
+    rows: dict[str, tuple[int, int | None]] = {
+        **forecast.phases,
+        "peak, with the allocator's share": (forecast.peak_bytes, forecast.host_bytes),
+        "limit": (hardware.limit, hardware.host_limit),
+    }
+    phases = _size_table("Phase", *(["Process"] if hardware.is_cpu else ["Device", "Host"]))
+    for name, sizes in rows.items():
+        phases.add_row(name, *(gib(size) if size else "" for size in sizes[: 2 - hardware.is_cpu]))
+    console.print(phases)
+    print_line(console, f"\nSettings: {settings_line(forecast)}.")
+    print_line(console, "It fits." if forecast.fits else f"It does not fit.\n{report.refusal}")
+
+
+def _size_table(title: str, *figures: str) -> Table:
+    return Table(title, *(Column(name, justify="right") for name in figures), box=None)
+
+
+def show_comparison(report: dict[str, Any]) -> None:
+    console, (first, *others) = plain_console(), report["models"]
+    heading = f"{first['rows']} rows, with 95% intervals"
+    if report["generation"] is not None:
+        heading += f". {_describe_decoding(report['generation'])}"
+    print_line(console, f"{heading}.\n")
+    _print_comparison(console, "", report["models"], "metrics", "win rate over the references")
+    if others:
+        print_line(console, "")
+        _print_comparison(
+            console, f"less {first['model']}", others, "against_first", "win rate over it"
+        )
+
+
+def _print_comparison(
+    console: Console, title: str, models: list[Any], part: str, wins: str
+) -> None:
+    table = Table(box=None)
+    table.add_column(Text(title))
+    for model in models:
+        table.add_column(Text(model["model"]), justify="right")
+    for name in models[0][part]:
+        sign = "+" if part == "against_first" and name != "win_rate" else ""
+        cells = (_cell(model[part].get(name), sign) for model in models)
+        table.add_row(Text(wins if name == "win_rate" else name), *map(Text, cells))
+    # A figure that is cut to fit the terminal would be worse than a long line.
+    console.width = Measurement.get(console, console.options.update_width(10_000), table).maximum
+    console.print(table)
+
+
+def _cell(figure: dict[str, Any] | None, sign: str) -> str:
+    if figure is None:
+        return ""
+    digits = f"{sign}z.{3 if abs(figure['value']) < 10 else 1}f"
+    ends = ", ".join(format(end, digits) for end in figure["interval"] or ())
+    return format(figure["value"], digits) + (f" [{ends}]" if ends else "")
+
+
+def _describe_decoding(generation: dict[str, Any]) -> str:
+    way = f"Sampled at temperature {generation['temperature']:g}"
+    if generation["temperature"] == 0:
+        way = f"{generation['beams']} beams" if generation["beams"] > 1 else "Greedy"
+    return f"{way}, up to {generation['max_new_tokens']} new tokens"

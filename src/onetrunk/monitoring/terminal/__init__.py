@@ -1,1 +1,0 @@
-"""Progress, plans and comparisons on the terminal."""
