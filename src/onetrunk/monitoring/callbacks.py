@@ -24,16 +24,16 @@ class Callback:
     """Override any of these. With several processes, only the first calls them."""
 
     def on_start(self, run: Running) -> None:
-        """The model is loaded. After a resume, `run.step` is above 0."""
+        """Called once the model is loaded. After a resume, `run.step` is above 0."""
 
     def on_evaluation(self, run: Running, evaluation: Any) -> None:
-        """`evaluation` has `metrics` and `samples`. The one before training has `run.step` 0."""
+        """Called with each evaluation's `metrics` and `samples`. Before training, the step is 0."""
 
     def on_step(self, run: Running, metrics: dict[str, float]) -> None:
-        """The step is evaluated if that was due, and `metrics` is its line in metrics.jsonl."""
+        """Called after a step and any evaluation that was due, with its line in metrics.jsonl."""
 
     def on_save(self, run: Running, folder: Path) -> None:
-        """A checkpoint, `best/` or `model/` is whole on the disk."""
+        """Called once a checkpoint, `best/` or `model/` is whole on the disk."""
 
     def on_end(self, run: Running) -> None:
-        """The run has ended without an error, and its model is saved."""
+        """Called once the run has ended without an error, and its model is saved."""
