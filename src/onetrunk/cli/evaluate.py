@@ -48,7 +48,7 @@ def evaluate(
         raise UsageError(f"--samples: {samples} should be a new file in a folder that exists.")
     from onetrunk.cli.compare import compare
     from onetrunk.engine.ranks.environment import require_one_process
-    from onetrunk.monitoring.terminal.comparison import show_comparison
+    from onetrunk.monitoring.terminal import show_comparison
 
     require_one_process("eval")
     source = {"name": data, "split": split, "config": config} if split or config else data

@@ -83,7 +83,7 @@ def export(
 def _find_weights(name: str, choice: str | None) -> tuple[Path, "Path | Checkpoint"]:
     """Return the run folder, and the saved model or the checkpoint that is to be exported."""
     from onetrunk.config.runs import run_folder_of
-    from onetrunk.training.run_folder.stored import stored_weights
+    from onetrunk.training.run_folder.rebuild import stored_weights
 
     path = Path(name)
     is_checkpoint = path.name.startswith("step-") and run_folder_of(str(path.parent.parent))

@@ -40,7 +40,7 @@ def generate(
         raise UsageError("Give a prompt: onetrunk generate MODEL PROMPT...")
     from onetrunk.cli import inference
     from onetrunk.engine.ranks.environment import require_one_process
-    from onetrunk.monitoring.terminal.console import harmless, plain_console, print_line
+    from onetrunk.monitoring.terminal import harmless, plain_console, print_line
 
     require_one_process("generate")
     texts = prompts or [sys.stdin.read().removesuffix("\n")]

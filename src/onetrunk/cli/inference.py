@@ -28,8 +28,7 @@ from onetrunk.model.loading.generator import GeneratorSource
 from onetrunk.model.loading.source import ModelSource
 from onetrunk.model.network.trunk import Roles, has_q_heads
 from onetrunk.sampling.config import GenerationConfig
-from onetrunk.training.run_folder.rebuild import loading_flags, rebuild
-from onetrunk.training.run_folder.stored import stored_weights
+from onetrunk.training.run_folder.rebuild import loading_flags, rebuild, stored_weights
 
 logger = logging.getLogger(__name__)
 

@@ -29,9 +29,8 @@ from onetrunk.model.network.trunk import Roles
 from onetrunk.sampling.base import Request, Sampler
 from onetrunk.sampling.local import LocalSampler, check_stop_ids, describe_sampling
 from onetrunk.sampling.rollouts import build_rollouts, interleave, select_rows
-from onetrunk.scoring.evaluation.best import Best
 from onetrunk.scoring.evaluation.policies import PolicyEvaluator
-from onetrunk.scoring.evaluation.result import Evaluation, Sample
+from onetrunk.scoring.evaluation.result import Best, Evaluation, Sample
 from onetrunk.scoring.evaluation.scorers import EvalScorers
 from onetrunk.scoring.rewards.samples import Samples
 from onetrunk.scoring.rewards.scorer import Scorer

@@ -14,7 +14,7 @@ from onetrunk.engine import ranks
 from onetrunk.engine.memory.hardware import peak_bytes
 from onetrunk.monitoring.callbacks import Callback, Running
 from onetrunk.monitoring.report.writing import write_report
-from onetrunk.monitoring.terminal.progress import Display
+from onetrunk.monitoring.terminal import Display
 from onetrunk.monitoring.trackers.group import Trackers, require_trackers
 from onetrunk.scoring.evaluation.result import Evaluation
 from onetrunk.training.base import StepResult
@@ -179,7 +179,7 @@ class Events:
 
     def _prepare(self, config: Config) -> None:
         require_trackers(config.trackers)
-        self._callbacks = [c.made(f"callbacks.{at}") for at, c in enumerate(config.callbacks)]
+        self._callbacks = [c.build(f"callbacks.{at}") for at, c in enumerate(config.callbacks)]
 
     def _start_trackers(self, checkpointer: Checkpointer) -> None:
         if configs := self._training.config.trackers:
