@@ -263,7 +263,7 @@ def failing_to_gather(config):
         yield crash()
 
     if ranks.world.rank == 1:
-        FsdpShards._whole = failing
+        FsdpShards._gathering_block = failing
     onetrunk.train(config)
 
 

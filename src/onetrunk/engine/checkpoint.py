@@ -1,4 +1,4 @@
-"""A state as a folder of safetensors and JSON, and back. docs/checkpoints.md has the format."""
+"""Writing and reading checkpoints as safetensors and JSON. docs/checkpoints.md has the format."""
 
 import json
 import shutil
@@ -34,7 +34,7 @@ class DamagedError(Exception):
 
 
 def write_checkpoint(folder: Path, state: State) -> None:
-    """Each process that can see the folder writes a share. Only the first needs the values."""
+    """Write a checkpoint, shared among the ranks that see the folder. Rank 0 writes the values."""
     with atomic_write_together(folder) as stage:
         text = json.dumps(state.values, indent=1, default=_as_json)
         ranks.on_rank_zero(lambda: (stage / _VALUES).write_text(text, "utf-8"))
@@ -42,11 +42,11 @@ def write_checkpoint(folder: Path, state: State) -> None:
         writers = [rank for rank, is_visible in enumerate(sees) if is_visible]
         files: dict[str, str] = {}
         for part, tensors in state.tensors.items():
-            for number, homes in enumerate(_rounds(tensors, writers)):
+            for number, writer_of in enumerate(_assign_writers(tensors, writers)):
                 own = {}
-                for name, home in homes.items():
+                for name, writer in writer_of.items():
                     whole = tensors[name].detach()
-                    if home == ranks.world.rank:
+                    if writer == ranks.world.rank:
                         own[name] = whole.cpu().contiguous()
                 place = number * ranks.world.count + ranks.world.rank + 1
                 file = stage / f"{part}-{place:05}.safetensors"
@@ -56,13 +56,13 @@ def write_checkpoint(folder: Path, state: State) -> None:
 
 
 def _as_json(value: Any) -> Any:
-    """A user's method may keep a tensor or a NumPy value."""
+    """Convert a value that JSON lacks, such as a tensor in a user's method."""
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 @contextmanager
 def atomic_write_together(folder: Path) -> Iterator[Path]:
-    """The first process makes a folder to write in, and names it once all are done."""
+    """Yield a staging folder to every rank. Rank 0 renames it once all are done."""
     with ExitStack() as staging:
 
         def begin() -> Path:
@@ -73,18 +73,18 @@ def atomic_write_together(folder: Path) -> Iterator[Path]:
         ranks.on_rank_zero(staging.close)
 
 
-def _rounds(tensors: Mapping[str, Held], writers: list[int]) -> Iterator[dict[str, int]]:
-    """The writer of each tensor, for one file of each at a time."""
-    homes: dict[str, int] = {}
+def _assign_writers(tensors: Mapping[str, Held], writers: list[int]) -> Iterator[dict[str, int]]:
+    """Assign each tensor to a writer, in rounds of one file for each writer."""
+    writer_of: dict[str, int] = {}
     sizes = dict.fromkeys(writers, 0)
     for name, tensor in tensors.items():
         if 0 < min(sizes.values()) > _FILE_BYTES - tensor.nbytes:
-            yield homes
-            homes, sizes = {}, dict.fromkeys(writers, 0)
-        homes[name] = min(sizes, key=sizes.__getitem__)
-        sizes[homes[name]] += tensor.nbytes
-    if homes:
-        yield homes
+            yield writer_of
+            writer_of, sizes = {}, dict.fromkeys(writers, 0)
+        writer_of[name] = min(sizes, key=sizes.__getitem__)
+        sizes[writer_of[name]] += tensor.nbytes
+    if writer_of:
+        yield writer_of
 
 
 def _write_part(folder: Path, file: Path, tensors: dict[str, Tensor]) -> dict[str, str]:
@@ -110,9 +110,9 @@ class Checkpoint:
 
     @classmethod
     def verified(cls, folder: Path) -> Self:
-        """Raises a DamagedError unless every file is as it was written."""
+        """Open a checkpoint, or raise DamagedError if a file is not as it was written."""
         parts: dict[str, list[Path]] = {}
-        for name, expected in _listed_files(folder).items():
+        for name, expected in _read_manifest(folder).items():
             with _reading(folder / name):
                 if checksum(folder / name) != expected:
                     raise DamagedError(f"{name} is not as it was written")
@@ -123,7 +123,7 @@ class Checkpoint:
 
 
 def find_on_rank_zero(find: Callable[[], Checkpoint | None]) -> Checkpoint | None:
-    """The first process finds a checkpoint and reads it for all, so no other needs its files."""
+    """Find a checkpoint on rank 0, which relays its tensors, so that no other needs the files."""
     found: list[Checkpoint] = []
 
     def outline() -> tuple[Path, dict[str, Any], dict[str, list[str]]] | None:
@@ -143,7 +143,7 @@ def find_on_rank_zero(find: Callable[[], Checkpoint | None]) -> Checkpoint | Non
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
-    """A file that cannot be read just now may well be whole, so that is no reason to go back."""
+    """Report a missing file as damage, and an unreadable one, which may be whole, as an error."""
     try:
         yield
     except FileNotFoundError as error:
@@ -155,7 +155,7 @@ def _reading(path: Path) -> Iterator[None]:
         ) from error
 
 
-def _listed_files(folder: Path) -> dict[str, str]:
+def _read_manifest(folder: Path) -> dict[str, str]:
     with _reading(folder / _MANIFEST):
         content = (folder / _MANIFEST).read_bytes()
     try:
@@ -176,7 +176,7 @@ def _listed_files(folder: Path) -> dict[str, str]:
 
 
 class _Lazy(Mapping[str, Tensor]):
-    """Each tensor is read when it is asked for, so that loading holds no second copy."""
+    """Reads each tensor only when it is asked for, so that loading holds no second copy."""
 
     _names: Mapping[str, Any]
 

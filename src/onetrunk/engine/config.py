@@ -25,7 +25,7 @@ EngineKind = Literal["none", "ddp", "zero1", "zero2", "fsdp", "zero3"]
 _LEAST_SIZE = 2**20
 
 
-def _size(value: Any) -> Any:
+def _parse_size(value: Any) -> Any:
     if value == "auto":
         return value
     try:
@@ -37,7 +37,7 @@ def _size(value: Any) -> Any:
     return size
 
 
-Size = Annotated[int | Literal["auto"], PlainValidator(_size)]
+Size = Annotated[int | Literal["auto"], PlainValidator(_parse_size)]
 
 
 class OptimizerConfig(Section):

@@ -20,11 +20,11 @@ from onetrunk.engine.memory.job import Plan
 from onetrunk.engine.splitting import (
     Piece,
     assign_by_prompt,
-    batches_of,
     equalise_passes,
-    groups_of,
-    pieces_of,
-    rounds_of,
+    group_by_prompt,
+    make_pieces,
+    split_batches,
+    split_rounds,
 )
 from onetrunk.model.kv_cache.prefixes import (
     PromptBackwardPass,
@@ -53,7 +53,7 @@ class ModelRunner(ABC):
 
     @property
     def plan(self) -> Plan:
-        """It changes when memory runs out."""
+        """The current memory plan, which shrinks when memory runs out."""
         return self.budget.plan
 
     @property
@@ -70,7 +70,7 @@ class ModelRunner(ABC):
         """Write the model. A skeleton is one that a checkpoint's weights can be loaded into."""
 
     def pieces(self, examples: Sequence[Example]) -> list[Piece]:
-        return pieces_of(examples, self.fast_paths.get("shared_prompts", False))
+        return make_pieces(examples, self.fast_paths.get("shared_prompts", False))
 
     def read(
         self,
@@ -81,14 +81,14 @@ class ModelRunner(ABC):
         frozen: Sequence[FrozenStates] | None = None,
         within: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> list[tuple[list[int], Result]]:
-        """Each micro-batch and what `work` makes of it, without gradients, from all processes."""
+        """Run `work` on each micro-batch without gradients, and gather all ranks' results."""
 
         def own(share: list[int]) -> list[tuple[list[int], Result]]:
             found, tokens = [], self.plan.micro_batch_tokens
             with within():
-                for groups in rounds_of(pieces, share, tokens):
-                    batches = batches_of(pieces, groups, tokens)
-                    opening = prompt_pass_for(readers, pieces, batches, frozen)
+                for groups in split_rounds(pieces, share, tokens):
+                    batches = split_batches(pieces, groups, tokens)
+                    opening = build_prompt_pass(readers, pieces, batches, frozen)
                     prefixes = self.engine.forward(opening) if opening.readers else []
                     with use_prefixes(opening.readers, prefixes):
                         found += [(batch, work(batch)) for batch in batches]
@@ -99,16 +99,17 @@ class ModelRunner(ABC):
         return [part for _, parts in results for part in parts]
 
 
-def prompt_pass_for(
+def build_prompt_pass(
     readers: Sequence[PromptReader],
     pieces: Sequence[Piece],
     batches: Sequence[list[int]],
     frozen: Sequence[FrozenStates] | None,
 ) -> PromptPass:
-    """The pass that opens the round of these micro-batches. It has no readers if none is due."""
+    """Build the pass over these micro-batches' shared prompts. With none, it has no readers."""
     if pieces[0].prompt is None:
         return PromptPass([], [], [])
-    firsts = [group[0] for group in groups_of(pieces, (i for batch in batches for i in batch))]
+    groups = group_by_prompt(pieces, (index for batch in batches for index in batch))
+    firsts = [group[0] for group in groups]
     prompts = [list(pieces[index].prompt or ()) for index in firsts]
     return PromptPass(readers, prompts, [frozen[index] for index in firsts] if frozen else [])
 
@@ -121,7 +122,7 @@ class GradientAccumulator:
         divisor: Tensor | int,
         owner_ranks: Sequence[int] | None = None,
     ) -> None:
-        """The texts of an example stay in one micro-batch."""
+        """Split the examples among the ranks and into micro-batches, keeping each one whole."""
         self._runner = runner
         self._engine = runner.engine
         self._divisor = divisor
@@ -135,34 +136,34 @@ class GradientAccumulator:
 
     @property
     def shares(self) -> list[list[int]]:
-        """What each process will read."""
+        """The indices of the examples that each rank will read."""
         return [
-            sorted({index for own in rounds for batch in self._filled(own) for index in batch})
+            sorted({index for own in rounds for batch in self._fill_empty(own) for index in batch})
             for rounds in zip(*self._rounds, strict=True)
         ]
 
     def gather(
         self, terms_of: Callable[[list[int]], Terms], frozen: Sequence[FrozenStates] | None = None
     ) -> Metrics:
-        """Returns the loss, and the mean of each logged term under its mask."""
+        """Accumulate the gradient, and return the loss and the masked mean of each logged term."""
         for together in self._rounds:
             own = together[ranks.world.rank]
-            batches, ends = self._filled(own), together is self._rounds[-1]
-            opening = prompt_pass_for(self._runner.learners, self._pieces, batches, frozen)
+            batches, ends = self._fill_empty(own), together is self._rounds[-1]
+            opening = build_prompt_pass(self._runner.learners, self._pieces, batches, frozen)
             closes = any(reader.learns_from_prompts for reader in opening.readers)
-            with self._after(opening, closes, ends):
+            with self._sharing_prompts(opening, closes, ends):
                 for at, batch in enumerate(batches):
                     self._engine.next_pass(is_last=ends and not closes and at + 1 == len(own))
-                    self._add(terms_of(batch), counts=bool(own[at]))
-        return self._means()
+                    self._backward(terms_of(batch), counts=bool(own[at]))
+        return self._reduce_metrics()
 
-    def _filled(self, batches: list[list[int]]) -> list[list[int]]:
-        """Engines need as many passes of each process, so an empty one reads a row for nothing."""
+    def _fill_empty(self, batches: list[list[int]]) -> list[list[int]]:
+        """Give each empty micro-batch a dummy row, since all ranks must make as many passes."""
         return [batch or batches[0][-1:] or [self._least] for batch in batches]
 
     @contextmanager
-    def _after(self, opening: PromptPass, closes: bool, ends: bool) -> Iterator[None]:
-        """The rows' backward passes stop at their prompts, and one more goes through those."""
+    def _sharing_prompts(self, opening: PromptPass, closes: bool, ends: bool) -> Iterator[None]:
+        """Run the shared prompts before the block, and backpropagate through them once after it."""
         if not opening.readers:
             yield
             return
@@ -182,7 +183,7 @@ class GradientAccumulator:
                 engine.forward(PromptBackwardPass(read if keeps_graph else opening, leaves))
             )
 
-    def _add(self, terms: Terms, counts: bool) -> None:
+    def _backward(self, terms: Terms, counts: bool) -> None:
         mask = terms.mask if counts else torch.zeros_like(terms.mask)
         loss = masked(terms.loss, mask).sum() / self._divisor
         self._engine.backward(loss)
@@ -191,11 +192,10 @@ class GradientAccumulator:
         for name, values in terms.logged.items():
             self._sums[name].append(masked(values.detach(), mask).sum())
 
-    def _means(self) -> Metrics:
+    def _reduce_metrics(self) -> Metrics:
         own = torch.stack([torch.stack(parts).sum() for parts in self._sums.values()]).tolist()
-        sums = dict(
-            zip(self._sums, map(sum, zip(*ranks.all_gather(own), strict=True)), strict=True)
-        )
+        totals = map(sum, zip(*ranks.all_gather(own), strict=True))
+        sums = dict(zip(self._sums, totals, strict=True))
         loss, count = sums.pop("loss"), sums.pop("count")
         return {"loss": loss} | {name: total / count for name, total in sums.items()}
 

@@ -1,4 +1,4 @@
-"""AdamW, with its state on the device or waiting on the host."""
+"""AdamW with its schedule, its fp16 loss scale, and its state on the device or the host."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -19,7 +19,7 @@ _TABLE_SIZE = 256
 
 
 def lr_factor(config: OptimizerConfig, step: int, steps: int) -> float:
-    """For `step` from 1. The first step after warm-up has the full rate; 0 follows the last."""
+    """Return the schedule's factor for `step`, counted from 1. A decay reaches 0 after `steps`."""
     if step <= config.warmup_steps:
         return step / (config.warmup_steps + 1)
     if config.schedule in (None, "constant"):
@@ -39,7 +39,7 @@ class LossScale:
     good_steps: int = 0
 
     def back_off(self) -> bool:
-        """False once the scale cannot be the cause."""
+        """Lower the scale, or return False if it is too low to have caused the overflow."""
         if self.value <= 1:
             return False
         self.value, self.good_steps = max(self.value / 4, 1.0), 0
@@ -63,7 +63,7 @@ def build_optimizer(network: Root, config: OptimizerConfig) -> torch.optim.Optim
 def adamw_arguments(
     network: Root, config: OptimizerConfig, shapes: Mapping[nn.Parameter, torch.Size]
 ) -> tuple[list[dict[str, Any]], dict[str, Any]]:
-    """A weight that ZeRO-3 has sharded no longer has its shape."""
+    """Return AdamW's groups and options. `shapes` are given, since ZeRO-3 flattens weights."""
     named = [(name, p) for name, p in network.named_parameters() if p.requires_grad]
     in_head = set(network.head_parameters())
     head = [(name, p) for name, p in named if p in in_head]
@@ -78,7 +78,7 @@ def adamw_arguments(
 
 
 def named_state(optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
-    """Under `weight/entry`, which holds however the weights are grouped or ordered."""
+    """Return the state keyed by `weight/entry`, which does not depend on the weights' order."""
     return {
         f"{name}/{entry}": _as_own_tensor(value)
         for name, weight in named_weights(optimizer).items()
@@ -99,7 +99,7 @@ def load_named_state(
             continue
         optimizer.state[weight][entry] = value.to(weight.device, copy=True)
         if parked:
-            offload.park(_state(optimizer, [weight]))
+            offload.park(_moments(optimizer, [weight]))
 
 
 def named_weights(optimizer: torch.optim.Optimizer) -> dict[str, nn.Parameter]:
@@ -111,22 +111,22 @@ def named_weights(optimizer: torch.optim.Optimizer) -> dict[str, nn.Parameter]:
 
 
 def _as_own_tensor(value: Tensor | int) -> Tensor:
-    """safetensors refuses to store twice the small tables that 8-bit states share."""
+    """Copy small tensors, since safetensors refuses the tables that 8-bit states share."""
     tensor = torch.as_tensor(value)
     return tensor.clone() if tensor.numel() <= _TABLE_SIZE else tensor
 
 
 def step_from_host(optimizer: torch.optim.Optimizer) -> None:
-    """A few weights at a time, so that the device never holds the whole state."""
+    """Step a few weights at a time, so that the device never holds the whole state."""
     weights = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
     if not weights:
         return
     gradients = {weight: weight.grad for weight in weights}
     optimizer.zero_grad()  # an optimizer leaves the weights without a gradient alone
     # Half of the room, since one piece arrives while another leaves.
-    pieces = list(_pieces(weights, _room([weight.numel() for weight in weights]) // 2))
-    states = [_state(optimizer, piece) for piece in pieces]
-    sizes = [sum(tensor.nbytes for tensor in _state(optimizer, [weight])) for weight in weights]
+    pieces = list(_group_weights(weights, _room([weight.numel() for weight in weights]) // 2))
+    states = [_moments(optimizer, piece) for piece in pieces]
+    sizes = [sum(tensor.nbytes for tensor in _moments(optimizer, [weight])) for weight in weights]
 
     def step(number: int) -> None:
         for weight in pieces[number]:
@@ -134,7 +134,9 @@ def step_from_host(optimizer: torch.optim.Optimizer) -> None:
         optimizer.step()
         optimizer.zero_grad()
         known = set(states[number])  # the rest is new, and settles at the next step
-        offload.park(tensor for tensor in _state(optimizer, pieces[number]) if tensor not in known)
+        offload.park(
+            tensor for tensor in _moments(optimizer, pieces[number]) if tensor not in known
+        )
 
     link = offload.link_to(weights[0].device)
     link.settle([tensor for state in states for tensor in state])
@@ -142,12 +144,12 @@ def step_from_host(optimizer: torch.optim.Optimizer) -> None:
 
 
 def _room(sizes: list[int]) -> int:
-    """What the plan leaves on the device for a state that has these sizes for its weights."""
+    """Return the room that the plan leaves on the device for a state of these sizes."""
     return sum(sizes) // offload.OPTIMIZER_PIECES + max(sizes)
 
 
-def _pieces(weights: list[nn.Parameter], most: int) -> Iterator[list[nn.Parameter]]:
-    """Of at most so many numbers. A larger weight goes alone."""
+def _group_weights(weights: list[nn.Parameter], most: int) -> Iterator[list[nn.Parameter]]:
+    """Group weights into pieces of at most `most` elements. A larger weight goes alone."""
     piece: list[nn.Parameter] = []
     for weight in weights:
         if piece and sum(map(Tensor.numel, [*piece, weight])) > most:
@@ -157,8 +159,8 @@ def _pieces(weights: list[nn.Parameter], most: int) -> Iterator[list[nn.Paramete
     yield piece
 
 
-def _state(optimizer: torch.optim.Optimizer, weights: list[nn.Parameter]) -> list[Tensor]:
-    """Without counters and the tables that weights share, which are tiny."""
+def _moments(optimizer: torch.optim.Optimizer, weights: list[nn.Parameter]) -> list[Tensor]:
+    """Return the weights' state tensors, without the tiny counters and shared tables."""
     return [
         value
         for weight in weights

@@ -43,7 +43,7 @@ Parts = tuple[Tensor | None, ...]
 
 
 class Policy(ModelRunner):
-    """Several processes divide each job among them, and each gets the whole result."""
+    """Runs a language model. The ranks divide each job, and each gets the whole result."""
 
     network: Network
 
@@ -209,7 +209,8 @@ class Policy(ModelRunner):
     def save(self, folder: Path, is_skeleton: bool = False) -> None:
         weights = self.engine.weight_store.weights()
         saved = {name: weight for name, weight in weights.items() if self._trunk.saves(name)}
-        self._loaded.on_first(saved, lambda trunk: trunk.save(folder, {} if is_skeleton else None))
+        state: dict[str, Tensor] | None = {} if is_skeleton else None
+        self._loaded.on_rank_zero(saved, lambda trunk: trunk.save(folder, state))
 
     def _offload(self, part: Idle, twin: LanguageModel | None) -> OffloadedWeights:
         weights = own_weights(twin if part in self.plan.offload else None, self.network.policy)
@@ -221,13 +222,13 @@ def fetch_share(sequences: Sequences, shares: Sequence[Sequence[int]]) -> Sequen
     if (owner_ranks := sequences.owner_ranks) is None or ranks.world.is_alone:
         return sequences
     if sequences.frozen:
-        frozen = [FrozenStates(*row) for row in _fetch(sequences.frozen, owner_ranks, shares)]
+        frozen = [FrozenStates(*index) for index in _fetch(sequences.frozen, owner_ranks, shares)]
         sequences = replace(sequences, frozen=frozen)
     if sets := sequences.allowed:
-        fetched = _fetch([(row,) for row in sets.unbind()], owner_ranks, shares)
+        fetched = _fetch([(index,) for index in sets.unbind()], owner_ranks, shares)
         share = set(shares[ranks.world.rank])
-        if any(sets.places[row] is None for row in share):
-            rows = [own if row in share else None for row, (own,) in enumerate(fetched)]
+        if any(sets.places[index] is None for index in share):
+            rows = [own if index in share else None for index, (own,) in enumerate(fetched)]
             sequences = replace(sequences, allowed=AllowedSets.stack(rows, sets.codec))
     return sequences
 
@@ -235,22 +236,22 @@ def fetch_share(sequences: Sequences, shares: Sequence[Sequence[int]]) -> Sequen
 def _fetch(
     held: Sequence[Parts], owner_ranks: Sequence[int], shares: Sequence[Sequence[int]]
 ) -> list[Parts]:
-    """Send each row's tensors from its home to the processes that have it in their share."""
+    """Send each row's tensors from its owner to the ranks that have it in their share."""
     rank, fetched = ranks.world.rank, list(held)
 
-    def moving(sender: int, receiver: int) -> list[int]:
-        return [row for row in shares[receiver] if owner_ranks[row] == sender != receiver]
+    def to_send(sender: int, receiver: int) -> list[int]:
+        return [index for index in shares[receiver] if owner_ranks[index] == sender != receiver]
 
     sent = [
-        [part for row in moving(rank, other) for part in held[row] if part is not None]
+        [part for index in to_send(rank, other) for part in held[index] if part is not None]
         for other in range(ranks.world.count)
     ]
-    kinds = max(ranks.all_gather(_kinds(held)))
+    kinds = max(ranks.all_gather(_present_parts(held)))
     for sender, parcel in enumerate(map(iter, ranks.all_to_all(sent))):
-        for row in moving(sender, rank):
-            fetched[row] = tuple(next(parcel) if has else None for has in kinds)
+        for index in to_send(sender, rank):
+            fetched[index] = tuple(next(parcel) if has else None for has in kinds)
     return fetched
 
 
-def _kinds(held: Sequence[Parts]) -> list[bool]:
+def _present_parts(held: Sequence[Parts]) -> list[bool]:
     return [any(part is not None for part in parts) for parts in zip(*held, strict=True)]

@@ -45,12 +45,7 @@ def reward_model_footprint(
 class RewardModelRunner(ModelRunner):
     network: Classifier
 
-    def __init__(
-        self,
-        source: BackboneSource,
-        optimizer: OptimizerConfig,
-        budget: Budget,
-    ) -> None:
+    def __init__(self, source: BackboneSource, optimizer: OptimizerConfig, budget: Budget) -> None:
         super().__init__(budget, source.tokenizer)
         trains, shares = self.job.batch is not None, self.plan.share_prompts
         build = partial(RewardModel, source, trains=trains, shares=shares)
@@ -69,7 +64,7 @@ class RewardModelRunner(ModelRunner):
         return [self.network]
 
     def scores(self, texts: Sequence[Text]) -> PerSequence:
-        """Of one micro-batch, with gradients."""
+        """Score one micro-batch, with gradients."""
         if self.network.prefixes is not None:
             return self.engine.forward(CompletionScorePass(texts))[:, 0]
         ids, tokens = [text.ids for text in texts], self.plan.micro_batch_tokens
@@ -79,17 +74,17 @@ class RewardModelRunner(ModelRunner):
         return self.engine.forward(ClassifierPass(ids, tokens, calls))[:, 0]
 
     def outputs(self, texts: Sequence[Text]) -> Tensor:
-        """Of any number of texts, which the processes divide."""
+        """Compute the outputs for any number of texts, which the ranks divide."""
 
-        def of(rows: list[int]) -> Tensor:
-            ids = [texts[row].ids for row in rows]
+        def run(indices: list[int]) -> Tensor:
+            ids = [texts[index].ids for index in indices]
             return self.engine.forward(ClassifierPass(ids, self.plan.micro_batch_tokens))
 
         shares = assign_evenly([text.length for text in texts])
-        return stack_in_order(self.engine.weight_store.read(self.budget, "scoring", shares, of))
+        return stack_in_order(self.engine.weight_store.read(self.budget, "scoring", shares, run))
 
     def centring(self, texts: Sequence[Text]) -> dict[str, Tensor]:
-        """The output weights under which these texts average 0."""
+        """Compute the output weights under which these texts average 0."""
         output = self._reward_model.output
         return centred_weights(output, self._output_weights(), partial(self.outputs, texts))
 
@@ -100,7 +95,7 @@ class RewardModelRunner(ModelRunner):
 
     def save(self, folder: Path, is_skeleton: bool = False) -> None:
         weights = self.engine.weight_store.weights()
-        self._loaded.on_first(weights, lambda model: model.save(folder, merge=not is_skeleton))
+        self._loaded.on_rank_zero(weights, lambda model: model.save(folder, merge=not is_skeleton))
 
     def _output_weights(self) -> dict[str, Held]:
         named = self._reward_model.output.named_parameters()

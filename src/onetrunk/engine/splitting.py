@@ -28,7 +28,7 @@ class Piece(NamedTuple):
     """Rows that stay in one micro-batch: a rollout, a text or a pair."""
 
     tokens: int  # of the longest row, beyond a shared prompt
-    rows: int = 1
+    num_rows: int = 1
     prompt: tuple[int, ...] | None = None  # None: each row is read whole
 
     @property
@@ -36,11 +36,11 @@ class Piece(NamedTuple):
         return len(self.prompt or ())
 
     def size(self, prompt_width: int) -> int:
-        return self.rows * (self.tokens + int(prompt_width * PROMPT_COPY))
+        return self.num_rows * (self.tokens + int(prompt_width * PROMPT_COPY))
 
 
-def pieces_of(examples: Sequence[Example], share: bool) -> list[Piece]:
-    """An example's texts have one prompt. It is shared only if any prompt comes twice."""
+def make_pieces(examples: Sequence[Example], share: bool) -> list[Piece]:
+    """Make a piece of each example. Prompts are shared only if any of them comes twice."""
     prompts = [tuple(texts[0].prompt) for texts in examples] if share else []
     if share and len(set(prompts)) < sum(map(len, examples)):
         return [
@@ -50,45 +50,45 @@ def pieces_of(examples: Sequence[Example], share: bool) -> list[Piece]:
     return [Piece(max(text.length for text in texts), len(texts)) for texts in examples]
 
 
-def groups_of(pieces: Sequence[Piece], indices: Iterable[int]) -> list[Group]:
+def group_by_prompt(pieces: Sequence[Piece], indices: Iterable[int]) -> list[Group]:
     groups: dict[object, Group] = {}
     for index in indices:
         groups.setdefault(pieces[index].prompt or index, []).append(index)
     return list(groups.values())
 
 
-def size_of(pieces: Sequence[Piece], group: Group) -> int:
+def group_size(pieces: Sequence[Piece], group: Group) -> int:
     prompt = pieces[group[0]].shared
     return prompt + sum(pieces[index].size(prompt) for index in group)
 
 
-def rounds_of(pieces: Sequence[Piece], indices: list[int], budget: int) -> list[list[Group]]:
-    """Prompts get at least half of the budget, since their rows can take turns in the rest."""
-    groups = groups_of(pieces, indices)
+def split_rounds(pieces: Sequence[Piece], indices: list[int], budget: int) -> list[list[Group]]:
+    """Split pieces into rounds. Prompts get at least half of the budget, as rows can take turns."""
+    groups = group_by_prompt(pieces, indices)
     if not groups or pieces[0].prompt is None:
         return [groups] if groups else []
     prompts = [max(pieces[group[0]].shared, 1) for group in groups]
-    share = max(sum(prompts) / sum(size_of(pieces, group) or 1 for group in groups), 1 / 2)
+    share = max(sum(prompts) / sum(group_size(pieces, group) or 1 for group in groups), 1 / 2)
     longest = max(piece.shared + piece.tokens for piece in pieces)
     return [
         narrow
         for batch in token_batches(prompts, int(budget * min(share, 1)))
-        for narrow in _no_wider(pieces, [groups[at] for at in batch], longest)
+        for narrow in _limit_width(pieces, [groups[at] for at in batch], longest)
     ]
 
 
-def _no_wider(pieces: Sequence[Piece], groups: list[Group], most: int) -> Iterator[list[Group]]:
-    """One row's prompt and another's response, padded together, could exceed the context."""
+def _limit_width(pieces: Sequence[Piece], groups: list[Group], most: int) -> Iterator[list[Group]]:
+    """Halve a round until its longest prompt plus its longest response fits in `most` tokens."""
     own = [pieces[index] for group in groups for index in group]
     if max(piece.shared for piece in own) + max(piece.tokens for piece in own) <= most:
         yield groups
     else:
-        yield from _no_wider(pieces, groups[: len(groups) // 2], most)
-        yield from _no_wider(pieces, groups[len(groups) // 2 :], most)
+        yield from _limit_width(pieces, groups[: len(groups) // 2], most)
+        yield from _limit_width(pieces, groups[len(groups) // 2 :], most)
 
 
-def batches_of(pieces: Sequence[Piece], groups: list[Group], budget: int) -> list[list[int]]:
-    """A round's micro-batches, in the room that its prompts leave."""
+def split_batches(pieces: Sequence[Piece], groups: list[Group], budget: int) -> list[list[int]]:
+    """Split a round into micro-batches that fit in the budget beside its prompts."""
     indices = [index for group in groups for index in group]
     width = max((pieces[index].shared for index in indices), default=0)
     sizes = [pieces[index].size(width) for index in indices]
@@ -99,11 +99,10 @@ def batches_of(pieces: Sequence[Piece], groups: list[Group], budget: int) -> lis
 def assign(
     sizes: Sequence[int], count: int, owner_ranks: Sequence[int] | None = None
 ) -> list[list[int]]:
-    """Indices for each process, of about equal total size. Rows stay at home where that allows."""
-    ways = [
-        _assign(sizes, count, None),
-        *([_assign(sizes, count, owner_ranks)] if owner_ranks else []),
-    ]
+    """Divide indices among ranks by size, leaving rows with their owner if that costs little."""
+    ways = [_assign(sizes, count, None)]
+    if owner_ranks:
+        ways.append(_assign(sizes, count, owner_ranks))
     busiest = [max(sum(sizes[index] for index in share) for share in way) for way in ways]
     return ways[-1] if busiest[-1] <= _WORTH_MOVING * busiest[0] else ways[0]
 
@@ -131,14 +130,14 @@ def assign_evenly(sizes: Sequence[int]) -> list[list[int]]:
 def assign_by_prompt(
     pieces: Sequence[Piece], count: int, owner_ranks: Sequence[int] | None = None
 ) -> list[list[int]]:
-    """A prompt's pieces go to one process, unless they are work enough for several."""
-    groups = groups_of(pieces, range(len(pieces)))
-    fair = max(sum(size_of(pieces, group) for group in groups), 1) / count
+    """Divide pieces among ranks, keeping a prompt's together unless they are work for several."""
+    groups = group_by_prompt(pieces, range(len(pieces)))
+    fair = max(sum(group_size(pieces, group) for group in groups), 1) / count
     parts = []
     for group in groups:
-        ways = min(max(round(size_of(pieces, group) / fair), 1), len(group))
+        ways = min(max(round(group_size(pieces, group) / fair), 1), len(group))
         parts += [group[start::ways] for start in range(ways)]
-    sizes = [size_of(pieces, part) for part in parts]
+    sizes = [group_size(pieces, part) for part in parts]
     shares = assign(sizes, count, owner_ranks and [owner_ranks[part[0]] for part in parts])
     return [sorted(index for at in share for index in parts[at]) for share in shares]
 
@@ -146,16 +145,16 @@ def assign_by_prompt(
 def equalise_passes(
     pieces: Sequence[Piece], shares: Sequence[list[int]], budget: int
 ) -> list[list[list[list[int]]]]:
-    """For each round, as many micro-batches for each process. Too few rows leave some empty."""
-    rounds = _equalise([rounds_of(pieces, share, budget) for share in shares])
+    """Give every rank as many rounds and micro-batches, leaving some empty if rows are few."""
+    rounds = _equalise([split_rounds(pieces, share, budget) for share in shares])
     return [
-        _equalise([batches_of(pieces, groups, budget) for groups in together])
+        _equalise([split_batches(pieces, groups, budget) for groups in together])
         for together in zip(*rounds, strict=True)
     ]
 
 
 def _equalise(splits: list[list[list[Item]]]) -> list[list[list[Item]]]:
-    """Halves the largest parts until every process has as many."""
+    """Halve the largest parts until every rank has as many."""
     most = max(map(len, splits))
     for own in splits:
         while len(own) < most:
@@ -167,17 +166,17 @@ def _equalise(splits: list[list[list[Item]]]) -> list[list[list[Item]]]:
 
 
 def list_in_order(parts: Sequence[tuple[list[int], Sequence[Item]]]) -> list[Item]:
-    by_row = {row: item for rows, items in parts for row, item in zip(rows, items, strict=True)}
-    return [by_row[row] for row in range(len(by_row))]
+    placed = {at: item for indices, items in parts for at, item in zip(indices, items, strict=True)}
+    return [placed[at] for at in range(len(placed))]
 
 
 def stack_in_order(parts: Sequence[tuple[list[int], Tensor]]) -> Tensor:
-    """In the order of the rows, and as wide as the widest."""
+    """Stack the parts' rows in the order of their indices, padded to the widest."""
     if len(parts) == 1 and parts[0][0] == sorted(parts[0][0]):
         return parts[0][1]
     sizes = [max(sizes) for sizes in zip(*(part.shape[1:] for _, part in parts), strict=True)]
-    whole = parts[0][1].new_zeros(sum(len(rows) for rows, _ in parts), *sizes)
-    for rows, part in parts:
+    whole = parts[0][1].new_zeros(sum(len(indices) for indices, _ in parts), *sizes)
+    for indices, part in parts:
         corner = whole[(slice(None), *(slice(size) for size in part.shape[1:]))]
-        corner[on_device(rows, whole.device)] = part
+        corner[on_device(indices, whole.device)] = part
     return whole

@@ -1,4 +1,4 @@
-"""What the loop asks of a method."""
+"""The base classes of method configs, and the interface of offline methods."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -48,22 +48,22 @@ class OfflineConfig(MethodConfig):
 
     @abstractmethod
     def build(self, rows: Sequence[Row]) -> "OfflineMethod":
-        """`rows` are those that it will learn from."""
+        """Build the method for the rows that it will learn from."""
 
 
 class OfflineMethod(ABC):
-    """By default each text stands alone, and the loss is a mean over the response tokens."""
+    """A loss on given examples: by default, a mean over the response tokens of single texts."""
 
     def pieces(self, batch: Sequence[Example]) -> Sequence[Example]:
-        """The batch as the smallest groups of texts that must share a micro-batch."""
+        """Split the batch into the smallest groups of texts that must share a micro-batch."""
         return [[text] for example in batch for text in example]
 
     def divisor(self, batch: Sequence[Example]) -> int:
-        """What the summed terms of one optimizer batch are divided by."""
+        """Return the number by which an optimizer batch's summed loss is divided."""
         return sum(text.labels for example in batch for text in example)
 
     def targets(self, model: Any, batch: Sequence[Example], rows: Sequence[Row]) -> Targets:
-        """Called once for a batch and the rows that it came from, without gradients."""
+        """Compute the loss's targets, once for each batch and without gradients."""
         return {}
 
     @abstractmethod
@@ -71,7 +71,7 @@ class OfflineMethod(ABC):
 
 
 class PairwiseMethod(OfflineMethod):
-    """An example is the chosen text and then the rejected one, and the loss a mean over pairs."""
+    """A loss that is a mean over pairs, each a chosen text and then a rejected one."""
 
     def pieces(self, batch: Sequence[Example]) -> Sequence[Example]:
         return batch
@@ -81,5 +81,5 @@ class PairwiseMethod(OfflineMethod):
 
 
 def won(margins: Tensor) -> Tensor:
-    """1 for a win, and a half for a tie."""
+    """Return 1 for a positive margin, a half for a tie and 0 otherwise."""
     return (margins.sign() + 1) / 2

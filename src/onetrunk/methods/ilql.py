@@ -47,7 +47,7 @@ class Values(Protocol):
 
 class ILQL(OfflineMethod):
     def __init__(self, config: ILQLConfig, rows: Iterable[Row]) -> None:
-        """Rewards are standardised over these rows."""
+        """Take the mean and deviation that standardise rewards from these rows."""
         self.config = config
         rewards = [reward for row in rows for reward in rewards_of(row)]
         self._mean, self._deviation = fmean(rewards), pstdev(rewards)

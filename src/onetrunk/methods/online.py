@@ -14,7 +14,7 @@ from onetrunk.sampling.config import MaskConfig
 
 
 def _default_batch_size(values: dict[str, Any]) -> int:
-    """About 16, in whole groups of a prompt's samples."""
+    """Return about 16, in whole groups of a prompt's samples."""
     group = values["samples_per_prompt"]
     return min(max(16 // group, 1) * group, values["rollouts"])
 
@@ -48,11 +48,11 @@ class OnlineConfig(MethodConfig):
 
     @property
     def redraws(self) -> int:
-        """How often the groups whose scores are tied make way for new ones."""
+        """The most rounds in which groups with tied scores are resampled."""
         return 0
 
     def shaped(self, scores: Scores, rollouts: Rollouts, scale: float = 1.0) -> PerToken:
-        """Divided by `scale`, and less a penalty at the end of each response that did not stop."""
+        """Clip and scale the scores, and penalise each response that did not stop."""
         cut_off = last_token(rollouts.mask) & ~rollouts.finished[:, None]
         return self.clipped(scores) / scale - self.unfinished_penalty * cut_off
 
@@ -105,21 +105,21 @@ class OnlineMethod(ABC):
 
     @abstractmethod
     def targets(self, experience: Experience) -> tuple[Targets, Metrics]:
-        """Called once a step, before any update."""
+        """Compute the loss's targets and their metrics, once a step and before any update."""
 
     @abstractmethod
     def loss(self, outputs: Outputs, targets: Targets, mask: Mask) -> Terms: ...
 
     def chosen(self, targets: Targets, epoch: int) -> list[bool] | None:
-        """Which rollouts an epoch learns from, if not from all."""
+        """Return which rollouts an epoch learns from, or None for all."""
         return None
 
     def divisor(self, mask: Mask, max_new_tokens: int) -> Tensor | int:
-        """What the summed terms of one optimizer batch are divided by."""
+        """Return the number by which an optimizer batch's summed loss is divided."""
         return mask.sum()
 
     def should_stop(self, logged: Metrics) -> bool:
-        """Whether to drop this batch's gradient and end the step's updates."""
+        """Return whether to drop this batch's gradient and end the step's updates."""
         return False
 
     def state_dict(self) -> dict[str, Any]:

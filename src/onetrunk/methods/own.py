@@ -21,16 +21,16 @@ _BASES = (OnlineConfig, SFTConfig, DPOConfig, ILQLConfig, RewardModellingConfig)
 
 
 def by_reference(section: Any) -> Any:
-    """A class of the user's in place of the name, or an instance of one, gets its import path."""
+    """Replace a user's config class, or an instance of one, with its import path."""
     if isinstance(section, MethodConfig):
         is_named = type(section).__module__.startswith("onetrunk.") or is_reference(section.name)
-        return section if is_named else dict(section) | {"name": _reference(type(section))}
+        return section if is_named else dict(section) | {"name": _import_path(type(section))}
     if isinstance(section, Mapping) and inspect.isclass(kind := section.get("name")):
-        return {**section, "name": _reference(kind)}
+        return {**section, "name": _import_path(kind)}
     return section
 
 
-def _reference(kind: type) -> str:
+def _import_path(kind: type) -> str:
     if getattr(sys.modules.get(kind.__module__), kind.__name__, None) is not kind:
         raise UsageError(f"{_KEY}: define {kind.__name__} at the top level of a module or script.")
     return f"{kind.__module__}:{kind.__name__}"
@@ -39,14 +39,14 @@ def _reference(kind: type) -> str:
 def own_method(section: Any) -> MethodConfig:
     if isinstance(section, MethodConfig):
         return section
-    kind = _named_by_path(_class_at(section["name"]))
+    kind = _allow_path_as_name(_import_config_class(section["name"]))
     for key in section:
         if key not in kind.model_fields:
             raise UsageError(f"method.{key}: unknown key. {suggest(str(key), kind.model_fields)}")
     return kind.model_validate(dict(section))
 
 
-def _class_at(reference: str) -> type[MethodConfig]:
+def _import_config_class(reference: str) -> type[MethodConfig]:
     kind = import_object(_KEY, reference)
     name = reference.rpartition(":")[2]
     if not (inspect.isclass(kind) and issubclass(kind, _BASES)):
@@ -60,15 +60,15 @@ def _class_at(reference: str) -> type[MethodConfig]:
 
 
 @cache
-def _named_by_path(kind: type[MethodConfig]) -> type[MethodConfig]:
-    """Whatever name it inherits. Another process finds the class anew, unless it is a script's."""
+def _allow_path_as_name(kind: type[MethodConfig]) -> type[MethodConfig]:
+    """Subclass a config to take any `name`, and to be unpickled by that import path."""
 
     def reduce(self: MethodConfig) -> tuple[Any, ...]:
-        return _unpickled, (kind if kind.__module__ == "__main__" else None, dict(self))
+        return _unpickle, (kind if kind.__module__ == "__main__" else None, dict(self))
 
     members = {"__annotations__": {"name": str}, "__module__": __name__, "__reduce__": reduce}
     return type(kind.__name__, (kind,), members)
 
 
-def _unpickled(kind: type[MethodConfig] | None, values: Mapping[str, Any]) -> MethodConfig:
-    return _named_by_path(kind or _class_at(values["name"])).model_validate(values)
+def _unpickle(kind: type[MethodConfig] | None, values: Mapping[str, Any]) -> MethodConfig:
+    return _allow_path_as_name(kind or _import_config_class(values["name"])).model_validate(values)

@@ -21,8 +21,6 @@ ScoreScaling = Literal["none", "running", "first_step"]
 _KL_GAIN = 0.1
 _KL_ERROR_LIMIT = 0.2
 _SMALLEST_DEVIATION = 1e-6
-
-
 _EARLY_STOP_MARGIN = 1.5
 
 
@@ -39,15 +37,15 @@ class KLConfig(Section):
         return self
 
 
-def adapted_kl_coef(coef: float, kl: float, target: float | None) -> float:
+def adapt_kl_coef(coef: float, kl: float, target: float | None) -> float:
     if target is None or math.isnan(kl):
         return coef
     error = min(max(kl / target - 1, -_KL_ERROR_LIMIT), _KL_ERROR_LIMIT)
     return coef * (1 + _KL_GAIN * error)
 
 
-def clipped(scores: PerToken, limit: float | None) -> PerToken:
-    """Limits each response's total. Scores for single tokens shrink in proportion."""
+def clip_scores(scores: PerToken, limit: float | None) -> PerToken:
+    """Limit each response's total score, shrinking its per-token scores in proportion."""
     if limit is None:
         return scores
     return scores * (limit / scores.sum(-1, keepdim=True).abs().clamp(min=limit))
@@ -68,7 +66,7 @@ class ScoreMoments:
 
     @property
     def deviation(self) -> float | None:
-        """None while all scores have been equal, since there is then nothing to scale by."""
+        """The standard deviation, or None while all scores have been equal."""
         deviation = (self.squared_deviations / max(self.count, 1)) ** 0.5
         return deviation if deviation > _SMALLEST_DEVIATION else None
 
@@ -88,7 +86,7 @@ class PolicyGradientConfig(OnlineConfig):
     updates end."""
 
     def clipped(self, scores: Scores) -> PerToken:
-        return clipped(scores.per_token, self.score_clip)
+        return clip_scores(scores.per_token, self.score_clip)
 
 
 class ClippedConfig(PolicyGradientConfig):
@@ -98,7 +96,7 @@ class ClippedConfig(PolicyGradientConfig):
     """Another ε for ratios above 1."""
 
     def surrogate(self, log_ratio: Tensor, advantages: Tensor) -> tuple[Tensor, Tensor]:
-        """The clipped loss, and 1 where the ratio is outside its range."""
+        """Return the clipped surrogate loss, and 1 where the ratio is outside its range."""
         ratio = ratio_of(log_ratio)
         bounded = ratio.clamp(1 - self.ratio_clip, 1 + (self.ratio_clip_high or self.ratio_clip))
         return -torch.minimum(ratio * advantages, bounded * advantages), (ratio != bounded).float()
@@ -115,9 +113,9 @@ class PolicyGradient(OnlineMethod, Generic[Config]):
         self._moments = ScoreMoments()
 
     def targets(self, experience: Experience) -> tuple[Targets, Metrics]:
-        own = self._targets(experience, self._shaped_scores(experience))
+        own = self._targets(experience, self._shape_scores(experience))
         metrics = {"kl_coef": self._kl_coef}
-        self._kl_coef = adapted_kl_coef(self._kl_coef, experience.kl, self.config.kl.target)
+        self._kl_coef = adapt_kl_coef(self._kl_coef, experience.kl, self.config.kl.target)
         return {"logprobs": experience.rollouts.logprobs, **own}, metrics
 
     def should_stop(self, logged: Metrics) -> bool:
@@ -141,14 +139,14 @@ class PolicyGradient(OnlineMethod, Generic[Config]):
     def _terms(
         self, loss: PerToken, outputs: Outputs, targets: Targets, mask: Mask, **logged: PerToken
     ) -> Terms:
-        """With the bonus for entropy, and how far the policy has moved in this step."""
+        """Add the entropy bonus to the loss, and log how far the policy has moved in this step."""
         if outputs.entropy is not None:
             loss = loss - self.config.entropy_coef * outputs.entropy
         return Terms(
             loss, mask, {**logged, "update_kl": k3(targets["logprobs"] - outputs.logprobs)}
         )
 
-    def _shaped_scores(self, experience: Experience) -> PerToken:
+    def _shape_scores(self, experience: Experience) -> PerToken:
         config, scale = self.config, 1.0
         if config.score_scaling != "none":
             totals = config.clipped(experience.scores).sum(-1)

@@ -32,12 +32,10 @@ class ReinforcePlusPlus(PolicyGradient[ReinforcePlusPlusConfig]):
     def _targets(self, experience: Experience, scores: PerToken) -> Targets:
         config, mask = self.config, experience.rollouts.mask
         if config.group_baseline:
-            totals = scores.sum(-1)
+            totals, is_last = scores.sum(-1), last_token(mask)
             centred = above_group(totals, config.samples_per_prompt).flatten()
             # In this order, so that a tied group is left with exactly 0.
-            scores = (
-                scores - totals[:, None] * last_token(mask) + centred[:, None] * last_token(mask)
-            )
+            scores = scores - totals[:, None] * is_last + centred[:, None] * is_last
         rewards = scores - self._kl_penalty(experience)
         returns = generalised_advantages(rewards, torch.zeros_like(rewards), mask, config.gamma, 1)
         return {"advantages": whiten(returns, mask)}

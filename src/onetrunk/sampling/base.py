@@ -1,4 +1,4 @@
-"""What a sampler is asked, and what it answers. A new sampler implements `Sampler`."""
+"""The sampler interface: its requests and its results. A new sampler implements `Sampler`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ class Request(NamedTuple):
 
 @dataclass(frozen=True)
 class PolicyCache:
-    """What a sampler that runs the policy itself learns on the way, and no later pass repeats."""
+    """By-products of sampling with the policy itself, which later passes need not recompute."""
 
     unrestricted_logprobs: PerToken
     entropy: PerToken
@@ -36,9 +36,9 @@ class Generations:
 
 
 class Sampler(Protocol):
-    """It is built for one set of generation settings. Every process makes the same calls."""
+    """Generates responses with fixed generation settings. Every process makes the same calls."""
 
     def sync_weights(self) -> None:
-        """Take up the policy's present weights."""
+        """Load the policy's current weights."""
 
     def sample(self, requests: Sequence[Request]) -> Generations: ...

@@ -27,7 +27,7 @@ class _Search:
         self.finished: list[tuple[float, Ids]] = []
 
     def extend(self, candidates: list[tuple[float, int, int]]) -> list[int]:
-        """Takes (log-prob, beam, token), best first. Returns the next beams' parents."""
+        """Extend by (log-prob, beam, token) candidates, best first. Return the beams' parents."""
         width, length = self._config.beams, len(self.beams[0]) + 1
         divisor = length**self._config.length_penalty
         going_on: list[tuple[float, Ids, int]] = []
@@ -66,8 +66,8 @@ class BeamSearch:
         searches = [_Search(self._config, self._reader) for _ in prompts]
         sizes = [cached_tokens(width, len(prompt), new_tokens, sharers) for prompt in prompts]
         for batch in token_batches(sizes, plan.sampling_tokens, tight=False):
-            rows = [prompts[index] for index in batch for _ in range(width)]
-            decoding = Decoding(rows, new_tokens, plan.micro_batch_tokens, False, sharers)
+            repeated = [prompts[index] for index in batch for _ in range(width)]
+            decoding = Decoding(repeated, new_tokens, plan.micro_batch_tokens, False, sharers)
             active = [searches[index] for index in batch]
             while active:
                 active = self._step(decoding, active)
@@ -79,7 +79,7 @@ class BeamSearch:
         logprobs = prediction.logits.float().log_softmax(-1)
         logprobs = self._restrictions(logprobs, prediction.mask_logits, len(active[0].beams[0]))
         keep, going_on = [], []
-        for at, candidates in enumerate(self._candidates(logprobs, active)):
+        for at, candidates in enumerate(self._top_candidates(logprobs, active)):
             if parents := active[at].extend(candidates):
                 keep += [at * self._config.beams + parent for parent in parents]
                 going_on.append(active[at])
@@ -89,7 +89,7 @@ class BeamSearch:
             decoding.append(on_device(tokens, logprobs.device))
         return going_on
 
-    def _candidates(
+    def _top_candidates(
         self, logprobs: Tensor, active: list[_Search]
     ) -> list[list[tuple[float, int, int]]]:
         stop_ids, vocabulary = self._reader.stop_ids, logprobs.shape[1]

@@ -94,7 +94,7 @@ class GenerationChanges(Section):
     guidance: NonNegativeFloat | None = None
 
     def __iter__(self) -> Generator[tuple[str, Any], None, None]:
-        """Only the keys that were given, so that `top_k: null` turns top-k off, also in a copy."""
+        """Yield only the keys that were given, so that `top_k: null` turns top-k off in a copy."""
         for key, value in super().__iter__():
             if value is not None or key in self.model_fields_set & {"top_k", "top_p"}:
                 yield key, value

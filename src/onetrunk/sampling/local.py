@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 
 class LocalSampler:
-    """The processes divide the requests among them, and each gets all the generations."""
+    """Samples from the policy. The ranks divide the requests, and each gets all the results."""
 
     def __init__(
         self,
@@ -36,7 +36,7 @@ class LocalSampler:
         mask: MaskConfig | None = None,
         planned: Sampling | None = None,
     ) -> None:
-        """`planned` is this work as the plan knows it, if its rows may share their prompts."""
+        """Pass `planned`, the planner's view of this work, to let rows share a prompt's cache."""
         continues = policy.source.response_continues_prompt
         self.reader = ResponseReader(policy.tokenizer, generation, policy.stop_ids, continues)
         self._policy = policy
@@ -44,12 +44,12 @@ class LocalSampler:
         self._is_masked = mask is not None
         self._sharers = policy.job.sharers(planned) if policy.fast_paths.get("shared_cache") else 1
         special_ids, vocabulary = policy.tokenizer.all_special_ids, policy.source.vocabulary
-        self._restrictions = partial(
+        self._make_restrictions = partial(
             Restrictions, generation, self.reader.stop_ids, vocabulary, mask, special_ids
         )
 
     def sync_weights(self) -> None:
-        """There is nothing to copy, since it reads the policy's own."""
+        """Do nothing, since this sampler reads the policy's own weights."""
 
     def sample(self, requests: Sequence[Request]) -> Generations:
         prompts, new_tokens = [r.prompt for r in requests], self._generation.max_new_tokens
@@ -66,7 +66,7 @@ class LocalSampler:
 
         def search_share(share: list[int]) -> list[Ids]:
             with policy.decoding(self._is_masked):
-                search = BeamSearch(policy, self.reader, self._restrictions(), self._sharers)
+                search = BeamSearch(policy, self.reader, self._make_restrictions(), self._sharers)
                 return search.run([prompts[index] for index in share])
 
         shares, own = policy.decode_share(prompts, new_tokens, self._is_masked, search_share)
@@ -77,14 +77,14 @@ class LocalSampler:
         with policy.decoding(self._is_masked):
             if policy.fast_paths.get("cuda_graphs"):
                 try:
-                    return self._token_loop(static=True).run(own)
+                    return self._make_token_loop(static=True).run(own)
                 except NotReplayableError as error:
                     logger.warning(f"cuda_graphs: sampling goes on without them: {error}")
                     policy.switch_off("cuda_graphs")
-            return self._token_loop(static=False).run(own)
+            return self._make_token_loop(static=False).run(own)
 
-    def _token_loop(self, static: bool) -> TokenLoop:
-        return TokenLoop(self._policy, self.reader, self._restrictions(static), self._sharers)
+    def _make_token_loop(self, static: bool) -> TokenLoop:
+        return TokenLoop(self._policy, self.reader, self._make_restrictions(static), self._sharers)
 
 
 def _strip_local(own: Generations) -> Generations:
@@ -127,7 +127,7 @@ def describe_sampling(
     vocabulary: int,
     samples: int = 1,
 ) -> Sampling:
-    """Tell the planner what responding to so many prompts at a time involves."""
+    """Describe the sampling of `num_rows` responses to the memory planner."""
     extent = prompts.continued(generation.min_new_tokens, generation.max_new_tokens)
     codec = Restrictions(generation, [0], vocabulary, mask).codec
     one_set = codec.pack(torch.ones(1, vocabulary, dtype=torch.bool)).nbytes if codec else 0

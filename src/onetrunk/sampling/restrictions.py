@@ -16,7 +16,7 @@ _FIRST_NUCLEUS_GUESS = 1024
 
 
 class Restrictions:
-    """In order: the ban on early stops, the mask policy's choice, top-k, and top-p."""
+    """Filters logits by the ban on early stops, the mask policy, top-k and top-p, in order."""
 
     def __init__(
         self,
@@ -27,7 +27,7 @@ class Restrictions:
         special_ids: Sequence[int] = (),
         static: bool = False,
     ) -> None:
-        """With `static`, no shape depends on a value, and the host reads none."""
+        """`static` suits a CUDA graph: no shape depends on a value, and the host reads none."""
         self.mask = mask
         self._vocabulary = vocabulary
         self._stop_ids = tuple(stop_ids)
@@ -39,7 +39,7 @@ class Restrictions:
 
     @property
     def codec(self) -> SetCodec | None:
-        """The smallest form that holds every set that can be left. None: all tokens always are."""
+        """The most compact encoding of the allowed sets, or None if all tokens are allowed."""
         most = self._top_k or self._vocabulary
         if self.mask and self.mask.top_k:
             most = min(most, self.mask.top_k + len(self._never_masked))
@@ -50,36 +50,36 @@ class Restrictions:
     def __call__(
         self, logits: Logits, mask_logits: Logits | None, position: Tensor | int
     ) -> Logits:
-        """With minus infinity for each excluded token."""
-        logits = self._without_early_stops(logits, position)
+        """Set the logit of each excluded token to minus infinity."""
+        logits = self._ban_early_stops(logits, position)
         if self.mask is not None:
             assert mask_logits is not None
             # A banned stop takes no place in the mask, which could otherwise leave nothing to draw.
-            liked = self._without_early_stops(mask_logits.float(), position)
-            is_masked = self._likeliest(liked, self.mask).isneginf()
+            liked = self._ban_early_stops(mask_logits.float(), position)
+            is_masked = self._keep_likeliest(liked, self.mask).isneginf()
             is_masked.index_fill_(1, constant(self._never_masked, logits.device), False)
             logits = logits.masked_fill(is_masked, -inf)
         if self._top_k:
-            logits = _top_k(logits, self._top_k)
-        return self._nucleus(logits, self._top_p, self._top_k) if self._top_p else logits
+            logits = _keep_top_k(logits, self._top_k)
+        return self._keep_top_p(logits, self._top_p, self._top_k) if self._top_p else logits
 
-    def _without_early_stops(self, logits: Logits, position: Tensor | int) -> Logits:
+    def _ban_early_stops(self, logits: Logits, position: Tensor | int) -> Logits:
         if not self._banned_until:
             return logits
         stops = constant(self._stop_ids, logits.device)
         is_early = torch.full_like(stops, self._banned_until) > position
         return logits.index_copy(1, stops, logits[:, stops].masked_fill_(is_early, -inf))
 
-    def _likeliest(self, logits: Logits, mask: MaskConfig) -> Logits:
+    def _keep_likeliest(self, logits: Logits, mask: MaskConfig) -> Logits:
         if mask.top_k is not None:
-            return _top_k(logits, mask.top_k)
+            return _keep_top_k(logits, mask.top_k)
         assert mask.top_p is not None
-        return self._nucleus(logits, mask.top_p, at_least=mask.min_tokens)
+        return self._keep_top_p(logits, mask.top_p, at_least=mask.min_tokens)
 
-    def _nucleus(
+    def _keep_top_p(
         self, logits: Logits, p: float, among: int | None = None, at_least: int = 1
     ) -> Logits:
-        """Keeps the shortest run of the likeliest tokens whose mass reaches `p`."""
+        """Keep the fewest of the likeliest tokens whose mass reaches `p`."""
         probabilities, most = logits.softmax(-1), among or logits.shape[1]
         count = most if self.is_static else min(max(_FIRST_NUCLEUS_GUESS, at_least), most)
         best, ids = probabilities.topk(count)
@@ -92,6 +92,6 @@ class Restrictions:
         return torch.full_like(logits, -inf).scatter_(1, ids, kept)
 
 
-def _top_k(logits: Logits, k: int) -> Logits:
+def _keep_top_k(logits: Logits, k: int) -> Logits:
     best, ids = logits.topk(k, sorted=False)
     return torch.full_like(logits, -inf).scatter_(1, ids, best)

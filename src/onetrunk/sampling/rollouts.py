@@ -1,4 +1,4 @@
-"""From any sampler's generations to the rollouts that a method learns from."""
+"""Building rollouts from any sampler's generations, and joining or selecting their rows."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import fields, is_dataclass, replace
@@ -48,7 +48,7 @@ def _compute_cache(policy: Policy, sequences: Sequences, temperature: float) -> 
 
 
 def interleave(parts: Sequence[tuple[list[int], Any]]) -> Any:
-    """Join several records of one kind, each given with the places that its rows take."""
+    """Merge records of one type, each given with the indices that its rows take in the result."""
     first: Any = parts[0][1]
 
     def join(part: Callable[[Any], Any]) -> Any:
@@ -69,7 +69,7 @@ def interleave(parts: Sequence[tuple[list[int], Any]]) -> Any:
 
 
 def select_rows(record: Any, indices: list[int], width: int) -> Any:
-    """Take these rows of rollouts or scores, with so many response slots."""
+    """Select these rows of rollouts or scores, cut to `width` response tokens."""
     if isinstance(record, Tensor):
         return record[indices, :width] if record.ndim > 1 else record[indices]
     if isinstance(record, AllowedSets):

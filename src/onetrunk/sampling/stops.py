@@ -1,4 +1,4 @@
-"""Where a response ends, and what it reads as. The sampled ids themselves are never changed."""
+"""Detecting the end of a response, and decoding its text. The sampled ids are never changed."""
 
 from collections.abc import Iterable
 from os.path import commonprefix
@@ -37,28 +37,28 @@ class ResponseReader:
         self._word_gap = " " if self._decode(self._anchor).startswith(" ") else ""
 
     def has_ended(self, response: Ids) -> bool:
-        """Whether the last token is a stop id or completes a stop string."""
+        """Return whether the last token is a stop id or completes a stop string."""
         if response[-1] in self.stop_ids:
             return True
         if not self._strings or len(response) <= self._minimum:
             return False
         tail = response[-self._window :]
         # Cut inside a character, a run of byte tokens can decode to nothing but replacement marks.
-        return self._before_stop(response if "\ufffd" in self._decode(tail) else tail) is not None
+        return self._cut_at_stop(response if "\ufffd" in self._decode(tail) else tail) is not None
 
     def completion(self, response: Ids, prompt: str | Messages) -> str:
-        """The text without its stop. One that continues a prompt keeps its leading space."""
+        """Decode a response without its stop. If it continues a prompt, a leading space stays."""
         if response[-1] in self.stop_ids:
             text = self._decode(response[:-1])
-        elif self.has_ended(response) and (cut := self._before_stop(response)) is not None:
+        elif self.has_ended(response) and (cut := self._cut_at_stop(response)) is not None:
             text = cut
         else:
             text = self._decode(response)
         is_open = isinstance(prompt, str) or prompt[-1]["role"] == "assistant"
         return text if self._continues and is_open else text.removeprefix(self._word_gap)
 
-    def _before_stop(self, ids: Ids) -> str | None:
-        """The text up to a stop string that the last token completes."""
+    def _cut_at_stop(self, ids: Ids) -> str | None:
+        """Return the text before a stop string that the last token completes, if there is one."""
         text = self._decode(ids)
         known = len(commonprefix([self._decode(ids[:-1]), text]))  # noqa: RUF071 (not paths)
         found = (text.find(stop, max(known - len(stop) + 1, 0)) for stop in self._strings)

@@ -26,33 +26,33 @@ _STRIDE, _WORTH_LEAVING = 8, 16
 
 
 class DrawBuffer:
-    """The device writes it, and the host reads the tokens when it wants to know who has ended."""
+    """Holds the draws on the device. The host reads the tokens to learn which rows have ended."""
 
-    def __init__(self, rows: int, slots: int, has_ended: Callable[[Ids], bool]) -> None:
-        self.responses: list[Ids] = [[] for _ in range(rows)]
-        self.finished = [False] * rows
+    def __init__(self, num_rows: int, slots: int, has_ended: Callable[[Ids], bool]) -> None:
+        self.responses: list[Ids] = [[] for _ in range(num_rows)]
+        self.finished = [False] * num_rows
         self._columns: dict[str, Tensor] = {}
-        self._shape = (rows, slots)
+        self._shape = (num_rows, slots)
         self._has_ended = has_ended
 
-    def write(self, rows: Tensor, position: Tensor, facts: dict[str, Tensor]) -> None:
-        for name, values in facts.items():
+    def write(self, indices: Tensor, position: Tensor, outputs: dict[str, Tensor]) -> None:
+        for name, values in outputs.items():
             if name not in self._columns:
                 self._columns[name] = values.new_zeros(*self._shape, *values.shape[1:])
-            self._columns[name][rows, position] = values
+            self._columns[name][indices, position] = values
 
-    def read(self, rows: list[int], slots: slice) -> list[bool]:
-        """Adds these slots' tokens to the responses. Returns whether each row goes on."""
-        drawn = take_rows(self._columns["tokens"][:, slots], rows).tolist()
-        for row, tokens in zip(rows, drawn, strict=True):
+    def read(self, indices: list[int], slots: slice) -> list[bool]:
+        """Append these slots' tokens to the responses, and return whether each row goes on."""
+        drawn = take_rows(self._columns["tokens"][:, slots], indices).tolist()
+        for index, tokens in zip(indices, drawn, strict=True):
             for token in tokens:
-                if not self.finished[row]:
-                    self.responses[row].append(token)
-                    self.finished[row] = self._has_ended(self.responses[row])
-        return [not self.finished[row] for row in rows]
+                if not self.finished[index]:
+                    self.responses[index].append(token)
+                    self.finished[index] = self._has_ended(self.responses[index])
+        return [not self.finished[index] for index in indices]
 
     def columns(self, mask: Mask) -> dict[str, Tensor]:
-        """With zeros for what was drawn after a response's end."""
+        """Return the recorded tensors, with zeros after each response's end."""
         columns = {name: column[:, : mask.shape[1]] for name, column in self._columns.items()}
         for column in columns.values():
             column.masked_fill_(~mask.view(*mask.shape, *[1] * (column.ndim - 2)), 0)
@@ -60,23 +60,23 @@ class DrawBuffer:
 
 
 class _Batch(NamedTuple):
-    """On the device, and changed in place."""
+    """The rows that are being decoded. The tensors are on the device, and change in place."""
 
-    rows: Tensor
+    indices: Tensor
     keys: Tensor
     tokens: Tensor  # the latest
     position: Tensor  # of the next
 
     def select(self, keep: list[int]) -> "_Batch":
-        rows, keys, tokens = (take_rows(part, keep) for part in self[:3])
-        return _Batch(rows, keys, tokens, self.position)
+        indices, keys, tokens = (take_rows(part, keep) for part in self[:3])
+        return _Batch(indices, keys, tokens, self.position)
 
 
 class TokenLoop:
     def __init__(
         self, policy: Policy, reader: ResponseReader, restrictions: Restrictions, sharers: int
     ) -> None:
-        """The cache holds a prompt once for up to `sharers` rows."""
+        """The KV cache holds a prompt once for up to `sharers` rows."""
         self._policy = policy
         self._reader = reader
         self._config = reader.config
@@ -93,12 +93,12 @@ class TokenLoop:
         draws = DrawBuffer(len(prompts), new_tokens, self._reader.has_ended)
         kind = StaticDecoding if self._graphs else Decoding
         frozen: dict[int, FrozenStates] = {}
-        for rows in prompt_batches(prompts, new_tokens, plan.sampling_tokens, sharers):
-            batch = [prompts[row] for row in rows]
+        for indices in prompt_batches(prompts, new_tokens, plan.sampling_tokens, sharers):
+            batch = [prompts[index] for index in indices]
             decoding = kind(batch, new_tokens, plan.micro_batch_tokens, plan.cache_frozen, sharers)
-            self._sample_batch(decoding, rows, keys, draws)
-            for at, row in enumerate(rows):
-                frozen[row] = decoding.frozen_states(at, len(draws.responses[row]))
+            self._sample_batch(decoding, indices, keys, draws)
+            for at, index in enumerate(indices):
+                frozen[index] = decoding.frozen_states(at, len(draws.responses[index]))
 
         columns = draws.columns(length_mask(list(map(len, draws.responses)), self._device))
         every = range(len(prompts))
@@ -107,23 +107,23 @@ class TokenLoop:
             columns["entropy"],
             columns.get("values"),
             AllowedSets(columns["allowed"], list(every), self._codec) if self._codec else None,
-            [frozen[row] for row in every],
+            [frozen[index] for index in every],
         )
         return Generations(draws.responses, draws.finished, columns["logprobs"], cache=cache)
 
     def _sample_batch(
-        self, decoding: Decoding, rows: list[int], keys: list[int], draws: DrawBuffer
+        self, decoding: Decoding, indices: list[int], keys: list[int], draws: DrawBuffer
     ) -> None:
-        parts = rows, [keys[row] for row in rows], [0] * len(rows), [0]
+        parts = indices, [keys[index] for index in indices], [0] * len(indices), [0]
         batch = _Batch(*(on_device(part, self._device) for part in parts))
         self._draw(decoding, batch, draws, is_first=True)
         next_token = self._make_step(decoding, batch, draws)
         stride, new = _STRIDE if self._graphs else 1, slice(0, 1)
-        while any(going_on := draws.read(rows, new)) and new.stop < self._config.max_new_tokens:
-            if self._should_leave(going_on, self._config.max_new_tokens - new.stop):
+        while any(going_on := draws.read(indices, new)) and new.stop < self._config.max_new_tokens:
+            if self._should_drop_ended(going_on, self._config.max_new_tokens - new.stop):
                 keep = compact(going_on)
                 decoding.keep_rows(keep)
-                rows, batch = [rows[at] for at in keep], batch.select(keep)
+                indices, batch = [indices[at] for at in keep], batch.select(keep)
                 next_token = self._make_step(decoding, batch, draws)
             new = slice(new.stop, min(new.stop + stride, self._config.max_new_tokens))
             if self._graphs:
@@ -131,7 +131,7 @@ class TokenLoop:
             for _ in range(new.start, new.stop):
                 next_token()
 
-    def _should_leave(self, going_on: list[bool], tokens_left: int) -> bool:
+    def _should_drop_ended(self, going_on: list[bool], tokens_left: int) -> bool:
         ended = going_on.count(False)
         if not self._graphs:
             return ended > 0
@@ -147,23 +147,23 @@ class TokenLoop:
         if not is_first:
             decoding.append(batch.tokens)
         work = DecodePass(decoding, self._restrictions.mask is not None, self._config.guidance)
-        facts = self._choose(self._policy.engine.forward(work), batch.keys, batch.position)
-        draws.write(batch.rows, batch.position, facts)
-        batch.tokens.copy_(facts["tokens"])
+        outputs = self._choose(self._policy.engine.forward(work), batch.keys, batch.position)
+        draws.write(batch.indices, batch.position, outputs)
+        batch.tokens.copy_(outputs["tokens"])
         batch.position.add_(1)
 
     def _choose(self, prediction: Prediction, keys: Tensor, position: Tensor) -> dict[str, Tensor]:
-        facts = {} if prediction.values is None else {"values": prediction.values}
+        outputs = {} if prediction.values is None else {"values": prediction.values}
         temperature = self._config.temperature
         logits = tempered(prediction.logits, temperature or 1.0)
         logprobs = unrestricted = logits.log_softmax(-1)
         if self._codec is not None:
             logprobs = self._restrictions(logprobs, prediction.mask_logits, position)
-            facts["allowed"] = self._codec.pack(logprobs > -inf)
+            outputs["allowed"] = self._codec.pack(logprobs > -inf)
             logprobs = logprobs.log_softmax(-1)
         probabilities = logprobs.exp()
         tokens = draw(probabilities, keys, position) if temperature else logprobs.argmax(-1)
-        facts["logprobs"] = logprobs.gather(1, tokens[:, None])[:, 0]
-        facts["unrestricted"] = unrestricted.gather(1, tokens[:, None])[:, 0]
-        facts["entropy"] = entropy_of(probabilities, logprobs)
-        return facts | {"tokens": tokens}
+        outputs["logprobs"] = logprobs.gather(1, tokens[:, None])[:, 0]
+        outputs["unrestricted"] = unrestricted.gather(1, tokens[:, None])[:, 0]
+        outputs["entropy"] = entropy_of(probabilities, logprobs)
+        return outputs | {"tokens": tokens}

@@ -1,4 +1,4 @@
-"""What every kind of training has."""
+"""The base class of every kind of training, and the clock that times its phases."""
 
 import logging
 import time
@@ -45,14 +45,14 @@ _LEAST_SHARE = 0.05
 
 
 class Clock:
-    """No device is waited for: each phase ends by reading its results on the host."""
+    """Times the phases of a step. Each reads its results on the host, so no sync is needed."""
 
     def __init__(self) -> None:
         self._seconds: defaultdict[str, float] = defaultdict(float)
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
-        """The time of a phase inside this one counts for that phase alone."""
+        """Add the block's time to a phase, less the time of any phase inside it."""
         start, counted = time.perf_counter(), sum(self._seconds.values())
         yield
         inner = sum(self._seconds.values()) - counted
@@ -71,7 +71,7 @@ class StepResult(NamedTuple):
 
 
 class Training(ABC):
-    """A constructor checks and prepares all that needs no weights. Those come with `load`."""
+    """A training run. The constructor does all that needs no weights, and `load` the rest."""
 
     runner: ModelRunner
     steps: int
@@ -95,7 +95,7 @@ class Training(ABC):
             require_extra("optimizer.name: adamw_8bit", "bitsandbytes")
 
     def job(self, config: Config) -> Job:
-        """For the planner. The config may train the model in another way than this training."""
+        """Describe the work to the memory planner, under this config or an alternative one."""
         job, precision = self._job(config.model), config.model.precision
         given = config.model.name
         weights = () if isinstance(given, str) else given.parameters()
@@ -171,8 +171,7 @@ class Training(ABC):
         )
 
     def state(self) -> State:
-        """All that changes in training. The schedule, the data's order and every draw follow from
-        the step."""
+        """Return what a checkpoint stores. Schedule, data order and draws follow from the step."""
         engine = self.runner.engine.state_dict()
         tensors = {"weights": self.unstored_weights(), "optimizer": engine.pop("optimizer")}
         values = {
@@ -200,7 +199,7 @@ class Training(ABC):
             self.runner.save(folder)
 
     def save_shared(self, folder: Path) -> None:
-        """What exporting any of the run's checkpoints needs beside its weights."""
+        """Save what exporting any checkpoint needs beside its weights."""
         ranks.on_rank_zero(lambda: self.runner.tokenizer.save_pretrained(folder))
         if not isinstance(self.config.model.name, str):
             with self.runner.budget.unsplittable("while saving"):
@@ -213,7 +212,7 @@ class Training(ABC):
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
-        """After a failure in here, the state is that of no step."""
+        """Mark an update as under way. After a failure in it, no checkpoint can be written."""
         self.is_between_steps = False
         yield
         self.is_between_steps = True
@@ -237,12 +236,12 @@ class Training(ABC):
     def _load_method_state(self, state: Mapping[str, Any]) -> None:
         assert not state
 
-    def _read(
+    def _read_data(
         self, purpose: Purpose, held_out_purpose: HeldOutPurpose = None
     ) -> tuple[Rows, Rows | None]:
         config = self.config
         train, held_out = read_splits(config.data, purpose, held_out_purpose)
-        asking = [key for key in self._keys_for_evaluation() if config.is_set(key)]
+        asking = [key for key in self._evaluation_keys() if config.is_set(key)]
         if held_out is None and asking and config.data.held_out == "auto":
             train, held_out = split_off(train, _LEAST_SHARE)  # however few the rows are
         if held_out is None and asking:
@@ -255,5 +254,5 @@ class Training(ABC):
         form.warn_if_changed(source.tokenizer)
         form.hand_to(source.tokenizer)
 
-    def _keys_for_evaluation(self) -> list[str]:
+    def _evaluation_keys(self) -> list[str]:
         return ["run.eval_every", *(f"evaluation.{key}" for key in EvaluationConfig.model_fields)]

@@ -21,20 +21,20 @@ class Health:
         self._method = method
         self._generation = generation
         self._is_kl_high: deque[bool] = deque([False] * _RUNAWAY_STEPS, maxlen=_RUNAWAY_STEPS)
-        self._said: set[str] = set()
+        self._warned: set[str] = set()
 
     def watch(self, metrics: Metrics) -> None:
         signs = {
-            "rewards": self._constant_rewards(metrics),
-            "kl": self._runaway_kl(metrics),
-            "length": self._cut_off(metrics),
+            "rewards": self._check_rewards(metrics),
+            "kl": self._check_kl(metrics),
+            "length": self._check_truncation(metrics),
         }
         for kind, message in signs.items():
-            if message and kind not in self._said:
-                self._said.add(kind)
+            if message and kind not in self._warned:
+                self._warned.add(kind)
                 logger.warning(f"Step {metrics['step']}: {message}")
 
-    def _constant_rewards(self, metrics: Metrics) -> str | None:
+    def _check_rewards(self, metrics: Metrics) -> str | None:
         if (
             metrics["reward_std"] > 0
             and self._method.compares_samples
@@ -52,7 +52,7 @@ class Health:
             "response from a worse one. Read the samples, and check the reward on them."
         )
 
-    def _runaway_kl(self, metrics: Metrics) -> str | None:
+    def _check_kl(self, metrics: Metrics) -> str | None:
         if not (isinstance(self._method, PolicyGradientConfig) and self._method.kl.coef):
             return None  # nothing is meant to hold it back
         kl, target = metrics["kl"], self._method.kl.target
@@ -68,7 +68,7 @@ class Health:
             f"for {_RUNAWAY_STEPS} steps. Raise method.kl.coef, or lower optimizer.lr."
         )
 
-    def _cut_off(self, metrics: Metrics) -> str | None:
+    def _check_truncation(self, metrics: Metrics) -> str | None:
         most = self._generation.max_new_tokens
         if metrics["truncated"] < _NEARLY_ALL or self._generation.min_new_tokens >= most:
             return None

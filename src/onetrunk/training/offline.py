@@ -67,7 +67,7 @@ class OfflineTraining(Training):
             min(run.steps, by_epochs) if run.steps and run.epochs else run.steps or by_epochs
         )
 
-    def _batch(self, shares_prompts: bool) -> Texts:
+    def _describe_batch(self, shares_prompts: bool) -> Texts:
         examples = self._examples
         size = min(self.config.method.batch_size, len(examples))
         piece = len(self._method.pieces([examples[0]])[0])
@@ -116,7 +116,7 @@ class OfflineTraining(Training):
 
 
 class SupervisedTraining(OfflineTraining):
-    """SFT as it stands. The others change the rows, the method and what is held out."""
+    """Runs SFT. Subclasses change the kind of rows, the models and the held-out metrics."""
 
     runner: Policy
     _purpose: Purpose = "demonstrations"
@@ -129,7 +129,7 @@ class SupervisedTraining(OfflineTraining):
         super().__init__(config, device)
         data = config.data
         is_judged = bool(config.rewards or config.evaluation.metrics)
-        rows, held_out = self._read(self._purpose, self._if_judged if is_judged else None)
+        rows, held_out = self._read_data(self._purpose, self._if_judged if is_judged else None)
         self._source = source = GeneratorSource(config.model)
         self._record_format(rows, source)
         encoder = self._encoding(data, source)
@@ -165,7 +165,7 @@ class SupervisedTraining(OfflineTraining):
     def _job(self, model: ModelConfig) -> Job:
         numerics, roles = model.numerics(self.device), self._roles
         policy = GeneratorFootprint(self._source, model, numerics, roles.q_heads)
-        batch = self._batch(shares_prompts=self._purpose != "demonstrations")
+        batch = self._describe_batch(shares_prompts=self._purpose != "demonstrations")
         job = Job(policy, batch, reference=policy.reference * roles.reference)
         job = job if self.best is None else self._evaluator.added_to(job)
         return job if self._loss_evaluator is None else self._loss_evaluator.added_to(job)
@@ -180,8 +180,8 @@ class SupervisedTraining(OfflineTraining):
         found = evaluation.measurements | self._loss_evaluator(self.runner)
         return replace(evaluation, measurements=found)
 
-    def _keys_for_evaluation(self) -> list[str]:
-        return [*super()._keys_for_evaluation(), "rewards"]
+    def _evaluation_keys(self) -> list[str]:
+        return [*super()._evaluation_keys(), "rewards"]
 
 
 class PreferenceTraining(SupervisedTraining):
@@ -214,7 +214,7 @@ class RewardTraining(OfflineTraining):
     def __init__(self, config: Config, method: RewardModellingConfig, device: torch.device) -> None:
         super().__init__(config, device)
         data = config.data
-        rows, held_out = self._read("pairs")
+        rows, held_out = self._read_data("pairs")
         self._source = source = BackboneSource(config.model)
         self._record_format(rows, source)
         pairs = tokenise_once(rows, pair_encoder(source, data, keep_ties=False), data.cache)
@@ -228,26 +228,26 @@ class RewardTraining(OfflineTraining):
 
     def _job(self, model: ModelConfig) -> Job:
         footprint = reward_model_footprint(self._source, model, model.numerics(self.device))
-        job = Job(footprint, self._batch(self._source.is_causal), saves_merged=True)
+        job = Job(footprint, self._describe_batch(self._source.is_causal), saves_merged=True)
         return job if self.best is None else self._evaluator.added_to(job)
 
     def _load(self, budget: Budget) -> None:
         self.runner = RewardModelRunner(self._source, self.config.optimizer, budget)
 
     def _evaluate(self) -> Evaluation:
-        with self._centred():
+        with self._centring():
             return self._evaluator(self.runner)
 
     def save(self, folder: Path) -> None:
-        with self._centred():
+        with self._centring():
             super().save(folder)
 
     def save_shared(self, folder: Path) -> None:
         super().save_shared(folder)
         ranks.on_rank_zero(lambda: write_zero_point(folder, self._zero_point))
 
-    def _centred(self) -> AbstractContextManager[None]:
-        """Training itself stays uncentred, so that evaluating and saving do not change it."""
+    def _centring(self) -> AbstractContextManager[None]:
+        """Centre the scores for the block only, so that evaluating and saving change nothing."""
         if self.step not in self._centrings:
             centring = self.runner.centring(self._zero_point) if self._zero_point else {}
             self._centrings = {self.step: centring}

@@ -59,13 +59,13 @@ class OnlineTraining(Training):
         self.steps = config.run.steps or _DEFAULT_STEPS
         data, generation = config.data, config.generation
 
-        self._rows, held_out = self._read("prompts")
+        self._rows, held_out = self._read_data("prompts")
         self._source = source = GeneratorSource(config.model)
         self._record_format(self._rows, source)
         check_stop_ids("generation", generation, source)
         mask = method.token_mask
         self._mask = mask = mask if mask and mask.excludes_any(source.vocabulary) else None
-        self._critic = _critic_of(method, source)
+        self._critic = _get_critic(method, source)
         self._resampled: tuple[ScoredRollouts, Metrics] | None = None  # scored already
         self._encoder = PromptEncoder(data, source, generation.max_new_tokens)
         self._prompts = tokenise_once(self._rows, self._encoder, data.cache)
@@ -135,7 +135,7 @@ class OnlineTraining(Training):
         size, self._resampled = len(self._rows), None
         if given is None:
             count = method.rollouts // method.samples_per_prompt
-            prompts = self._prompts_at(prompts_for_step(size, count, seed, step))
+            prompts = self._get_prompts(prompts_for_step(size, count, seed, step))
         else:
             listed = [given] if isinstance(given, str | Mapping) else list(given)
             as_given = self.config.data.model_copy(update={"prepare": None})
@@ -149,7 +149,7 @@ class OnlineTraining(Training):
         def draw(groups: list[int], turn: int) -> ScoredRollouts:
             others = [prompts[group] for group in groups]
             if given is None:
-                others = self._prompts_at(redrawn_prompts(size, len(groups), seed, step, turn))
+                others = self._get_prompts(redrawn_prompts(size, len(groups), seed, step, turn))
             new = self._sample_groups(others, turn)
             return ScoredRollouts(new, self.start_rewards(new, turn)())
 
@@ -213,7 +213,7 @@ class OnlineTraining(Training):
 
         return wait
 
-    def _prompts_at(self, indices: list[int]) -> list[Prompt]:
+    def _get_prompts(self, indices: list[int]) -> list[Prompt]:
         return [Prompt(self._rows[index], self._prompts[index][0].prompt) for index in indices]
 
     def _sample_groups(self, prompts: list[Prompt], *turn: int) -> Rollouts:
@@ -235,7 +235,7 @@ class OnlineTraining(Training):
         self._algorithm.load_state_dict(state)
 
 
-def _critic_of(method: OnlineConfig, source: GeneratorSource) -> CriticKind | RewardCritic | None:
+def _get_critic(method: OnlineConfig, source: GeneratorSource) -> CriticKind | RewardCritic | None:
     if not isinstance(method, ActorCriticConfig):
         return None
     return RewardCritic(method.critic_from, source) if method.critic_from else method.critic
@@ -255,10 +255,10 @@ def resample_tied_groups(
         if not (groups := [group for group, tied in enumerate(is_tied) if tied]):
             break
         metrics["resampled_groups"] += len(groups)
-        rows = range(len(is_tied) * group_size)
-        staying = [row for row in rows if not is_tied[row // group_size]]
-        leaving = [row for row in rows if is_tied[row // group_size]]
-        width = max((len(drawn.rollouts.completion_ids[row]) for row in staying), default=0)
+        indices = range(len(is_tied) * group_size)
+        staying = [index for index in indices if not is_tied[index // group_size]]
+        leaving = [index for index in indices if is_tied[index // group_size]]
+        width = max((len(drawn.rollouts.completion_ids[index]) for index in staying), default=0)
         drawn = ScoredRollouts(
             *(
                 interleave([(leaving, new), (staying, select_rows(old, staying, width))])

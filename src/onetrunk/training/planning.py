@@ -1,4 +1,4 @@
-"""Whether a training fits, and if it does not, which other experiments would."""
+"""Planning a training's memory, and suggesting other settings if it does not fit."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -39,7 +39,7 @@ def plan_memory(
     imagined: bool = False,
     earlier: Plan | None = None,
 ) -> PlanReport:
-    """An `earlier` plan stays while it fits, since another would round differently."""
+    """Choose a memory plan. An `earlier` one stays while it fits, to keep the same rounding."""
     config = training.config
     # The job comes first, so that the libraries that it imports count as in use.
     job = replace(training.job(config), setup=setup)
@@ -50,10 +50,10 @@ def plan_memory(
     forecast = Planner(job, config.memory, hardware).best()
     if forecast.fits:
         return PlanReport(forecast)
-    return PlanReport(forecast, dict(_alternatives(training, job, hardware)))
+    return PlanReport(forecast, dict(_forecast_alternatives(training, job, hardware)))
 
 
-def _alternatives(
+def _forecast_alternatives(
     training: Training, job: Job, hardware: Hardware
 ) -> Iterator[tuple[str, Forecast]]:
     config, automatic = training.config, MemoryConfig()
@@ -63,7 +63,7 @@ def _alternatives(
 
     if by_hand := config.memory.by_hand:
         yield " ".join(f"--memory.{key} auto" for key in by_hand), leanest(job)
-    for flags, changed in _other_experiments(config, job):
+    for flags, changed in _list_leaner_configs(config, job):
         with suppress(ValueError):  # the model, or peft, does not allow it
             engines = tuple(e for e in job.setup.engines if not any(find_obstacles(changed, e, {})))
             if engines:
@@ -81,7 +81,7 @@ def _alternatives(
                 break
 
 
-def _other_experiments(config: Config, job: Job) -> Iterator[tuple[str, Config]]:
+def _list_leaner_configs(config: Config, job: Job) -> Iterator[tuple[str, Config]]:
     model = config.model
     is_stored = isinstance(model.name, str) and not model.random_init
     has = {

@@ -34,7 +34,7 @@ def open_session(config: Config, resume: bool, overwrite: bool) -> Iterator["Ses
     checkpointer = open_run(config, resume, overwrite)
     training, folder = checkpointer.training, checkpointer.folder
     try:
-        with stop.heard(), events.following(checkpointer):
+        with stop.listening(), events.following(checkpointer):
             with Display(training.steps) as display:
                 session = Session(checkpointer, events, display, stop)
                 with checkpointer.saving_on_failure(), stop.interrupting(training):
@@ -130,10 +130,10 @@ class Session:
 
 
 class Events:
-    """Trackers, the report and callbacks. Every process calls this, and the first does the work."""
+    """Notifies trackers, callbacks and the report. All ranks call it; rank 0 does the work."""
 
     def __init__(self, config: Config) -> None:
-        """Find what is wrong with any of them, before a model loads."""
+        """Check the trackers and build the callbacks, before a model loads."""
         self._callbacks: list[Callback] = []
         self._trackers: Trackers | None = None
         self._reported_at = time.monotonic()

@@ -1,4 +1,4 @@
-"""From a config to a training in its folder: a new one, or one that goes on."""
+"""Setting up a run: joining the processes, loading the training and claiming its folder."""
 
 import logging
 import os
@@ -57,7 +57,7 @@ logger = logging.getLogger(__name__)
 
 
 def build_training(config: Config, device: torch.device) -> Training:
-    """Checked, and without weights."""
+    """Build and check the method's training, without loading weights."""
     match config.method:
         case SFTConfig():
             return SupervisedTraining(config, device)
@@ -80,7 +80,7 @@ def plan_training(config: Config, device: str | None, processes: int | None = No
 
 
 def join_run(config: DistributedConfig) -> None:
-    """Joins the other processes, if a launcher has started any."""
+    """Join the other processes, if a launcher has started any."""
     placement = find_placement()
     _require_count(config.processes, placement)
     _warn_of_unused_resources(placement)
@@ -124,7 +124,7 @@ def _warn_of_unused_resources(placement: Placement | None) -> None:
 
 
 def open_run(config: Config, resume: bool = False, overwrite: bool = False) -> Checkpointer:
-    """The folder's content changes only once the training is checked and loaded."""
+    """Claim the run folder and load the training. The folder changes only once that succeeds."""
     if resume and overwrite:
         raise UsageError("--resume continues a run and --overwrite replaces it. Choose one.")
     if overwrite and config.run.dir is None:
@@ -179,7 +179,7 @@ def load_training(
 
 
 def _require_same_numbers(config: Config) -> None:
-    """Or the tasks of a sweep would train one model. Paths may well differ between machines."""
+    """Refuse ranks whose numeric settings differ, such as the tasks of a sweep."""
     own = {
         f"{section}.{key}": value
         for section in ("method", "optimizer", "generation", "run")
@@ -203,7 +203,7 @@ def _check_reward_servers(training: Training) -> None:
 
 
 def open_new_folder(training: Training, experiment: Experiment | None) -> Checkpointer:
-    """The user's own loop may have been logging there since the training began."""
+    """Give a loaded training its run folder, keeping any logs that the user has put there."""
     with _claim_folder(training.config.run.dir, training.config) as folder:
         ranks.on_rank_zero(partial(require_unused, folder.path, logs_may_stay=True))
         return _attach_folder(training, experiment, folder, None)

@@ -28,7 +28,7 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
-def _in_every_process(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def _run_on_every_rank(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     @wraps(method)
     def checked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         trainer: Any = args[0]
@@ -55,9 +55,7 @@ class Trainer:
         self, config: ConfigLike, *, resume: bool = False, overwrite: bool = False
     ) -> None:
         self.config = config_to_train(config, in_place=resume or overwrite)
-        self._checkpointer: Checkpointer | None = (
-            None  # a new run gets its folder when it first needs one
-        )
+        self._checkpointer: Checkpointer | None = None  # until a new run first needs its folder
         for key in ("trackers", "callbacks"):
             if getattr(self.config, key):
                 logger.warning(f"{key} has no effect in a Trainer, where your own loop logs.")
@@ -98,18 +96,18 @@ class Trainer:
         """Each fast path that applies to this model and way of training, and whether it is on."""
         return self._training.runner.fast_paths
 
-    @_in_every_process
+    @_run_on_every_rank
     def generate(self, prompts: Iterable[Any] | None = None) -> Rollouts:
-        """Samples the next step's rollouts, for its share of the data or for the given prompts."""
+        """Sample the next step's rollouts, for its share of the data or for the given prompts."""
         return self._online.sample(prompts)
 
-    @_in_every_process
+    @_run_on_every_rank
     def score(self, rollouts: Rollouts) -> Scores:
         return self._online.start_rewards(rollouts)()
 
-    @_in_every_process
+    @_run_on_every_rank
     def update(self, rollouts: Rollouts | None = None, scores: Scores | None = None) -> Metrics:
-        """Completes a step and returns its metrics. Whatever is not given is made as in `train`."""
+        """Complete a step and return its metrics. Whatever is not given is made as in `train`."""
         if rollouts is None and scores is not None:
             raise UsageError("update() needs the rollouts that these scores belong to.")
         training = self._training
@@ -124,7 +122,7 @@ class Trainer:
         self._training.require_progress()
         return metrics
 
-    @_in_every_process
+    @_run_on_every_rank
     def evaluate(self) -> Evaluation:
         if self._training.best is None:
             raise UsageError(
@@ -133,20 +131,20 @@ class Trainer:
             )
         return self._training.evaluate()
 
-    @_in_every_process
+    @_run_on_every_rank
     def save(self, folder: str | os.PathLike[str] | None = None) -> Path:
-        """Writes the model, its tokenizer, critic and card; by default to the run's `model/`."""
+        """Write the model, its tokenizer, critic and card; by default to the run's `model/`."""
         if folder is None:
             return self._open_folder().save_model()
         ranks.on_rank_zero(lambda: require_replaceable(Path(folder)))
         readme = ranks.on_rank_zero(lambda: users_readme(Path(folder)))
         self._training.save(Path(folder))
-        ranks.on_rank_zero(lambda: self._describe(Path(folder), readme))
+        ranks.on_rank_zero(lambda: self._write_card(Path(folder), readme))
         return Path(folder)
 
-    @_in_every_process
+    @_run_on_every_rank
     def checkpoint(self) -> Path:
-        """Writes all that `resume=True` needs to go on from this step, and returns the folder."""
+        """Write all that `resume=True` needs to go on from this step, and return the folder."""
         if not self.config.run.keep_checkpoints or not (folder := self._open_folder().checkpoint()):
             raise UsageError("run.keep_checkpoints is 0, so this run has no checkpoints.")
         return folder
@@ -157,7 +155,7 @@ class Trainer:
         if self._checkpointer is not None:
             self._checkpointer.folder.release()
 
-    def _describe(self, folder: Path, readme: bytes | None) -> None:
+    def _write_card(self, folder: Path, readme: bytes | None) -> None:
         if readme is None:
             write_card(folder, self.config.resolved(self.device), model_record(self._training), [])
         elif users_readme(folder) != readme:  # peft has put its blank form there

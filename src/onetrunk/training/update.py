@@ -41,13 +41,13 @@ class PolicyUpdater:
         self._warned_of_gap = False
 
     def update(self, experience: Experience, epochs: Iterable[list[int]], lr: float) -> Metrics:
-        """Go through the rollouts in each of these orders. Metrics are means over the batches."""
+        """Run an epoch for each order of the rollouts, and return the batches' mean metrics."""
         before = self._method.state_dict()
         targets, figures = self._method.targets(self._match_rounding(experience))
         metrics = {name: as_plain(figure) for name, figure in figures.items()}
         history: defaultdict[str, list[float]] = defaultdict(list)
         updates = skipped = 0
-        for batch in self._batches(epochs, targets):
+        for batch in self._iter_batches(epochs, targets):
             logged = self._engine.gather(
                 partial(self._accumulate, experience.rollouts, targets, batch)
             )
@@ -81,10 +81,10 @@ class PolicyUpdater:
         logprobs = self._policy.score(rollouts.sequences, temperature).logprobs
         return experience._replace(rollouts=replace(rollouts, logprobs=logprobs))
 
-    def _batches(self, epochs: Iterable[list[int]], targets: Targets) -> Iterator[list[int]]:
+    def _iter_batches(self, epochs: Iterable[list[int]], targets: Targets) -> Iterator[list[int]]:
         for epoch, order in enumerate(epochs):
             if (chosen := self._method.chosen(targets, epoch)) is not None:
-                order = [row for row in order if chosen[row]]
+                order = [index for index in order if chosen[index]]
             for start in range(0, len(order), self._batch_size):
                 yield order[start : start + self._batch_size]
 
@@ -98,13 +98,13 @@ class PolicyUpdater:
         temperature, reads, gaps = self._generation.temperature, self._method.reads._asdict(), []
 
         def terms_of(part: list[int]) -> Terms:
-            rows, sequences = [batch[at] for at in part], whole.select(part)
+            indices, sequences = [batch[at] for at in part], whole.select(part)
             outputs = self._engine.forward(
                 self._policy.logprob_pass(sequences, temperature, **reads)
             )
-            gap = outputs.logprobs.detach() - take_rows(rollouts.logprobs, rows)
+            gap = outputs.logprobs.detach() - take_rows(rollouts.logprobs, indices)
             gaps.append(masked(gap, sequences.mask).abs().max())
-            return self._method.loss(outputs, take_targets(targets, rows), sequences.mask)
+            return self._method.loss(outputs, take_targets(targets, indices), sequences.mask)
 
         logged = gradient.gather(terms_of, whole.frozen)
         largest = float(np.max(ranks.all_gather(torch.stack(gaps).max().item())))  # NaN if any is

@@ -43,7 +43,7 @@ class Engine:
         self._parameters = [p for p in network.parameters() if p.requires_grad]
         self._is_last_pass = True
         self._pulse = ranks.world.pulse
-        self._compiler = _compiler(network, budget)
+        self._compiler = _build_compiler(network, budget)
 
     @property
     def fast_paths(self) -> dict[str, bool]:
@@ -65,13 +65,13 @@ class Engine:
         self._pulse.count_meeting()
         compiled = self._compiler.in_use() if self._compiler else nullcontext()
         with compiled, checkpoint_blocks(self._blocks if self._budget.plan.checkpointing else ()):
-            return self._learning_pass(work)
+            return self._training_forward(work)
 
     @torch.no_grad()
     def look_ahead(self, work: Pass[Result]) -> Result:
-        """A pass without gradients between those of a batch, which every process makes."""
+        """Run a pass without gradients in the middle of a batch. Every rank must make it."""
         self._pulse.count_meeting()
-        return self._learning_pass(work) if self._budget.plan.is_sharded else self._network(work)
+        return self._training_forward(work) if self._budget.plan.is_sharded else self._network(work)
 
     def backward(self, loss: Tensor) -> None:
         self._pulse.count_meeting()
@@ -80,20 +80,20 @@ class Engine:
         self._backward(loss if factor == 1 else loss * factor)
 
     def next_pass(self, is_last: bool) -> None:
-        """Every process needs as many. Gradients are summed over the processes with the last."""
+        """Announce a pass. The last one reduces the gradients, and all ranks must make as many."""
         self._is_last_pass = is_last
 
     def gather(self, accumulate: Callable[[], Metrics]) -> Metrics:
-        """One batch's gradient. It starts over if memory runs out or the loss scale overflows."""
+        """Accumulate a batch's gradient, starting over if memory runs out or fp16 overflows."""
 
-        def afresh() -> Metrics:
+        def start_over() -> Metrics:
             self.discard_gradient()
             return accumulate()
 
         scale = self._scale and replace(self._scale)
         with self._pulse.working():
             while True:
-                logged = self._budget.attempt("the update", afresh)
+                logged = self._budget.attempt("the update", start_over)
                 if self._scale is None or math.isfinite(self._gradient_norm()):
                     return logged
                 if not (math.isfinite(logged["loss"]) and self._scale.back_off()):
@@ -101,7 +101,7 @@ class Engine:
                     return logged
 
     def step(self, lr: float) -> float:
-        """Applies the gradient, unless it is not finite. Returns its norm before clipping."""
+        """Apply the gradient unless it is not finite, and return its norm before clipping."""
         with self._pulse.working(), self._budget.unsplittable("in the optimizer's step"):
             norm = self._gradient_norm() / self._scale_value
             if math.isfinite(norm):
@@ -134,7 +134,7 @@ class Engine:
 
     # The hooks.
 
-    def _learning_pass(self, work: Pass[Result]) -> Result:
+    def _training_forward(self, work: Pass[Result]) -> Result:
         with self._sums.in_use():
             return self._network(work)
 
@@ -170,7 +170,7 @@ class Engine:
         load_named_state(self._optimizer, stored, self._parks_optimizer)
 
 
-def _compiler(network: Root, budget: Budget) -> Compiler | None:
+def _build_compiler(network: Root, budget: Budget) -> Compiler | None:
     job = budget.job
     if not job.speed.compile:
         return None

@@ -19,7 +19,7 @@ _NO_BUFFERS: dict[str, Any] = {"forward_sync_buffers" if _RENAMED else "broadcas
 
 
 class _WithSpare(nn.Module):
-    """DDP has to look for unused weights, and prints a long warning if it finds none."""
+    """Adds an unused weight, since DDP prints a long warning if its search for one finds none."""
 
     def __init__(self, network: Root) -> None:
         super().__init__()
@@ -46,10 +46,10 @@ class DDP(Engine):
         )
 
     def discard_gradient(self) -> None:
-        """Gradients stay in DDP's buckets, or each pass would make a second set beside those."""
+        """Zero the gradients in DDP's buckets, or each pass would allocate a second set."""
         self._optimizer.zero_grad(set_to_none=False)
 
-    def _learning_pass(self, work: Pass[Result]) -> Result:
+    def _training_forward(self, work: Pass[Result]) -> Result:
         wrapped = self._wrapped
         with nullcontext() if self._is_last_pass else wrapped.no_sync(), self._sums.in_use():
             return wrapped(work)

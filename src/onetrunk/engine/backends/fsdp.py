@@ -34,14 +34,14 @@ class FsdpShards(Shards):
         place = CPUOffloadPolicy(pin_memory=device.type == "cuda") if on_host else OffloadPolicy()
         shard = partial(fully_shard, mesh=self.mesh, offload_policy=place)
         uses = Counter(module for block in self.blocks for module in block.modules())
-        shared = _shared_weights(self.blocks)
+        shared = _find_shared_weights(self.blocks)
         for block in self.blocks:
             deliver(block.parameters())
             # A weight can be in one unit only, and under LoRA a block shares most with its twins.
-            for layer in _shared_layers(block, uses):
+            for layer in _find_shared_layers(block, uses):
                 if not isinstance(layer, FSDPModule):
                     shared.difference_update(layer.parameters())  # which would keep them whole
-                    layer.register_forward_hook(_without_view)
+                    layer.register_forward_hook(_clone_output)
                     shard(layer)
             replicated = shared.intersection(block.parameters())
             if any(weight.requires_grad for weight in replicated):
@@ -59,10 +59,10 @@ class FsdpShards(Shards):
         self._reshard()
 
     def held(self, weight: nn.Parameter) -> Held:
-        return scattered(weight) if isinstance(weight, DTensor) else weight
+        return as_scattered(weight) if isinstance(weight, DTensor) else weight
 
     @contextmanager
-    def _outside_whole(self) -> Iterator[None]:
+    def _gathering_outside(self) -> Iterator[None]:
         self.network.set_reshard_after_forward(False)
         try:
             self.network.unshard()
@@ -78,7 +78,7 @@ class FsdpShards(Shards):
         self.network.set_reshard_after_forward(False, recurse=False)
 
     @contextmanager
-    def _whole(self, block: nn.Module) -> Iterator[None]:
+    def _gathering_block(self, block: nn.Module) -> Iterator[None]:
         for unit in (units := _units(block)):
             unit.unshard()
         try:
@@ -95,7 +95,7 @@ class FSDP(Engine):
     def running(self) -> tuple[str, int]:
         return "fsdp", self.weight_store.mesh.size()
 
-    def _learning_pass(self, work: Pass[Result]) -> Result:
+    def _training_forward(self, work: Pass[Result]) -> Result:
         with without_cached_casts():
             return self._network(work)
 
@@ -112,7 +112,7 @@ class FSDP(Engine):
 
     def _optimizer_state(self) -> dict[str, Held]:
         return {
-            f"{name}/{entry}": scattered(value) if entry in MOMENTS else value
+            f"{name}/{entry}": as_scattered(value) if entry in MOMENTS else value
             for name, weight in named_weights(self._optimizer).items()
             for entry, value in sorted(self._optimizer.state.get(weight, {}).items())
         }
@@ -122,12 +122,12 @@ class FSDP(Engine):
             if f"{name}/step" in stored:
                 state = {entry: torch.zeros_like(weight) for entry in MOMENTS}
                 for entry, moment in state.items():
-                    scattered(moment).copy_(stored[f"{name}/{entry}"])
+                    as_scattered(moment).copy_(stored[f"{name}/{entry}"])
                 step = stored[f"{name}/step"].to(weight.device, copy=True)
                 self._optimizer.state[weight] = {"step": step, **state}
 
 
-def scattered(tensor: Any) -> Scattered:
+def as_scattered(tensor: Any) -> Scattered:
     def read() -> Tensor:
         return tensor.detach().to(ranks.world.device).full_tensor()
 
@@ -143,8 +143,8 @@ class _Nothing:
         pass
 
 
-def _without_view(_layer: nn.Module, _inputs: Any, output: Any) -> Any:
-    """A model may change a layer's output in place, which takes FSDP's hook off a view."""
+def _clone_output(_layer: nn.Module, _inputs: Any, output: Any) -> Any:
+    """Clone a layer's output, since an in-place change would take FSDP's hook off a view."""
     return output.clone() if isinstance(output, Tensor) and output.requires_grad else output
 
 
@@ -152,15 +152,15 @@ def _units(module: nn.Module) -> list[FSDPModule]:
     return [part for part in module.modules() if isinstance(part, FSDPModule)]
 
 
-def _shared_weights(blocks: list[nn.Module]) -> set[nn.Parameter]:
+def _find_shared_weights(blocks: list[nn.Module]) -> set[nn.Parameter]:
     uses = Counter(weight for block in blocks for weight in block.parameters())
     return {weight for weight, count in uses.items() if count > 1}
 
 
-def _shared_layers(module: nn.Module, uses: Counter[nn.Module]) -> Iterator[nn.Module]:
-    """The outermost that hold a matrix. A norm is not worth a message, and stays whole."""
+def _find_shared_layers(module: nn.Module, uses: Counter[nn.Module]) -> Iterator[nn.Module]:
+    """Yield the outermost shared layers that hold a matrix. Norms are too small to shard."""
     for child in module.children():
         if uses[child] == 1 or type(child).forward is nn.Module.forward:
-            yield from _shared_layers(child, uses)
+            yield from _find_shared_layers(child, uses)
         elif any(weight.ndim > 1 for weight in child.parameters()):
             yield child

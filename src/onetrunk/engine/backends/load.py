@@ -49,33 +49,33 @@ class ShardLoader(Generic[Built]):
             if builds:
                 with _on_all_threads():
                     built.append(build(numerics.on_host()))
-            return _outline_of(built[0]) if ranks.world.is_first else None
+            return _pickle_outline(built[0]) if ranks.world.is_first else None
 
         self._outline = ranks.on_every_rank(outline)[0] or b""
-        self.built = built[0] if builds else _from_outline(self._outline, {})
+        self.built = built[0] if builds else _unpickle_outline(self._outline, {})
         self._waiting = set(self.built.network.parameters())
         for buffer in self.built.network.buffers():
             buffer.data = buffer.data.to(self._device)
 
     def deliver(self, weights: Iterable[nn.Parameter]) -> None:
-        """Each becomes the first process's, whole and on the device."""
+        """Broadcast these weights from rank 0, whole and onto the device."""
         for weight in weights:
             if weight in self._waiting:
                 self._waiting.remove(weight)
                 whole = torch.empty(weight.shape, dtype=weight.dtype, device=self._device)
                 weight.data = ranks.broadcast(whole.copy_(weight.data))
 
-    def whole_copy(self, weights: Mapping[str, Held]) -> Built | None:
-        """On the first process's host, as it was built, with these weights and no others."""
+    def gather_copy(self, weights: Mapping[str, Held]) -> Built | None:
+        """Rebuild the model on rank 0's host, with these weights and no others."""
         whole = {}
         for name, weight in weights.items():
             gathered = weight.detach()
             if ranks.world.is_first:
                 whole[name] = gathered.cpu()
-        return _from_outline(self._outline, whole) if ranks.world.is_first else None
+        return _unpickle_outline(self._outline, whole) if ranks.world.is_first else None
 
 
-def _outline_of(built: HasNetwork) -> bytes:
+def _pickle_outline(built: HasNetwork) -> bytes:
     names = {weight: name for name, weight in built.network.named_parameters()}
 
     class Outliner(cloudpickle.Pickler):  # type: ignore[misc]
@@ -88,7 +88,7 @@ def _outline_of(built: HasNetwork) -> bytes:
     return file.getvalue()
 
 
-def _from_outline(outline: bytes, values: Mapping[str, Tensor]) -> Any:
+def _unpickle_outline(outline: bytes, values: Mapping[str, Tensor]) -> Any:
     weights: dict[str, nn.Parameter] = {}
 
     class Filler(pickle.Unpickler):
@@ -102,7 +102,7 @@ def _from_outline(outline: bytes, values: Mapping[str, Tensor]) -> Any:
 
 @contextmanager
 def _on_all_threads() -> Iterator[None]:
-    """Those of the processes that wait."""
+    """Borrow the CPU threads of the ranks that wait."""
     own = torch.get_num_threads()
     torch.set_num_threads(own * ranks.world.on_this_machine)
     try:
@@ -128,27 +128,27 @@ class LoadedModel(Generic[Built]):
                 weight.data = ranks.broadcast(weight.data.contiguous())
 
     def frozen(self, on_host: bool) -> WeightStore:
-        """For a model that never trains, which needs nothing of DeepSpeed."""
-        return self._fsdp_shards(on_host) if self._shard_loader else WeightStore(self._network)
+        """Return the weight store of a model that never trains, and so needs no DeepSpeed."""
+        return self._shard_with_fsdp(on_host) if self._shard_loader else WeightStore(self._network)
 
     def engine(self, config: OptimizerConfig, budget: Budget) -> Engine:
         planned = budget.plan.engine, ranks.world.count
         if planned[0] == "none":
             return Engine(WeightStore(self._network), config, budget)
         require_group(budget.forecast.hardware.device)
-        engine = self._distributed(self._network, config, budget)
+        engine = self._build_distributed(self._network, config, budget)
         if engine.running != planned:
             raise TrainingError(f"The engine and world size are {engine.running}, not {planned}.")
         return engine
 
-    def on_first(self, weights: Mapping[str, Held], use: Callable[[Built], None]) -> None:
-        """The first process gets the model with at least these weights whole, as for saving."""
-        whole: Any = self._shard_loader.whole_copy(weights) if self._shard_loader else self.built
+    def on_rank_zero(self, weights: Mapping[str, Held], use: Callable[[Built], None]) -> None:
+        """Call `use` on rank 0, with a model in which at least these weights are whole."""
+        whole: Any = self._shard_loader.gather_copy(weights) if self._shard_loader else self.built
         ranks.on_rank_zero(lambda: use(whole))
 
     # The engines are imported late, since that takes seconds.
 
-    def _distributed(self, network: Root, config: OptimizerConfig, budget: Budget) -> Engine:
+    def _build_distributed(self, network: Root, config: OptimizerConfig, budget: Budget) -> Engine:
         if budget.plan.engine == "ddp":
             from onetrunk.engine.backends.ddp import DDP
 
@@ -156,7 +156,7 @@ class LoadedModel(Generic[Built]):
         if budget.plan.engine == "fsdp":
             from onetrunk.engine.backends.fsdp import FSDP
 
-            return FSDP(self._fsdp_shards("weights" in budget.plan.offload), config, budget)
+            return FSDP(self._shard_with_fsdp("weights" in budget.plan.offload), config, budget)
         from onetrunk.engine.backends.zero import Partitioned, ZeRO, ZeroShards, use_group
 
         use_group()
@@ -167,7 +167,7 @@ class LoadedModel(Generic[Built]):
             ZeroShards(network, self._shard_loader.deliver, settings), config, budget, settings
         )
 
-    def _fsdp_shards(self, on_host: bool) -> WeightStore:
+    def _shard_with_fsdp(self, on_host: bool) -> WeightStore:
         from onetrunk.engine.backends.fsdp import FsdpShards
 
         assert self._shard_loader is not None

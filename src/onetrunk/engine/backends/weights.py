@@ -21,7 +21,7 @@ _DONE, _FAILED = -1, -2  # in place of the number of a block
 
 
 class WeightStore:
-    """Every process has every weight."""
+    """Gives access to a network's weights when every rank has them all."""
 
     def __init__(self, network: nn.Module) -> None:
         self.network = network
@@ -63,7 +63,7 @@ class WeightStore:
             yield
 
     def _counting_passes(self) -> AbstractContextManager[Any]:
-        """For the watchdog, since a classifier may read many batches in one call."""
+        """Count each forward pass for the watchdog, since one call may read many batches."""
         model = self.network.get_submodule("model")
         return model.register_forward_pre_hook(lambda *_: ranks.world.pulse.count_pass())
 
@@ -85,20 +85,20 @@ class Shards(WeightStore, ABC):
         self._last_gathered = -1
 
     @abstractmethod
-    def _outside_whole(self) -> AbstractContextManager[None]:
-        """For the weights outside the blocks. The engine itself gathers nothing in here."""
+    def _gathering_outside(self) -> AbstractContextManager[None]:
+        """Gather the weights outside the blocks. The engine itself gathers nothing meanwhile."""
 
     @abstractmethod
-    def _whole(self, block: nn.Module) -> AbstractContextManager[None]: ...
+    def _gathering_block(self, block: nn.Module) -> AbstractContextManager[None]: ...
 
     @contextmanager
     def _reading(self, keep: Sequence[nn.Module]) -> Iterator[None]:
         kept = {module for part in keep for module in part.modules()}
         with ExitStack() as whole, ExitStack() as running:
-            _enter(whole, self._outside_whole())
+            _enter(whole, self._gathering_outside())
             for number, block in enumerate(self.blocks):
                 if block in kept:
-                    _enter(whole, self._whole(block))
+                    _enter(whole, self._gathering_block(block))
                     continue
                 fetch = partial(self._fetch, number, running)
                 whole.enter_context(block.register_forward_pre_hook(fetch, prepend=True))
@@ -117,15 +117,15 @@ class Shards(WeightStore, ABC):
 
     def _fetch(self, number: int, running: ExitStack, *_: object) -> None:
         self._help_until(number)
-        _enter(running, self._whole(self.blocks[number]))
+        _enter(running, self._gathering_block(self.blocks[number]))
 
     def _help_until(self, wanted: int) -> None:
-        while (number := self._next(ranks.all_gather_int(wanted))) != wanted:
-            with in_step(), self._whole(self.blocks[number]):
+        while (number := self._choose_block(ranks.all_gather_int(wanted))) != wanted:
+            with in_step(), self._gathering_block(self.blocks[number]):
                 pass
 
-    def _next(self, wanted: list[int]) -> int:
-        """The nearest block ahead, so that processes that have fallen out of step meet again."""
+    def _choose_block(self, wanted: list[int]) -> int:
+        """Choose the nearest wanted block ahead, so that ranks that are out of step meet again."""
         if _FAILED in wanted:
             raise BrokenOff
         after = self._last_gathered + 1
@@ -159,7 +159,7 @@ def _enter(stack: ExitStack, gathering: AbstractContextManager[None]) -> None:
 
 
 def running_blocks(network: nn.Module) -> list[nn.Module]:
-    """A mere container is never called, so nothing would gather its weights."""
+    """Return the blocks that have weights and are called, which a mere container is not."""
     return [
         block
         for block in blocks_in(network)
@@ -168,5 +168,5 @@ def running_blocks(network: nn.Module) -> list[nn.Module]:
 
 
 def without_cached_casts() -> AbstractContextManager[None]:
-    """Autocast would keep a 16-bit copy of every block that has run."""
+    """Turn off autocast's cache, which would keep a 16-bit copy of every block that has run."""
     return torch.autocast(ranks.world.device.type, enabled=False, cache_enabled=False)

@@ -29,7 +29,7 @@ from onetrunk.model.patches.reroute import reroute
 
 
 def use_group() -> None:
-    """Otherwise DeepSpeed takes each process to be alone."""
+    """Hand the process group to DeepSpeed, which otherwise takes each process to be alone."""
     deepspeed.init_distributed(torch.distributed.get_backend(), verbose=False)
     warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)
 
@@ -74,7 +74,7 @@ class Partitioned(WeightStore):
 
 
 class ZeroShards(Shards):
-    """Stage 3."""
+    """Stage 3: the weights are sharded too."""
 
     def __init__(
         self,
@@ -104,27 +104,27 @@ class ZeroShards(Shards):
             with deepspeed.zero.GatheredParameters(weight, modifier_rank=0):
                 weight.data.copy_(whole)
             if weight.requires_grad:  # an offloaded optimizer has a copy
-                zero_utils.safe_set_local_fp32_param(weight, _own_part(whole))
+                zero_utils.safe_set_local_fp32_param(weight, _local_shard(whole))
 
         return Scattered(weight.ds_shape, weight.dtype, weight.requires_grad, read, write)
 
     def write_moment(self, weight: nn.Parameter, entry: str, whole: Tensor) -> None:
-        zero_utils.safe_set_local_optimizer_state(weight, _own_part(whole), entry)
+        zero_utils.safe_set_local_optimizer_state(weight, _local_shard(whole), entry)
 
     def gradient_norm(self, engine: Any) -> float:
         trained = (weight for weight in self.root.parameters() if weight.requires_grad)
         norms = [zero_utils.safe_get_local_grad(weight).norm() for weight in trained]
         return math.hypot(*ranks.all_gather(torch.stack(norms).norm().item()))
 
-    def _outside_whole(self) -> AbstractContextManager[None]:
-        return self._gathered(self.root)
+    def _gathering_outside(self) -> AbstractContextManager[None]:
+        return self._gathering(self.root)
 
-    def _whole(self, block: nn.Module) -> AbstractContextManager[None]:
-        return self._gathered(self.holders[block])
+    def _gathering_block(self, block: nn.Module) -> AbstractContextManager[None]:
+        return self._gathering(self.holders[block])
 
     @contextmanager
-    def _gathered(self, holder: Holder) -> Iterator[None]:
-        """Under LoRA, a twin's block may have gathered most of the weights already."""
+    def _gathering(self, holder: Holder) -> Iterator[None]:
+        """Gather a holder's weights, except those that a LoRA twin's block has gathered already."""
         weights = [w for w in holder.parameters(recurse=False) if w not in self._whole_weights]
         with ExitStack() as whole:
             for dtype in dict.fromkeys(weight.dtype for weight in weights):
@@ -163,10 +163,10 @@ class ZeRO(Engine):
         if self._has_gradient:
             self._step(None)
 
-    def _learning_pass(self, work: Pass[Result]) -> Result:
-        return self._through_engine(partial(self._network, work))
+    def _training_forward(self, work: Pass[Result]) -> Result:
+        return self._run_in_engine(partial(self._network, work))
 
-    def _through_engine(self, work: Callable[[], Result]) -> Result:
+    def _run_in_engine(self, work: Callable[[], Result]) -> Result:
         self._engine.set_gradient_accumulation_boundary(self._is_last_pass)
         routes = {block: holder.around for block, holder in self.weight_store.holders.items()}
         vars(self.weight_store.root)["_work"] = work
@@ -184,13 +184,12 @@ class ZeRO(Engine):
         self._step(gradient_factor)
 
     def _step(self, gradient_factor: float | None) -> None:
-        """Without a factor, the gradient is dropped, which DeepSpeed does only in a step."""
+        """Scale the gradient and step. None drops it, which DeepSpeed does only in a step."""
+        optimizer = self._optimizer
         withheld: dict[Tensor, Tensor | None] = {}
 
         def before(*_: object) -> None:  # each of its flat parts
-            for part in (
-                part for group in self._optimizer.param_groups for part in group["params"]
-            ):
+            for part in (part for group in optimizer.param_groups for part in group["params"]):
                 if gradient_factor is None:
                     withheld[part], part.grad = part.grad, None
                 elif gradient_factor != 1:
@@ -201,13 +200,12 @@ class ZeRO(Engine):
                 part, gradient = withheld.popitem()
                 part.grad = gradient
 
-        optimizer = self._optimizer
         with optimizer.register_step_pre_hook(before), optimizer.register_step_post_hook(after):
             self._engine.step()
         self._has_gradient = False
 
     def _create_optimizer_state(self) -> None:
-        """By a step that changes nothing: DeepSpeed links weights to their state in its first."""
+        """Take a step that changes nothing, in which DeepSpeed links weights to their state."""
         for group in self._optimizer.param_groups:  # and before it has come to the later groups
             for part in group["params"]:
                 moments = {entry: torch.zeros_like(part) for entry in MOMENTS}
@@ -216,7 +214,7 @@ class ZeRO(Engine):
         holders = [h for h in self.weight_store.holders.values() if weight in set(h.parameters())]
         touch = partial(holders[0].around, weight.sum) if holders else weight.sum
         with torch.enable_grad():
-            self._backward(0 * self._through_engine(touch))
+            self._backward(0 * self._run_in_engine(touch))
         self._set_lr(0)
         self._step(1)
         self._set_step_count(0)
@@ -225,20 +223,20 @@ class ZeRO(Engine):
         for state in self._optimizer.state.values():
             state["step"].fill_(count)
 
-    def _trained(self) -> Iterator[tuple[str, nn.Parameter]]:
+    def _trainable_weights(self) -> Iterator[tuple[str, nn.Parameter]]:
         return ((name, p) for name, p in self._network.named_parameters() if p.requires_grad)
 
     def _optimizer_state(self) -> dict[str, Held]:
         step = next(iter(self._optimizer.state.values()))["step"]
         state: dict[str, Held] = {}
-        for name, weight in self._trained():
+        for name, weight in self._trainable_weights():
             state[f"{name}/step"] = step.clone()
             for entry in MOMENTS:
                 state[f"{name}/{entry}"] = self._moment(weight, entry)
         return state
 
     def _load_optimizer_state(self, stored: Mapping[str, Tensor]) -> None:
-        for name, weight in self._trained():
+        for name, weight in self._trainable_weights():
             if f"{name}/step" in stored:
                 self._set_step_count(stored[f"{name}/step"].item())
                 for entry in MOMENTS:
@@ -257,6 +255,6 @@ def _weights_outside(module: nn.Module, blocks: set[nn.Module]) -> Iterator[nn.P
             yield from _weights_outside(child, blocks)
 
 
-def _own_part(whole: Tensor) -> Tensor:
+def _local_shard(whole: Tensor) -> Tensor:
     flat, world = whole.flatten(), ranks.world
     return F.pad(flat, (0, -len(flat) % world.count)).view(world.count, -1)[world.rank]

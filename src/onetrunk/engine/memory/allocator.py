@@ -43,7 +43,7 @@ def _set_thresholds(trimming: int, mapping: int) -> None:
 
 
 def trim() -> None:
-    """Gives the heap's free pages back to the system."""
+    """Give the heap's free pages back to the system."""
     if _glibc is not None:
         _glibc.malloc_trim(0)
 
@@ -74,7 +74,7 @@ class Ceiling:
                 self._make_room_above(self._process.memory_info().rss)
 
     def _make_room_above(self, in_use: int) -> None:
-        """Otherwise a job that needs more than was predicted would be trimmed at every look."""
+        """Raise the ceiling, or a job that outgrows its forecast would be trimmed at every look."""
         if in_use > self._limit + _OVERSHOOT:
             logger.warning(
                 f"The process holds {in_use / 2**30:.2f} GiB, which is above memory.limit. "

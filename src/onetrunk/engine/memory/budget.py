@@ -1,4 +1,4 @@
-"""A plan at work: holding the process to it, and making it smaller if an allocation fails."""
+"""Holding the process to its memory plan, and shrinking the plan if an allocation fails."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -51,26 +51,26 @@ class Budget:
             self._share = min((hardware.limit - GPU_RUNTIME) / total, 1.0)
 
     def release(self) -> None:
-        """Give the allocators their own settings back. More work would change them again."""
+        """Restore the allocators' settings, until more work changes them again."""
         if self._settings is not None:
             self._settings.close()
         self._settings = None
 
     def attempt(self, kind: Work, work: Callable[[], Result]) -> Result:
-        """`work` reads the plan each time, and must leave nothing behind when it fails."""
+        """Retry `work` under smaller plans until it fits. It must reread them and fail cleanly."""
         if self._ceiling:  # not before, so that what loading frees goes back to the system
             keep_freed_memory()
         while True:
             try:
-                with self._held():
+                with self._enforcing():
                     return work()
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
                 if self.plan.is_sharded or (kind == "the update" and self.plan.engine != "none"):
-                    raise _ran_out(f"in {kind}, which the engine cannot start over") from error
-                if (smaller := self._smaller(kind)) == self.plan:
-                    raise _ran_out(f"in {kind}, even in the smallest pieces") from error
+                    raise _oom_error(f"in {kind}, which the engine cannot start over") from error
+                if (smaller := self._shrink_plan(kind)) == self.plan:
+                    raise _oom_error(f"in {kind}, even in the smallest pieces") from error
             # Only here has the traceback let go of the failed pass's tensors.
             release_unused(self._device)
             changes = asdict(smaller).items() - asdict(self.plan).items()
@@ -82,16 +82,16 @@ class Budget:
     @contextmanager
     def unsplittable(self, where: str) -> Iterator[None]:
         try:
-            with self._held():
+            with self._enforcing():
                 yield
         except (RuntimeError, MemoryError) as error:
             if is_out_of_memory(error):
-                raise _ran_out(where) from error
+                raise _oom_error(where) from error
             raise
 
     @contextmanager
-    def _held(self) -> Iterator[None]:
-        """Every pass runs in here, so a block is recomputed by the kernel that first ran it."""
+    def _enforcing(self) -> Iterator[None]:
+        """Apply the memory limits and kernel choices, the same for a pass and its recomputation."""
         if self._settings is None:
             self._settings = self._set_allocators()
         ceiling = self._ceiling.held() if self._ceiling else nullcontext()
@@ -99,7 +99,7 @@ class Budget:
             yield
 
     def _set_allocators(self) -> ExitStack:
-        """Returns what undoes it."""
+        """Set the allocators' limits, and return a stack that undoes this."""
         undo = ExitStack()
         if self._ceiling:
             undo.callback(return_freed_memory)
@@ -109,33 +109,33 @@ class Budget:
             undo.callback(torch.cuda.set_per_process_memory_fraction, earlier, self._device)
         return undo
 
-    def _smaller(self, kind: Work) -> Plan:
-        """The next step down, the cheapest first."""
+    def _shrink_plan(self, kind: Work) -> Plan:
+        """Return the next smaller plan, taking the cheapest saving first."""
         plan, job = self.plan, self.job
 
-        def halved(tokens: int, least: int) -> int:
+        def halve(tokens: int, least: int) -> int:
             return tokens if min(tokens, whole) <= least else max(min(tokens, whole) // 2, least)
 
         whole = max(texts.rows * texts.extent.longest for texts in job.texts)
         one_row = 2 * min(texts.extent.shortest for texts in job.texts) - 1
-        pieces = replace(plan, micro_batch_tokens=halved(plan.micro_batch_tokens, job.longest))
+        pieces = replace(plan, micro_batch_tokens=halve(plan.micro_batch_tokens, job.longest))
         if kind == "sampling":
             steps = [
-                replace(plan, sampling_tokens=halved(plan.sampling_tokens, job.longest)),
+                replace(plan, sampling_tokens=halve(plan.sampling_tokens, job.longest)),
                 pieces,
                 replace(plan, cache_frozen=False),
                 replace(plan, sampling_tokens=min(plan.sampling_tokens, one_row)),
             ]
         else:
             steps = [
-                replace(pieces, head_tokens=halved(plan.head_tokens, LEAST_HEAD_TOKENS)),
+                replace(pieces, head_tokens=halve(plan.head_tokens, LEAST_HEAD_TOKENS)),
                 replace(plan, checkpointing=plan.checkpointing or kind == "the update"),
                 replace(plan, micro_batch_tokens=min(plan.micro_batch_tokens, one_row)),
             ]
         return next((step for step in steps if step != plan), plan)
 
 
-def _ran_out(where: str) -> UsageError:
+def _oom_error(where: str) -> UsageError:
     return UsageError(
         f"Ran out of memory {where}. Something else may be using it. Set memory.limit to what "
         "is really free; `onetrunk plan` then shows what fits."

@@ -23,7 +23,7 @@ _CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_
 
 @dataclass(frozen=True)
 class Hardware:
-    """Sizes are bytes of one process. On a CPU, the device's are the host's."""
+    """One process's memory limits and use, in bytes. On a CPU, the device is the host."""
 
     device: torch.device
     limit: int
@@ -39,11 +39,11 @@ class Hardware:
 
     @property
     def neighbours(self) -> int:
-        """The processes on this machine, which in a mere plan are all of them."""
+        """The number of processes on this machine. A plan without a run counts them all."""
         return self.processes if ranks.world.is_alone else ranks.world.on_this_machine
 
     def has(self, device: torch.device) -> bool:
-        """Whether any process trains on it. An index is the first's, which holds such models."""
+        """Return whether any rank trains on this device, by its index as rank 0 sees it."""
         index = device.index or 0
         if ranks.world.is_alone or self.is_cpu:
             is_others = self.processes > 1 and index < self.neighbours
@@ -52,7 +52,7 @@ class Hardware:
         return device == self.device or (device.type == self.device.type and is_others)
 
     def least_of_all(self) -> "Hardware":
-        """So that every process comes to the same plan."""
+        """Take the tightest limits of all ranks, so that each comes to the same plan."""
         every = ranks.all_gather(self)
         return replace(
             self,
@@ -71,7 +71,7 @@ def default_device() -> torch.device:
 
 
 def device_named(name: str | None, default: torch.device) -> torch.device:
-    """`cuda` alone is the job's own GPU."""
+    """Resolve a device's name. `cuda` alone is the job's own GPU."""
     if name is None or name == default.type:
         return default
     return torch.device("cuda:0" if name == "cuda" else name)
@@ -84,7 +84,7 @@ def is_present(device: torch.device) -> bool:
 def hardware_for(
     config: MemoryConfig, device: torch.device, processes: int = 1, imagined: bool = False
 ) -> Hardware:
-    """Unless the hardware is `imagined`, a limit cannot be more than what is free."""
+    """Measure the memory. Unless the hardware is `imagined`, limits are capped at what is free."""
 
     def allowed(given: int | str, free: int) -> int:
         return free if isinstance(given, str) else given if imagined else min(given, free)
@@ -112,7 +112,7 @@ def hardware_for(
 
 
 def free_host_bytes(root: Path = Path("/")) -> int:
-    """The least of what the machine has, and what each container around this process allows."""
+    """Return the free host memory, within the limits of every enclosing container."""
     return max(min([psutil.virtual_memory().available, *_cgroup_room(root)]), 0)
 
 
@@ -140,7 +140,7 @@ def release_unused(device: torch.device) -> None:
 
 
 def peak_bytes(device: torch.device) -> int:
-    """The most that the device has held so far; on a CPU, the process."""
+    """Return the device's peak memory so far; on a CPU, the process's."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     if sys.platform == "linux":

@@ -32,7 +32,7 @@ class Setup:
         return engine in self.engines and is_as_decided
 
     def offload_choices(self, engine: EngineKind, idle: Sequence[Idle]) -> list[tuple[Idle, ...]]:
-        """From the least to the most."""
+        """List the sets of parts that this engine can offload, from the smallest to the largest."""
         forced = tuple(part for part, is_moved in self.offloads.items() if is_moved)
         free = [part for part in idle if part not in self.offloads]
         choices = (forced + some for some in _subsets(free))
@@ -138,17 +138,17 @@ class Job:
         return self.batch is not None and self.batch.samples > 1 and not self.is_rescaled
 
     def sharers(self, sampling: Sampling | None) -> int:
-        """The rows for which the cache holds their prompt once."""
+        """Return the number of rows that share one copy of a prompt in the KV cache."""
         if sampling is None or not isinstance(self.model, GeneratorFootprint):
             return 1
         _, extent, beams, samples = sampling.texts
         rows = max(beams, samples) if extent.prompt >= _WORTH_SHARING * extent.response else 1
         return rows if rows > 1 and self.model.can_share_keys else 1
 
-    def sampling_tokens(self, sampling: Sampling, rows: int) -> int:
-        """What so many of its longest rows need to be decoded together."""
+    def sampling_tokens(self, sampling: Sampling, num_rows: int) -> int:
+        """Return the cache tokens needed to decode so many of the longest rows together."""
         extent = sampling.texts.extent
-        return cached_tokens(rows, extent.prompt, extent.response, self.sharers(sampling))
+        return cached_tokens(num_rows, extent.prompt, extent.response, self.sharers(sampling))
 
     @property
     def has_shared_cache(self) -> bool:
@@ -169,7 +169,7 @@ class Job:
 
     @property
     def idle(self) -> list[Idle]:
-        """What the job has that could wait on the host."""
+        """The parts of the job that could be offloaded to the host."""
         present: dict[Idle, object] = {
             "rewards": any(scorer.can_move for scorer in self.scorer_footprints),
             "reference": self.reference,

@@ -38,28 +38,30 @@ def fetch(tensors: Iterable[Tensor], device: torch.device) -> None:
 
 
 class Link:
-    """Between the host and a device. Each copy is complete when its call returns."""
+    """Copies tensors between the host and a device. Each copy is complete when its call returns."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
     def settle(self, tensors: Sequence[Tensor]) -> None:
-        """Moves them to the memory in which they wait."""
+        """Move the tensors to the host memory in which they wait."""
         park(tensors)
 
     @contextmanager
     def visit(self, tensors: Sequence[Tensor]) -> Iterator[None]:
-        """They are on the device meanwhile, and changes to them are lost."""
+        """Hold the tensors on the device during the block. Changes to them are lost."""
         homes = [tensor.data for tensor in tensors]
         try:
             fetch(tensors, self._device)
             yield
         finally:
-            _point(tensors, homes)
+            _set_data(tensors, homes)
 
     def work_through(self, pieces: Pieces, work: Callable[[int], object], room: int) -> None:
-        """`work` may change the piece with its number. Two are on the device at once only if
-        they fit in `room` bytes."""
+        """Bring each piece to the device, call `work` with its number, and copy it back.
+
+        Two pieces are on the device at once only if they fit in `room` bytes.
+        """
         for number, piece in enumerate(pieces):
             fetch(piece, self._device)
             work(number)
@@ -101,14 +103,14 @@ class OverlappedLink(Link):
         trip = self._bring(tensors)
         try:
             self._wait_for(trip)
-            _point(tensors, trip.copies)
+            _set_data(tensors, trip.copies)
             yield
         finally:
-            _point(tensors, trip.homes)
+            _set_data(tensors, trip.homes)
             trip.copied.synchronize()  # the host may now write to its copies
 
     def work_through(self, pieces: Pieces, work: Callable[[int], object], room: int) -> None:
-        """A piece arrives while the one before it leaves."""
+        """Work on each piece in turn, fetching it while the one before is copied back."""
         sizes = [sum(tensor.nbytes for tensor in piece) for piece in pieces]
         trips: list[_Trip] = []
         try:
@@ -117,14 +119,14 @@ class OverlappedLink(Link):
                     self._wait_for(trips.pop())
                 trips.append(self._bring(piece))
                 self._wait_for(trips[-1])
-                _point(piece, trips[-1].copies)
+                _set_data(piece, trips[-1].copies)
                 work(number)
                 self._send_back(trips[-1])
                 if len(trips) > 1:
                     self._wait_for(trips.pop(0))
         finally:
             for trip in trips:
-                _point(trip.tensors, trip.homes)
+                _set_data(trip.tensors, trip.homes)
             self._inward.synchronize()
             self._outward.synchronize()  # the host may now read its copies
 
@@ -135,7 +137,7 @@ class OverlappedLink(Link):
 
     def _send_back(self, trip: _Trip) -> None:
         trip.copied = self._copy(self._outward, trip.homes, trip.copies)
-        _point(trip.tensors, trip.homes)
+        _set_data(trip.tensors, trip.homes)
 
     def _wait_for(self, trip: _Trip) -> None:
         torch.cuda.current_stream(self._device).wait_event(trip.copied)
@@ -160,7 +162,7 @@ def overlapped_if_exact(device: torch.device) -> Link:
     plain = Link(device)
     try:
         overlapped = OverlappedLink(device)
-        if all(map(torch.equal, _trial(overlapped), _trial(plain))):
+        if all(map(torch.equal, _run_trial(overlapped), _run_trial(plain))):
             return overlapped
         fault = "they give other numbers than plain ones"
     except RuntimeError as error:
@@ -169,7 +171,7 @@ def overlapped_if_exact(device: torch.device) -> Link:
     return plain
 
 
-def _trial(link: Link) -> list[Tensor]:
+def _run_trial(link: Link) -> list[Tensor]:
     pieces = [[torch.arange(_TRIAL_NUMBERS, dtype=torch.int32) + start] for start in range(4)]
     tensors = [tensor for piece in pieces for tensor in piece]
     link.settle(tensors)
@@ -184,8 +186,7 @@ def _trial(link: Link) -> list[Tensor]:
 
 
 def _pin(tensors: list[Tensor]) -> None:
-    """torch rounds a pinned allocation up to a power of two. That could take nearly twice the
-    planned host memory, so tensors share slabs of such sizes."""
+    """Move tensors into shared slabs of pinned memory, which torch rounds up to powers of two."""
     sizes = {tensor: -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in tensors}
     left = sum(sizes.values())
     spaces: list[Tensor] = []  # the unused end of each slab
@@ -203,7 +204,7 @@ def _pin(tensors: list[Tensor]) -> None:
         spaces[at], left = spaces[at][size:], left - size
 
 
-def _point(tensors: Sequence[Tensor], contents: Sequence[Tensor]) -> None:
+def _set_data(tensors: Sequence[Tensor], contents: Sequence[Tensor]) -> None:
     for tensor, content in zip(tensors, contents, strict=True):
         tensor.data = content
 

@@ -46,19 +46,19 @@ class Peaks:
         self._weight_ways = processes if plan.is_sharded else 1
         self._gradient_ways = processes if plan.is_sharded or engine == "zero2" else 1
         self._state_ways = processes if engine != "ddp" else 1
-        self.parts = self._parts()
-        self._away = {} if hardware.is_cpu else {p: self._offloaded(p) for p in plan.offload}
+        self.parts = self._lasting_parts()
+        self._away = {} if hardware.is_cpu else {p: self._part_bytes(p) for p in plan.offload}
 
     @property
     def bucket(self) -> int:
-        """DeepSpeed keeps one, so it is no larger than FSDP's messages, which hold a block."""
+        """DeepSpeed's bucket size. It stays allocated, so it is at most a block, as in FSDP."""
         block = self._job.model.weights.largest_block // 4 or _BUCKET_WEIGHTS
         given = self._job.setup.deepspeed.get("zero_optimization", {}).get("reduce_bucket_size")
         return 4 * int(given or min(_BUCKET_WEIGHTS, self._trainable // 4, block))
 
     @property
     def blocks(self) -> int:
-        """The gathered block that runs, and the next."""
+        """The size of the gathered block that runs, and of the next."""
         return 2 * self._job.model.weights.largest_block
 
     def is_offloaded(self, part: str) -> bool:
@@ -67,26 +67,26 @@ class Peaks:
 
     def by_phase(self) -> dict[str, Peak]:
         job = self._job
-        phases = {"loading": self._loading()}
+        phases = {"loading": self._loading_peak()}
         if job.rollouts:
-            held = self._held(job.rollouts)
-            phases["sampling"] = self._peak(held + self._sampling(job.rollouts))
-            phases["rewards"] = self._peak(held + self._rating(job.rollouts.texts))
-            phases["reference"] = self._peak(held + self._referring(job.rollouts.texts))
+            held = self._kept_bytes(job.rollouts)
+            phases["sampling"] = self._peak(held + self._sampling_bytes(job.rollouts))
+            phases["rewards"] = self._peak(held + self._reward_bytes(job.rollouts.texts))
+            phases["reference"] = self._peak(held + self._reference_bytes(job.rollouts.texts))
         elif job.batch and job.reference:
-            phases["reference"] = self._peak(self._referring(job.batch))
+            phases["reference"] = self._peak(self._reference_bytes(job.batch))
         if job.batch:
-            held = self._held(job.rollouts) if job.rollouts else 0
+            held = self._kept_bytes(job.rollouts) if job.rollouts else 0
             away = self._gradients * self._offloads_gradients
-            phases["update"] = self._peak(held + self._updating(job.batch), away)
+            phases["update"] = self._peak(held + self._update_bytes(job.batch), away)
         if job.held_out_responses or job.held_out_texts:
-            phases["evaluation"] = self._peak(self._evaluating())
+            phases["evaluation"] = self._peak(self._evaluation_bytes())
         if job.batch:
-            phases["saving"] = self._saving()
+            phases["saving"] = self._saving_peak()
         return phases
 
-    def _parts(self) -> dict[str, int]:
-        """What lasts from phase to phase."""
+    def _lasting_parts(self) -> dict[str, int]:
+        """Return the size of each part that lasts from phase to phase."""
         job, hardware, engine = self._job, self._hardware, self._plan.engine
         runtime = _CPU_RUNTIME if hardware.is_cpu else GPU_RUNTIME
         state = _8BIT_STATE if job.has_8bit_optimizer else 2
@@ -127,13 +127,13 @@ class Peaks:
     def _offloads_gradients(self) -> bool:
         return self._plan.engine == "fsdp" and "weights" in self._away
 
-    def _offloaded(self, part: Idle) -> int:
+    def _part_bytes(self, part: Idle) -> int:
         if part == "weights":
             return sum(self.parts.get(name, 0) for name in self._weights())
         return self.parts.get(part, 0)
 
-    def _gathered(self, *models: Footprint, twins: int = 0) -> int:
-        """Under sharding: all outside the blocks, the blocks in use, and a message's buffer."""
+    def _gathered_bytes(self, *models: Footprint, twins: int = 0) -> int:
+        """Return the size of the gathered weights, under sharding, and of a message's buffer."""
         if not self._plan.is_sharded:
             return 0
         weights = [model.weights for model in models]
@@ -143,14 +143,14 @@ class Peaks:
 
     @property
     def _message_copies(self) -> int:
-        """Gloo works on a copy of each message."""
+        """The number of copies of a message. Gloo makes one of its own."""
         return 1 + self._hardware.is_cpu
 
     @property
     def _network_gathered(self) -> int:
         job = self._job
         twins = bool(job.reference) + bool(job.mask_policy) + (job.critic is job.model)
-        return self._gathered(*dict.fromkeys(self._learners), twins=twins)
+        return self._gathered_bytes(*dict.fromkeys(self._learners), twins=twins)
 
     @property
     def _scorers_here(self) -> list[ScorerFootprint]:
@@ -167,49 +167,49 @@ class Peaks:
         texts = [sampling.texts for sampling in self._job.samplings]
         for scorer in self._job.scorer_footprints:
             if scorer.device.type == "cpu":
-                reading = max((self._scorer_reading(scorer, own) for own in texts), default=0)
-                host += self._on_first(scorer.footprint.weights.frozen + round(reading))
+                reading = max((self._scorer_bytes(scorer, own) for own in texts), default=0)
+                host += self._rank_zero_bytes(scorer.footprint.weights.frozen + round(reading))
         return Peak(device, host)
 
-    def _visiting(self, part: Idle) -> int:
+    def _away_bytes(self, part: Idle) -> int:
         return self._away.get(part, 0)
 
-    def _loading(self) -> Peak:
-        """Snapshots are made on the device, and optimizer state comes later."""
-        snapshots = self._visiting("reference") + self._visiting("mask_policy")
-        state = self.parts.get("optimizer", 0) - self._visiting("optimizer")
+    def _loading_peak(self) -> Peak:
+        """Return the peak while loading, with snapshots on the device and no optimizer state."""
+        snapshots = self._away_bytes("reference") + self._away_bytes("mask_policy")
+        state = self.parts.get("optimizer", 0) - self._away_bytes("optimizer")
         in_flight = _TENSORS_IN_FLIGHT * self._job.model.weights.largest
         if self._plan.is_sharded:
             models = [sum(self._weights().values())]
             models += [r.footprint.weights.frozen for r in self._scorers_here if r.can_move]
             return self._peak(
-                self._network_gathered - state, self._on_first(max(models) + in_flight)
+                self._network_gathered - state, self._rank_zero_bytes(max(models) + in_flight)
             )
         return self._peak(snapshots - state + in_flight * (not self._hardware.is_cpu), in_flight)
 
-    def _on_first(self, size: int) -> int:
-        """Beside GPUs, the host's limit is a share of the machine, and the others leave theirs."""
+    def _rank_zero_bytes(self, size: int) -> int:
+        """Return each rank's part of rank 0's host memory. Beside GPUs, they pool their limits."""
         return size if self._hardware.is_cpu else size // self._hardware.neighbours
 
-    def _saving(self) -> Peak:
+    def _saving_peak(self) -> Peak:
         weights = self._job.model.weights
         merged = weights.merged if self._job.saves_merged else 0
         is_whole = self._job.saves_merged or not weights.merged
         is_copied = self._plan.is_sharded or not self._hardware.is_cpu
         copied = (weights.trainable + weights.frozen * is_whole) * is_copied
         return self._peak(
-            2 * weights.largest * self._plan.is_sharded, self._on_first(merged + copied)
+            2 * weights.largest * self._plan.is_sharded, self._rank_zero_bytes(merged + copied)
         )
 
-    def _held(self, sampling: Sampling) -> int:
-        """What sampling leaves for the passes after it."""
+    def _kept_bytes(self, sampling: Sampling) -> int:
+        """Return the size of what sampling keeps for the later passes."""
         rows, extent, *_ = sampling.texts
         frozen = self._generator.frozen_states(extent) * self._plan.cache_frozen
         # Where rows have come from other processes, a share's allowed sets are copied.
         sets = extent.response * sampling.set_bytes * min(self._hardware.processes, 2)
         return self._split.own_rows(rows) * (frozen + sets)
 
-    def _sampling(self, sampling: Sampling) -> float:
+    def _sampling_bytes(self, sampling: Sampling) -> float:
         model, plan, extent = self._generator, self._plan, sampling.texts.extent
         sharers = self._job.sharers(sampling)
         rows, most_rows, each = self._split.decoded(sampling, sharers)
@@ -217,11 +217,11 @@ class Peaks:
         frozen = rows * model.frozen_states(extent) * plan.cache_frozen
         copies = _DRAW_COPIES + _SORT_COPIES * sampling.sorts + _Q_COPIES * model.has_q_heads
         drawing = most_rows * 4 * model.vocabulary * copies
-        prefill = self._reading(
+        prefill = self._pass_bytes(
             model, Texts(ceil(rows / sharers), sampling.prompts._replace(response=1))
         )
-        extra = self._visiting("mask_policy") * sampling.masked + self._network_gathered
-        extra += self._casts(model, all_blocks=plan.keep_gathered)
+        extra = self._away_bytes("mask_policy") * sampling.masked + self._network_gathered
+        extra += self._cast_bytes(model, all_blocks=plan.keep_gathered)
         extra += self._head_cast(model) * sampling.masked
         if plan.is_sharded and plan.keep_gathered:
             weights = model.weights
@@ -229,43 +229,43 @@ class Peaks:
             extra += self._job.mask_policy * sampling.masked
         return cache + frozen + max(drawing, prefill) + extra
 
-    def _rating(self, texts: Texts) -> float:
+    def _reward_bytes(self, texts: Texts) -> float:
         visiting = max((r.footprint.weights.frozen for r in self._scorers_here), default=0)
         reading = max(
-            (self._scorer_reading(scorer, texts) for scorer in self._scorers_here), default=0
+            (self._scorer_bytes(scorer, texts) for scorer in self._scorers_here), default=0
         )
         if self._plan.is_sharded:
             movers = [scorer.footprint for scorer in self._scorers_here if scorer.can_move]
-            return reading + max(map(self._gathered, movers), default=0)
-        return reading + min(visiting, self._visiting("rewards"))
+            return reading + max(map(self._gathered_bytes, movers), default=0)
+        return reading + min(visiting, self._away_bytes("rewards"))
 
-    def _scorer_reading(self, scorer: ScorerFootprint, texts: Texts) -> float:
+    def _scorer_bytes(self, scorer: ScorerFootprint, texts: Texts) -> float:
         extent = texts.extent
         prompt = scorer.prompt_tokens or extent.prompt * _RETOKENISED
         tokens = min(round(prompt + extent.response * _RETOKENISED), scorer.context)
-        return self._reading(scorer.footprint, Texts(texts.rows, Extent(tokens, 0, tokens, 1)))
+        return self._pass_bytes(scorer.footprint, Texts(texts.rows, Extent(tokens, 0, tokens, 1)))
 
-    def _referring(self, texts: Texts) -> float:
-        passes = (self._reading(model, texts) + self._casts(model) for model in self._learners)
-        held = self._prefixes(texts) + self._visiting("reference") + self._network_gathered
-        return max(*passes, self._head(texts)) + held
+    def _reference_bytes(self, texts: Texts) -> float:
+        passes = (self._pass_bytes(own, texts) + self._cast_bytes(own) for own in self._learners)
+        held = self._prefix_bytes(texts) + self._away_bytes("reference") + self._network_gathered
+        return max(*passes, self._head_bytes(texts)) + held
 
-    def _updating(self, batch: Texts) -> float:
+    def _update_bytes(self, batch: Texts) -> float:
         model, plan = self._job.model, self._plan
         rows = self._split.micro_batch_rows(batch)
         padded = self._split.shares_prompts(batch) or is_padded(batch, rows)
         costs = [own.learning(batch.extent, padded, plan.checkpointing) for own in self._learners]
         kept = rows * sum(cost.kept for cost in costs)
-        kept += 2 * self._prefixes(batch) * len(self._learners)  # with their gradients
-        kept += sum(self._casts(own, all_blocks=not plan.checkpointing) for own in self._learners)
+        kept += 2 * self._prefix_bytes(batch) * len(self._learners)  # with their gradients
+        kept += sum(self._cast_bytes(m, all_blocks=not plan.checkpointing) for m in self._learners)
         # A weight's new gradient is whole before it is added to the sum.
         weights, in_place = model.weights, self._sums_in_place
         incoming = weights.largest_trainable_inside if in_place else weights.largest_trainable
-        head = self._head(batch, _EXTRA_COPIES * self._job.head_extras)
+        head = self._head_bytes(batch, _EXTRA_COPIES * self._job.head_extras)
         if self._split.positions(batch) > plan.head_tokens and not in_place:
             head += model.head_sum
         backward = rows * max(cost.backward for cost in costs) + model.weights.unpacked
-        passing = max(kept + max(head, backward), self._reading(model, batch))
+        passing = max(kept + max(head, backward), self._pass_bytes(model, batch))
         gradients = 0 if "gradients" in self.parts or self._offloads_gradients else self._gradients
         is_even = batch.extent.shortest == batch.extent.longest
         if (
@@ -275,7 +275,7 @@ class Peaks:
         ):
             # In a single micro-batch, the gradients take the place of the activations.
             passing -= min(passing, gradients) / 2
-        return gradients + max(passing + incoming + self._reducing(), self._stepping())
+        return gradients + max(passing + incoming + self._reduction_bytes(), self._step_bytes())
 
     @property
     def _sums_in_place(self) -> bool:
@@ -283,8 +283,8 @@ class Peaks:
         is_rounded = self._job.model.numerics.is_mixed and not self._hardware.is_cpu
         return self._plan.engine in ("none", "ddp") and not is_rounded
 
-    def _reducing(self) -> int:
-        """Gathered weights, and whole gradients on their way into shards."""
+    def _reduction_bytes(self) -> int:
+        """Return the size of gathered weights, and of whole gradients on their way into shards."""
         weights, engine = self._job.model.weights, self._plan.engine
         outside = (1 + self._message_copies) * weights.outside_trainable
         whole = (outside + self.blocks) * self._plan.is_sharded
@@ -292,33 +292,33 @@ class Peaks:
         part = self._trainable // self._state_ways * (engine == "zero1")
         return self._network_gathered + whole + part + in_flight * engine.startswith("zero")
 
-    def _stepping(self) -> float:
-        largest, state = self._job.model.weights.largest_trainable, self._visiting("optimizer")
+    def _step_bytes(self) -> float:
+        largest, state = self._job.model.weights.largest_trainable, self._away_bytes("optimizer")
         if self._plan.engine not in ("none", "ddp"):  # their optimizer runs where its state is
             return self._trainable / self._state_ways * (self._plan.engine in ("zero1", "zero2"))
         if self._job.has_8bit_optimizer and self._hardware.is_cpu:
             return _UNFUSED_COPIES * largest
         return min(state, state / OPTIMIZER_PIECES + 2 * largest)
 
-    def _evaluating(self) -> float:
+    def _evaluation_bytes(self) -> float:
         job, peaks = self._job, [0.0]
         if (sampling := job.held_out_responses) is not None:
-            work = [self._sampling(sampling), self._rating(sampling.texts)]
+            work = [self._sampling_bytes(sampling), self._reward_bytes(sampling.texts)]
             if job.rollouts or job.reference:
-                work.append(self._referring(sampling.texts))
-            peaks.append(self._held(sampling) + max(work))
+                work.append(self._reference_bytes(sampling.texts))
+            peaks.append(self._kept_bytes(sampling) + max(work))
         if (texts := job.held_out_texts) is not None:
-            reading = self._reading(job.model, texts) + self._casts(job.model)
-            held = self._prefixes(texts) + self._visiting("reference") + self._network_gathered
-            peaks.append(max(reading, self._head(texts)) + held)
+            reading = self._pass_bytes(job.model, texts) + self._cast_bytes(job.model)
+            held = self._prefix_bytes(texts) + self._away_bytes("reference")
+            peaks.append(max(reading, self._head_bytes(texts)) + (held + self._network_gathered))
         return max(peaks)
 
-    def _reading(self, model: Footprint, texts: Texts) -> float:
+    def _pass_bytes(self, model: Footprint, texts: Texts) -> float:
         rows = self._split.micro_batch_rows(texts)
         return rows * model.reading(texts.extent, is_padded(texts, rows)) + model.weights.unpacked
 
-    def _casts(self, model: Footprint, all_blocks: bool = False) -> int:
-        """Sharded, a block's are dropped with the block."""
+    def _cast_bytes(self, model: Footprint, all_blocks: bool = False) -> int:
+        """Return the size of the 16-bit weight copies. A sharded block's are dropped with it."""
         casts = model.weights.casts
         if self._plan.is_sharded and not all_blocks:
             casts = min(casts, model.weights.largest_block // 2)
@@ -327,14 +327,14 @@ class Peaks:
     def _head_cast(self, model: Footprint) -> int:
         return model.trainable_head // 2 * (model.numerics.is_mixed and not self._hardware.is_cpu)
 
-    def _head(self, texts: Texts, more_copies: float = 0) -> float:
+    def _head_bytes(self, texts: Texts, more_copies: float = 0) -> float:
         if not isinstance(model := self._job.model, GeneratorFootprint):
             return 0
         positions = min(self._plan.head_tokens, self._split.positions(texts))
         copies = _HEAD_COPIES + model.caps_logits + more_copies + _Q_COPIES * model.has_q_heads
         return positions * 4 * model.vocabulary * copies
 
-    def _prefixes(self, texts: Texts) -> int:
+    def _prefix_bytes(self, texts: Texts) -> int:
         return self._split.round_prompt_tokens(texts) * self._job.model.prefix
 
     @property

@@ -83,7 +83,7 @@ class Forecast:
 
     @property
     def peak_bytes(self) -> int:
-        """With the freed memory that the allocator keeps, for speed or in fragments."""
+        """The peak, including freed memory that the allocator keeps for speed or in fragments."""
         roomy = round(self.in_use_bytes * _CPU_USES) if self.hardware.is_cpu else 0
         return max(self.needed_bytes, min(roomy, self.hardware.limit))
 
@@ -110,24 +110,24 @@ class Planner:
             )
 
     def best(self) -> Forecast:
-        """Or else the leanest, which does not fit."""
+        """Return the fastest plan that fits, or else the leanest, which does not."""
         leanest = self.leanest()
         if leanest.needed_bytes > self._hardware.limit:
             return leanest
         best, least_cost = leanest, inf
-        for plan in sorted(self._candidates(), key=self._cost):
-            if self._cost(plan) >= least_cost:
+        for plan in sorted(self._list_plans(), key=self._estimate_cost):
+            if self._estimate_cost(plan) >= least_cost:
                 break
             if self._forecast(plan).fits:
-                plan, sampling_cost = self._with_sampling(plan)
-                if (cost := self._cost(plan) + sampling_cost) < least_cost:
+                plan, sampling_cost = self._widen_sampling(plan)
+                if (cost := self._estimate_cost(plan) + sampling_cost) < least_cost:
                     best, least_cost = self._forecast(plan), cost
         return best
 
     def leanest(self) -> Forecast:
         plans = [
             Plan(**{key: values[-1] for key, values in options.items()} | lean)
-            for options in map(self._options, self._job.setup.engines)
+            for options in map(self._list_options, self._job.setup.engines)
             # Either can cost memory: where a single block trains, and where a row fits alone.
             for lean in (
                 {"checkpointing": on, "share_prompts": shares}
@@ -139,8 +139,8 @@ class Planner:
     def _forecast(self, plan: Plan) -> Forecast:
         return Forecast(self._job, plan, self._hardware)
 
-    def _options(self, engine: EngineKind) -> dict[str, Sequence[Any]]:
-        """For each key, from the fastest to the leanest. Sampling is widened afterwards."""
+    def _list_options(self, engine: EngineKind) -> dict[str, Sequence[Any]]:
+        """List each key's values, from the fastest to the leanest. Sampling is widened later."""
         job, useful = self._job, self._useful
         offloads = job.setup.offload_choices(engine, job.idle)
         longest = min(job.longest, useful.micro_batch_tokens)
@@ -148,9 +148,9 @@ class Planner:
             "sampling_tokens": [self._sampling_tokens(1)],
             "micro_batch_tokens": [
                 useful.micro_batch_tokens,
-                *(longest * rows for rows in _descending(useful.micro_batch_tokens // longest, 1)),
+                *(longest * rows for rows in _count_down(useful.micro_batch_tokens // longest, 1)),
             ],
-            "head_tokens": _descending(useful.head_tokens, LEAST_HEAD_TOKENS, 1 / 2),
+            "head_tokens": _count_down(useful.head_tokens, LEAST_HEAD_TOKENS, 1 / 2),
             "cache_frozen": [True, False] if job.has_frozen_work else [False],
             "share_prompts": [True, False] if job.has_shared_prompts else [False],
             "checkpointing": [False, True] if job.batch else [False],
@@ -161,12 +161,12 @@ class Planner:
         given = self._given | {"offload": tuple(self._given.get("offload", ()))}
         return {key: [given[key]] if key in self._given else v for key, v in options.items()}
 
-    def _candidates(self) -> Iterator[Plan]:
-        for options in map(self._options, self._job.setup.engines):
+    def _list_plans(self) -> Iterator[Plan]:
+        for options in map(self._list_options, self._job.setup.engines):
             for values in product(*options.values()):
                 yield Plan(**dict(zip(options, values, strict=True)))
 
-    def _cost(self, plan: Plan) -> float:
+    def _estimate_cost(self, plan: Plan) -> float:
         useful, batch = self._useful, self._job.batch
         share = ceil(batch.rows / self._hardware.processes) if batch else 0
         whole = share * batch.extent.longest if batch else inf
@@ -184,13 +184,13 @@ class Planner:
 
     @property
     def _repeated_work(self) -> float:
-        """What reading a prompt with each of its rows adds."""
+        """The extra work, as a share, of reading a prompt again for each of its rows."""
         if (batch := self._job.batch) is None:
             return 0
         return 1 / (1 - batch.extent.prompt / batch.extent.longest * (1 - 1 / batch.samples)) - 1
 
-    def _with_sampling(self, plan: Plan) -> tuple[Plan, float]:
-        """The useful number of rows if that fits, and more where another phase needs the room."""
+    def _widen_sampling(self, plan: Plan) -> tuple[Plan, float]:
+        """Return the plan with the widest useful or free sampling batch, and that batch's cost."""
         if not self._job.samplings or "sampling_tokens" in self._given:
             return plan, 0
         processes = self._hardware.processes
@@ -201,11 +201,11 @@ class Planner:
         enough = max(map(self._job.sampling_tokens, self._job.samplings, counts))
         most = bisect_left(range(enough), enough, key=self._sampling_tokens)
 
-        def widened(rows: int) -> Plan:
+        def widen(rows: int) -> Plan:
             return replace(plan, sampling_tokens=min(self._sampling_tokens(rows), enough))
 
         def is_too_many(rows: int) -> bool:
-            forecast = self._forecast(widened(rows))
+            forecast = self._forecast(widen(rows))
             return not forecast.fits or (rows > useful and forecast.in_use_bytes > paid_for)
 
         rows = max(bisect_left(range(1, most + 1), True, key=is_too_many), 1)
@@ -213,7 +213,7 @@ class Planner:
             samples = self._job.samplings[0].texts.samples
             unit = samples if rows >= samples else 1
             rows = unit * ceil(ceil(counts[0] / unit) / ceil(counts[0] / (rows // unit * unit)))
-        return widened(rows), _SAMPLING_BATCHES * max(useful / rows - 1, 0)
+        return widen(rows), _SAMPLING_BATCHES * max(useful / rows - 1, 0)
 
     def _sampling_tokens(self, rows: int) -> int:
         samplings = self._job.samplings
@@ -230,7 +230,7 @@ def _useful_sizes(job: Job, hardware: Hardware) -> _Useful:
     return _Useful(1152, 256, ceil(48 * min(share, 1)))
 
 
-def _descending(most: int, least: int, ratio: float = 3 / 4) -> list[int]:
+def _count_down(most: int, least: int, ratio: float = 3 / 4) -> list[int]:
     sizes = [most]
     while sizes[-1] > least:
         sizes.append(max(int(sizes[-1] * ratio), least))

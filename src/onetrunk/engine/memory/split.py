@@ -1,4 +1,4 @@
-"""The largest pieces that a plan can cut some texts into, without knowing each text's length."""
+"""Upper bounds on the batches that a plan cuts texts into, without knowing each text's length."""
 
 from dataclasses import dataclass
 from math import ceil
@@ -22,14 +22,14 @@ class Split:
     plan: Plan
     processes: int
 
-    def own_rows(self, rows: int) -> int:
-        return ceil(rows / self.processes)
+    def own_rows(self, num_rows: int) -> int:
+        return ceil(num_rows / self.processes)
 
     def shares_prompts(self, texts: Texts) -> bool:
         return self.plan.share_prompts and texts.samples > 1
 
     def rows(self, texts: Texts, budget: int) -> float:
-        """In one piece, counted in sequences of the greatest length."""
+        """Return the most rows in one piece, counted in sequences of the greatest length."""
         _, extent, group, _ = texts
         fitting = min(budget / (extent.longest * group), budget // (extent.shortest * group))
         return min(max(fitting, 1) * group, self.own_rows(texts.rows))
@@ -46,23 +46,23 @@ class Split:
         return Decoded(longest, max(longest, shortest), each)
 
     def micro_batch_rows(self, texts: Texts) -> float:
-        """As `rows`, with any prompts that are kept for them."""
+        """Return the most rows in a micro-batch, as `rows` does, counting shared prompts too."""
         tokens = self.plan.micro_batch_tokens
         if not self.shares_prompts(texts):
             return self.rows(texts, tokens)
         rows, extent, group, samples = texts._replace(rows=self.own_rows(texts.rows))
         least = min(
-            extent.prompt + group * _shared_row(texts), group * extent.longest * (1 + PROMPT_COPY)
+            extent.prompt + group * _row_tokens(texts), group * extent.longest * (1 + PROMPT_COPY)
         )
-        most = ceil(rows / samples) * extent.prompt + rows * _shared_row(texts)
+        most = ceil(rows / samples) * extent.prompt + rows * _row_tokens(texts)
         return min(max(tokens, least), most) / extent.longest
 
     def positions(self, texts: Texts) -> int:
-        """The most response tokens in a micro-batch."""
+        """Return the most response tokens in a micro-batch."""
         tokens = self.plan.micro_batch_tokens
         rows = max(tokens // texts.extent.shortest, texts.group)
         if self.shares_prompts(texts):
-            rows = max(rows, (tokens - texts.extent.prompt) // ceil(_shared_row(texts)))
+            rows = max(rows, (tokens - texts.extent.prompt) // ceil(_row_tokens(texts)))
         return min(rows, self.own_rows(texts.rows)) * texts.extent.response
 
     def round_prompt_tokens(self, texts: Texts) -> int:
@@ -70,7 +70,7 @@ class Split:
             return 0
         extent, tokens = texts.extent, self.plan.micro_batch_tokens
         # Only whole prompts fit in their share of a round, which is largest with one piece each.
-        share = max(1 / (1 + texts.group * _shared_row(texts) / max(extent.prompt, 1)), 1 / 2)
+        share = max(1 / (1 + texts.group * _row_tokens(texts) / max(extent.prompt, 1)), 1 / 2)
         fitting = int(tokens * share) // max(extent.shortest - extent.response, 1)
         count = min(ceil(self.own_rows(texts.rows) / texts.samples), max(fitting, 1))
         return min(max(tokens * 3 // 4, extent.prompt), count * extent.prompt)
@@ -80,6 +80,6 @@ def is_padded(texts: Texts, rows: float) -> bool:
     return rows > 1 and texts.extent.shortest < texts.extent.longest
 
 
-def _shared_row(texts: Texts) -> float:
-    """In tokens, beside its prompt."""
+def _row_tokens(texts: Texts) -> float:
+    """Return the tokens that a row takes beside its shared prompt."""
     return texts.extent.response + PROMPT_COPY * texts.extent.prompt

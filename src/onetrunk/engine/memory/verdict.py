@@ -26,11 +26,8 @@ class PlanReport:
     def refusal(self) -> str:
         forecast, hardware = self.forecast, self.forecast.hardware
         if forecast.needed_bytes > hardware.limit:
-            key, need, limit = (
-                "limit",
-                f"{gib(forecast.needed_bytes)} on {hardware.device}",
-                hardware.limit,
-            )
+            key, need = "limit", f"{gib(forecast.needed_bytes)} on {hardware.device}"
+            limit = hardware.limit
         else:
             key, need = "host_limit", f"{gib(forecast.host_bytes)} of host memory"
             limit = hardware.host_limit or 0

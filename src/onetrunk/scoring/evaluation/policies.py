@@ -1,4 +1,4 @@
-"""Evaluating a policy: its loss on given responses, and the panel's view of its own."""
+"""Evaluating a policy: its loss on given responses, and the scores of its own."""
 
 import math
 from dataclasses import replace
@@ -28,7 +28,7 @@ _NOT_IN_SAMPLES = ("kl", "entropy", "response_tokens", "truncated")
 
 
 class PolicyEvaluator:
-    """Built before the weights load, so that a row which the model cannot take is found first."""
+    """Evaluates a policy on held-out rows, which it checks before any weights load."""
 
     def __init__(
         self,
@@ -95,13 +95,13 @@ class PolicyEvaluator:
                 dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
             ]
         if self._demonstrations is not None:
-            found["loss"] = loss = _loss(policy, self._demonstrations)
-            found |= dict.fromkeys(self._eval_scorers.perplexities, _exponential(loss))
+            found["loss"] = loss = _measure_loss(policy, self._demonstrations)
+            found |= dict.fromkeys(self._eval_scorers.perplexities, _to_perplexity(loss))
         return Evaluation(found, samples, len(self._rows))
 
 
-def _loss(policy: Policy, table: TokenTable) -> Measurement:
-    """Nats a token, over all the tokens that carry a loss."""
+def _measure_loss(policy: Policy, table: TokenTable) -> Measurement:
+    """Measure the loss in nats a token, over all the tokens that carry one."""
     owned = [(row, text) for row, example in enumerate(table) for text in example]
     nats, tokens = [0.0] * len(table), [0] * len(table)
     losses = (-policy.all_totals([[text] for _, text in owned])[:, 0]).tolist()
@@ -111,7 +111,7 @@ def _loss(policy: Policy, table: TokenTable) -> Measurement:
     return Measurement.ratio(nats, tokens)
 
 
-def _exponential(loss: Measurement) -> Measurement:
+def _to_perplexity(loss: Measurement) -> Measurement:
     assert loss.statistics is not None
     return Measurement.of_sums(
         loss.statistics, lambda sums: math.exp(min(sums[0] / sums[1], _LARGEST_EXPONENT))

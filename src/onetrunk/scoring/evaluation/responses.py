@@ -77,15 +77,15 @@ def _sample(
         chunk = by_length[start : start + _CHUNK]
         generations = sampler.sample([Request(prompts[i].ids, keys[i]) for i in chunk])
         rollouts = build_rollouts([prompts[i] for i in chunk], generations, policy, sampler.reader)
-        facts = {}
+        per_row = {}
         if temperature > 0:  # both are means over the policy's own draws
-            facts["entropy"] = masked(rollouts.entropy, rollouts.mask).sum(-1).tolist()
+            per_row["entropy"] = masked(rollouts.entropy, rollouts.mask).sum(-1).tolist()
             if policy.network.reference is not None:
                 reference = policy.reference_logprobs(rollouts.sequences, temperature)
-                facts["kl"] = sequence_kl(rollouts, reference).tolist()
+                per_row["kl"] = sequence_kl(rollouts, reference).tolist()
         for at, index in enumerate(chunk):
             responses[index] = rollouts.completion_ids[at]
-            for name, values in facts.items():
+            for name, values in per_row.items():
                 sums[name][index] = values[at]
     found = {"kl": Measurement.mean(sums["kl"])} if "kl" in sums else {}
     if "entropy" in sums:

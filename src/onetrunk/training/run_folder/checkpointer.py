@@ -1,4 +1,4 @@
-"""Keeping a training in its run folder, so that it can go on from wherever it is stopped."""
+"""Writing a run's logs, checkpoints and models, and restoring the run from a checkpoint."""
 
 import logging
 import shutil
@@ -27,7 +27,7 @@ _SECONDS_BETWEEN_SAVES = 15 * 60
 
 
 class Unlogged(TypedDict):
-    """A step that is trained, and whose lines wait for its evaluation."""
+    """A finished step whose log lines wait for its evaluation."""
 
     metrics: Metrics
     samples: list[Sample]
@@ -46,7 +46,7 @@ class Checkpointer:
     def __init__(
         self, training: Training, experiment: Experiment | None, folder: RunFolder
     ) -> None:
-        """Only the first process has the `experiment`, reads the folder and logs."""
+        """Only rank 0 has the `experiment`, reads the folder and logs."""
         self.training = training
         self.folder = folder
         self.unlogged: Unlogged | None = None
@@ -57,7 +57,7 @@ class Checkpointer:
         self._first_step = training.step
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        """Puts the training and the folder back to where they were when this was written."""
+        """Put the training and the folder back to where they were at this checkpoint."""
         training, folder = self.training, self.folder
         training.restore(checkpoint.state)
         self._first_step = training.step
@@ -73,7 +73,7 @@ class Checkpointer:
         ranks.on_rank_zero(partial(self._log_samples, "eval", evaluation.samples))
 
     def complete_step(self, evaluation: Evaluation | None) -> Metrics:
-        """Logs the unlogged step and saves whatever is due. Returns the step's line."""
+        """Log the pending step, save whatever is due, and return the step's metrics."""
         training, best, step = self.training, self.training.best, self.unlogged
         assert step is not None
         metrics = step["metrics"] | (evaluation.metrics if evaluation else {})
@@ -105,7 +105,7 @@ class Checkpointer:
             for log in (self.folder.metrics, self.folder.samples):
                 ranks.on_rank_zero(log.sync)  # no checkpoint may be ahead of the logs
             with training.runner.budget.unsplittable("while saving"):
-                write_checkpoint(folder, self._state())
+                write_checkpoint(folder, self._collect_state())
         # The weights may be why steps are not finite, and then only an older checkpoint helps.
         if not training.non_finite_steps:
             ranks.on_rank_zero(partial(checkpoints.prune, self._keep, self._best_step))
@@ -118,7 +118,7 @@ class Checkpointer:
         return self._save(self.folder.model, model_record(self.training))
 
     def finish(self) -> None:
-        """The model is saved even if the checkpoint, which is larger, does not fit on the disk."""
+        """Write the last checkpoint and the model, the model even if the checkpoint fails."""
         marked = ranks.on_rank_zero(partial(self.folder.record_of, self.folder.model))
         try:
             self.checkpoint()
@@ -139,7 +139,7 @@ class Checkpointer:
             raise
 
     def save_what_it_can(self) -> None:
-        """After a failure or a signal that every process has had."""
+        """Try to save a checkpoint and the model, after a failure or signal on every rank."""
         training, saved = self.training, []
         for save in [self.checkpoint] * training.is_between_steps + [self.save_model]:
             try:
@@ -184,7 +184,7 @@ class Checkpointer:
             return time.monotonic() - self._saved_at >= _SECONDS_BETWEEN_SAVES
         return training.step % every == 0
 
-    def _state(self) -> State:
+    def _collect_state(self) -> State:
         training = self.training
         values, tensors = training.state()
         plan: dict[str, Any] = {
@@ -204,7 +204,7 @@ class Checkpointer:
             log.cut_after(step - (self.unlogged is not None))
 
     def _catch_up(self) -> None:
-        """An earlier resume may have completed the checkpoint's step. Its line then says how."""
+        """Drop the pending step if an earlier resume has already logged it."""
         step, best = self.training.step, self.training.best
         for line in ranks.on_rank_zero(self.folder.metrics.records):
             if line.get("step") == step:
@@ -218,11 +218,11 @@ class Checkpointer:
 
     def _save(self, place: Path, record: dict[str, Any]) -> Path:
         self.training.save(place)
-        ranks.on_rank_zero(partial(self._describe, place, record))
+        ranks.on_rank_zero(partial(self._write_card, place, record))
         self.after_saving(place)
         return place
 
-    def _describe(self, place: Path, record: dict[str, Any]) -> None:
+    def _write_card(self, place: Path, record: dict[str, Any]) -> None:
         config = self.training.config.resolved(self.training.device)
         write_card(place, config, record, self.folder.metrics.records())
         self.folder.mark(place, record)

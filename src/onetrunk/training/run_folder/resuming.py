@@ -1,4 +1,4 @@
-"""Whether a run can go on from its checkpoint, and on what terms."""
+"""Finding the checkpoint to resume from, and checking that the run still matches it."""
 
 import logging
 from typing import Any

@@ -34,8 +34,8 @@ class StopRequest:
             raise SystemExit(128 + self._signal)
 
     @contextmanager
-    def heard(self) -> Iterator[None]:
-        """Only the main thread gets signals."""
+    def listening(self) -> Iterator[None]:
+        """Record SIGINT and SIGTERM during the block, which only the main thread can do."""
         listens = threading.current_thread() is threading.main_thread() and not _replaced
         _install_fork_hooks()
         try:
@@ -49,8 +49,7 @@ class StopRequest:
 
     @contextmanager
     def interrupting(self, training: Training) -> Iterator[None]:
-        """Before any pass of the model, unless an update is under way. A pre-empted machine does
-        not wait for sampling or an evaluation to end."""
+        """Obey a stop before any forward pass outside an update, as pre-emption will not wait."""
 
         def before_pass(*_: object) -> None:
             # Several processes cannot leave a backward pass together.
@@ -87,7 +86,7 @@ def _in_child() -> None:
 
 @cache  # Python has no way to take them back, and without a run they do nothing
 def _install_fork_hooks() -> None:
-    """Rewards time their worker processes out with SIGTERM, which is no request to stop."""
+    """Give forked children the original handlers, since rewards end workers with SIGTERM."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(
             before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child
