@@ -53,6 +53,19 @@ def test_what_a_sampler_leaves_out_is_computed(make_trainer, family, way, method
     assert_close(first_update(other, found)[1], first_update(local, expected)[1], atol=1e-4, rtol=0)
 
 
+def test_the_ratio_starts_at_one_without_the_allowed_sets(make_trainer):
+    trainer = make_trainer(generation={"top_k": 5})
+    Bare(trainer)
+    assert trainer.update()["sampler_gap"] < 1e-4
+
+
+def test_a_response_without_a_token_of_the_policys_is_refused(make_trainer):
+    trainer = make_trainer()
+    Bare(trainer, is_policys=lambda slot: False)
+    with pytest.raises(ValueError, match="policy has chosen"):
+        trainer.generate()
+
+
 def test_a_response_goes_on_under_its_key_plus_its_length(make_trainer):
     sampler = make_trainer(generation={"stop_ids": []})._training.sampler
     (whole,) = sampler.sample([Request([2, 7, 8], 5)]).responses

@@ -129,7 +129,7 @@ class Sequences:
     mask: Mask  # the slots that carry a loss
     allowed: AllowedSets | None = None
     frozen: list[FrozenStates] | None = None
-    loss_mask: list[list[bool]] | None = None  # `mask` on the host, if a response has gaps
+    loss_mask: list[list[bool]] | None = None  # `mask` on the host. None: it has no gaps.
     owner_ranks: list[int] | None = None  # the process that holds each one's frozen states and sets
 
     @classmethod
@@ -143,7 +143,7 @@ class Sequences:
         flags = loss_mask or [[True] * len(response) for response in responses]
         width = max(map(len, responses))
         mask = on_device([row + [False] * (width - len(row)) for row in flags], device).bool()
-        return cls(prompts, responses, mask, loss_mask=loss_mask)
+        return cls(prompts, responses, mask, loss_mask=flags)
 
     @classmethod
     def of_texts(cls, texts: Sequence[Text], device: torch.device) -> Self:

@@ -22,7 +22,14 @@ def build_rollouts(
     """Decode the responses, and compute in one pass whatever the sampler did not supply."""
     ids, responses = [prompt.ids for prompt in prompts], generations.responses
     sequences = Sequences.of(ids, responses, policy.device, generations.loss_mask)
-    cache = generations.cache or _compute_cache(policy, sequences, reader.config.temperature or 1.0)
+    if not all(sequences.slots):
+        raise ValueError("Every response needs a token that the policy has chosen.")
+    config, cache, logprobs = reader.config, generations.cache, generations.logprobs
+    if cache is None:
+        cache = _compute_cache(policy, sequences, config.temperature or 1.0)
+        if config.top_k or config.top_p or config.min_new_tokens:
+            # Without the allowed sets nothing can renormalise, and the ratio has to start at 1.
+            logprobs = cache.unrestricted_logprobs
     return Rollouts(
         rows=[prompt.row for prompt in prompts],
         completions=[
@@ -33,7 +40,7 @@ def build_rollouts(
             sequences, allowed=cache.allowed, frozen=cache.frozen, owner_ranks=cache.owner_ranks
         ),
         finished=on_device(generations.finished, policy.device).bool(),
-        logprobs=masked(generations.logprobs.to(policy.device), sequences.mask),
+        logprobs=masked(logprobs.to(policy.device), sequences.mask),
         unrestricted_logprobs=cache.unrestricted_logprobs,
         entropy=cache.entropy,
         values=cache.values,

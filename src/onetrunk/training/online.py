@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from statistics import fmean, pstdev
 from typing import Any, NamedTuple
 
@@ -161,7 +162,9 @@ class OnlineTraining(Training):
         """Add the rewards, the reference's log-probs and a separate critic's values."""
         policy, values = self.runner, batch.values
         # The rewards may be computed on another device meanwhile.
-        wait_for_scores = self.start_rewards(batch) if scores is None else lambda: scores
+        wait_for_scores = (
+            self.start_rewards(batch) if scores is None else partial(_move_onto_mask, scores, batch)
+        )
         with self.clock.timing("reference"):
             reference = policy.reference_logprobs(
                 batch.sequences, self.config.generation.temperature
@@ -205,10 +208,7 @@ class OnlineTraining(Training):
 
         @self.clock.timing("rewards")
         def wait() -> Scores:
-            scores = finish()
-            if rollouts.sequences.loss_mask is None:
-                return scores
-            return replace(scores, per_token=onto_mask(scores.per_token, rollouts.mask))
+            return _move_onto_mask(finish(), rollouts)
 
         return wait
 
@@ -238,6 +238,10 @@ def _get_critic(method: OnlineConfig, source: GeneratorSource) -> CriticKind | R
     if not isinstance(method, ActorCriticConfig):
         return None
     return RewardCritic(method.critic_from, source) if method.critic_from else method.critic
+
+
+def _move_onto_mask(scores: Scores, rollouts: Rollouts) -> Scores:
+    return replace(scores, per_token=onto_mask(scores.per_token, rollouts.mask))
 
 
 def resample_tied_groups(
