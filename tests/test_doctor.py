@@ -64,7 +64,7 @@ def checked(module):
 
 @pytest.fixture
 def without_children(monkeypatch):
-    monkeypatch.setattr(command, "outcomes", lambda *_: [("devices", Outcome(SEEN))])
+    monkeypatch.setattr(command, "run_checks", lambda *_: [("devices", Outcome(SEEN))])
 
 
 def pretend(monkeypatch, changes):
@@ -113,7 +113,7 @@ def test_a_missing_extra_is_no_failure_and_is_not_tried(without_children, monkey
         asked.extend(names)
         return [(name, Outcome("trains")) for name in names]
 
-    monkeypatch.setattr(trials, "outcomes", all_well)
+    monkeypatch.setattr(trials, "run_checks", all_well)
     is_well, found = report(capsys, quick=False)
     assert is_well and sorted(asked) == ["bf16", "ddp", "fp16", "fp32", "fsdp"]
     assert (
@@ -182,7 +182,7 @@ def test_a_cache_that_cannot_be_written_is_a_warning(monkeypatch, variable):
     Path("file").touch()
     monkeypatch.delenv("ONETRUNK_CACHE")
     monkeypatch.setenv(variable, str(Path("file/below").absolute()))
-    [found] = [finding for finding in machine.settings() if finding.name == "token cache"]
+    [found] = [finding for finding in machine.check_settings() if finding.name == "token cache"]
     assert (found.status, found.detail) == (
         "warning",
         f"{_cache_folder().parent} cannot be written to",
@@ -193,9 +193,9 @@ def test_gpus_are_listed_and_one_that_torch_misses_is_a_warning(monkeypatch):
     Path("nvidia-smi").touch(0o755)
     monkeypatch.setenv("PATH", str(Path.cwd()), prepend=os.pathsep)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert [f.name for f in machine.devices(SEEN) if f.status == "warning"] == ["cuda"]
+    assert [f.name for f in machine.check_devices(SEEN) if f.status == "warning"] == ["cuda"]
     gpu = {"name": "A100", "capability": "8.0", "memory": [39 * GIB, 40 * GIB]}
-    found = {f.name: f.detail for f in machine.devices(SEEN | {"gpus": [gpu]})}
+    found = {f.name: f.detail for f in machine.check_devices(SEEN | {"gpus": [gpu]})}
     assert found["cuda:0"] == "A100, capability 8.0, 39.0 of 40.0 GiB free" and "cuda" not in found
 
 

@@ -17,10 +17,10 @@ PROJECT = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text
 @pytest.fixture(autouse=True)
 def _afresh(monkeypatch):
     monkeypatch.delenv(versions.WAIVER, raising=False)
-    for cached in (versions.require_supported_versions, versions._requirements):
+    for cached in (versions.require_supported_versions, versions._read_requirements):
         cached.cache_clear()
     yield
-    versions._requirements.cache_clear()
+    versions._read_requirements.cache_clear()
 
 
 @pytest.fixture

@@ -20,8 +20,6 @@ logger = logging.getLogger(__name__)
 
 WAIVER = "ONETRUNK_ALLOW_UNSUPPORTED"
 _PROJECT_FILE = Path(__file__).parents[3] / "pyproject.toml"
-# Full MLflow pins its own mlflow-skinny, so where it is installed it is the one to upgrade.
-_SUPERSETS = {"mlflow-skinny": "mlflow"}
 
 
 @dataclass(frozen=True)
@@ -32,7 +30,7 @@ class Library:
 
     @property
     def is_supported(self) -> bool:
-        """A nightly or a vendor's build, such as 2.11.0a0+nv26, counts as its release."""
+        """Checks the range. A nightly or a vendor's build (2.11.0a0+nv26) counts as its release."""
         if self.installed is None:
             return False
         try:
@@ -52,18 +50,27 @@ def require_supported_versions() -> None:
 
 
 def require_extra(key: str, extra: str) -> None:
-    """`key` is the setting or the command that needs the extra."""
+    """Refuses a missing or unsupported extra, in the name of the setting or command `key`."""
     needed = libraries(extra)
     _require(key, needed, can_waive=all(library.installed for library in needed))
 
 
 def libraries(extra: str = "") -> list[Library]:
-    """Those of an extra, or those that every run needs."""
-    return [_library(requirement) for requirement in _requirements().get(extra, [])]
+    """Lists the libraries of an extra, or those that every run needs."""
+    found = []
+    for requirement in map(Requirement, _read_requirements().get(extra, [])):
+        if requirement.marker is None or requirement.marker.evaluate({"extra": extra}):
+            name = requirement.name
+            # Full MLflow pins its own mlflow-skinny, so it is the one to upgrade.
+            if name == "mlflow-skinny" and installed_version("mlflow"):
+                name = "mlflow"
+            bounds = sorted(map(str, requirement.specifier), reverse=True)  # the lower first
+            found.append(Library(name, ",".join(bounds), installed_version(name)))
+    return found
 
 
 def extras() -> list[str]:
-    return sorted(set(_requirements()) - {"", "dev"})
+    return sorted(set(_read_requirements()) - {"", "dev"})
 
 
 def remedy(wrong: Iterable[Library]) -> str:
@@ -88,37 +95,13 @@ def _require(key: str, needed: list[Library], can_waive: bool) -> None:
     logger.warning(message)
 
 
-def _library(requirement: Requirement) -> Library:
-    name = requirement.name
-    if name in _SUPERSETS and installed_version(_SUPERSETS[name]):
-        name = _SUPERSETS[name]
-    bounds = sorted(map(str, requirement.specifier), reverse=True)  # the lower first
-    return Library(name, ",".join(bounds), installed_version(name))
-
-
 @cache
-def _requirements() -> dict[str, list[Requirement]]:
-    """By extra. In a checkout, the metadata may be absent or older than the source."""
-    declared = _in_checkout() or _in_metadata()
-    return {
-        extra: [
-            requirement
-            for requirement in map(Requirement, lines)
-            if requirement.marker is None or requirement.marker.evaluate({"extra": extra})
-        ]
-        for extra, lines in declared.items()
-    }
-
-
-def _in_checkout() -> dict[str, list[str]]:
-    with suppress(OSError, ValueError, KeyError):  # none, or that of another project
+def _read_requirements() -> dict[str, list[str]]:
+    """Reads them by extra. A checkout comes first, since its metadata may be absent or stale."""
+    with suppress(OSError, ValueError, KeyError):  # no checkout, or that of another project
         project = tomllib.loads(_PROJECT_FILE.read_text(encoding="utf-8"))["project"]
         if project["name"] == "onetrunk":
             return {"": project["dependencies"], **project["optional-dependencies"]}
-    return {}
-
-
-def _in_metadata() -> dict[str, list[str]]:
     with suppress(metadata.PackageNotFoundError):
         own = metadata.metadata("onetrunk")
         lines = own.get_all("Requires-Dist", [])

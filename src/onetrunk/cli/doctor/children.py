@@ -49,19 +49,19 @@ def run_checks(
         with tempfile.TemporaryDirectory(prefix="onetrunk-", ignore_cleanup_errors=True) as folder:
             order = {"function": function, "names": left, "processes": processes}
             Path(folder, _ORDER).write_text(json.dumps(order))
-            start, *checks = _from_one_child(Path(folder), 1 + len(left), stop)
+            start, *checks = _run_child(Path(folder), 1 + len(left), stop)
         for outcome in checks or [Outcome(error=start.error, has_started=False)] * len(left):
             if not stop.is_set():
                 yield left.pop(0), outcome
 
 
-def _from_one_child(folder: Path, expected: int, stop: Event) -> list[Outcome]:
-    """That of its start, then those of the checks up to the first failure."""
+def _run_child(folder: Path, expected: int, stop: Event) -> list[Outcome]:
+    """Runs one child. Returns the outcome of its start, then of each check until one fails."""
     (folder / _REPORTS).touch()
     with (folder / _OUTPUT).open("wb") as output:
         child = subprocess.Popen(
             [sys.executable, "-c", _PROGRAM, str(folder), *sys.path],
-            env=_environment(folder),
+            env=_build_environment(folder),
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
@@ -70,21 +70,28 @@ def _from_one_child(folder: Path, expected: int, stop: Event) -> list[Outcome]:
     try:
         seen, deadline = 0, time.monotonic() + SECONDS
         while True:
-            code, reports = child.poll(), _reports(folder)
+            code, reports = child.poll(), _read_reports(folder)
             if len(reports) >= expected or (reports and reports[-1].error):
                 return reports[:expected]
             if code is not None:
-                return [*reports, Outcome(error=_last_words(code, folder))]
+                return [*reports, Outcome(error=_describe_exit(code, folder))]
             if len(reports) > seen:
                 seen, deadline = len(reports), time.monotonic() + SECONDS
             if stop.wait(0.05) or time.monotonic() > deadline:
-                _interrupt(child)
+                # Killed while it compiles, DeepSpeed would leave a lock that stalls later runs.
+                with suppress(subprocess.TimeoutExpired, ValueError):  # Windows has no such signal
+                    child.send_signal(signal.SIGINT)
+                    child.wait(2)
                 return [*reports, Outcome(error=f"no answer in {SECONDS} seconds")]
     finally:
-        _end(child)
+        if sys.platform != "win32":  # also end what it has started
+            with suppress(ProcessLookupError, PermissionError):  # macOS: the latter for zombies
+                os.killpg(child.pid, signal.SIGKILL)
+        child.kill()
+        child.wait()
 
 
-def _environment(folder: Path) -> dict[str, str]:
+def _build_environment(folder: Path) -> dict[str, str]:
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(_LAUNCHERS_VARIABLES)}
     loopback = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
     interfaces = {f"{name}_SOCKET_IFNAME": loopback for name in ("GLOO", "NCCL") if loopback}
@@ -100,35 +107,19 @@ def _environment(folder: Path) -> dict[str, str]:
     }
 
 
-def _reports(folder: Path) -> list[Outcome]:
+def _read_reports(folder: Path) -> list[Outcome]:
     *whole, _unfinished = (folder / _REPORTS).read_text().split("\n")
     return [Outcome(**json.loads(line)) for line in whole]
 
 
-def _last_words(code: int, folder: Path) -> str:
+def _describe_exit(code: int, folder: Path) -> str:
     how = f"was killed ({signal.strsignal(-code)})" if code < 0 else f"ended with status {code}"
     said = (folder / _OUTPUT).read_text(errors="replace").strip().splitlines()
     return f"the process {how}" + (f", after saying: {said[-1]}" if said else "")
 
 
-def _interrupt(child: subprocess.Popen[bytes]) -> None:
-    """Killed while it compiles, DeepSpeed would leave a lock that stalls every later run."""
-    with suppress(subprocess.TimeoutExpired, ValueError):  # Windows has no such signal
-        child.send_signal(signal.SIGINT)
-        child.wait(2)
-
-
-def _end(child: subprocess.Popen[bytes]) -> None:
-    """With the processes that it has started."""
-    if sys.platform != "win32":
-        with suppress(ProcessLookupError, PermissionError):  # macOS gives the latter for zombies
-            os.killpg(child.pid, signal.SIGKILL)
-    child.kill()
-    child.wait()
-
-
 def serve() -> None:
-    """The child's end."""
+    """Runs the checks in the child, and reports each to a file."""
     folder = Path(sys.argv[1])
     order = json.loads((folder / _ORDER).read_text())
     work = partial(_check_all, order["function"], order["names"], folder)
@@ -140,7 +131,11 @@ def serve() -> None:
 
             launch(order["processes"], SECONDS, work)
     except Exception as error:
-        _report(folder, Outcome(error=_described(error)))
+        cause: BaseException = error
+        # Transformers hides the reason why an import failed behind an error of its own.
+        while isinstance(cause, ImportError) and cause.__cause__:
+            cause = cause.__cause__
+        _report(folder, Outcome(error=f"{type(cause).__name__}: {cause}"))
 
 
 def _check_all(function: str, names: Sequence[str], folder: Path) -> None:
@@ -150,14 +145,6 @@ def _check_all(function: str, names: Sequence[str], folder: Path) -> None:
     _report(folder, Outcome())
     for name in names:
         _report(folder, Outcome(check(name, folder)))
-
-
-def _described(error: BaseException) -> str:
-    """Transformers hides the reason why an import failed behind an error of its own."""
-    cause = error
-    while isinstance(cause, ImportError) and cause.__cause__:
-        cause = cause.__cause__
-    return f"{type(cause).__name__}: {cause}"
 
 
 def _report(folder: Path, outcome: Outcome) -> None:

@@ -9,41 +9,41 @@ from threading import Event
 
 from onetrunk.cli.doctor import machine
 from onetrunk.cli.doctor.children import run_checks
-from onetrunk.cli.doctor.findings import Finding, failures, lines
+from onetrunk.cli.doctor.findings import Finding, failures, format_report
 from onetrunk.cli.doctor.trials import ENGINES, PRECISIONS, REINSTALL, run_trials
 from onetrunk.core import versions
 
 
 def doctor(as_json: bool, quick: bool) -> bool:
-    """Whether nothing failed. `quick` leaves the training out."""
+    """Prints the findings and returns whether nothing failed. `quick` leaves the training out."""
     findings = {
-        title: [finding.shareable() for finding in section]
-        for title, section in _examined(quick).items()
+        title: [finding.redact() for finding in section]
+        for title, section in _examine(quick).items()
     }
     is_well = not failures(findings)
     if as_json:
         sections = {title: list(map(asdict, section)) for title, section in findings.items()}
         print(json.dumps({"ok": is_well, **sections}, indent=2))
     else:
-        print("\n".join(lines(findings)).encode("ascii", "backslashreplace").decode())
+        print("\n".join(format_report(findings)).encode("ascii", "backslashreplace").decode())
     return is_well
 
 
-def _examined(quick: bool) -> dict[str, Iterable[Finding]]:
+def _examine(quick: bool) -> dict[str, Iterable[Finding]]:
     sections: dict[str, Iterable[Finding]] = {
-        "system": machine.system(),
-        "libraries": machine.libraries(),
-        "extras": map(machine.extra, versions.extras()),
-        "settings": machine.settings(),
+        "system": machine.check_system(),
+        "libraries": machine.check_libraries(),
+        "extras": map(machine.check_extra, versions.extras()),
+        "settings": machine.check_settings(),
     }
     [(_, seen)] = run_checks("onetrunk.cli.doctor.devices:describe", ["devices"])
     if seen.error is not None:
         return sections | {"devices": [Finding("torch", seen.error, "failed", REINSTALL)]}
-    sections["devices"] = machine.devices(seen.value)
-    return sections if quick else sections | _trained(len(seen.value["gpus"]))
+    sections["devices"] = machine.check_devices(seen.value)
+    return sections if quick else sections | _try_training(len(seen.value["gpus"]))
 
 
-def _trained(gpus: int) -> dict[str, Iterable[Finding]]:
+def _try_training(gpus: int) -> dict[str, Iterable[Finding]]:
     print("Training a tiny model in each precision and on each engine...", file=sys.stderr)
     stop, processes = Event(), 1 if gpus == 1 else 2
     # A GPU may admit only one process at a time.

@@ -22,9 +22,9 @@ class Finding:
     status: Status = "ok"
     remedy: str | None = None
 
-    def shareable(self) -> "Finding":
-        """The detail may quote any library's error. It is cut last, so no secret is cut in two."""
-        detail = " ".join(_without_secrets(self.detail).split())
+    def redact(self) -> "Finding":
+        """Removes secrets from the detail, then shortens it, so that none is cut in two."""
+        detail = " ".join(_remove_secrets(self.detail).split())
         if len(detail) > _LONGEST_DETAIL:
             detail = f"{detail[:_LONGEST_DETAIL]}..."
         return replace(self, detail=detail)
@@ -37,7 +37,7 @@ def failures(findings: Findings) -> list[str]:
     return [one.name for section in findings.values() for one in section if one.status == "failed"]
 
 
-def lines(findings: Findings) -> Iterator[str]:
+def format_report(findings: Findings) -> Iterator[str]:
     for title, section in findings.items():
         yield title.capitalize()
         width = max(len(finding.name) for finding in section)
@@ -51,7 +51,7 @@ def lines(findings: Findings) -> Iterator[str]:
     yield f"Failed: {', '.join(failed)}." if failed else "Nothing failed."
 
 
-def _without_secrets(text: str) -> str:
+def _remove_secrets(text: str) -> str:
     secrets = [value for name, value in os.environ.items() if _SECRET_NAME.search(name)]
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= _SHORTEST_SECRET:

@@ -18,13 +18,13 @@ _SHOWN = (
 _ONLY_NAMED = ("HTTPS_PROXY", "https_proxy", "HF_TOKEN", "ONETRUNK_REWARD_TOKEN")
 
 
-def system() -> Iterator[Finding]:
+def check_system() -> Iterator[Finding]:
     yield Finding("onetrunk", versions.installed_version("onetrunk") or "not installed by pip")
     yield Finding("python", f"{platform.python_implementation()} {platform.python_version()}")
     yield Finding("platform", platform.platform())
 
 
-def libraries() -> Iterator[Finding]:
+def check_libraries() -> Iterator[Finding]:
     for library in versions.libraries():
         if library.is_supported:
             yield Finding(library.name, f"{library.installed} ({library.range})")
@@ -33,7 +33,7 @@ def libraries() -> Iterator[Finding]:
             yield Finding(library.name, f"needs {library}", "failed", remedy)
 
 
-def extra(name: str) -> Finding:
+def check_extra(name: str) -> Finding:
     needed = versions.libraries(name)
     if not (wrong := [library for library in needed if not library.is_supported]):
         return Finding(
@@ -45,13 +45,14 @@ def extra(name: str) -> Finding:
     return Finding(name, detail, "failed", f"Run: {versions.remedy(wrong)}")
 
 
-def devices(seen: Mapping[str, Any]) -> Iterator[Finding]:
-    """From what `devices.describe` has seen."""
+def check_devices(seen: Mapping[str, Any]) -> Iterator[Finding]:
+    """Turns what `devices.describe` has seen into findings."""
     build = f"CUDA or ROCm {seen['cuda']}" if seen["cuda"] else "CPUs only"
     yield Finding("torch", f"{seen['torch']}, built for {build}")
-    yield Finding("cpu", f"{seen['cores']} cores, {seen['instructions']}, {_free(seen['memory'])}")
+    memory = _format_free(seen["memory"])
+    yield Finding("cpu", f"{seen['cores']} cores, {seen['instructions']}, {memory}")
     for index, gpu in enumerate(seen["gpus"]):
-        detail = f"{gpu['name']}, capability {gpu['capability']}, {_free(gpu['memory'])}"
+        detail = f"{gpu['name']}, capability {gpu['capability']}, {_format_free(gpu['memory'])}"
         yield Finding(f"cuda:{index}", detail)
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     if not seen["gpus"] and not is_hidden and shutil.which("nvidia-smi"):
@@ -60,16 +61,16 @@ def devices(seen: Mapping[str, Any]) -> Iterator[Finding]:
     yield Finding("default", seen["default"])
 
 
-def settings() -> Iterator[Finding]:
-    """Children get an environment of their own, so this is worked out here."""
-    yield from _hub_settings()
+def check_settings() -> Iterator[Finding]:
+    """Lists the hub and cache settings of this process, since children get their own."""
+    yield from _check_hub()
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "onetrunk")
-    yield _cache("token cache", os.environ.get("ONETRUNK_CACHE") or default, "ONETRUNK_CACHE")
+    yield _check_cache("token cache", os.environ.get("ONETRUNK_CACHE") or default, "ONETRUNK_CACHE")
     yield from (Finding(name, os.environ[name] or "empty") for name in _SHOWN if name in os.environ)
     yield from (Finding(name, "set") for name in _ONLY_NAMED if os.environ.get(name))
 
 
-def _hub_settings() -> Iterator[Finding]:
+def _check_hub() -> Iterator[Finding]:
     try:
         from huggingface_hub import constants
     except Exception as error:  # a setting that it cannot parse raises ValueError
@@ -80,20 +81,20 @@ def _hub_settings() -> Iterator[Finding]:
         "hub", "offline" if constants.HF_HUB_OFFLINE else f"{constants.ENDPOINT}, not tried"
     )
     yield Finding("hub login", "stored" if os.access(constants.HF_TOKEN_PATH, os.R_OK) else "none")
-    yield _cache("hub cache", constants.HF_HUB_CACHE, "HF_HUB_CACHE")
+    yield _check_cache("hub cache", constants.HF_HUB_CACHE, "HF_HUB_CACHE")
 
 
-def _cache(name: str, given: str | Path, variable: str) -> Finding:
-    """A run can do without writing to it, so it is no failure."""
+def _check_cache(name: str, given: str | Path, variable: str) -> Finding:
+    """Checks that a cache can be written to. A run can do without, so it only warns."""
     folder = Path(given).expanduser().absolute()
     nearest = next(path for path in (folder, *folder.parents) if os.access(path, os.F_OK))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
         remedy = f"Set {variable} to a folder of your own."
         return Finding(name, f"{folder} cannot be written to", "warning", remedy)
     usage = shutil.disk_usage(nearest)
-    return Finding(name, f"{folder}, {_free((usage.free, usage.total))}")
+    return Finding(name, f"{folder}, {_format_free((usage.free, usage.total))}")
 
 
-def _free(sizes: Sequence[int]) -> str:
+def _format_free(sizes: Sequence[int]) -> str:
     free, total = (size / 2**30 for size in sizes)
     return f"{free:.1f} of {total:.1f} GiB free"

@@ -58,21 +58,21 @@ ENGINES = {
 
 
 def run_trials(trials: Mapping[str, Trial], processes: int, stop: Event) -> list[Finding]:
-    """Where even fp32 fails, `stop` is set: each other trial would take long to say the same."""
+    """Runs the trials. If even fp32 fails it sets `stop`, since the rest would say the same."""
     found = {
         name: Finding(name, f"needs the {trial.extra} extra", "absent")
         for name, trial in trials.items()
-        if trial.extra and machine.extra(trial.extra).status == "absent"
+        if trial.extra and machine.check_extra(trial.extra).status == "absent"
     }
     possible = [name for name in trials if name not in found]
     for name, outcome in run_checks(_STEP, possible, processes, stop):
-        found[name] = _finding(name, trials[name], outcome, processes)
+        found[name] = _to_finding(name, trials[name], outcome, processes)
         if name == "fp32" and outcome.error:
             stop.set()
     return [found.get(name, Finding(name, "fp32 has to work first", "untried")) for name in trials]
 
 
-def _finding(name: str, trial: Trial, outcome: Outcome, processes: int) -> Finding:
+def _to_finding(name: str, trial: Trial, outcome: Outcome, processes: int) -> Finding:
     if outcome.error is None:
         return Finding(name, outcome.value)
     if outcome.has_started:

@@ -14,10 +14,8 @@ from torch import Tensor
 from torch.distributed import DistError
 
 from onetrunk.core.errors import TrainingError, UsageError, as_echo
-from onetrunk.engine.ranks.failure import Failure
+from onetrunk.engine.ranks.watchdog import Failure
 from onetrunk.engine.ranks.world import world
-
-Value = TypeVar("Value")
 
 Result = TypeVar("Result")
 
@@ -31,16 +29,17 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return super().reducer_override(value)
         # A copy of its own elements, since a view would be sent with all that it is a view of.
         flat = value.detach().reshape(-1).cpu().clone(memory_format=torch.contiguous_format)
-        return _arrived, (flat.view(torch.uint8).numpy(), value.dtype, value.shape, value.is_cpu)
+        data = flat.view(torch.uint8).numpy()
+        return _rebuild_tensor, (data, value.dtype, value.shape, value.is_cpu)
 
 
-def _arrived(data: Any, dtype: torch.dtype, shape: torch.Size, is_cpu: bool) -> Tensor:
+def _rebuild_tensor(data: Any, dtype: torch.dtype, shape: torch.Size, is_cpu: bool) -> Tensor:
     tensor = torch.tensor(data).view(dtype) if len(data) else torch.empty(0, dtype=dtype)
     return tensor.view(shape).to("cpu" if is_cpu else world.device)
 
 
-def all_gather(value: Value) -> list[Value]:
-    """Every process's value, by rank. Tensors arrive on the receiver's own device."""
+def all_gather(value: Result) -> list[Result]:
+    """Returns every process's value, by rank. Tensors arrive on the receiver's own device."""
     if world.is_alone:
         return [value]
     _Pickler(file := io.BytesIO()).dump(value)
@@ -51,7 +50,7 @@ def all_gather(value: Value) -> list[Value]:
 
 
 def all_gather_int(number: int) -> list[int]:
-    """The same for one integer, in a fraction of the time."""
+    """Gathers one integer from each process, in a fraction of `all_gather`'s time."""
     if world.is_alone:
         return [number]
     received = list(torch.zeros(world.count, 1, dtype=torch.long))
@@ -70,7 +69,7 @@ def broadcast(tensor: Tensor) -> Tensor:
 
 
 def all_to_all(parcels: Sequence[Sequence[Tensor]]) -> list[list[Tensor]]:
-    """From tensors for each process to tensors from each, straight from device to device."""
+    """Sends each process its tensors and returns those from each, from device to device."""
     labels = all_gather([[(t.dtype, t.shape) for t in parcel] for parcel in parcels])
     if not any(parcel for sender in labels for parcel in sender):
         return [[] for _ in parcels]
@@ -94,7 +93,7 @@ class BrokenOff(Exception):
 
 
 def on_every_rank(work: Callable[[], Result]) -> list[Result]:
-    """Every process's result. If the work fails in one, it fails in all."""
+    """Runs the work in every process and returns all results. An error in one is raised in all."""
     if world.is_alone:
         return [work()]
     own, result, failure = None, None, None
@@ -116,12 +115,13 @@ def on_every_rank(work: Callable[[], Result]) -> list[Result]:
 
 
 def on_rank_zero(work: Callable[[], Result]) -> Result:
-    """The first process does the work, for all."""
-    return on_every_rank(work if world.is_first else _nothing)[0]
+    """Runs the work in the first process, and gives its result or its error to all."""
+    results: list[Any] = on_every_rank(lambda: work() if world.is_first else None)
+    return results[0]
 
 
 def tensor_on_rank_zero(work: Callable[[], Tensor]) -> Tensor:
-    """The same for a large tensor on the host, which is sent as it is."""
+    """Makes a large host tensor in the first process, and broadcasts it without pickling."""
     made: list[Tensor] = []
 
     def describe() -> tuple[torch.Size, torch.dtype]:
@@ -132,14 +132,10 @@ def tensor_on_rank_zero(work: Callable[[], Tensor]) -> Tensor:
     return broadcast(made[0] if made else torch.empty(shape, dtype=dtype))
 
 
-def _nothing() -> Any:
-    return None
-
-
 @contextmanager
 def in_step() -> Iterator[None]:
-    """For an engine's collectives inside `on_every_rank`. After an error there, the others wait
-    in one of those and cannot be told."""
+    """Marks an engine's collectives inside `on_every_rank`. An error here is not shared, since
+    the others wait in one of those collectives and cannot be told."""
     try:
         yield
     except BaseException:
@@ -157,25 +153,31 @@ def require_same_call(name: str) -> None:
 
 
 def is_shared(error: BaseException) -> bool:
-    """Whether every process has this error at this point, so that they can still act together."""
+    """Tells whether every process has this error now, so that they can still act together."""
     return world.is_alone or hasattr(error, _SHARED)
 
 
 @contextmanager
 def supervised() -> Iterator[None]:
-    """An error in here ends all processes, and each raises the one that came first."""
-    watch = world.watch
-    if watch is None or watch.is_on:
+    """Turns the watchdog on. An error ends all processes, and each raises the first one."""
+    watchdog = world.watchdog
+    if watchdog is None or watchdog.is_on:
         yield
         return
     try:
-        with watch.on():
+        with watchdog.on():
             yield
     except BaseException as error:
         if is_shared(error):
             raise
-        own = _loss_of(watch.lost()) if _is_broken_connection(error) else error
-        first = watch.first_of(Failure.of(world.rank, own))
+        own = error
+        if _is_broken_connection(error):
+            who = f"Process {lost[0]}" if (lost := watchdog.find_lost()) else "Another process"
+            own = TrainingError(
+                f"{who} ended without a message, as when it is killed for want of memory. "
+                "The same command with --resume goes on from the last checkpoint."
+            )
+        first = watchdog.post_failure(Failure.of(world.rank, own))
         if first.rank != world.rank:
             raise as_echo(first.as_error()) from None
         if own is error:
@@ -184,15 +186,7 @@ def supervised() -> Iterator[None]:
 
 
 def _is_broken_connection(error: BaseException) -> bool:
-    """Gloo has only a message for it."""
+    """Recognises the loss of a peer, for which Gloo has only a message."""
     text = str(error).lower()
     is_gloos = "gloo" in text and any(sign in text for sign in _BROKEN_CONNECTION)
     return isinstance(error, DistError) or (type(error) is RuntimeError and is_gloos)
-
-
-def _loss_of(lost: list[int]) -> TrainingError:
-    who = f"Process {lost[0]}" if lost else "Another process"
-    return TrainingError(
-        f"{who} ended without a message, as when it is killed for want of memory. "
-        "The same command with --resume goes on from the last checkpoint."
-    )

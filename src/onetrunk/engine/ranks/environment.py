@@ -93,7 +93,7 @@ def require_one_process(command: str) -> None:
 
 
 def _is_in_srun_shell() -> bool:
-    """Whether this was typed into the shell of `srun --pty` or salloc, and so is no task.
+    """Tells whether this was typed into the shell of `srun --pty` or salloc, and so is no task.
 
     The tasks of an srun that is typed there may inherit the variable, but have no terminal.
     """

@@ -1,4 +1,8 @@
-"""Running a function in several new processes on this machine."""
+"""Running a function in several new processes on this machine.
+
+torch's elastic launcher would import the user's script again, listen on every interface, keep its
+signal handlers, and kill processes that take long to save after SIGTERM.
+"""
 
 import os
 import pickle
@@ -11,7 +15,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,9 +24,8 @@ import torch
 from torch.distributed import TCPStore
 
 from onetrunk.core.errors import TrainingError, UsageError, is_echo
-from onetrunk.engine.ranks.failure import Failure, failure_key
-from onetrunk.engine.ranks.gpus import require_gpus
 from onetrunk.engine.ranks.join import join
+from onetrunk.engine.ranks.watchdog import Failure, failure_key
 from onetrunk.engine.ranks.world import world
 
 Result = TypeVar("Result")
@@ -33,20 +36,24 @@ _PROGRAM = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serv
 
 
 def launch(count: int, timeout: float, work: Callable[[], Result]) -> Result:
-    """The first process's result. The work is sent by value, so a script is not run again."""
-    require_gpus(count)
+    """Runs the work in new processes and returns the first one's result. It is sent by value."""
+    if 0 < (present := torch.cuda.device_count()) < count:
+        raise UsageError(
+            f"distributed.processes: each process needs a GPU of its own, and this machine has "
+            f"{present}, not {count}."
+        )
     with tempfile.TemporaryDirectory(prefix="onetrunk-") as folder:
         file = Path(folder, "work")
         _write(file, (timeout, work))
-        store = _private_store()
+        store = _start_store()
         command = [sys.executable, "-c", _PROGRAM, str(file), *sys.path]
         children: list[subprocess.Popen[bytes]] = []
         try:
-            with _passing_signals(children):
+            with _forward_signals(children):
                 for rank in range(count):
-                    environment = _environment(rank, count, store.port)
+                    environment = _build_environment(rank, count, store.port)
                     children.append(subprocess.Popen(command, env=environment))
-                cause = _first_failure(children, store)
+                cause = _wait_for_failure(children, store)
         finally:
             for child in children:
                 child.kill()
@@ -57,7 +64,7 @@ def launch(count: int, timeout: float, work: Callable[[], Result]) -> Result:
 
 
 def serve() -> None:
-    """The other end of `launch`, which reports what went wrong."""
+    """Runs the work in a process that `launch` has started, and posts any failure."""
     threading.Thread(target=_follow_parent, args=[os.getppid()], daemon=True).start()
     file, rank = Path(sys.argv[1]), int(os.environ["RANK"])
     store = TCPStore(_LOOPBACK, int(os.environ["MASTER_PORT"]))
@@ -86,8 +93,8 @@ def _write(file: Path, value: Any) -> None:
         ) from error
 
 
-def _private_store() -> TCPStore:
-    """Left to itself, it would listen on every interface."""
+def _start_store() -> TCPStore:
+    """Starts a store on loopback. Left to itself, it would listen on every interface."""
     listener = socket.create_server((_LOOPBACK, 0))
     port = listener.getsockname()[1]
     return TCPStore(
@@ -95,7 +102,7 @@ def _private_store() -> TCPStore:
     )
 
 
-def _environment(rank: int, count: int, port: int) -> dict[str, str]:
+def _build_environment(rank: int, count: int, port: int) -> dict[str, str]:
     defaults = {"OMP_NUM_THREADS": str(max(torch.get_num_threads() // count, 1))}
     if sys.platform == "linux":
         defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
@@ -105,7 +112,7 @@ def _environment(rank: int, count: int, port: int) -> dict[str, str]:
 
 
 @contextmanager
-def _passing_signals(children: list[subprocess.Popen[bytes]]) -> Iterator[None]:
+def _forward_signals(children: list[subprocess.Popen[bytes]]) -> Iterator[None]:
     def pass_on(number: int, _frame: object) -> None:
         for child in children:
             child.send_signal(number)
@@ -120,14 +127,7 @@ def _passing_signals(children: list[subprocess.Popen[bytes]]) -> Iterator[None]:
             signal.signal(number, handler or signal.SIG_DFL)
 
 
-def _wait_a_little(children: list[subprocess.Popen[bytes]]) -> None:
-    deadline = time.monotonic() + _GRACE_SECONDS
-    for child in children:
-        with suppress(subprocess.TimeoutExpired):
-            child.wait(max(deadline - time.monotonic(), 0))
-
-
-def _first_failure(
+def _wait_for_failure(
     children: list[subprocess.Popen[bytes]], store: TCPStore
 ) -> BaseException | None:
     while not any(codes := [child.poll() for child in children]):
@@ -136,9 +136,11 @@ def _first_failure(
         time.sleep(0.05)
     code, rank = min((code, rank) for rank, code in enumerate(codes) if code)  # signals first
     if code > 0:  # it may have left before the one whose error it was
-        _wait_a_little(children)
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while time.monotonic() < deadline and any(child.poll() is None for child in children):
+            time.sleep(0.05)
     if store.check([failure_key()]):
-        return Failure.parsed(store.get(failure_key())).as_error()
+        return Failure.parse(store.get(failure_key())).as_error()
     if code in (-signal.SIGINT, -signal.SIGTERM):  # before the run listened for them
         return SystemExit(128 - code)
     how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with status {code}"
@@ -150,7 +152,7 @@ def _first_failure(
 
 
 def _follow_parent(parent: int) -> None:
-    """Orphans would go on training, and keep the run folder locked."""
+    """Exits with the launcher, since an orphan would train on and keep the run folder locked."""
     while os.getppid() == parent:
         time.sleep(0.5)
     os._exit(1)
