@@ -20,14 +20,14 @@ from torch.distributed import HashStore
 import jobs
 import onetrunk
 import tiny
+import warm_python
 from onetrunk import UsageError, cli
 from onetrunk.cli.doctor import children
 from onetrunk.engine import ranks
 from onetrunk.engine.config import DistributedConfig
 from onetrunk.engine.memory.hardware import Hardware
 from onetrunk.engine.ranks.environment import Placement, export_placement, read_placement
-from onetrunk.engine.ranks.gpus import check_claims, post_claim, select_device
-from onetrunk.engine.ranks.join import require_group
+from onetrunk.engine.ranks.join import check_claims, post_claim, require_group, select_device
 from onetrunk.training.setup import join_run
 from together import ENGINES, assert_same_run, job, train_each
 
@@ -192,7 +192,7 @@ def test_commands_for_one_process_refuse_several(capsys, command):
 
 def test_the_doctors_checks_are_no_tasks(tmp_path):
     with under(srun() | open_mpi(1, 2, 1, 2)):
-        inherited = children._environment(tmp_path)
+        inherited = children._build_environment(tmp_path)
     with patch.dict(os.environ, inherited, clear=True):
         assert read_placement() is None
 
@@ -300,7 +300,8 @@ def start():
         processes.append(process)
         return process
 
-    yield start
+    with warm_python.as_executable():
+        yield start
     for process in processes:
         process.terminate()
         process.communicate()

@@ -22,10 +22,18 @@ from together import (
 METHODS = ("ppo", "nlpo", "sft", "reward")
 WAYS = list(tiny.WAYS)
 SHARDING = ("fsdp", "zero3")
+# Each with the engine that it has outside the full tests.
+OPTIONS = dict.fromkeys(("lean", "dapo", "beams", "object", "groups", "wide", "encoder"), "fsdp")
+OPTIONS |= {"lean-t5": "zero2", "critic": "ddp"}
 
 
 def in_full(*values):
     return [pytest.param(value, marks=pytest.mark.full) for value in values]
+
+
+def split(quick, among=ENGINES):
+    """One engine for every run of the tests, and the others for the full one."""
+    return [[quick], *in_full([engine for engine in among if engine != quick])]
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -40,14 +48,16 @@ def test_two_processes_train_as_one(saved_model, engine, turn):
     assert_as_alone([engine], configs)
 
 
-def test_three_processes_train_as_one(saved_model):
-    assert_as_alone(ENGINES, {"nlpo": job("nlpo", saved_model("t5"), "top_layers")}, count=3)
+@pytest.mark.parametrize("engines", split("fsdp"), ids="-".join)
+def test_three_processes_train_as_one(saved_model, engines):
+    assert_as_alone(engines, {"nlpo": job("nlpo", saved_model("t5"), "top_layers")}, count=3)
 
 
-def test_processes_that_see_different_things_stay_in_step(saved_model):
+@pytest.mark.parametrize("engines", [["zero3"], *in_full(["fsdp"], ["ddp", "zero2"])], ids="-".join)
+def test_processes_that_see_different_things_stay_in_step(saved_model, engines):
     def ppo(**changes):
-        changes["memory"] = changes.get("memory", {}) | {"keep_gathered": False}
-        return job("ppo", saved_model("gpt2"), **changes)
+        config = job("ppo", saved_model("gpt2"), memory={"keep_gathered": False}, **changes)
+        return config if engines[0] in SHARDING else config | {"memory": {}}
 
     configs = {
         # One rollout for each process, and a quarter of the tokens end it.
@@ -63,21 +73,22 @@ def test_processes_that_see_different_things_stay_in_step(saved_model):
             rewards=[lambda prompts: [1e30 if text == "a" else len(text) % 3 for text in prompts]],
         ),
     }
-    assert_as_alone(SHARDING, configs)
+    assert_as_alone(engines, configs)
     lengths = [sorted(map(len, step)) for step in jobs.lines("one/stops/rollouts.jsonl")]
     assert any(step[0] == 1 and step[-1] > 3 for step in lengths if len(step) == 2)
     assert all(0 < line["updates"] < 11 for line in jobs.lines("one/kl/run/metrics.jsonl"))
     for line in jobs.lines("one/overflow/run/metrics.jsonl"):
         assert line["updates"] and line["skipped_updates"]
 
-    Path("whole").mkdir()
-    with pytest.MonkeyPatch.context() as changes:
-        changes.chdir("whole")
-        assert_as_alone(["ddp", "zero2"], {n: c | {"memory": {}} for n, c in configs.items()})
 
-
-@pytest.mark.parametrize("engine", ["fsdp", *in_full("ddp", "zero1", "zero2", "zero3")])
-def test_every_option_works_on_the_engine(saved_model, engine):
+@pytest.mark.parametrize(
+    ("engine", "option"),
+    [
+        pytest.param(engine, option, marks=() if engine == quick else pytest.mark.full)
+        for engine, (option, quick) in product(ENGINES, OPTIONS.items())
+    ],
+)
+def test_every_option_works_on_the_engine(saved_model, engine, option):
     judge = {"model": str(Path(save_judge("judge")).absolute())}
     lean = {"checkpointing": True, "cache_frozen": False, "offload": ["optimizer", "rewards"]}
     if engine in SHARDING:
@@ -108,11 +119,13 @@ def test_every_option_works_on_the_engine(saved_model, engine):
         # Its two sides' states nearly cancel, and a faster head would magnify their rounding.
         "encoder": job("reward", saved_model("bert"), "lora", optimizer={"value_head_lr_scale": 2}),
     }
-    assert_as_alone([engine], configs)
+    assert configs.keys() == OPTIONS.keys()
+    assert_as_alone([engine], {option: configs[option]})
 
 
+@pytest.mark.parametrize("engines", split("zero3"), ids="-".join)
 @pytest.mark.parametrize("precision", ["bf16", *in_full("fp16")])
-def test_low_precision_keeps_what_trains_in_fp32_on_every_engine(saved_model, precision):
+def test_low_precision_keeps_what_trains_in_fp32_on_every_engine(saved_model, precision, engines):
     """Another split rounds otherwise, so the runs are only close, and sampling could part."""
     model, memory = {"precision": precision}, {"offload": ["optimizer"]}
     config = job("sft", saved_model("llama"), "top_layers", model=model)
@@ -123,9 +136,9 @@ def test_low_precision_keeps_what_trains_in_fp32_on_every_engine(saved_model, pr
     many["zero3/sft"]["memory"] = many["zero3/nlpo"]["memory"] = {
         "offload": ["optimizer", "weights"]
     }
-    in_processes(2, train_each, many)
+    in_processes(2, train_each, {n: c for n, c in many.items() if n.split("/")[0] in engines})
     train_each({"one/sft": config})
-    for engine in ENGINES:
+    for engine in engines:
         assert_same_run(f"{engine}/sft", "one/sft", tolerance=2e-3)
         for line in jobs.lines(f"{engine}/nlpo/run/metrics.jsonl"):
             assert line["updates"] == 3 and line["sampler_gap"] < 0.2 and line["grad_norm"] > 0
@@ -133,24 +146,26 @@ def test_low_precision_keeps_what_trains_in_fp32_on_every_engine(saved_model, pr
         assert scale["value"] < 2**14 if precision == "fp16" else scale is None
 
 
-def test_a_run_resumes_on_another_number_of_processes(saved_model):
+@pytest.mark.parametrize("engines", split("zero1"), ids="-".join)
+def test_a_run_resumes_on_another_number_of_processes(saved_model, engines):
     run, constant = {"steps": 4, "eval_every": 2}, {"schedule": "constant"}
     whole = job("nlpo", saved_model("gpt2"), optimizer=constant, run=run)
     half = jobs.changed(whole, run={"steps": 2})
-    train_each({"one": whole} | {f"to/{engine}": half for engine in ENGINES})
-    many = {f"to/{engine}": on(engine, whole) for engine in ENGINES}
-    many |= {f"from/{engine}": on(engine, half) for engine in ENGINES}
+    train_each({"one": whole} | {f"to/{engine}": half for engine in engines})
+    many = {f"to/{engine}": on(engine, whole) for engine in engines}
+    many |= {f"from/{engine}": on(engine, half) for engine in engines}
     in_processes(2, lambda: train_each(many, resume=True))
-    for engine in ENGINES:
+    for engine in engines:
         files = {path.name for path in Path("from", engine).glob("run/checkpoints/*2/*tensors")}
         assert files == {
             f"{p}-0000{n}.safetensors" for p in ("weights", "optimizer") for n in (1, 2)
         }
-    train_each({f"from/{engine}": whole for engine in ENGINES}, resume=True)
+    train_each({f"from/{engine}": whole for engine in engines}, resume=True)
     for folder in many:
         assert_same_run(folder, "one")
 
 
-def test_an_engine_also_runs_a_single_process(saved_model):
+@pytest.mark.parametrize("engines", split("zero2", ["ddp", *SHARDING]), ids="-".join)
+def test_an_engine_also_runs_a_single_process(saved_model, engines):
     config = job("ppo", saved_model("gpt2"))
-    assert_as_alone(["ddp", "fsdp", "zero2", "zero3"], {"ppo": config}, count=1)
+    assert_as_alone(engines, {"ppo": config}, count=1)

@@ -10,6 +10,7 @@ import psutil
 import pytest
 import torch
 
+import warm_python
 from benchmarks.gpu import schedule
 from benchmarks.gpu.__main__ import main
 from benchmarks.gpu.checks import attention
@@ -18,8 +19,8 @@ from benchmarks.gpu.models import SHAPES, TINY, built
 from benchmarks.gpu.records import Check, Findings, Lane
 
 ONE_OF_EACH_KIND = (
-    *("placement", "precision/fp16", "offload/adamw", "engine/2/fsdp/fp16"),
-    *("cuda_graphs", "shared_cache", "compile", "recovery", "planner", "workload"),
+    *("placement/t5", "precision/fp16", "offload/adamw", "engine/2/fsdp/fp16"),
+    *("cuda_graphs", "shared_cache/fp32", "compile", "recovery", "planner", "workload"),
     "cudnn_attention",
 )
 
@@ -31,7 +32,8 @@ def _without_a_gpu(monkeypatch):
 
 
 def run(*arguments):
-    status = main(["--tiny", *arguments])
+    with warm_python.as_executable():
+        status = main(["--tiny", *arguments])
     return status, json.loads(Path("runs/gpu-check.json").read_text())["checks"]
 
 
@@ -109,7 +111,8 @@ def test_a_failure_loses_no_other_result(monkeypatch):
 
 def test_what_does_not_fit_in_the_time_is_left_out_and_named(monkeypatch):
     checks = [Check("slow", print, 100), Check("late", lambda _: time.sleep(600), 0)]
-    before = set(psutil.Process().children())
+    with warm_python.as_executable():  # its server stays
+        before = set(psutil.Process().children())
     status, results = run_own(monkeypatch, checks, "--seconds", "2")
     assert status == 3 and set(psutil.Process().children()) <= before
     assert "it needs about 100 s" in results["slow"]["reason"]

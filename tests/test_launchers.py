@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 import jobs
+import warm_python
 from onetrunk import UsageError
 from onetrunk.config.importers.launchers.reconcile import reconcile_launcher
 from onetrunk.config.load import load_config
@@ -53,9 +54,10 @@ def free_port():
         return str(listener.getsockname()[1])
 
 
-def started(program, *arguments):
+def start(program, *arguments):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    return subprocess.Popen([BIN / program, *arguments], cwd="many", **pipes)
+    with warm_python.as_executable():
+        return subprocess.Popen([sys.executable, BIN / program, *arguments], cwd="many", **pipes)
 
 
 def output_of(process, fails=False):
@@ -76,7 +78,7 @@ def assert_trained(config, output, engine):
 
 def nodes(*arguments):
     place = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    return [started("torchrun", *place, f"--node-rank={node}", *arguments) for node in (0, 1)]
+    return [start("torchrun", *place, f"--node-rank={node}", *arguments) for node in (0, 1)]
 
 
 def test_two_torchrun_nodes_train_together(config):
@@ -101,7 +103,7 @@ def test_a_node_names_the_one_that_it_lost(config):
 @pytest.mark.full
 def test_a_mistake_under_torchrun_is_printed_once(config):
     place = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    process = started("torchrun", *place, "-m", *TRAIN, "--model.top_layers=9")
+    process = start("torchrun", *place, "-m", *TRAIN, "--model.top_layers=9")
     assert output_of(process, fails=True).count("9 is more than the model's 3 blocks") == 1
 
 
@@ -127,7 +129,7 @@ def test_accelerate_launches_with_its_file(config, settings, engine):
     common = {"compute_environment": "LOCAL_MACHINE", "num_processes": 2, "num_machines": 1}
     Path("launch.yaml").write_text(yaml.dump(common | settings))
     flags = ["--config_file", "../launch.yaml", "--main_process_port", free_port()]
-    assert_trained(config, output_of(started("accelerate", "launch", *flags, "-m", *TRAIN)), engine)
+    assert_trained(config, output_of(start("accelerate", "launch", *flags, "-m", *TRAIN)), engine)
 
 
 @pytest.mark.parametrize("program", ["module", pytest.param("script", marks=pytest.mark.full)])
@@ -137,7 +139,7 @@ def test_deepspeed_launches_the_command_or_a_script(config, program):
     what = (
         ["--module", *TRAIN, "--distributed.zero_stage=3"] if program == "module" else ["script.py"]
     )
-    output = output_of(started("deepspeed", *flags, *what))
+    output = output_of(start("deepspeed", *flags, *what))
     assert_trained(config, output, "DeepSpeed ZeRO-3" if program == "module" else "DDP")
 
 

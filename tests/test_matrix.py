@@ -4,7 +4,7 @@ Each case trains, resumes exactly and exports. In fp32 it also equals the run of
 """
 
 import shutil
-from itertools import combinations, product
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -32,16 +32,15 @@ PLACES = ["one", *ENGINES]
 KINDS, PRECISIONS, WAYS = ("gpt2", "t5"), ("fp32", "bf16"), list(tiny.WAYS)
 _CHOICES = PLACES, list(METHODS), KINDS, PRECISIONS
 WHOLE = list(product(*_CHOICES))
-PAIRWISE = [
-    (place, method, KINDS[(p + m) % 2], PRECISIONS[(p + m) // 2 % 2])
-    for (p, place), (m, method) in product(enumerate(PLACES), enumerate(METHODS))
+# Each method once, in turn on each place, kind and precision.
+ROTATED = [
+    (PLACES[at % len(PLACES)], method, KINDS[at // 2 % 2], PRECISIONS[at // len(PLACES) % 2])
+    for at, method in enumerate(METHODS)
 ]
 
 
-def test_the_subset_has_every_pair_of_choices():
-    for columns in combinations(range(4), 2):
-        ours, every = ({tuple(c[at] for at in columns) for c in cs} for cs in (PAIRWISE, WHOLE))
-        assert ours == every
+def test_the_quick_cases_have_every_choice():
+    assert [set(column) for column in zip(*ROTATED, strict=True)] == list(map(set, _CHOICES))
 
 
 def config_of(case, saved_model):
@@ -53,64 +52,65 @@ def config_of(case, saved_model):
     return config if place == "one" else on(place, config)
 
 
-def train_and_resume(configs):
-    running = train_each({f"whole/{name}": config for name, config in configs.items()})
-    ranks.on_rank_zero(lambda: [broken_off(name) for name in configs])
-    train_each({f"resumed/{name}": config for name, config in configs.items()}, resume=True)
-    return running
-
-
-def broken_off(name):
-    """What a kill in the third step would have left."""
+def train_and_resume(config):
+    running = train_each({"whole": config})
+    # What a kill in the third step would have left.
     unwritten = shutil.ignore_patterns("model", "best", "step-*3")
-    shutil.copytree(f"whole/{name}/run", f"resumed/{name}/run", ignore=unwritten)
+    ranks.on_rank_zero(lambda: shutil.copytree("whole/run", "resumed/run", ignore=unwritten))
+    train_each({"resumed": config}, resume=True)
+    return running["whole"]
 
 
-def assert_exports(name, config, method):
-    cli.main(["export", f"whole/{name}/run", f"out/{name}", "--checkpoint", "3"])
-    saved = saved_weights(f"whole/{name}/run/model")
+def assert_exports(config, method):
+    cli.main(["export", "whole/run", "out", "--checkpoint", "3"])
+    saved = saved_weights("whole/run/model")
     # A reward model is centred anew, from scores that were batched otherwise.
     is_rounded = config["model"]["precision"] == "bf16"
     tolerance = (5e-2 if is_rounded else 1e-4) * (method == "reward")
-    assert_close(saved_weights(f"out/{name}"), saved, atol=tolerance, rtol=0)
+    assert_close(saved_weights("out"), saved, atol=tolerance, rtol=0)
     if method == "reward":
         load = AutoModelForSequenceClassification.from_pretrained
-        assert not any(load(f"out/{name}", output_loading_info=True)[1].values())
+        assert not any(load("out", output_loading_info=True)[1].values())
     else:
         is_adapter = "lora" in config["model"]
-        folders = (config["model"]["name"], f"out/{name}") if is_adapter else (f"out/{name}",)
+        folders = (config["model"]["name"], "out") if is_adapter else ("out",)
         row = tiny.ids_of("the cat"), tiny.ids_of("sat")
         logits = plain.forward(plain.load(*folders).float(), *row)[0]
         before = plain.forward(plain.load(config["model"]["name"]), *row)[0]
         assert logits.isfinite().all() and (logits - before).abs().max() > 1e-3
 
 
-@pytest.mark.parametrize(
-    "cases",
-    [pytest.param([c for c in PAIRWISE if c[0] == place], id=place) for place in PLACES]
-    + [
-        pytest.param(
-            [c for c in WHOLE if (c[0], c[2]) == (place, kind) and c not in PAIRWISE],
-            id=f"{place}-{kind}-the-rest",
-            marks=pytest.mark.full,
-        )
-        for place, kind in product(PLACES, KINDS)
-    ],
-)
-def test_each_method_trains_resumes_exactly_and_exports(saved_model, cases):
-    configs = {"-".join(case): config_of(case, saved_model) for case in cases}
-    place = cases[0][0]
-    running = (
-        train_and_resume(configs) if place == "one" else in_processes(2, train_and_resume, configs)
-    )
+@pytest.fixture(scope="module")
+def train_alone(tmp_path_factory):
+    """Trains in one process and one piece. Engines whose cases are alike share that run."""
+    folders = {}
 
-    for (name, config), (_, method, _, precision) in zip(configs.items(), cases, strict=True):
-        assert running[f"whole/{name}"] == ([("none", 1)] if place == "one" else [(place, 2)] * 2)
-        assert differences(Path("resumed", name, "run"), Path("whole", name, "run")) == [], name
-        for line in jobs.lines(f"whole/{name}/run/metrics.jsonl"):
-            assert line["grad_norm"] > 0 and not line["skipped_updates"], name
-            assert line.get("sampler_gap", 0) < (1e-4 if precision == "fp32" else 0.3), name
-        assert_exports(name, config, method)
-        if precision == "fp32":
-            train_each({f"alone/{name}": config | {"memory": {}, "distributed": {}}})
-            assert_same_run(f"whole/{name}", f"alone/{name}")
+    def train(config):
+        config = config | {"memory": {}, "distributed": {}}
+        if (key := repr(config)) not in folders:
+            train_each({(folder := tmp_path_factory.mktemp("alone")): config})
+            folders[key] = folder
+        return folders[key]
+
+    return train
+
+
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(case, marks=() if case in ROTATED else pytest.mark.full) for case in WHOLE],
+    ids="-".join,
+)
+def test_each_method_trains_resumes_exactly_and_exports(saved_model, train_alone, case):
+    place, method, _, precision = case
+    config = config_of(case, saved_model)
+    if place == "one":
+        assert train_and_resume(config) == [("none", 1)]
+    else:
+        assert in_processes(2, train_and_resume, config) == [(place, 2)] * 2
+    assert differences(Path("resumed/run"), Path("whole/run")) == []
+    for line in jobs.lines("whole/run/metrics.jsonl"):
+        assert line["grad_norm"] > 0 and not line["skipped_updates"]
+        assert line.get("sampler_gap", 0) < (1e-4 if precision == "fp32" else 0.3)
+    assert_exports(config, method)
+    if precision == "fp32":
+        assert_same_run("whole", train_alone(config))

@@ -21,6 +21,7 @@ from hypothesis import strategies as st
 import jobs
 import onetrunk
 import tiny
+import warm_python
 from onetrunk import TrainingError, UsageError
 from onetrunk.core.ops.shared_prompts import Piece
 from onetrunk.data.tokens import tokenise
@@ -28,11 +29,12 @@ from onetrunk.engine import checkpoint, ranks
 from onetrunk.engine.backends.fsdp import FsdpShards
 from onetrunk.engine.policy import Policy
 from onetrunk.engine.ranks.assign import assign, equalise_passes
-from onetrunk.engine.ranks.pulse import Report, Stalls
+from onetrunk.engine.ranks.watchdog import Stalls
+from onetrunk.engine.ranks.world import Report
 from onetrunk.model.loading.source import ModelSource
 from onetrunk.model.network.passes import DecodePass, LogProbPass
 from servers import lengths, save_judge, serving, wait_until
-from together import assert_same_run, in_processes, job, on, train_each
+from together import assert_same_run, in_new_processes, in_processes, job, on, train_each
 
 SIZES = st.lists(st.integers(1, 50), min_size=1, max_size=30)
 
@@ -60,7 +62,7 @@ def verdict(seconds, *processes):
     stalls = Stalls(next(reports))
     for later in reports:
         stalls.observe(later, 1)
-    return stalls.found(timeout=100)
+    return stalls.diagnose(timeout=100)
 
 
 def test_a_stall_is_told_from_slow_work():
@@ -251,9 +253,10 @@ SLOW = [
 def test_a_fault_in_one_process_ends_all_and_is_named(saved_model, capfd, engine, owner, kind):
     fault, message = FAULTS[kind]
     config = job("ppo", saved_model("gpt2"), distributed={"timeout": 8})
+    before = set(psutil.Process().children())
     with pytest.raises(TrainingError, match=message):
-        in_processes(2, with_a_fault, on(engine, config), owner, fault)
-    assert not [child for child in psutil.Process().children() if "serve" in str(child.cmdline())]
+        in_new_processes(2, with_a_fault, on(engine, config), owner, fault)
+    assert not [c for c in set(psutil.Process().children()) - before if "serve" in str(c.cmdline())]
     assert capfd.readouterr().err.count("Traceback") == (kind == "raises")
     assert len(onetrunk.train(config, resume=True).metrics) == 3
 
@@ -271,7 +274,7 @@ def failing_to_gather(config):
 def test_an_error_while_gathering_weights_is_what_the_user_reads(saved_model):
     config = job("ppo", saved_model("gpt2"), distributed={"timeout": 60})
     with pytest.raises(TrainingError, match="Process 1 failed with ZeroDivisionError"):
-        in_processes(2, failing_to_gather, on("fsdp", config))
+        in_new_processes(2, failing_to_gather, on("fsdp", config))
 
 
 def slowly(config):
@@ -292,17 +295,14 @@ def test_a_slow_reward_evaluation_or_save_is_no_stall(saved_model):
 
 
 def test_a_stopped_command_saves_and_resumes_as_if_unbroken(saved_model):
+    """Its processes are real interpreters, each with its own imports and hash seed."""
     config = job("sft", saved_model("gpt2"), run={"steps": 40, "eval_every": 40})
     Path("job.yaml").write_text(yaml.dump(on("fsdp", config)))
     Path("many").mkdir()
-    command = [
-        sys.executable,
-        "-m",
-        "onetrunk",
-        "train",
-        "../job.yaml",
-        "--distributed.processes=2",
-    ]
+    program = f"import sys; sys.executable = {sys.executable!r}; import onetrunk.__main__"
+    with warm_python.as_executable():  # for the launcher alone
+        command = [sys.executable, "-c", program, "train", "../job.yaml"]
+    command.append("--distributed.processes=2")
     with subprocess.Popen(command, cwd="many", stdout=subprocess.PIPE, text=True) as process:
         assert "on 2 cpu processes with FSDP2, in fp32" in process.stdout.readline()
         wait_until(Path("many/run/metrics.jsonl").exists)

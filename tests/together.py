@@ -1,16 +1,26 @@
 """Jobs for several real processes, and their comparison with those of one."""
 
+import atexit
 import json
+import os
+import pickle
+import subprocess
+import sys
+from contextlib import suppress
 from copy import deepcopy
-from functools import partial
+from functools import cache, partial
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
+import cloudpickle
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import jobs
 import onetrunk
+import warm_python
 from benchmarks.soak import is_measured
 from onetrunk.engine import ranks
 from onetrunk.engine.backends.load import LoadedModel
@@ -25,8 +35,69 @@ ENGINES = {
 
 
 def in_processes(count, work, *args, timeout=600):
-    """The first one's result. Starting takes long, so one call should do many cases."""
-    return launch(count, timeout, partial(work, *args))
+    """Returns the first one's result. One pair of processes serves all calls until one fails."""
+    if (count, timeout) != (2, 600):
+        return in_new_processes(count, work, *args, timeout=timeout)
+    pair = _start_pair()
+    try:
+        pair.send((Path.cwd(), dict(os.environ), sys.path, cloudpickle.dumps(partial(work, *args))))
+        result, error = pair.recv()
+        if error:
+            raise error
+    except BaseException:
+        _start_pair.cache_clear()
+        pair.close()
+        raise
+    return result
+
+
+def in_new_processes(count, work, *args, timeout=600):
+    """Does the same in processes of its own, for work that kills them or changes them for good."""
+    with warm_python.as_executable() as pid:
+        server = psutil.Process(pid)
+        before = set(server.children(recursive=True))
+        try:
+            return launch(count, timeout, partial(work, *args))
+        finally:  # a fork outlives its killed script by a moment, and holds the run folder's lock
+            forks = set(server.children(recursive=True)) - before - set(server.children())
+            psutil.wait_procs(forks, timeout=30)
+
+
+@cache
+def _start_pair():
+    ours, theirs = Pipe()
+    with theirs, warm_python.as_executable():
+        command = [sys.executable, "-c", "import together; together._launch_pair()"]
+        launcher = subprocess.Popen(command, stdin=theirs.fileno())
+    atexit.register(launcher.wait)
+    atexit.register(ours.close)
+    return ours
+
+
+def _launch_pair():
+    try:
+        launch(2, 600, partial(_serve_calls, dict(os.environ)))
+    except Exception as error:
+        Connection(0).send((None, error))
+
+
+def _serve_calls(inherited):
+    tests = Connection(os.dup(0))
+    placement = dict(os.environ.items() - inherited.items())
+
+    def receive():
+        with suppress(EOFError):
+            return tests.recv()
+
+    while call := ranks.on_rank_zero(receive):
+        folder, variables, sys.path[:], work = call
+        os.chdir(folder)
+        os.environ.clear()
+        os.environ.update(variables | placement)
+        result = pickle.loads(work)()
+        ranks.all_gather_int(0)  # the test may read what the second has written
+        if ranks.world.is_first:
+            tests.send_bytes(cloudpickle.dumps((result, None)))
 
 
 def recorded_vowels(completions, completion_ids):
