@@ -23,12 +23,20 @@ METHODS = ("ppo", "nlpo", "sft", "reward")
 WAYS = list(tiny.WAYS)
 SHARDING = ("fsdp", "zero3")
 # Each with the engine that it has outside the full tests.
-OPTIONS = dict.fromkeys(("lean", "dapo", "beams", "object", "groups", "wide", "encoder"), "fsdp")
-OPTIONS |= {"lean-t5": "zero2", "critic": "ddp"}
+OPTIONS = dict.fromkeys(("lean", "beams", "object", "groups", "wide"), "fsdp")
+OPTIONS |= {"lean-t5": "zero2", "encoder": "zero1", "critic": "ddp", "dapo": "ddp"}
 
 
 def in_full(*values):
     return [pytest.param(value, marks=pytest.mark.full) for value in values]
+
+
+def rotate(engines, **quick):
+    """Each case on each engine, all but the named one only in the full tests."""
+    return [
+        pytest.param(engine, case, marks=() if engine == quick[case] else pytest.mark.full)
+        for engine, case in product(engines, quick)
+    ]
 
 
 def split(quick, among=ENGINES):
@@ -53,11 +61,14 @@ def test_three_processes_train_as_one(saved_model, engines):
     assert_as_alone(engines, {"nlpo": job("nlpo", saved_model("t5"), "top_layers")}, count=3)
 
 
-@pytest.mark.parametrize("engines", [["zero3"], *in_full(["fsdp"], ["ddp", "zero2"])], ids="-".join)
-def test_processes_that_see_different_things_stay_in_step(saved_model, engines):
+@pytest.mark.parametrize(
+    ("engine", "case"),
+    rotate(["ddp", "zero2", *SHARDING], stops="fsdp", idle="zero3", kl="ddp", overflow="zero2"),
+)
+def test_processes_that_see_different_things_stay_in_step(saved_model, engine, case):
     def ppo(**changes):
         config = job("ppo", saved_model("gpt2"), memory={"keep_gathered": False}, **changes)
-        return config if engines[0] in SHARDING else config | {"memory": {}}
+        return config if engine in SHARDING else config | {"memory": {}}
 
     configs = {
         # One rollout for each process, and a quarter of the tokens end it.
@@ -73,21 +84,18 @@ def test_processes_that_see_different_things_stay_in_step(saved_model, engines):
             rewards=[lambda prompts: [1e30 if text == "a" else len(text) % 3 for text in prompts]],
         ),
     }
-    assert_as_alone(engines, configs)
-    lengths = [sorted(map(len, step)) for step in jobs.lines("one/stops/rollouts.jsonl")]
-    assert any(step[0] == 1 and step[-1] > 3 for step in lengths if len(step) == 2)
-    assert all(0 < line["updates"] < 11 for line in jobs.lines("one/kl/run/metrics.jsonl"))
-    for line in jobs.lines("one/overflow/run/metrics.jsonl"):
-        assert line["updates"] and line["skipped_updates"]
+    assert_as_alone([engine], {case: configs[case]})
+    lines = jobs.lines(f"one/{case}/run/metrics.jsonl")
+    if case == "stops":
+        lengths = [sorted(map(len, step)) for step in jobs.lines("one/stops/rollouts.jsonl")]
+        assert any(step[0] == 1 and step[-1] > 3 for step in lengths if len(step) == 2)
+    elif case == "kl":
+        assert all(0 < line["updates"] < 11 for line in lines)
+    elif case == "overflow":
+        assert all(line["updates"] and line["skipped_updates"] for line in lines)
 
 
-@pytest.mark.parametrize(
-    ("engine", "option"),
-    [
-        pytest.param(engine, option, marks=() if engine == quick else pytest.mark.full)
-        for engine, (option, quick) in product(ENGINES, OPTIONS.items())
-    ],
-)
+@pytest.mark.parametrize(("engine", "option"), rotate(ENGINES, **OPTIONS))
 def test_every_option_works_on_the_engine(saved_model, engine, option):
     judge = {"model": str(Path(save_judge("judge")).absolute())}
     lean = {"checkpointing": True, "cache_frozen": False, "offload": ["optimizer", "rewards"]}

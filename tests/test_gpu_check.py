@@ -20,8 +20,8 @@ from benchmarks.gpu.records import Check, Findings, Lane
 
 ONE_OF_EACH_KIND = (
     *("placement/t5", "precision/fp16", "offload/adamw", "engine/2/fsdp/fp16"),
-    *("cuda_graphs", "shared_cache/fp32", "compile", "recovery", "planner", "workload"),
-    "cudnn_attention",
+    *("cuda_graphs", "shared_cache/fp32", "compile", "recovery", "planner/lora", "planner/limit"),
+    *("workload/group", "workload/pairs", "workload/seq2seq-nlpo", "cudnn_attention"),
 )
 
 
@@ -57,7 +57,7 @@ def test_the_tiny_size_passes(chosen):
     assert {name: why for name, why in others.items() if why != "it needs a GPU"} == {}
     assert status == 0 and all(name.startswith(("cuda", "compile", "offload/l")) for name in others)
     assert results["engine/2/fsdp/fp16"]["figures"]["running"] == ["fsdp", 2]
-    for name in WORKLOADS:
+    for name in [name for name in WORKLOADS if not chosen or f"workload/{name}" in chosen]:
         figures = results[f"workload/{name}/tiny"]["figures"]
         assert figures["step"]["seconds"] > figures["step"]["seconds/update"] > 0
     figures = results["cudnn_attention"]["figures"]
