@@ -17,7 +17,6 @@ import torch
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
-from onetrunk.engine.ranks.pulse import Report, Stalls
 
 import jobs
 import onetrunk
