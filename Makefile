@@ -1,6 +1,7 @@
 PYTHON ?= python3
 PYTHON_VERSION ?= 3.12
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4
 PEERS := .venv-trl/.installed .venv-trl-ppo/.installed
 
 .PHONY: setup demo check test test-full bench gpu-check offline-kit memory quality reference
@@ -27,13 +28,14 @@ check: setup
 	$(BIN)/lint-imports
 
 test: setup
-	$(BIN)/pytest -m 'not full' --numprocesses auto --maxprocesses 4 $(ARGS)
-	$(BIN)/pytest -m 'not full' --numprocesses auto --maxprocesses 4 --fake-cuda $(ARGS)
+	$(PYTEST) -m 'not full' $(ARGS)
+	$(PYTEST) -m 'not full' --fake-cuda $(ARGS)
 
-# One at a time, since these train real models on every core.
+# Real models train on every core, so their tests run one at a time.
 test-full: test
-	$(BIN)/pytest -m full $(ARGS)
-	$(BIN)/pytest -m full --fake-cuda $(ARGS)
+	$(PYTEST) -m 'full and not hub' $(ARGS)
+	$(PYTEST) -m full --fake-cuda $(ARGS)
+	$(BIN)/pytest -m 'full and hub' $(ARGS)
 
 bench: setup $(PEERS)
 	$(BIN)/python -m benchmarks --trl-python .venv-trl/bin/python \

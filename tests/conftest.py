@@ -44,7 +44,8 @@ def pytest_collection_modifyitems(items):
         if is_quick and item.get_closest_marker("rotated"):
             rotated[item.nodeid.partition("[")[0]].append(item)
     for name, cases in rotated.items():
-        quick = covering([item.callspec.params for item in cases], seed=name)
+        options = cases[0].get_closest_marker("rotated").kwargs
+        quick = covering([item.callspec.params for item in cases], seed=name, **options)
         for index, item in enumerate(cases):
             if index not in quick:
                 item.add_marker("full")
@@ -66,6 +67,22 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def _with_a_token_cache_of_its_own(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("ONETRUNK_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(autouse=True)
+def _without_a_network_on_the_fake_device(request, monkeypatch):
+    if request.config.option.fake_cuda:  # as on a cluster's compute node
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+
+@pytest.fixture
+def warnings(caplog):
+    """What onetrunk has warned of so far."""
+    return lambda: [
+        record.getMessage()
+        for record in caplog.records
+        if record.name.startswith("onetrunk") and record.levelno >= logging.WARNING
+    ]
 
 
 @pytest.fixture

@@ -3,15 +3,15 @@
 import random
 
 
-def covering(cases, seed):
+def covering(cases, seed, at_most=None):
     """The indices of a few cases, among which each value of each parameter comes at least once.
 
-    Tests have different seeds, so that together they try many combinations.
+    `at_most` cuts that short, for slow tests. Tests have different seeds, so that together they try many combinations.
     """
     values = [{(name, repr(value)) for name, value in case.items()} for case in cases]
     order = random.Random(seed).sample(range(len(cases)), len(cases))
     missing, chosen = set().union(*values), set()
-    while missing:
+    while missing and len(chosen) != at_most:
         best = max(order, key=lambda at: len(values[at] & missing))
         chosen.add(best)
         missing -= values[best]

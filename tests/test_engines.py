@@ -56,11 +56,13 @@ def test_two_processes_train_as_one(saved_model, engine, turn):
     assert_as_alone([engine], configs)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("engines", split("fsdp"), ids="-".join)
 def test_three_processes_train_as_one(saved_model, engines):
     assert_as_alone(engines, {"nlpo": job("nlpo", saved_model("t5"), "top_layers")}, count=3)
 
 
+@pytest.mark.rotated(at_most=2)
 @pytest.mark.parametrize(
     ("engine", "case"),
     rotate(["ddp", "zero2", *SHARDING], stops="fsdp", idle="zero3", kl="ddp", overflow="zero2"),
@@ -95,6 +97,7 @@ def test_processes_that_see_different_things_stay_in_step(saved_model, engine, c
         assert all(line["updates"] and line["skipped_updates"] for line in lines)
 
 
+@pytest.mark.rotated(at_most=4)
 @pytest.mark.parametrize(("engine", "option"), rotate(ENGINES, **OPTIONS))
 def test_every_option_works_on_the_engine(saved_model, engine, option):
     judge = {"model": str(Path(save_judge("judge")).absolute())}

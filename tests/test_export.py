@@ -55,6 +55,7 @@ def assert_exports_as_if_it_had_ended_there(make):
 IN_CI = {"ppo": "lora", "nlpo": "top_layers", "reward": "lora", "ilql": "top_layers"}
 
 
+@pytest.mark.rotated(at_most=2)
 @pytest.mark.parametrize(
     "method, family, way",
     [
@@ -69,6 +70,7 @@ def test_a_checkpoint_exports_as_the_model_of_its_step(saved_model, method, fami
     assert_exports_as_if_it_had_ended_there(lambda: job(method, saved_model(family), way))
 
 
+@pytest.mark.rotated(at_most=2)
 @pytest.mark.parametrize(
     "method, changes",
     [

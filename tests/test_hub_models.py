@@ -73,7 +73,9 @@ def test_it_learns_a_function_reward_and_a_control_does_not(name, is_control):
     assert ((after - before) / (1 - before) >= 0.5) != is_control
 
 
-@pytest.mark.parametrize("name", [*JOBS, "sentiment"])
+@pytest.mark.parametrize(
+    "name", [*(pytest.param(name, marks=pytest.mark.full) for name in JOBS), "sentiment"]
+)
 def test_real_models_take_every_fast_path(name):
     flags = "--method.rollouts 3 --method.batch_size 2 --generation.max_new_tokens 6"
     trainer = onetrunk.Trainer(load_config(JOBS.get(name, name), flags.split()))

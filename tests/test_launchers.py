@@ -132,6 +132,7 @@ def test_accelerate_launches_with_its_file(config, settings, engine):
     assert_trained(config, output_of(start("accelerate", "launch", *flags, "-m", *TRAIN)), engine)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("program", ["module", pytest.param("script", marks=pytest.mark.full)])
 def test_deepspeed_launches_the_command_or_a_script(config, program):
     Path("many/script.py").write_text("import onetrunk\nonetrunk.train('../job.yaml')\n")

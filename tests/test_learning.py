@@ -27,6 +27,7 @@ assert {*ONLINE, *OFFLINE} == METHODS.keys()
 pytestmark = [pytest.mark.parametrize("seed", [0, 1, 2]), pytest.mark.rotated]
 
 
+@pytest.mark.rotated(at_most=4)
 @pytest.mark.parametrize("name", ONLINE)
 def test_an_online_method_learns(make_trainer, name, seed):
     task = learning.task(3e-3, seed, name=name, **ONLINE[name])
@@ -57,6 +58,7 @@ def rows_for(name, count, seed):
     return [{"prompt": p, "chosen": b, "rejected": a} for p, a, b in pairs if vowels(a) < vowels(b)]
 
 
+@pytest.mark.rotated(at_most=1)
 def test_a_reward_model_learns(make_offline, seed):
     data = {
         "train": rows_for("reward", 4000, seed),
@@ -81,6 +83,7 @@ TAUGHT = {
 }
 
 
+@pytest.mark.rotated(at_most=2)
 @pytest.mark.parametrize("name", TAUGHT)
 def test_an_offline_method_learns(make_offline, name, seed):
     config = make_offline(

@@ -32,15 +32,19 @@ PLACES = ["one", *ENGINES]
 KINDS, PRECISIONS, WAYS = ("gpt2", "t5"), ("fp32", "bf16"), list(tiny.WAYS)
 _CHOICES = PLACES, list(METHODS), KINDS, PRECISIONS
 WHOLE = list(product(*_CHOICES))
-# Each method once, in turn on each place, kind and precision.
-ROTATED = [
-    (PLACES[at % len(PLACES)], method, KINDS[at // 2 % 2], PRECISIONS[at // len(PLACES) % 2])
-    for at, method in enumerate(METHODS)
+QUICK = [
+    ("one", "sft", "gpt2", "fp32"),
+    ("ddp", "reward", "gpt2", "fp32"),
+    ("fsdp", "ppo", "gpt2", "fp32"),
+    ("zero1", "nlpo", "t5", "fp32"),
+    ("zero2", "ilql", "t5", "bf16"),
+    ("zero3", "dpo", "gpt2", "bf16"),
 ]
 
 
-def test_the_quick_cases_have_every_choice():
-    assert [set(column) for column in zip(*ROTATED, strict=True)] == list(map(set, _CHOICES))
+def test_the_quick_cases_have_every_engine_kind_and_precision():
+    places, _, *others = map(set, zip(*QUICK, strict=True))
+    assert [places, *others] == list(map(set, (PLACES, KINDS, PRECISIONS)))
 
 
 def config_of(case, saved_model):
@@ -97,7 +101,7 @@ def train_alone(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "case",
-    [pytest.param(case, marks=() if case in ROTATED else pytest.mark.full) for case in WHOLE],
+    [pytest.param(case, marks=() if case in QUICK else pytest.mark.full) for case in WHOLE],
     ids="-".join,
 )
 def test_each_method_trains_resumes_exactly_and_exports(saved_model, train_alone, case):

@@ -427,6 +427,7 @@ def test_a_run_never_counts_on_more_than_is_free(medium, monkeypatch):
             Trainer(medium(memory=memory))
 
 
+@pytest.mark.full
 @pytest.mark.hub
 def test_a_head_that_is_untied_only_in_the_stored_weights_counts(make_trainer):
     trainer = make_trainer(model={"name": "google/flan-t5-small"}, generation={"stop_ids": []})

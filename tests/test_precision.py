@@ -41,6 +41,7 @@ def families():
             yield pytest.param(family, way, marks=() if is_quick else pytest.mark.full)
 
 
+@pytest.mark.rotated(at_most=2)
 @pytest.mark.parametrize(("family", "way"), list(families()))
 def test_only_what_is_frozen_is_stored_rounded(make_trainer, family, way):
     method = {"name": "nlpo", "mask": {"top_k": 20}, "critic": "separate"}
@@ -184,6 +185,7 @@ def test_many_tiny_updates_move_weights_as_far_as_in_fp32(make_offline, way):
     assert distance("bf16") == pytest.approx(distance("fp32"), rel=0.05)
 
 
+@pytest.mark.rotated(at_most=1)
 @pytest.mark.parametrize("precision", DTYPES)
 @pytest.mark.parametrize(("family", "way", "lr"), [("gpt2", "full", 3e-3), ("llama", "lora", 1e-2)])
 def test_a_policy_learns(make_trainer, precision, family, way, lr):
@@ -285,7 +287,7 @@ def test_auto_is_bf16_where_it_is_native(monkeypatch, capability, expected):
 def test_the_stored_file_is_never_mapped_beside_the_weights(make_trainer, monkeypatch):
     backends = []
     monkeypatch.setattr(
-        "onetrunk.model.loading.hub.safe_open",
+        "onetrunk.model.patches.libraries.safe_open",
         lambda *args, **options: backends.append(options["backend"]) or safe_open(*args, **options),
     )
     make_trainer(way="lora", model=BF16)

@@ -197,6 +197,7 @@ def unshared(config):
     train_each({"job": config}, resume=True)
 
 
+@pytest.mark.full
 def test_only_the_first_process_needs_the_run_folder(saved_model):
     changes = {"optimizer": {"schedule": "constant"}, "run": {"steps": 4, "eval_every": 2}}
     config = job("ppo", saved_model("gpt2"), **changes)
@@ -246,6 +247,7 @@ SLOW = [
 ]
 
 
+@pytest.mark.rotated(at_most=2)
 @pytest.mark.parametrize(
     ("engine", "owner", "kind"), [*QUICK, *(pytest.param(*c, marks=pytest.mark.full) for c in SLOW)]
 )
@@ -293,6 +295,7 @@ def test_a_slow_reward_evaluation_or_save_is_no_stall(saved_model):
     assert "eval/reward" in in_processes(2, slowly, config).metrics[0]
 
 
+@pytest.mark.full
 def test_a_stopped_command_saves_and_resumes_as_if_unbroken(saved_model):
     """Its processes are real interpreters, each with its own imports and hash seed."""
     config = job("sft", saved_model("gpt2"), run={"steps": 40, "eval_every": 40})

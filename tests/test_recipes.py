@@ -32,6 +32,7 @@ def last_line(run):
     return json.loads(Path(run, "metrics.jsonl").read_text().splitlines()[-1])
 
 
+@pytest.mark.full
 def test_the_three_stages_feed_each_other(saved_model, capsys):
     posts = [{"prompt": f"{post}\nTL;DR: ", "label": "so it is"} for post in POSTS]
     pairs = [{"prompt": p, "chosen": "TL;DR:  so it is", "rejected": "TL;DR: no"} for p in POSTS]
@@ -104,7 +105,10 @@ def test_a_walk_is_rated_by_its_detour(monkeypatch):
     assert walks.jumps(starts, moves)[2:] == [[1], [0, 0], [0, 0.5]]
 
 
-@pytest.mark.parametrize(("recipe", "least"), [("randomwalks", 0.95), ("randomwalks-ilql", 0.9)])
+@pytest.mark.parametrize(
+    ("recipe", "least"),
+    [pytest.param("randomwalks", 0.95, marks=pytest.mark.full), ("randomwalks-ilql", 0.9)],
+)
 @pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_the_random_walks_are_learned_offline(monkeypatch, recipe, least, whole):
     monkeypatch.setattr(socket.socket, "connect", None)
@@ -112,6 +116,7 @@ def test_the_random_walks_are_learned_offline(monkeypatch, recipe, least, whole)
     assert last_line("out")["eval/reward/optimality"] >= (least if whole else 0.25)
 
 
+@pytest.mark.rotated(at_most=1)
 @pytest.mark.parametrize(
     ("recipe", "method", "idle"),
     [

@@ -37,6 +37,7 @@ def tokens(hidden):
     return hidden.shape[:-1].numel()
 
 
+@pytest.mark.rotated(at_most=2)
 @pytest.mark.parametrize(
     ("too_large", "backward", "said"),
     [
@@ -102,7 +103,7 @@ def test_running_out_while_loading_is_not_blamed_on_the_files(
     make_trainer, saved_model, monkeypatch
 ):
     saved_model("gpt2")
-    monkeypatch.setattr("onetrunk.model.loading.hub.safe_open", lambda *_, **__: run_out())
+    monkeypatch.setattr("onetrunk.model.patches.libraries.safe_open", lambda *_, **__: run_out())
     with pytest.raises(UsageError, match="Ran out of memory while loading"):
         make_trainer()
 

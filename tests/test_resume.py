@@ -37,6 +37,7 @@ pytestmark = pytest.mark.rotated
 _QUICK = {("gpt2", "full"), ("t5", "lora")}
 
 
+@pytest.mark.rotated(at_most=2)
 @pytest.mark.parametrize("method", EACH_METHOD)
 @pytest.mark.parametrize(
     "family, way",
@@ -49,6 +50,7 @@ def test_every_method_goes_on_exactly(saved_model, method, family, way):
     assert_resumes(job(method, saved_model(family), way))
 
 
+@pytest.mark.rotated(at_most=2)
 @pytest.mark.parametrize(
     "changes",
     [
@@ -67,12 +69,14 @@ def test_every_option_goes_on_exactly(saved_model, changes):
     assert_resumes(job("nlpo", saved_model("llama", intermediate_size=256), **changes))
 
 
+@pytest.mark.full
 def test_a_critic_from_a_reward_model_goes_on_exactly(saved_model):
     judge = onetrunk.train(job("reward", saved_model("gpt2"), run={"dir": "judge", "steps": 1}))
     changes = {"method": {"critic_from": judge.dir}, "rewards": [{"model": judge.dir}]}
     assert_resumes(job("ppo", saved_model("gpt2"), "lora", **changes))
 
 
+@pytest.mark.rotated(at_most=1)
 @pytest.mark.parametrize("method", EACH_METHOD)
 def test_real_kills_in_other_processes_change_nothing(saved_model, method, monkeypatch):
     config = job(method, saved_model("gpt2"), run={"steps": 30, "save_every": 2, "eval_every": 7})

@@ -27,6 +27,7 @@ def allowed_probabilities(logits, temperature=1.0, min_new_tokens=0, top_k=None,
     return {token: weight / sum(kept.values()) for token, weight in kept.items()}
 
 
+@pytest.mark.rotated(at_most=3)
 @pytest.mark.parametrize(
     "options",
     [

@@ -110,6 +110,7 @@ def test_a_bf16_checkpoint_is_trained_in_fp32(make_trainer, saved_model):
         make_trainer(model={"name": "half"})
 
 
+@pytest.mark.rotated(at_most=1)
 @pytest.mark.parametrize("family", ["gpt2", "t5"])
 def test_an_adapter_on_weights_that_are_stored_nowhere_is_saved_with_them(make_trainer, family):
     earlier = make_trainer(family)

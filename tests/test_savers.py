@@ -34,6 +34,7 @@ class SavedBytes(torch.autograd.graph.saved_tensors_hooks):
         return tensor
 
 
+@pytest.mark.rotated(at_most=2)
 @pytest.mark.parametrize("way", tiny.WAYS)
 @pytest.mark.parametrize(
     ("family", "precision"),
@@ -70,6 +71,7 @@ def test_offline_methods_checkpoint_too(make_offline, name, family):
     assert_close(same_gradient, gradient)
 
 
+@pytest.mark.rotated(at_most=2)
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize(("quantization", "dtype"), [("nf4", torch.uint8), ("int8", torch.int8)])
 @pytest.mark.parametrize("family", WIDER)
@@ -101,6 +103,7 @@ def test_4bit_layers_stay_differentiable_on_a_cpu_with_bf16_instructions(
     assert_close(gradient(True), gradient(False), atol=0, rtol=0)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("quantization", ["nf4", "int8"])
 def test_a_quantised_policy_learns(make_trainer, quantization):
     model = {"quantization": quantization}

@@ -149,7 +149,8 @@ class Engine:
         if not all(gradient.is_cpu for gradient in gradients):
             return torch.nn.utils.get_total_norm(gradients).item()
         # On a CPU, torch's norm takes twice as long, and is off by 0.3% at an embedding's size.
-        return math.sqrt(sum(flat.dot(flat).item() for flat in map(torch.flatten, gradients)))
+        parts = (part for gradient in gradients for part in gradient.flatten().split(2**20))
+        return math.sqrt(sum(part.dot(part).item() for part in parts))
 
     def _update_weights(self, gradient_factor: float) -> None:
         if gradient_factor != 1:
