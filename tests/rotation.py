@@ -4,9 +4,10 @@ import random
 
 
 def covering(cases, seed, at_most=None):
-    """The indices of a few cases, among which each value of each parameter comes at least once.
+    """Choose a few cases, by index, among which each value of each parameter comes once or more.
 
-    `at_most` cuts that short, for slow tests. Tests have different seeds, so that together they try many combinations.
+    `at_most` cuts that short, for slow tests. Tests have different seeds, so that together they
+    try many combinations.
     """
     values = [{(name, repr(value)) for name, value in case.items()} for case in cases]
     order = random.Random(seed).sample(range(len(cases)), len(cases))
