@@ -77,6 +77,7 @@ def test_with_pad_equal_to_eos_the_end_is_still_learned(make_offline):
     assert losses[0] == losses[1]
 
 
+@pytest.mark.rotated(at_most=1)
 @pytest.mark.parametrize("family", ["gpt2", "t5"])
 def test_it_learns_to_answer_and_to_stop(make_offline, family):
     rows = [{"prompt": prompt, "completion": f"{prompt[0]}ok"} for prompt in ("ab", "cde", "f")]

@@ -46,16 +46,19 @@ def assert_sharing_changes_nothing(config, memory=SPLIT, atol=2e-5):
     assert largest > 0.005
 
 
+@pytest.mark.rotated(at_most=8)
 @pytest.mark.parametrize(("family", "way"), CASES)
 def test_a_prompts_samples_give_the_unshared_loss_and_gradient(make_config, family, way):
     assert_sharing_changes_nothing(make_config(family, way, method=GROUPS))
 
 
+@pytest.mark.rotated(at_most=5)
 @pytest.mark.parametrize(("family", "way"), CASES)
 def test_a_dpo_pair_gives_the_unshared_loss_and_gradient(make_offline, family, way):
     assert_sharing_changes_nothing(make_offline("dpo", family, way))
 
 
+@pytest.mark.rotated(at_most=5)
 @pytest.mark.parametrize(
     ("family", "way"),
     [case for case in CASES if case.values[0] not in (*IS_SEQ2SEQ, "cohere", "granite")],
@@ -64,6 +67,7 @@ def test_a_reward_pair_gives_the_unshared_loss_and_gradient(make_offline, family
     assert_sharing_changes_nothing(make_offline("reward", family, way), {"micro_batch_tokens": 64})
 
 
+@pytest.mark.rotated(at_most=1)
 @pytest.mark.parametrize("family", ["gpt2", "gemma2", "t5"])
 @pytest.mark.parametrize("way", tiny.WAYS)
 def test_it_holds_with_checkpointing_and_a_separate_critic(make_config, family, way):
