@@ -45,7 +45,8 @@ keys:
   speed: compile cuda_graphs
   memory: cache_frozen checkpointing head_tokens host_limit keep_gathered limit micro_batch_tokens
     offload sampling_tokens share_prompts
-  model: load_kwargs lora lora.alpha lora.rank lora.targets name precision quantization random_init
+  model: load_kwargs lora lora.alpha lora.modules lora.rank lora.targets name precision quantization
+    random_init
     revision tokenizer top_layers
   optimizer: betas eps lr max_grad_norm name schedule value_head_lr_scale warmup_steps weight_decay
   distributed: deepspeed_config engine processes timeout zero_stage

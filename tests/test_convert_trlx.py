@@ -232,7 +232,11 @@ def test_absent_keys_have_trlxs_defaults():
 def test_lora_as_a_dict_or_an_object(kind):
     adapter = kind(r=4, lora_dropout=0.1, target_modules=["q", "k"], task_type="CAUSAL_LM")
     config, noted = checked(model__peft_config=adapter)
-    assert config.model.lora.model_dump() == {"rank": 4, "alpha": 8, "targets": ["k", "q"]}
+    assert config.model.lora.model_dump(exclude={"modules"}) == {
+        "rank": 4,
+        "alpha": 8,
+        "targets": ["k", "q"],
+    }
     assert config.model.top_layers is None
     assert {key for key in noted if "peft" in key} == {"model.peft_config.lora_dropout"}
 

@@ -1,12 +1,14 @@
 """Tiny models built from configs, and a tokenizer with a token for each character."""
 
 import string
+from copy import deepcopy
 
 import torch
 from tokenizers import Tokenizer, decoders, models, processors
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForMaskedLM,
     AutoModelForSeq2SeqLM,
     PreTrainedTokenizerFast,
@@ -136,6 +138,87 @@ RECENT_FAMILIES = {
     "lfm2": {**_GROUPED, "layer_types": ["conv", "full_attention", "conv"]},
 }
 
+_MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 8}
+_LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4}
+_MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+_PATCHES = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+_EYES = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 28,
+    "patch_size": 14,
+}
+
+
+def _wrapping(text, **vision):
+    ids = {"pad_token_id": PAD, "eos_token_id": EOS, "bos_token_id": BOS}
+    return {"text_config": {**text, **ids, "vocab_size": VOCABULARY}, "vision_config": vision}
+
+
+WRAPPERS = {
+    "qwen3_5": _wrapping(
+        RECENT_FAMILIES["qwen3_5_text"]
+        | {"rope_parameters": _MROPE | {"partial_rotary_factor": 0.5}},
+        **_PATCHES,
+        out_hidden_size=32,
+    ),
+    "qwen3_vl": _wrapping(
+        {**_GROUPED, "head_dim": 8, "rope_parameters": _MROPE},
+        **_PATCHES,
+        out_hidden_size=32,
+        deepstack_visual_indexes=[0],
+    ),
+    "gemma3": _wrapping(OTHER_FAMILIES["gemma3_text"], **_EYES) | {"mm_tokens_per_image": 4},
+    "gemma4_vision": _wrapping(_GEMMA4, **_EYES, num_key_value_heads=2, head_dim=8),
+    "mistral3": _wrapping(
+        {**_GROUPED, "model_type": "mistral"}, **_EYES, model_type="pixtral", head_dim=8
+    ),
+    "llava": _wrapping(
+        {**_GROUPED, "model_type": "llama"}, **_EYES, model_type="clip_vision_model"
+    ),
+}
+
+# Shared experts or dense layers beside a mixture, and Mamba layers beside attention.
+MIXED_FAMILIES = {
+    "qwen2_moe": {**_GROUPED, **_EXPERTS, "shared_expert_intermediate_size": 16},
+    "deepseek_v3": {
+        **_MLP,
+        **_LATENT,
+        "num_key_value_heads": 4,
+        "v_head_dim": 8,
+        "first_k_dense_replace": 1,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+        "n_group": 1,
+        "topk_group": 1,
+    },
+    "falcon_h1": {**_GROUPED, **_MAMBA, "head_dim": 8, "mamba_d_ssm": 64},
+    "bamba": {**_GROUPED, **_MAMBA, "attn_layer_indices": [1]},
+    "jamba": {
+        **_GROUPED,
+        "attn_layer_period": 2,
+        "attn_layer_offset": 1,
+        "num_experts": 4,
+        "use_mamba_kernels": False,
+    },
+    "nemotron_h": {
+        **_GROUPED,
+        "head_dim": 8,
+        "layers_block_type": ["mamba", "attention", "moe"],
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 16,
+        "ssm_state_size": 8,
+        "n_groups": 1,
+        "chunk_size": 8,
+        "n_routed_experts": 4,
+        "moe_intermediate_size": 16,
+        "moe_shared_expert_intermediate_size": 16,
+    },
+}
+
 ENCODERS = {"bert": _MLP, "roberta": _MLP, "distilbert": {**_DECODER, "hidden_dim": 64}}
 
 WAYS = {"full": {}, "top_layers": {"top_layers": 1}, "lora": {"lora": {"rank": 4}}}
@@ -179,13 +262,19 @@ def tokenizer(wrap="<s> $A", tokens=TOKENS, **options):
 
 def config(family, **changes):
     ids = {"pad_token_id": PAD, "eos_token_id": EOS, "bos_token_id": BOS}
-    sizes = {**FAMILIES, **OTHER_FAMILIES, **RECENT_FAMILIES, **ENCODERS}[family]
+    if family in WRAPPERS:
+        return AutoConfig.for_model(
+            family.removesuffix("_vision"), **deepcopy(WRAPPERS[family]) | changes
+        )
+    sizes = {**FAMILIES, **OTHER_FAMILIES, **RECENT_FAMILIES, **MIXED_FAMILIES, **ENCODERS}[family]
     return AutoConfig.for_model(family, **{"vocab_size": VOCABULARY, **ids, **sizes, **changes})
 
 
 def auto_class(model_config):
     if model_config.model_type in ENCODERS:
         return AutoModelForMaskedLM
+    if getattr(model_config, "vision_config", None):
+        return AutoModelForImageTextToText
     return AutoModelForSeq2SeqLM if model_config.is_encoder_decoder else AutoModelForCausalLM
 
 

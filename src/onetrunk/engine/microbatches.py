@@ -32,6 +32,7 @@ from onetrunk.model.kv_cache.prefixes import (
     PromptReader,
     use_prefixes,
 )
+from onetrunk.model.loading.source import ModelSource
 from onetrunk.model.network.network import Root
 
 Result = TypeVar("Result")
@@ -44,9 +45,10 @@ class ModelRunner(ABC):
     engine: Engine
     model: Any
 
-    def __init__(self, budget: Budget, tokenizer: Any) -> None:
+    def __init__(self, budget: Budget, source: ModelSource) -> None:
         self.budget = budget
-        self.tokenizer = tokenizer
+        self.source = source
+        self.tokenizer: Any = source.tokenizer
         self.job = budget.job
         self.numerics = budget.job.model.numerics
         self.device = self.numerics.device

@@ -46,12 +46,12 @@ class Policy(ModelRunner):
     """Runs a language model. The ranks divide each job, and each gets the whole result."""
 
     network: Network
+    source: GeneratorSource
 
     def __init__(
         self, source: GeneratorSource, roles: Roles, optimizer: OptimizerConfig, budget: Budget
     ) -> None:
-        super().__init__(budget, source.tokenizer)
-        self.source = source
+        super().__init__(budget, source)
         job, plan = self.job, self.plan
         has_no_beams = any(sampling.texts.group == 1 for sampling in job.samplings)
         can_replay = graphs.has_graphs(self.device) and has_no_beams and not plan.is_sharded
@@ -66,6 +66,9 @@ class Policy(ModelRunner):
         self._loaded = LoadedModel(build, self.numerics, plan.is_sharded, source.is_given)
         self._trunk = self._loaded.built
         self.network, self.model = self._trunk.network, self._trunk.model
+        for model in self.network.modules():
+            if isinstance(model, LanguageModel) and job.rollouts:
+                model.response_limit = job.rollouts.texts.extent.response
         self.engine = self._loaded.engine(optimizer, budget)
         self._reference = self._offload("reference", self.network.reference)
         self._mask_policy = self._offload("mask_policy", self.network.mask_policy)

@@ -39,14 +39,16 @@ def reward_model_footprint(
     source: BackboneSource, training: ModelConfig | None, numerics: Numerics
 ) -> ReaderFootprint:
     hollow = source.hollow_as(AutoModelForSequenceClassification)
-    return ReaderFootprint("model.precision", hollow, training, numerics)
+    return ReaderFootprint(
+        "model.precision", hollow, training, source.as_stored(numerics, training)
+    )
 
 
 class RewardModelRunner(ModelRunner):
     network: Classifier
 
     def __init__(self, source: BackboneSource, optimizer: OptimizerConfig, budget: Budget) -> None:
-        super().__init__(budget, source.tokenizer)
+        super().__init__(budget, source)
         trains, shares = self.job.batch is not None, self.plan.share_prompts
         build = partial(RewardModel, source, trains=trains, shares=shares)
         self._loaded = LoadedModel(build, self.numerics, budget.plan.is_sharded, source.is_given)

@@ -4,7 +4,7 @@ import os
 from typing import Annotated, Any, Literal, Self
 
 import torch
-from pydantic import Field, PlainValidator, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PlainValidator, PositiveFloat, PositiveInt, PrivateAttr, model_validator
 from torch import nn
 
 from onetrunk.core.config_base import Section
@@ -38,13 +38,17 @@ class LoraConfig(Section):
     alpha: PositiveFloat | None = None
     """An adapter's output is scaled by alpha / rank. By default, twice the rank."""
     targets: Annotated[list[str], Field(min_length=1)] | None = None
-    """Layer names, such as `[q_proj, v_proj]`. By default, every linear layer but the head."""
+    """Layer names, such as `[q_proj, v_proj]`. By default, every linear layer but the head, and
+    the experts of a mixture."""
+    modules: list[str] = []
+    """Modules that train whole beside the adapters, such as `[embed_tokens, lm_head]`."""
 
 
 class ModelConfig(Section):
     name: NameOrObject
     """A hub id, or the folder of a model, an adapter or a run; `runs/NAME` is never asked of the
-    hub. In Python also a loaded model, which is trained in place."""
+    hub. In Python also a loaded model, which is trained in place. A `PeftModel` trains its
+    adapter, unless `lora` is set to None."""
     tokenizer: NameOrObject | None = None
     """A hub id, a folder or, in Python, a tokenizer. By default, the model's."""
     revision: str | None = None
@@ -63,6 +67,23 @@ class ModelConfig(Section):
     quantization: Quantization | None = None
     """For the frozen linear layers under `lora`."""
 
+    _is_legacy: bool = PrivateAttr(False)
+
+    @property
+    def is_legacy(self) -> bool:
+        """Whether it belongs to a run of the first release, whose model is set up as it was then.
+
+        That has no adapters on experts, no new or trained token rows, no further end tokens,
+        LongRoPE by the batch and top layers that start rounded. A vision-language checkpoint is
+        loaded as a causal model, and all of that model trains.
+        """
+        return self._is_legacy
+
+    def as_legacy(self, is_legacy: bool = True) -> Self:
+        settings = self.model_copy()
+        settings._is_legacy = is_legacy
+        return settings
+
     @property
     def way_of_training(self) -> str:
         return "lora" if self.lora else "top_layers" if self.top_layers else "full"
@@ -73,7 +94,11 @@ class ModelConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _from_a_bare_model(cls, value: Any) -> Any:
-        return {"name": value} if isinstance(value, str | os.PathLike | nn.Module) else value
+        value = {"name": value} if isinstance(value, str | os.PathLike | nn.Module) else value
+        if isinstance(value, dict) and hasattr(value.get("name"), "get_base_model"):
+            adapter = value["name"].active_peft_config
+            return {"lora": {"rank": adapter.r} if adapter.peft_type == "LORA" else {}} | value
+        return value
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

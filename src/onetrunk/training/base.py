@@ -177,6 +177,7 @@ class Training(ABC):
             "non_finite_steps": self.non_finite_steps,
             "engine": engine,
             "method": self._method_state(),
+            "model": self.runner.source.record(),
             "best": self.best and self.best.state_dict(),
         }
         return State(values, tensors)

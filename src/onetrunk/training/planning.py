@@ -71,7 +71,8 @@ def _forecast_alternatives(
                 yield flags, leanest(replace(training.job(changed), setup=setup))
     if job.critic:
         yield "--method.critic shared", leanest(replace(job, critic=None))
-    if not hardware.is_cpu and not any(find_obstacles(config, "fsdp", {})):
+    can_shard = not (hardware.is_cpu or job.model.numerics.quantization)
+    if can_shard and not any(find_obstacles(config, "fsdp", {})):
         job = replace(job, setup=Setup(("fsdp",)))
         counts = [count for count in _PROCESS_COUNTS if count >= hardware.processes]
         for count in counts:

@@ -46,6 +46,7 @@ from onetrunk.training.run_folder.folder import (
     require_unused,
 )
 from onetrunk.training.run_folder.inputs import require_inputs_elsewhere, warn_of_unfinished_inputs
+from onetrunk.training.run_folder.rebuild import as_in_checkpoint
 from onetrunk.training.run_folder.resuming import (
     earlier_plan,
     find_checkpoint,
@@ -155,6 +156,8 @@ def load_training(
     Only the first process gets the experiment, and only if the run has checkpoints.
     """
     _require_same_numbers(config)
+    if checkpoint:
+        config = config.model_copy(update={"model": as_in_checkpoint(config.model, checkpoint)})
     config, setup = reconcile_launcher(config, ranks.world.count)
     training = build_training(config, default_device())
     warn_of_unfinished_inputs(config)

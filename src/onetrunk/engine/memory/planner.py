@@ -99,7 +99,7 @@ class Forecast:
 
 class Planner:
     def __init__(self, job: Job, config: MemoryConfig, hardware: Hardware) -> None:
-        self._job = job
+        self._job = job = _without_sharding(job) if job.model.numerics.quantization else job
         self._hardware = hardware
         self._given: dict[str, Any] = {key: value for key, value in config if value != "auto"}
         self._useful = _useful_sizes(job, hardware)
@@ -235,3 +235,12 @@ def _count_down(most: int, least: int, ratio: float = 3 / 4) -> list[int]:
     while sizes[-1] > least:
         sizes.append(max(int(sizes[-1] * ratio), least))
     return sizes
+
+
+def _without_sharding(job: Job) -> Job:
+    """Rule out the engines that shard weights, as a checkpoint may be quantised without the key."""
+    if not (engines := tuple(engine for engine in job.setup.engines if engine not in SHARDING)):
+        raise UsageError(
+            "model.name: quantised weights cannot be sharded. Use ddp, or ZeRO 1 or 2."
+        )
+    return replace(job, setup=replace(job.setup, engines=engines))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from onetrunk.core.errors import UsageError, try_or_none
 from onetrunk.core.ops.batching import length_mask, pad
@@ -253,8 +253,10 @@ def frozen_parts(model: Any, anatomy: Anatomy) -> tuple[bool, int]:
     return has_frozen_encoder, 0 if _trains_below(model, anatomy) else frozen
 
 
-def _trains_below(model: nn.Module, anatomy: Anatomy) -> bool:
+def _trains_below(model: Any, anatomy: Anatomy) -> bool:
     """Whether anything trains that could feed the decoder's first block."""
     above = [model.get_submodule(path) for path in (anatomy.blocks, *anatomy.after_blocks)]
     known = {parameter for part in above for parameter in part.parameters()}
+    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    known |= set(head.parameters()) - set(embedding.parameters())
     return any(p.requires_grad and p not in known for p in model.parameters())

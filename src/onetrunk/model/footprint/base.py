@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from onetrunk.model.footprint.tracing import Hollow, Trace, Usage
 from onetrunk.model.footprint.weights import Weights, weigh
 from onetrunk.model.loading import hub
 from onetrunk.model.loading.quantized import find_quantizable
+from onetrunk.model.network.anatomy import text_backbone
 from onetrunk.model.network.classifier import probe_ids
 from onetrunk.model.network.reward_model import prepare_classifier
 from onetrunk.model.patches.mixed_precision import check_range
@@ -44,7 +45,9 @@ class Footprint(ABC):
     trainable_head = 0  # a vocabulary-wide one
     head_sum = 0  # adding up its gradient over several chunks
 
-    def __init__(self, key: str, model: Any, numerics: Numerics) -> None:
+    def __init__(
+        self, key: str, model: Any, numerics: Numerics, whole_modules: Sequence[str]
+    ) -> None:
         check_range(key, model.config, numerics)
         self.numerics = numerics
         self.width: int = model.get_input_embeddings().weight.shape[1]
@@ -52,7 +55,8 @@ class Footprint(ABC):
         self._model = model.eval()
         self._hollow = Hollow(model)
         self._on_cpu = Numerics(CPU, numerics.precision)
-        self._quantized = list(find_quantizable(model).values()) if numerics.quantization else []
+        quantized = find_quantizable(model, whole_modules) if numerics.quantization else {}
+        self._quantized = list(quantized.values())
         self._is_guessed = False
         self._trace = cache(self._record_trace)
         self.reading = cache(self._estimate_inference)
@@ -61,7 +65,11 @@ class Footprint(ABC):
     @property
     def prefix(self) -> int:
         """The bytes cached per token of a shared prompt: keys and values, or an encoder state."""
-        states = 1 if self._model.config.is_encoder_decoder else 2 * len(blocks_in(self._model))
+        states = (
+            1
+            if self._model.config.is_encoder_decoder
+            else 2 * len(blocks_in(text_backbone(self._model)))
+        )
         return states * self.width * self.numerics.dtype.itemsize
 
     def _estimate_inference(self, extent: Extent, padded: bool) -> int:
@@ -136,7 +144,9 @@ class ReaderFootprint(Footprint):
     def __init__(
         self, key: str, hollow: Any, training: ModelConfig | None, numerics: Numerics
     ) -> None:
-        super().__init__(key, hollow, numerics)
+        super().__init__(
+            key, hollow, numerics, training.lora.modules if training and training.lora else ()
+        )
         config = hollow.config.get_text_config()
         config.pad_token_id = getattr(config, "pad_token_id", None) or 0
         with self._hollow:

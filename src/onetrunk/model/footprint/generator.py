@@ -17,8 +17,10 @@ from onetrunk.model.footprint.tracing import Trace, Usage
 from onetrunk.model.footprint.weights import weigh
 from onetrunk.model.kv_cache.decoding import Decoding
 from onetrunk.model.loading.generator import GeneratorSource, generator_class
+from onetrunk.model.loading.lora import is_named
 from onetrunk.model.loading.prepare import prepare_generator
 from onetrunk.model.loading.trainable import has_adapter
+from onetrunk.model.loading.vocabulary import plain_layer
 from onetrunk.model.network.language_model import WORTH_TRIMMING, FastPaths, LanguageModel
 from onetrunk.model.network.q_heads import add_q_heads
 from onetrunk.model.patches.modules import use_fast_modules
@@ -33,9 +35,10 @@ class GeneratorFootprint(Footprint):
         numerics: Numerics,
         q_heads: bool = False,
     ) -> None:
-        super().__init__(
-            "model.precision", source.hollow_as(generator_class(source.config)), numerics
-        )
+        numerics = source.as_stored(numerics, training)
+        hollow = source.hollow_as(generator_class(source))
+        training = _with_loaded_modules(training, source, hollow)
+        super().__init__("model.precision", hollow, numerics, source.whole_modules)
         self.vocabulary = source.vocabulary
         model = self._model
         if source.has_own_head:
@@ -50,13 +53,13 @@ class GeneratorFootprint(Footprint):
         anatomy = replace(anatomy, start_ids=anatomy.start_ids[:1])
         use_fast_modules(model)
         self.weights = weigh(model, self._quantized, numerics)
-        head = model.get_output_embeddings()
+        head = plain_layer(model.get_output_embeddings())
         self.trainable_head = head.weight.nbytes * head.weight.requires_grad
         self.head_sum = self.trainable_head
         is_new_adapter = (
             training and training.lora and not (source.adapter or has_adapter(training.name))
         )
-        self.reference = 0 if is_new_adapter else self.weights.snapshot
+        self.reference = 0 if is_new_adapter and not source.whole_modules else self.weights.snapshot
         self.has_q_heads = q_heads
         self.caps_logits = bool(
             getattr(model.config.get_text_config(), "final_logit_softcapping", 0)
@@ -152,3 +155,15 @@ class GeneratorFootprint(Footprint):
             if trace := self._watch(begin):
                 return trace
         return self._guess(2 * len(blocks_in(self._model)))
+
+
+def _with_loaded_modules(
+    training: ModelConfig | None, source: GeneratorSource, hollow: Any
+) -> ModelConfig | None:
+    """Have the adapter that stands in for a loaded one train the same whole modules."""
+    if not (training and training.lora and (source.adapter or has_adapter(training.name))):
+        return training
+    modules = [path for path, _ in hollow.named_modules() if is_named(path, source.whole_modules)]
+    return training.model_copy(
+        update={"lora": training.lora.model_copy(update={"modules": modules})}
+    )

@@ -7,6 +7,7 @@ from torch import nn
 
 from onetrunk.core.ops.precision import Numerics
 from onetrunk.model.loading.quantized import BYTES_A_WEIGHT
+from onetrunk.model.patches.experts import is_expert_adapter
 from onetrunk.model.patches.mixed_precision import product_weights
 from onetrunk.model.patches.reroute import blocks_in
 
@@ -22,7 +23,7 @@ class Weights(NamedTuple):
     largest_block: int
     outside: int  # the blocks
     outside_trainable: int
-    unpacked: int  # a quantised layer, while it is used
+    unpacked: int  # a quantised layer, or experts with their adapters and gradient, while in use
     merged: int  # the layers that have adapters, with those added in
 
 
@@ -39,7 +40,12 @@ def weigh(model: Any, quantized: Iterable[nn.Module], numerics: Numerics) -> Wei
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     frozen = [weight for weight in model.parameters() if not weight.requires_grad]
     rounded = sum(weight.numel() for weight in product_weights(model) if weight.requires_grad)
-    adapted = [layer.weight for layer in model.modules() if hasattr(layer, "lora_A")]
+    adapters: list[Any] = [layer for layer in model.modules() if "lora_A" in layer._modules]
+    adapted = [
+        layer.get_param() if is_expert_adapter(layer) else layer.weight for layer in adapters
+    ]
+    mixtures = [layer.get_base_layer() for layer in adapters if is_expert_adapter(layer)]
+    experts = max((sum(map(size, layer.parameters())) for layer in mixtures), default=0)
     blocks = [sum(map(size, block.parameters())) for block in blocks_in(model)]
     inside = {weight for block in blocks_in(model) for weight in block.parameters()}
     return Weights(
@@ -53,6 +59,6 @@ def weigh(model: Any, quantized: Iterable[nn.Module], numerics: Numerics) -> Wei
         largest_block=max(blocks, default=0),
         outside=sum(size(weight) for weight in model.parameters() if weight not in inside),
         outside_trainable=sum(size(weight) for weight in trained if weight not in inside),
-        unpacked=2 * 4 * max((weight.numel() for weight in packed), default=0),
+        unpacked=2 * 4 * max((weight.numel() for weight in packed), default=0) + 2 * experts,
         merged=4 * sum(weight.numel() for weight in {*adapted, *packed}),
     )

@@ -179,6 +179,8 @@ class Decoding:
 
     def _activate(self, rows: list[int]) -> None:
         self._active, self._places = rows, on_device(rows, self._ids.device)
+        totals = (len(self._prompts[row]) + self._max_new_tokens for row in rows)
+        self._totals = self._long_rope.lengths(totals, self._ids.device)
 
     def _change(self, keep: list[int], sources: list[int]) -> None:
         change = RowChange.of(keep, self._ids.device)
@@ -202,7 +204,7 @@ class Decoding:
         self._context_width = self._ids.shape[1]
         self._padding = [self._context_width - len(context) for context in contexts]
         self._capacity = self._context_width + self._max_new_tokens - 1  # the last is never read
-        self._seen = 0
+        self._seen, self._long_rope = 0, model.long_rope
         self._shares_context = self._shared is not None and not model.anatomy.encoder
         self._activate(self._active)
         encoded = None
@@ -257,7 +259,8 @@ class Decoding:
         rows, width = window.ids.shape
         options = reader.model.anatomy.caching.options(reader.cache, window.positions)
         sharing = nullcontext() if self._shared is None else accepting_shared_keys()
-        with sharing, reader.model.read_only_at([[width - 1]] * rows, width):
+        by_row = reader.model.long_rope.by_row(self._totals)
+        with sharing, by_row, reader.model.read_only_at([[width - 1]] * rows, width):
             return reader.model.decode(window.ids, window.mask, reader.encoded, **options)
 
     def _decode_above(self, hidden: Tensor, twin: _Reader, window: Window) -> States:
@@ -277,7 +280,8 @@ class Decoding:
         lengths = self._mask.sum(-1)
         columns = torch.arange(width, device=device) - lengths[:, None]
         ids = self._ids.gather(1, columns % width)
-        states = reader.model.decode(ids, torch.ones_like(ids), reader.encoded, use_cache=False)
+        with reader.model.long_rope.by_row(self._totals):
+            states = reader.model.decode(ids, torch.ones_like(ids), reader.encoded, use_cache=False)
         return states[torch.arange(len(ids), device=device), lengths - 1]
 
 

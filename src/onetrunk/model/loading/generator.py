@@ -8,6 +8,7 @@ from transformers import (
     MODEL_FOR_MASKED_LM_MAPPING,
     MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForSeq2SeqLM,
 )
 
@@ -16,7 +17,8 @@ from onetrunk.core.types import Ids, Text
 from onetrunk.model.config import ModelConfig
 from onetrunk.model.loading import hub
 from onetrunk.model.loading.source import ModelSource
-from onetrunk.model.network.anatomy import start_ids
+from onetrunk.model.loading.vocabulary import is_tied
+from onetrunk.model.network.anatomy import is_multimodal, start_ids
 
 
 def generates(config: Any) -> bool:
@@ -26,11 +28,23 @@ def generates(config: Any) -> bool:
     if config.is_encoder_decoder:
         return kind in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
     is_encoder = kind in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-    return kind in MODEL_FOR_CAUSAL_LM_MAPPING and not is_encoder
+    return is_multimodal(config) or (kind in MODEL_FOR_CAUSAL_LM_MAPPING and not is_encoder)
 
 
-def generator_class(config: Any) -> Any:
-    return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+def generator_class(source: ModelSource) -> Any:
+    """Choose the class that loads a language model, which for a wrapper is the wrapper's own."""
+    config, adapter = source.config, source.adapter_files
+    if config.is_encoder_decoder:
+        return AutoModelForSeq2SeqLM
+    is_text_only = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and (
+        source.settings.is_legacy
+        or (adapter and adapter.fits_text_class)
+        or any(name.endswith("ForCausalLM") for name in config.architectures or ())
+    )
+    has_own_code = "AutoModelForCausalLM" in getattr(config, "auto_map", ())
+    if is_multimodal(config) and not (is_text_only or has_own_code):
+        return AutoModelForImageTextToText
+    return AutoModelForCausalLM
 
 
 class GeneratorSource(ModelSource):
@@ -39,6 +53,11 @@ class GeneratorSource(ModelSource):
         self._require_language_model()
         self._contexts = {p: hub.context_length(self.config, p) for p in get_args(hub.Part)}
         self.vocabulary: int = self.config.get_text_config(decoder=True).vocab_size
+        self.vocabulary += self._input_vocabulary - self._stored_rows
+        self.end_of_turn_ids: list[int] = []
+
+    def record(self) -> dict[str, Any]:
+        return super().record() | {"end_of_turn_ids": self.end_of_turn_ids}
 
     @property
     def response_continues_prompt(self) -> bool:
@@ -52,7 +71,9 @@ class GeneratorSource(ModelSource):
     def has_own_head(self) -> bool:
         """Whether the head is untied. A later T5's config ties it, but its weights do not."""
         if not isinstance(model := self.settings.name, str):
-            return model.get_output_embeddings().weight is not model.get_input_embeddings().weight
+            return not is_tied(model)
+        if self.adapter_files and self.adapter_files.unties_head and not self.settings.lora:
+            return True
         is_later_t5 = self.config.model_type in ("mt5", "umt5") or not getattr(
             self.config, "scale_decoder_outputs", True
         )

@@ -71,15 +71,24 @@ class ModelFiles:
         return self._checksums(*_TOKENIZER)
 
     def weights(self) -> Identity:
+        return self._checksums(*self._weight_files())
+
+    def weight_paths(self) -> list[Path]:
+        return self.paths(*self._weight_files())
+
+    def paths(self, *files: str) -> list[Path]:
+        """Find those of the files that the model has."""
+        return [path for file in files if (path := self._find(file))]
+
+    def _weight_files(self) -> list[str]:
         variant = f".{variant}" if (variant := self._load_kwargs.get("variant")) else ""
         usual = [file.format(variant) for file in (*_WEIGHTS, *_OLDER_WEIGHTS)]
         for file in _ADAPTER_WEIGHTS if self._find(ADAPTER_CONFIG) else usual:
             if (path := self._find(file)) and path.suffix == ".json":
-                shards = json.loads(path.read_text("utf-8"))["weight_map"].values()
-                return self._checksums(*sorted(set(shards)))
+                return sorted(set(json.loads(path.read_text("utf-8"))["weight_map"].values()))
             if path:
-                return self._checksums(file)
-        return {}
+                return [file]
+        return []
 
     def _checksums(self, *files: str) -> Identity:
         return {file: _hash_file(path) for file in files if (path := self._find(file))}

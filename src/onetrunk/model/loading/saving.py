@@ -1,6 +1,8 @@
 """Saving a model as a folder that plain transformers, or peft, loads."""
 
 import json
+import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,12 +24,20 @@ from onetrunk.core.files import (
     sync_tree,
     writing,
 )
+from onetrunk.model.loading.identity import ModelFiles
 from onetrunk.model.loading.quantized import build_shell, dequantize_weight
+from onetrunk.model.loading.stored_weights import restore_unrounded
 from onetrunk.model.loading.trainable import has_adapter
+from onetrunk.model.network.anatomy import is_multimodal
+from onetrunk.model.patches.experts import is_expert_adapter
 
 # Loaders prefer one kind of these to another, so none may be left from an earlier save.
 _WEIGHT_FILES = ("adapter_model.*", "model*.safetensors*")
 _WEIGHTS = (*_WEIGHT_FILES, "critic", BASE_FOLDER, BASE_CHECKSUMS)
+_PROCESSOR_FILES = (
+    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
+    "audio_tokenizer_config.json",
+)
 
 
 def require_replaceable(folder: Path) -> None:
@@ -60,15 +70,18 @@ def _move_in(stage: Path, folder: Path) -> None:
     """Move the files in. The config is removed first and added last, so a mix never loads."""
     written = sorted((entry.name for entry in stage.iterdir()), key=MODEL_CONFIGS.__contains__)
     stale = [path.name for pattern in _WEIGHTS for path in folder.glob(pattern)]
-    for name in (*MODEL_CONFIGS, *stale, *written):
+    for name in (*MODEL_CONFIGS, "generation_config.json", *stale, *written):
         remove(folder / name)
     for name in written:
         (stage / name).replace(folder / name)
     sync(folder)
 
 
-def write_model(model: Any, stage: Path, base_is_stored: bool) -> None:
-    """Write a model or an adapter, with a copy of the base if that cannot be loaded by name."""
+def write_model(model: Any, stage: Path, base_is_stored: bool, with_tables: bool = False) -> None:
+    """Write a model or an adapter, with a copy of the base if that cannot be loaded by name.
+
+    An adapter `with_tables` also holds the whole embedding and head.
+    """
     if not has_adapter(model):
         _write_weights(model, stage)
         return
@@ -82,7 +95,20 @@ def write_model(model: Any, stage: Path, base_is_stored: bool) -> None:
         settings.base_model_name_or_path = str(stage.parent.absolute() / BASE_FOLDER)
         settings.revision = None
     # Left to decide, peft would look the base up on the hub to see if its embeddings have changed.
-    model.save_pretrained(stage, save_embedding_layers=False)
+    model.save_pretrained(stage, save_embedding_layers=with_tables)
+
+
+def keep_as_stored(model: Any, stage: Path, files: ModelFiles | None, is_rounded: bool) -> None:
+    """Complete a saved model from its source: unrounded frozen weights, and processor files."""
+    if files is None:
+        return
+    if is_rounded and not has_adapter(model):
+        restore_unrounded(stage, files.weight_paths(), model.base_model_prefix)
+    if is_multimodal(model.config):
+        # A processor would prefer its older file to the template that the tokenizer has saved.
+        template = [] if (stage / "chat_template.jinja").exists() else ["chat_template.json"]
+        for path in files.paths(*_PROCESSOR_FILES, *template):
+            shutil.copyfile(path, stage / path.name)
 
 
 def name_own_base(folder: Path, place: Path) -> None:
@@ -96,7 +122,7 @@ def name_own_base(folder: Path, place: Path) -> None:
 @torch.no_grad()
 def collect_plain_weights(model: Any, shell: Any, merge: bool) -> dict[str, Tensor]:
     """Return dense weights with adapters merged or left out. The model is not changed."""
-    own = _without_adapter(model.state_dict())
+    own = _without_adapter(model.state_dict(), merge)
     weights = {name: own[name] for name in shell.state_dict()}
     for path, plain in shell.named_modules():
         if isinstance(plain, nn.Linear | Conv1D):
@@ -108,7 +134,22 @@ def collect_plain_weights(model: Any, shell: Any, merge: bool) -> dict[str, Tens
                 is_turned = layer.fan_in_fan_out != isinstance(plain, Conv1D)
                 weight = weight.cpu() + (delta.T if is_turned else delta)
             weights[f"{path}.weight"] = weight
+    for path, layer in model.named_modules() if merge else ():
+        if is_expert_adapter(layer):
+            (name,) = _without_adapter({f"{path}.{layer.parameter_name}": None})
+            weights[name] = (
+                weights[name].cpu() + layer.get_delta_weight(layer.active_adapters[0]).cpu()
+            )
+        elif "token_adapter" in layer._modules:
+            weights[f"{path}.weight"] = _merge_rows(layer.token_adapter)
     return weights
+
+
+def _merge_rows(layer: Any) -> Tensor:
+    (name,) = layer.active_adapters
+    table = layer.base_layer.weight.to("cpu", torch.float32, copy=True)
+    table[layer.token_indices[name]] = layer.trainable_tokens_delta[name].cpu()
+    return table
 
 
 def write_classifier(model: Any, stage: Path, merge: bool) -> None:
@@ -134,9 +175,15 @@ def _declare_fp32(model: Any, folder: Path) -> None:
     model.config.save_pretrained(folder)
 
 
-def _without_adapter(weights: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name.replace(".base_layer.", ".").replace(".original_module.", "."): tensor
+def _without_adapter(weights: dict[str, Any], merge: bool = False) -> dict[str, Any]:
+    """Name the weights as the plain model does. With `merge`, a trained module replaces its own."""
+    plain = {
+        re.sub(r"\.(base_layer|original_module|token_adapter)(?=\.)", "", name): tensor
         for name, tensor in weights.items()
         if ".lora_" not in name and ".modules_to_save." not in name
+    }
+    return plain | {
+        re.sub(r"\.modules_to_save\.[^.]+", "", name): tensor
+        for name, tensor in weights.items()
+        if merge and ".modules_to_save." in name
     }

@@ -1,14 +1,22 @@
 """The three ways to train: everything, the top blocks, or adapters."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
-from transformers.pytorch_utils import Conv1D
 
-from onetrunk.core.errors import UsageError, suggest
-from onetrunk.model.config import LoraConfig, ModelConfig
-from onetrunk.model.footprint.tracing import is_hollow
-from onetrunk.model.network.anatomy import Anatomy
+from onetrunk.core.errors import UsageError
+from onetrunk.model.config import ModelConfig
+from onetrunk.model.loading import hub
+from onetrunk.model.loading.lora import (
+    adapter_weights,
+    add_adapter,
+    add_token_rows,
+    is_named,
+    require_same_adapter,
+)
+from onetrunk.model.loading.vocabulary import is_tied, plain_layer, untie_head
+from onetrunk.model.network.anatomy import Anatomy, is_multimodal, stack_of, text_backbone
 
 
 def has_adapter(model: Any) -> bool:
@@ -24,27 +32,77 @@ def without_wrapper(model: Any) -> Any:
     return model.get_base_model() if has_adapter(model) else model
 
 
-def choose_trainable(model: Any, anatomy: Anatomy, settings: ModelConfig) -> Any:
-    """Sets `requires_grad` throughout, and returns the model in the form in which it is saved."""
+def choose_trainable(
+    model: Any, anatomy: Anatomy, settings: ModelConfig, rows: Sequence[int] = ()
+) -> Any:
+    """Set `requires_grad` throughout, and return the model in the form in which it is saved.
+
+    An adapter also trains the `rows` of the embedding and the head.
+    """
     inner = without_wrapper(model)
-    blocks = inner.get_submodule(anatomy.blocks)
-    parts = top_blocks(blocks, settings.top_layers) if settings.top_layers else [inner]
+    if settings.lora is None and has_adapter(model):
+        model = merge_adapter(model)
+    parts = [inner]
+    if settings.top_layers:
+        parts = top_blocks(inner.get_submodule(anatomy.blocks), settings.top_layers)
+    elif is_multimodal(inner.config) and not settings.is_legacy:
+        parts = [inner.get_submodule(anatomy.decoder), inner.get_output_embeddings()]
     if settings.lora is None:
-        model = model.merge_and_unload() if has_adapter(model) else model
         parts += [inner.get_submodule(path) for path in anatomy.after_blocks]
         chosen = [parameter for part in parts for parameter in part.parameters()]
     else:
         if has_adapter(model):
-            _require_same_adapter(model.active_peft_config, settings.lora)
+            is_given = not isinstance(settings.name, str)
+            require_same_adapter(model.active_peft_config, settings.lora, is_given)
         else:
             task = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
-            model = add_adapter(model, parts, settings.lora, task, settings.revision)
-        chosen = [p for part in parts for name, p in part.named_parameters() if "lora_" in name]
-        if not chosen:
-            raise UsageError("model.top_layers: the loaded adapter has no weights in those blocks.")
+            model = add_adapter(model, parts, settings, task)
+        add_token_rows(inner, model, rows, head_only=bool(settings.top_layers))
+        chosen = adapter_weights(inner, model, parts if settings.top_layers else [inner])
+        if settings.is_legacy:
+            named = (entry for part in parts for entry in part.named_parameters())
+            chosen = [weight for name, weight in named if "lora_" in name]
     model.requires_grad_(False)
     for parameter in chosen:
         parameter.requires_grad_(True)
+    return model
+
+
+def find_trained_names(
+    settings: ModelConfig, whole_modules: Sequence[str], model: Any
+) -> list[str]:
+    """Name the stored weights that may train, before the model can be run to find them."""
+    found = {m for path, m in model.named_modules() if is_named(path, whole_modules)}
+    is_classifier = type(model).__name__.endswith("ForSequenceClassification")
+    weights = set(hub.head_weights(model).values()) if is_classifier else set()
+    decoder = model.get_decoder() if model.config.is_encoder_decoder else text_backbone(model)
+    if settings.top_layers and not settings.lora and (blocks := stack_of(decoder)) is not None:
+        found.update(blocks[-settings.top_layers :])
+        tables = [m for m in decoder.modules() if isinstance(m, nn.Embedding)]
+        below = {weight for part in (blocks, *tables) for weight in part.parameters()}
+        weights |= set(decoder.parameters()) - below
+    weights.update(weight for module in found for weight in module.parameters())
+    if is_tied(model) and model.get_output_embeddings() in found:
+        weights.add(model.get_input_embeddings().weight)
+    return [name for name, w in model.named_parameters(remove_duplicate=False) if w in weights]
+
+
+def merge_adapter(model: Any) -> Any:
+    """Add an adapter into its base. A head that it makes differ from the embedding is untied."""
+    inner = without_wrapper(model)
+    was_tied = is_tied(inner)
+    if was_tied:
+        embedding, head = inner.get_input_embeddings(), inner.get_output_embeddings()
+        has_same_rows = "token_adapter" in head._modules and head.token_adapter.tied_adapter
+        if any(plain_layer(layer) is not layer for layer in (embedding, head)) and not (
+            has_same_rows or "modules_to_save" in head._modules
+        ):
+            untie_head(inner)
+    model = model.merge_and_unload()
+    if model.get_output_embeddings() is not None and not is_tied(model):
+        for config in (model.config, model.config.get_text_config()):
+            if was_tied or not model.config.is_encoder_decoder:
+                config.tie_word_embeddings = False
     return model
 
 
@@ -64,54 +122,3 @@ def require_usable_adapter(model: Any) -> None:
             "model.name: this model already holds adapter layers, as after a LoRA run. Pass the "
             "peft model around it (trainer.model), or load the model again."
         )
-
-
-def add_adapter(
-    model: Any,
-    parts: list[nn.Module],
-    lora: LoraConfig,
-    task: str | None = None,
-    revision: str | None = None,
-) -> Any:
-    import peft  # slow to import, and most runs do without
-
-    inside = {module for part in parts for module in part.modules()}
-    layers = {
-        path: module
-        for path, module in model.named_modules()
-        if module in inside
-        and isinstance(module, nn.Linear | Conv1D)
-        and module is not model.get_output_embeddings()
-    }
-    targets = set() if lora.targets else set(layers)
-    for target in lora.targets or ():
-        matches = {path for path in layers if f".{path}".endswith(f".{target}")}
-        if not matches:
-            names = sorted({path.rpartition(".")[2] for path in layers})
-            raise UsageError(f"model.lora.targets: no layer {target!r}. {suggest(target, names)}")
-        targets |= matches
-    config = peft.LoraConfig(
-        task_type=task,
-        r=lora.rank,
-        lora_alpha=lora.alpha or 2 * lora.rank,  # type: ignore[arg-type]
-        target_modules=sorted(targets),
-        fan_in_fan_out=any(isinstance(layers[path], Conv1D) for path in targets),
-    )
-    return peft.get_peft_model(model, config, revision=revision, low_cpu_mem_usage=is_hollow(model))
-
-
-def _require_same_adapter(stored: Any, lora: LoraConfig) -> None:
-    if stored.peft_type != "LORA":
-        raise UsageError(f"model.lora: the loaded adapter is {stored.peft_type.value}, not LoRA.")
-    names = {target.rpartition(".")[2] for target in stored.target_modules or ()}
-    asked = lora.targets and {target.rpartition(".")[2] for target in lora.targets}
-    for key, wanted, found in (
-        ("rank", lora.rank, stored.r),
-        ("alpha", lora.alpha, stored.lora_alpha),
-        ("targets", asked, names),
-    ):
-        if wanted is not None and wanted != found:
-            raise UsageError(
-                f"model.lora.{key}: the loaded adapter goes on training, and it has {found}, not "
-                f"{wanted}. Set that value, or remove model.lora to merge the adapter."
-            )

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 from onetrunk.core.errors import UsageError
 from onetrunk.model.kv_cache.cache import Caching
@@ -35,6 +36,7 @@ class Anatomy:
     decoder_output: type
     caching: Caching
     width: int
+    long_ropes: tuple[str, ...] = ()
 
 
 def examine(model: Any) -> Anatomy:
@@ -71,7 +73,24 @@ def examine(model: Any) -> Anatomy:
         decoder_output=type(output),
         caching=Caching.of(model),
         width=output[0].shape[-1],
+        long_ropes=find_long_ropes(model),
     )
+
+
+def find_long_ropes(model: nn.Module) -> tuple[str, ...]:
+    modules = model.named_modules()
+    return tuple(path for path, module in modules if vars(module).get("rope_type") == "longrope")
+
+
+def is_multimodal(config: Any) -> bool:
+    """Return whether this is a language model inside a wrapper that reads images too."""
+    is_wrapper = not config.is_encoder_decoder and config.get_text_config() is not config
+    return is_wrapper and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
+def text_backbone(model: Any) -> Any:
+    """Return the backbone, less any towers for images and sound."""
+    return model.get_decoder() if is_multimodal(model.config) else model.base_model
 
 
 def _find_positionwise(block: nn.Module, called: list[nn.Module]) -> list[nn.Module]:

@@ -23,8 +23,14 @@ from onetrunk.model.kv_cache.prefixes import (
     use_prefixes,
 )
 from onetrunk.model.loading import hub
-from onetrunk.model.network.anatomy import first_ordinary_id, stack_of
+from onetrunk.model.network.anatomy import (
+    find_long_ropes,
+    first_ordinary_id,
+    stack_of,
+    text_backbone,
+)
 from onetrunk.model.network.network import Root
+from onetrunk.model.patches.long_rope import LongRope
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +44,7 @@ class Classifier(Root):
         self._config = model.config.get_text_config()
         self._pad_id = getattr(self._config, "pad_token_id", None)
         self._tolerance = tolerance
+        self._long_rope = LongRope(model, find_long_ropes(model))
         self._caching = Caching.of(model.base_model)
         self.prefixes: Prefixes | None = None
         self._pads = self._ignores_padding()
@@ -105,11 +112,13 @@ class Classifier(Root):
 
     @property
     def _depth(self) -> int:
-        return len(stack_of(self.model.base_model) or ())
+        return len(stack_of(text_backbone(self.model)) or ())
 
     def _padded_logits(self, texts: list[Ids], **options: Any) -> Tensor:
         ids, mask = pad(texts, self.model.device, filler=self._filler(texts))
-        return self.model(**{"input_ids": ids, "attention_mask": mask, **options}).logits.float()
+        with self._long_rope.by_row(self._long_rope.lengths(map(len, texts), ids.device)):
+            output = self.model(**{"input_ids": ids, "attention_mask": mask, **options})
+        return output.logits.float()
 
     def _filler(self, texts: list[Ids]) -> int:
         if self._pad_id is not None:

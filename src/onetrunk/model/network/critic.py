@@ -15,6 +15,7 @@ from onetrunk.model.loading.generator import GeneratorSource, generates, generat
 from onetrunk.model.loading.prepare import prepare_generator, trains_all
 from onetrunk.model.loading.source import ModelSource
 from onetrunk.model.loading.trainable import without_wrapper
+from onetrunk.model.loading.vocabulary import is_tied
 from onetrunk.model.network.network import Critic, ValueHead
 from onetrunk.model.patches.modules import disable_dropout
 
@@ -29,6 +30,7 @@ class RewardCritic:
         trust = {k: v for k, v in policy.settings.load_kwargs.items() if k in hub.UNTRUSTING}
         alike = {key: getattr(policy.settings, key) for key in way}
         settings = ModelConfig(name=name, load_kwargs=trust, **alike)
+        settings = settings.as_legacy(policy.settings.is_legacy)
         self.name = name
         source = ModelSource(settings, _KEY)
         if not source.is_stored_classifier or source.config.num_labels != 1 or source.adapter:
@@ -51,13 +53,16 @@ class RewardCritic:
             raise UsageError(f"{_KEY}: {error}") from error
 
     def load(self, numerics: Numerics, shares: bool) -> Critic:
-        source, stored = self.source, numerics.for_loading(trains_all(self.source.settings))
+        source = self.source
+        numerics = replace(numerics, quantization=source.settings.quantization)
+        numerics = source.as_stored(numerics, source.settings)
+        stored = numerics.for_loading(trains_all(source.settings))
         head = self._head(stored).float().requires_grad_(True)
-        loaded, _ = source.load_as(generator_class(source.config), stored, any_head=True)
+        loaded, _ = source.load_as(generator_class(source), stored, any_head=True)
         wrapped, anatomy = prepare_generator(loaded, source.settings, numerics)
         model = without_wrapper(wrapped)
         output = model.get_output_embeddings()
-        if output.weight is not model.get_input_embeddings().weight:
+        if not is_tied(model):
             output.requires_grad_(False)  # a critic gives states only
         disable_dropout(head)
         trunk, _ = enable_fast_paths(model, anatomy, numerics, shares=shares)

@@ -23,6 +23,7 @@ from onetrunk.model.kv_cache.prefixes import (
 from onetrunk.model.loading.trainable import trains
 from onetrunk.model.network.anatomy import Anatomy
 from onetrunk.model.patches.cpu_attention import speed_up_attention
+from onetrunk.model.patches.long_rope import LongRope
 from onetrunk.model.patches.reroute import run_at, skip_blocks, stub_module
 
 # The decoder's last hidden states. Where the head cannot run apart, its logits are appended.
@@ -64,12 +65,18 @@ class LanguageModel(nn.Module):
         self.anatomy = anatomy
         self.fast_paths = fast_paths
         self.prefixes: Prefixes | None = None
+        # Sampling cannot know how long a response will be, so LongRoPE goes by its limit.
+        self.response_limit = 0
         # It moves with the other buffers, while a sharded weight may wait on the host.
         self._place: Tensor = nn.Buffer(torch.empty(0, device=model.device), persistent=False)
 
     @property
     def device(self) -> torch.device:
         return self._place.device
+
+    @property
+    def long_rope(self) -> LongRope:
+        return LongRope(self.model, self.anatomy.long_ropes)
 
     def context(self, prompt: Ids) -> Ids:
         """Return the ids that the decoder reads before the response."""
@@ -125,7 +132,11 @@ class LanguageModel(nn.Module):
             for context, slots in zip(contexts, sequences.slots, strict=True)
         ]
         spans = [slice(start, None) for start in starts]
-        with self._above_frozen(frozen, spans), self.read_only_at(columns, ids.shape[1]):
+        texts = zip(prompts, sequences.responses, strict=True)
+        rope, limit = self.long_rope, self.response_limit
+        totals = rope.lengths((len(p) + max(len(r), limit) for p, r in texts), self.device)
+        trimming = self.read_only_at(columns, ids.shape[1])
+        with self._above_frozen(frozen, spans), trimming, rope.by_row(totals):
             states = self.decode(ids, mask, encoded, **options)
         return states[coordinates(columns, self.device)]
 

@@ -22,15 +22,16 @@ from onetrunk.model.config import ModelConfig
 from onetrunk.model.fast_paths.verify import warn_of_plain_path
 from onetrunk.model.loading import hub
 from onetrunk.model.loading.generator import generates, generator_class
+from onetrunk.model.loading.lora import adapter_weights, add_adapter, add_token_rows
 from onetrunk.model.loading.prepare import trains_all
-from onetrunk.model.loading.saving import staging, write_classifier
+from onetrunk.model.loading.saving import keep_as_stored, staging, write_classifier
 from onetrunk.model.loading.source import ModelSource
-from onetrunk.model.loading.trainable import add_adapter, has_adapter, top_blocks
+from onetrunk.model.loading.trainable import has_adapter, merge_adapter, top_blocks
 from onetrunk.model.loading.weights import Held, load_weights_into
-from onetrunk.model.network.anatomy import calls_inside, stack_of
+from onetrunk.model.network.anatomy import calls_inside, stack_of, text_backbone
 from onetrunk.model.network.classifier import Classifier, output_layer, probe_ids
 from onetrunk.model.patches.library_kernels import checking_kernels
-from onetrunk.model.patches.mixed_precision import mix_precision
+from onetrunk.model.patches.mixed_precision import mix_precision, under_autocast
 from onetrunk.model.patches.modules import disable_dropout, use_fast_modules
 
 _RIDGE = 1e-8  # of the states' mean square
@@ -69,7 +70,9 @@ class BackboneSource(ModelSource):
         return is_named and (self.is_stored_classifier or not self.adapter)
 
 
-def prepare_classifier(model: Any, training: ModelConfig | None, numerics: Numerics) -> None:
+def prepare_classifier(
+    model: Any, training: ModelConfig | None, numerics: Numerics, rows: Sequence[int] = ()
+) -> None:
     """Set what trains, dropout and precision. Without `training`, freeze everything."""
     for part in model.modules():
         if isinstance(part, PreTrainedModel):  # each half of a T5 has a config of its own
@@ -79,7 +82,7 @@ def prepare_classifier(model: Any, training: ModelConfig | None, numerics: Numer
         if training is None:
             model.requires_grad_(False)
         else:
-            _choose_trainable(model, training)
+            _choose_trainable(model, training, numerics, rows)
         mix_precision(model, output_layer(model)[1], numerics)
     use_fast_modules(model)
 
@@ -99,10 +102,11 @@ class RewardModel:
         path, output = output_layer(model)
         if output is None:
             raise UsageError(f"model.name: {type(model).__name__} has no linear output layer.")
-        self.output = output
         if f"{path}.weight" in new:
-            nn.init.normal_(self.output.weight, std=(self.output.in_features + 1) ** -0.5)
-        prepare_classifier(model, training, numerics)
+            nn.init.normal_(output.weight, std=(output.in_features + 1) ** -0.5)
+        prepare_classifier(model, training, numerics, source.added_ids)
+        self._stored_files, self._is_rounded = source.stored_files, numerics.is_mixed
+        self.output: Any = output_layer(model)[1]  # a copy, if an adapter trains it whole
         self.network = Classifier("model.name", model, numerics.tolerance)
         self.fast_paths = {"shared_prompts": self.network.can_share_prompts()} if shares else {}
         if not all(self.fast_paths.values()):
@@ -113,6 +117,7 @@ class RewardModel:
         with staging(folder) as stage:
             write_classifier(self.model, stage, merge)
             self.tokenizer.save_pretrained(stage)
+            keep_as_stored(self.model, stage, self._stored_files, self._is_rounded)
 
 
 def _load_classifier(source: BackboneSource, numerics: Numerics) -> tuple[Any, set[str]]:
@@ -121,8 +126,8 @@ def _load_classifier(source: BackboneSource, numerics: Numerics) -> tuple[Any, s
         source.config.num_labels = 1
         model, new = source.load_as(AutoModelForSequenceClassification, numerics, any_head=True)
     else:
-        model, new = source.load_as(generator_class(source.config), numerics)
-    model = model.merge_and_unload() if has_adapter(model) else model
+        model, new = source.load_as(generator_class(source), numerics)
+    model = merge_adapter(model) if has_adapter(model) else model
     if type(model).__name__.endswith("ForSequenceClassification") and model.config.num_labels == 1:
         return model, new
     config = deepcopy(model.config)
@@ -133,16 +138,18 @@ def _load_classifier(source: BackboneSource, numerics: Numerics) -> tuple[Any, s
     return model.to(numerics.device), new
 
 
-def _choose_trainable(model: Any, settings: ModelConfig) -> None:
+def _choose_trainable(
+    model: Any, settings: ModelConfig, numerics: Numerics, rows: Sequence[int]
+) -> None:
     head = list(hub.head_weights(model).values())
-    backbone = model.base_model
+    backbone = model.base_model if settings.is_legacy else text_backbone(model)
     parts, after_blocks = [backbone], []
     if settings.top_layers:
         blocks = stack_of(model.get_decoder() if model.config.is_encoder_decoder else backbone)
         if blocks is None:
             raise UsageError(f"model.top_layers: {type(model).__name__} has no stack of blocks.")
         parts = top_blocks(blocks, settings.top_layers)
-        with calls_inside(backbone) as calls, torch.no_grad():
+        with calls_inside(backbone) as calls, torch.no_grad(), under_autocast(model, numerics):
             ids = torch.tensor([probe_ids(model, 2)], device=model.device)
             model(input_ids=ids, attention_mask=torch.ones_like(ids))
         called = [module for module, _ in calls]
@@ -153,8 +160,11 @@ def _choose_trainable(model: Any, settings: ModelConfig) -> None:
     else:
         pooler = getattr(backbone, "pooler", None)  # trained whole, with the head
         inside = [child for part in parts for child in part.children() if child is not pooler]
-        add_adapter(model, inside, settings.lora)
-        chosen = [weight for name, weight in model.named_parameters() if "lora_" in name]
+        adapter = add_adapter(model, inside, settings)
+        add_token_rows(model, adapter, () if settings.top_layers else rows, head_only=False)
+        chosen = adapter_weights(model, adapter, [model])
+        in_head = hub.head_weights(model).items()
+        head = [weight for name, weight in in_head if ".original_module." not in name]
     model.requires_grad_(False)
     for weight in chosen + head:
         weight.requires_grad_(True)

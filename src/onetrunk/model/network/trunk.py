@@ -16,8 +16,9 @@ from onetrunk.model.loading import hub
 from onetrunk.model.loading.adapter_base import record_base
 from onetrunk.model.loading.generator import GeneratorSource, generator_class
 from onetrunk.model.loading.prepare import prepare_generator, trains_all
-from onetrunk.model.loading.saving import staging, write_model
+from onetrunk.model.loading.saving import keep_as_stored, staging, write_model
 from onetrunk.model.loading.trainable import has_adapter, without_wrapper
+from onetrunk.model.loading.turn_ends import declare_turn_ends, declared_ends, find_rows_to_train
 from onetrunk.model.loading.weights import load_weights_into
 from onetrunk.model.network.critic import RewardCritic
 from onetrunk.model.network.language_model import LanguageModel
@@ -59,9 +60,14 @@ class Trunk:
         self._base_is_stored = source.base_is_stored
         training = source.settings if roles.trains else None
         stored = numerics.for_loading(trains_all(training))
-        loaded, _ = source.load_as(generator_class(source.config), stored)
-        self.model, anatomy = prepare_generator(loaded, training, numerics)
-        inner = without_wrapper(self.model)
+        loaded, _ = source.load_as(generator_class(source), stored)
+        inner = without_wrapper(loaded)
+        self._has_own_defaults = declare_turn_ends(inner, source) or bool(source.adapter_defaults)
+        rows = find_rows_to_train(inner, source) if roles.trains else []
+        self.model, anatomy = prepare_generator(loaded, training, numerics, rows)
+        self._stored_files, self._is_rounded = source.stored_files, numerics.is_mixed
+        # A loaded adapter may have replaced the base's embedding and head by its own.
+        self._saves_tables = bool(source.adapter_files and source.adapter_files.has_base_tables)
         leans_on_base = has_adapter(self.model) and source.base_is_stored and roles.trains
         self._base_weights = source.base_files.weights() if leans_on_base else None
         policy, self.fast_paths = enable_fast_paths(
@@ -85,9 +91,7 @@ class Trunk:
     def stop_ids(self) -> set[int]:
         """Every end token that the model or its tokenizer declares."""
         owners = (self.model.generation_config, self.model.config.get_text_config(), self.tokenizer)
-        declared = [getattr(owner, "eos_token_id", None) for owner in owners]
-        lists = [ids if isinstance(ids, list | tuple) else [ids] for ids in declared]
-        return {token for ids in lists for token in ids if token is not None}
+        return set(declared_ends(*owners))
 
     def save(
         self, folder: Path, critic: Mapping[str, Tensor] | None = None, origin: str = ""
@@ -97,8 +101,12 @@ class Trunk:
             critic, origin = self._critic_weights(), self._critic_origin
         critic = {name: weight.detach().contiguous() for name, weight in critic.items()}
         with staging(folder) as stage:
-            write_model(self.model, stage, self._base_is_stored)
+            write_model(self.model, stage, self._base_is_stored, self._saves_tables)
+            if self._has_own_defaults:  # which peft does not save
+                defaults = without_wrapper(self.model).generation_config
+                defaults.to_json_file(stage / "generation_config.json")
             self.tokenizer.save_pretrained(stage)
+            keep_as_stored(self.model, stage, self._stored_files, self._is_rounded)
             if self._base_weights:
                 record_base(stage, self._base_weights)
             if critic:
@@ -109,6 +117,7 @@ class Trunk:
     def saves(self, name: str) -> bool:
         """Whether `save` may read this weight of the network."""
         is_in_base = self._base_weights is not None and ".base_layer." in name
+        is_in_base &= not (self._saves_tables or name.endswith(".bias"))
         return name.startswith(("policy.", *CRITIC_PARTS)) and not is_in_base
 
     def _critic_weights(self) -> dict[str, nn.Parameter]:

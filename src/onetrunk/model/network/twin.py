@@ -16,7 +16,7 @@ from onetrunk.model.patches.mixed_precision import product_weights
 def snapshot(policy: LanguageModel, dtype: torch.dtype) -> LanguageModel:
     """Make a frozen copy of the policy, leaving out adapters that still change nothing."""
     untrained = [module for module in policy.modules() if _is_untrained_adapter(module)]
-    substitutes = {id(module): module.base_layer for module in untrained}
+    substitutes = {id(module): module.get_base_layer() for module in untrained}
     return _copy_trainable(policy, _round_weights(policy, dtype) | substitutes).requires_grad_(
         False
     )
@@ -66,5 +66,5 @@ def _is_untrained_adapter(module: Any) -> bool:
     return (
         bool(getattr(module, "lora_B", None))
         and not module.lora_variant
-        and not any(parameter.any() for parameter in module.lora_B.parameters())
+        and not any(w.any() for name, w in module.named_parameters() if "lora_B." in name)
     )

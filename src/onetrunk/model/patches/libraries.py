@@ -108,6 +108,36 @@ def without_mapped_weights() -> Iterator[None]:
     yield from _replace(vars(modeling_utils), "safe_open", open_unmapped)
 
 
+_FindNames = Callable[[Any], list[str]]
+_find_unrounded: ContextVar[_FindNames | None] = ContextVar("find_unrounded", default=None)
+
+
+@contextmanager
+def loading_in_fp32(find: _FindNames) -> Iterator[None]:
+    """Load the weights that `find` names in a model as fp32, whatever the precision of the rest."""
+    token = _find_unrounded.set(find)
+    try:
+        with _extending_dtype_plans():
+            yield
+    finally:
+        _find_unrounded.reset(token)
+
+
+@_process_wide
+def _extending_dtype_plans() -> Iterator[None]:
+    """transformers takes such names only from the model's class."""
+    kind: Any = modeling_utils.PreTrainedModel
+    own = kind._get_dtype_plan
+
+    def plan(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
+        names = find(model) if (find := _find_unrounded.get()) else []
+        return own(model, dtype) | {f"^{name}$": torch.float32 for name in names}
+
+    kind._get_dtype_plan = plan
+    yield
+    kind._get_dtype_plan = own
+
+
 @_process_wide
 def without_load_report() -> Iterator[None]:
     """Hide the table of alarms that transformers prints for weights that are new on purpose."""

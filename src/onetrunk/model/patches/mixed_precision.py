@@ -12,7 +12,10 @@ from transformers.pytorch_utils import Conv1D
 
 from onetrunk.core.errors import UsageError
 from onetrunk.core.ops.precision import Numerics
+from onetrunk.model.loading.vocabulary import plain_layer
+from onetrunk.model.patches.experts import adapt_experts, expert_weights, run_in_low_precision
 from onetrunk.model.patches.output_layer import OutputLayer
+from onetrunk.model.patches.token_rows import speed_up_token_rows
 from onetrunk.model.patches.undo import patch
 
 _T5_FAMILY = ("t5", "mt5", "umt5", "longt5", "switch_transformers")
@@ -46,9 +49,11 @@ def mix_precision(model: Any, output: nn.Module | None, numerics: Numerics) -> N
     for module in model.modules():
         if hasattr(module, "cast_input_dtype_enabled"):  # peft would go to fp32 and back
             patch(module, "cast_input_dtype_enabled", not numerics.is_mixed)
-        if numerics.is_mixed and any(w.requires_grad for w in _expert_weights(module).values()):
-            patch(module, "forward", MethodType(_run_experts, module))
-    if numerics.is_mixed and isinstance(output, nn.Linear):
+        if numerics.is_mixed and any(w.requires_grad for w in expert_weights(module).values()):
+            patch(module, "forward", MethodType(run_in_low_precision, module))
+    adapt_experts(model)
+    speed_up_token_rows(model)
+    if numerics.is_mixed and isinstance(output := output and plain_layer(output), nn.Linear):
         patch(output, "__class__", OutputLayer)
 
 
@@ -68,24 +73,10 @@ def _wrap_in_autocast(module: Any, numerics: Numerics) -> None:
         del module.forward
 
 
-def _expert_weights(module: nn.Module) -> dict[str, nn.Parameter]:
-    is_experts = hasattr(module, "_apply_gate")  # transformers gives it to each such class
-    own = module.named_parameters(recurse=False) if is_experts else ()
-    return {name: weight for name, weight in own if weight.ndim == 3}
-
-
-def _run_experts(experts: nn.Module, states: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Run experts on 16-bit weights. Autocast skips `grouped_mm`, which is slow in fp32."""
-    kind, weights = states.device.type, _expert_weights(experts)
-    casts = vars(experts).get("kept_casts", {}) if torch.is_autocast_cache_enabled() else {}
-    if torch.is_autocast_enabled(kind) and not casts:
-        casts |= {name: w.to(torch.get_autocast_dtype(kind)) for name, w in weights.items()}
-    vars(experts).update(casts)  # these hide the parameters of the same names
-    try:
-        return type(experts).forward(experts, states, *args, **kwargs)
-    finally:
-        for name in casts:
-            del vars(experts)[name]
+def under_autocast(model: Any, numerics: Numerics) -> torch.autocast:
+    """Return the context in which a model that was loaded in two precisions runs."""
+    is_mixed = numerics.is_mixed and len({weight.dtype for weight in model.parameters()}) > 1
+    return torch.autocast(model.device.type, numerics.dtype, is_mixed, cache_enabled=False)
 
 
 @contextmanager
@@ -95,7 +86,7 @@ def keeping_casts(network: nn.Module, numerics: Numerics) -> Iterator[None]:
         for module in network.modules():
             if isinstance(module, OutputLayer):
                 kept.enter_context(module.keeping_cast())
-            elif _expert_weights(module):
+            elif expert_weights(module):
                 vars(module)["kept_casts"] = {}
                 kept.callback(vars(module).pop, "kept_casts")
         yield
@@ -106,4 +97,4 @@ def product_weights(model: Any) -> Iterator[nn.Parameter]:
     for module in model.modules():
         if isinstance(module, nn.Linear | Conv1D) and not isinstance(module, OutputLayer):
             yield from module.parameters(recurse=False)
-        yield from _expert_weights(module).values()
+        yield from expert_weights(module).values()

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from transformers.activations import FastGELUActivation, NewGELUActivation
 
 from onetrunk.model.footprint.tracing import is_hollow
+from onetrunk.model.loading.vocabulary import plain_layer
 from onetrunk.model.patches.output_layer import OutputLayer
 from onetrunk.model.patches.undo import patch
 
@@ -30,7 +31,7 @@ def use_fast_modules(model: Any) -> None:
             if name.endswith("relative_attention_bias") and type(module) is nn.Embedding:
                 patch(module, "__class__", _HeadsFirst)
     head = model.get_output_embeddings()
-    if type(head) is nn.Linear and not is_hollow(model):
+    if type(head := head and plain_layer(head)) is nn.Linear and not is_hollow(model):
         patch(head, "__class__", OutputLayer)
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from onetrunk.core.ops.precision import multiplies_into_fp32
+from onetrunk.model.loading.vocabulary import plain_layer
 
 _UPCAST_ELEMENTS = 2**23
 _WIDE = 8192  # outputs, from which torch's usual CPU product can run at half the speed of oneDNN's
@@ -97,7 +98,8 @@ class InPlaceSums:
     """Adds gradients of the vocabulary's size straight to their sum, and never builds one whole."""
 
     def __init__(self, network: Any) -> None:
-        vocabulary = getattr(network.model.get_input_embeddings(), "num_embeddings", None)
+        embedding = plain_layer(network.model.get_input_embeddings())
+        vocabulary = getattr(embedding, "num_embeddings", None)
         self._tables = [
             module
             for module in network.modules()

@@ -83,7 +83,7 @@ class ClassifierReward:
         return [name for name in dict.fromkeys(names) if name != "prompt"]
 
     def scorer_footprints(self, precision: Precision) -> list[ScorerFootprint]:
-        numerics = self._config.numerics(self._policy_device, precision)
+        numerics = self._numerics(precision)
         hollow = self._source.hollow_as(AutoModelForSequenceClassification)
         footprint = ReaderFootprint(f"{self._key}.precision", hollow, None, numerics)
         return [
@@ -99,13 +99,13 @@ class ClassifierReward:
 
     @property
     def _can_move(self) -> bool:
-        is_whole = not self._config.quantization  # its scales would stay behind
+        is_whole = not self._numerics("auto").quantization  # its scales would stay behind
         return is_whole and self.is_divided and not self.runs_elsewhere
 
     def load(self, budget: Budget, precision: Precision) -> None:
         if not (self.is_divided or ranks.world.is_first):
             return
-        numerics = self._config.numerics(self._policy_device, precision)
+        numerics = self._numerics(precision)
         if not is_present(numerics.device):
             raise UsageError(f"{self._key}.device: this machine has no {numerics.device}.")
         is_sharded = self._can_move and budget.plan.is_sharded
@@ -115,6 +115,9 @@ class ClassifierReward:
         self._budget = budget
         parked = self._classifier.parameters() if waits and not is_sharded else ()
         self._weights = OffloadedWeights(parked, self._policy_device)
+
+    def _numerics(self, precision: Precision) -> Numerics:
+        return self._source.as_stored(self._config.numerics(self._policy_device, precision), None)
 
     def _build(self, numerics: Numerics) -> _Built:
         loaded, _ = self._source.load_as(AutoModelForSequenceClassification, numerics)

@@ -72,10 +72,16 @@ def rebuild(run: Path, checkpoint: Checkpoint, target: Path, flags: Sequence[str
     if not shared.is_dir():
         raise UsageError(f"{shared} is missing. Resuming the run writes it again.")
     settings = _base_settings(sections["model"], shared, checkpoint, flags)
+    settings = as_in_checkpoint(settings, checkpoint)
     if trains_reward_model(sections):
         _rebuild_reward_model(settings, shared, checkpoint, target)
     else:
         _rebuild_policy(settings, sections["method"].get("critic_from") or "", checkpoint, target)
+
+
+def as_in_checkpoint(settings: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
+    """Have the model set up as it was in this run. The first release recorded nothing of that."""
+    return settings.as_legacy(checkpoint.state.values.get("model", {}).get("is_legacy", True))
 
 
 def _base_settings(
@@ -105,7 +111,10 @@ def _rebuild_policy(
 ) -> None:
     """Rebuild a policy on the CPU, as the GPU may be training. An adapter fits any base."""
     settings = settings.model_copy(update={"quantization": None})
-    trunk = Trunk(GeneratorSource(settings), Roles(), settings.numerics(torch.device("cpu")))
+    source = GeneratorSource(settings)
+    source.end_of_turn_ids = checkpoint.state.values.get("model", {}).get("end_of_turn_ids", [])
+    numerics = source.as_stored(settings.numerics(torch.device("cpu")), settings)
+    trunk = Trunk(source, Roles(), numerics)
     stored = checkpoint.state.tensors["weights"]
     load_weights_into(unstored_weights(dict(trunk.network.named_parameters()), settings), stored)
     critic = {name: stored[name] for name in stored if name.startswith(CRITIC_PARTS)}
@@ -116,7 +125,9 @@ def _rebuild_policy(
 def _rebuild_reward_model(
     settings: ModelConfig, shared: Path, checkpoint: Checkpoint, target: Path
 ) -> None:
-    model = RewardModel(BackboneSource(settings), settings.numerics(default_device()), trains=True)
+    source = BackboneSource(settings)
+    numerics = source.as_stored(settings.numerics(default_device()), settings)
+    model = RewardModel(source, numerics, trains=True)
     values, tensors = checkpoint.state
     weights = dict(model.network.named_parameters())
     load_weights_into(unstored_weights(weights, settings), tensors["weights"])

@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from safetensors import safe_open
+
 from onetrunk.core.files import ADAPTER_CONFIG, BASE_FOLDER, holds_adapter
 from onetrunk.core.template import Template
 
@@ -21,6 +23,10 @@ class SavedModel:
         self.is_encoder_decoder = (
             config.get("is_encoder_decoder") or config.get("task_type") == "SEQ_2_SEQ_LM"
         )
+        self._sees_images = _is_wrapper(folder, config) and not self.is_encoder_decoder
+        # peft reads no generation config from an adapter's folder.
+        defaults = _read(folder / "generation_config.json") if self.is_adapter else {}
+        self._ends = defaults.get("eos_token_id")
         form = _read(folder / "tokenizer_config.json").get("onetrunk_text_format") or {}
         self._template = Template(form.get("template") or "{prompt}")
         self._chats = (
@@ -38,6 +44,7 @@ class SavedModel:
 
     def _loading_lines(self, trust: str) -> list[str]:
         task = "Seq2SeqLM" if self.is_encoder_decoder else "CausalLM"
+        task = "ImageTextToText" if self._sees_images else task
         kind = f"AutoModelFor{'SequenceClassification' if self.is_classifier else task}"
         imports = [f"from transformers import {kind}, AutoTokenizer"]
         model = [f"model = {kind}.from_pretrained(path{trust})"]
@@ -45,6 +52,12 @@ class SavedModel:
             imports = ["from peft import PeftModel", *imports]
             model = [
                 f'base = {kind}.from_pretrained(path + "/{BASE_FOLDER}"{trust})',
+                "model = PeftModel.from_pretrained(base, path)",
+            ]
+        elif self.is_adapter and self._sees_images:  # peft's own class may lack the vision tower
+            imports = ["from peft import PeftModel", *imports]
+            model = [
+                f"base = {kind}.from_pretrained({self.adapter_base!r}{trust})",
                 "model = PeftModel.from_pretrained(base, path)",
             ]
         elif self.is_adapter:
@@ -61,11 +74,12 @@ class SavedModel:
 
     def _generating_lines(self, new_tokens: int) -> list[str]:
         reply = "output[0]" if self.is_encoder_decoder else "output[0, ids.shape[1] :]"
+        ends = "" if self._ends is None else f", eos_token_id={self._ends}"
         return [
             *self._encoding_lines(None),
             'ids, mask = inputs["input_ids"], inputs["attention_mask"]',
             "output = model.generate("
-            f"input_ids=ids, attention_mask=mask, max_new_tokens={new_tokens})",
+            f"input_ids=ids, attention_mask=mask, max_new_tokens={new_tokens}{ends})",
             f"print(tokenizer.decode({reply}, skip_special_tokens=True))",
         ]
 
@@ -86,6 +100,14 @@ class SavedModel:
         text = self._template.prompt({name: f"Your {name}" for name in self._template.fields})
         text += self._template.continuation(completion) if completion else ""
         return [f'inputs = tokenizer({text!r}, return_tensors="pt")']
+
+
+def _is_wrapper(folder: Path, config: dict[str, Any]) -> bool:
+    """Recognise a vision-language model, or an adapter for one."""
+    if not (weights := folder / "adapter_model.safetensors").is_file():
+        return "vision_config" in config and "text_config" in config
+    with safe_open(weights, "np") as file:
+        return any(".language_model." in name for name in file.offset_keys())
 
 
 def _read(file: Path) -> dict[str, Any]:
