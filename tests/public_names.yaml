@@ -46,8 +46,7 @@ keys:
   memory: cache_frozen checkpointing head_tokens host_limit keep_gathered limit micro_batch_tokens
     offload sampling_tokens share_prompts
   model: load_kwargs lora lora.alpha lora.modules lora.rank lora.targets name precision quantization
-    random_init
-    revision tokenizer top_layers
+    random_init revision tokenizer top_layers
   optimizer: betas eps lr max_grad_norm name schedule value_head_lr_scale warmup_steps weight_decay
   distributed: deepspeed_config engine processes timeout zero_stage
   run: dir epochs eval_every keep_checkpoints max_non_finite_steps save_every seed steps

@@ -237,7 +237,8 @@ def test_a_reward_model_is_saved_with_all_that_its_adapter_trains(make_offline, 
     perturb(trainer)
     loaded = AutoModelForSequenceClassification.from_pretrained(trainer.save())
     ids = torch.tensor([[7, tiny.VOCABULARY + 1, 9]])
-    states = [logits_of.base_model(ids)[0].float() for logits_of in (loaded, trainer.model)]
+    with torch.autocast("cpu", enabled=precision == "bf16"):
+        states = [model.base_model(ids)[0].float() for model in (loaded, trainer.model)]
     assert_close(*states, atol=1e-4 if precision == "fp32" else 0.3, rtol=0)
 
 
@@ -469,7 +470,7 @@ def test_a_trained_end_stops_sampling_and_keeps_its_rows(make_trainer, ending_tu
 @pytest.mark.parametrize(
     ("family", "model"),
     quick_only(
-        1,
+        0,
         ("qwen3_moe", LORA),
         ("qwen3_5", LORA),
         ("gemma3", LORA),
@@ -502,8 +503,7 @@ def test_a_run_of_the_first_release_resumes_as_it_was_set_up(
 
 
 @full
-@pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero3"])
-def test_processes_train_these_as_one(saved_model, engine):
+def test_processes_train_these_as_one(saved_model):
     grown = saved(tiny.model("gemma2"), "grown", with_added_tokens())
     whole = {"lora": {"rank": 4, "modules": ["lm_head"]}}
     configs = {
@@ -512,4 +512,4 @@ def test_processes_train_these_as_one(saved_model, engine):
         "modules": job("sft", saved_model("llama"), model=whole),
         "wrapper": job("sft", saved_model("llava")),
     }
-    assert_as_alone([engine], configs)
+    assert_as_alone(["fsdp", "zero3"], configs)

@@ -1,9 +1,11 @@
 """Adding LoRA to a model: which layers, experts, whole modules and token rows it trains."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -51,9 +53,10 @@ def add_adapter(
         fan_in_fan_out=any(isinstance(layers[path], Conv1D) for path in adapted),
     )
     revision = settings.revision if task else None
-    model = peft.get_peft_model(
-        model, config, revision=revision, low_cpu_mem_usage=is_hollow(model)
-    )
+    hollow = is_hollow(model)
+    # To tie a head, peft first makes a new one.
+    with torch.device("meta") if hollow and config.ensure_weight_tying else nullcontext():
+        model = peft.get_peft_model(model, config, revision=revision, low_cpu_mem_usage=hollow)
     if experts:
         # peft shortens the paths, and on loading would take a bare `up_proj` for the experts'.
         model.active_peft_config.target_modules = adapted
@@ -94,17 +97,19 @@ def adapter_weights(model: nn.Module, adapter: Any, parts: list[nn.Module]) -> l
     return layers + [weight for name, weight in model.named_parameters() if _has(name, others)]
 
 
-def require_same_adapter(stored: Any, lora: LoraConfig, is_given: bool) -> None:
+def require_same_adapter(stored: Any, lora: LoraConfig) -> None:
     if stored.peft_type != "LORA":
-        if is_given and not lora.model_fields_set:
+        if lora.model_dump() == LoraConfig().model_dump():  # nothing of LoRA's was asked for
             return
         raise UsageError(f"model.lora: the loaded adapter is {stored.peft_type.value}, not LoRA.")
     targets = [*(stored.target_modules or ()), *(stored.target_parameters or ())]
+    tied = getattr(stored, "modules_to_tie", None) or ()
+    whole = _last_names([*(stored.modules_to_save or ()), *tied])
     for key, wanted, found in (
         ("rank", lora.rank, stored.r),
         ("alpha", lora.alpha, stored.lora_alpha),
         ("targets", _last_names(lora.targets or ()), _last_names(targets)),
-        ("modules", _last_names(lora.modules), _last_names(stored.modules_to_save or ())),
+        ("modules", _last_names(lora.modules) | whole, whole),
     ):
         if wanted and wanted != found:
             raise UsageError(

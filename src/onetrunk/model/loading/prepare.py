@@ -32,17 +32,19 @@ def prepare_generator(
     """
     require_usable_adapter(loaded)
     inner = without_wrapper(loaded)
+    # In inference, merging is faster, but into rounded weights it would lose part of the adapter.
+    merges = (
+        not (numerics.is_mixed or numerics.quantization) if training is None else not training.lora
+    )
+    model = merge_adapter(loaded) if has_adapter(loaded) and merges else loaded
     with checking_kernels(inner, numerics):
         with under_autocast(inner, numerics):
             anatomy = examine(inner.eval())
-        if training is not None and training.is_legacy:
-            anatomy = replace(anatomy, long_ropes=())
-        if training is not None:
-            model = choose_trainable(loaded, anatomy, training, rows)
+        if training is None:
+            model.requires_grad_(False)
         else:
-            # Merging is faster, but into rounded weights it would lose part of the adapter.
-            merges = has_adapter(loaded) and not (numerics.is_mixed or numerics.quantization)
-            model = (merge_adapter(loaded) if merges else loaded).requires_grad_(False)
+            model = choose_trainable(model, anatomy, training, rows)
+            anatomy = replace(anatomy, long_ropes=()) if training.is_legacy else anatomy
         disable_dropout(model)
         mix_precision(inner, inner.get_output_embeddings(), numerics)
     return model, anatomy

@@ -28,7 +28,7 @@ class StoredQuantization:
 
     def __init__(self, key: str, name: str, config: Any) -> None:
         self._settings = config if isinstance(config, dict) else config.to_dict()
-        method = self._settings.get("quant_method", "bitsandbytes")
+        method: Any = self._settings.get("quant_method", "bitsandbytes")
         self.method: str = getattr(method, "value", method)
         self.kind: Quantization | None = None  # in which it can stay
         if self.method == "bitsandbytes":

@@ -98,11 +98,11 @@ def write_model(model: Any, stage: Path, base_is_stored: bool, with_tables: bool
     model.save_pretrained(stage, save_embedding_layers=with_tables)
 
 
-def keep_as_stored(model: Any, stage: Path, files: ModelFiles | None, is_rounded: bool) -> None:
+def keep_as_stored(model: Any, stage: Path, files: ModelFiles | None, unrounds: bool) -> None:
     """Complete a saved model from its source: unrounded frozen weights, and processor files."""
     if files is None:
         return
-    if is_rounded and not has_adapter(model):
+    if unrounds and not has_adapter(model):
         restore_unrounded(stage, files.weight_paths(), model.base_model_prefix)
     if is_multimodal(model.config):
         # A processor would prefer its older file to the template that the tokenizer has saved.

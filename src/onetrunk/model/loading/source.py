@@ -197,7 +197,7 @@ class ModelSource:
                 return given, set()
             return given.to(numerics.device, torch.float32), set()
         if self.settings.random_init:
-            options = self._load_options | {"dtype": numerics.dtype} | self._trust
+            options: dict[str, Any] = self._load_options | {"dtype": numerics.dtype} | self._trust
             with hub.loading(self.key, self.name):
                 model = auto_class.from_config(self.config, **options)
             self._resize(model)

@@ -40,8 +40,6 @@ def choose_trainable(
     An adapter also trains the `rows` of the embedding and the head.
     """
     inner = without_wrapper(model)
-    if settings.lora is None and has_adapter(model):
-        model = merge_adapter(model)
     parts = [inner]
     if settings.top_layers:
         parts = top_blocks(inner.get_submodule(anatomy.blocks), settings.top_layers)
@@ -52,8 +50,7 @@ def choose_trainable(
         chosen = [parameter for part in parts for parameter in part.parameters()]
     else:
         if has_adapter(model):
-            is_given = not isinstance(settings.name, str)
-            require_same_adapter(model.active_peft_config, settings.lora, is_given)
+            require_same_adapter(model.active_peft_config, settings.lora)
         else:
             task = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
             model = add_adapter(model, parts, settings, task)

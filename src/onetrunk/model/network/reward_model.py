@@ -105,7 +105,8 @@ class RewardModel:
         if f"{path}.weight" in new:
             nn.init.normal_(output.weight, std=(output.in_features + 1) ** -0.5)
         prepare_classifier(model, training, numerics, source.added_ids)
-        self._stored_files, self._is_rounded = source.stored_files, numerics.is_mixed
+        self._stored_files = source.stored_files
+        self._unrounds = numerics.is_mixed and not source.settings.is_legacy
         self.output: Any = output_layer(model)[1]  # a copy, if an adapter trains it whole
         self.network = Classifier("model.name", model, numerics.tolerance)
         self.fast_paths = {"shared_prompts": self.network.can_share_prompts()} if shares else {}
@@ -117,7 +118,7 @@ class RewardModel:
         with staging(folder) as stage:
             write_classifier(self.model, stage, merge)
             self.tokenizer.save_pretrained(stage)
-            keep_as_stored(self.model, stage, self._stored_files, self._is_rounded)
+            keep_as_stored(self.model, stage, self._stored_files, self._unrounds)
 
 
 def _load_classifier(source: BackboneSource, numerics: Numerics) -> tuple[Any, set[str]]:

@@ -65,7 +65,8 @@ class Trunk:
         self._has_own_defaults = declare_turn_ends(inner, source) or bool(source.adapter_defaults)
         rows = find_rows_to_train(inner, source) if roles.trains else []
         self.model, anatomy = prepare_generator(loaded, training, numerics, rows)
-        self._stored_files, self._is_rounded = source.stored_files, numerics.is_mixed
+        self._stored_files = source.stored_files
+        self._unrounds = numerics.is_mixed and not source.settings.is_legacy
         # A loaded adapter may have replaced the base's embedding and head by its own.
         self._saves_tables = bool(source.adapter_files and source.adapter_files.has_base_tables)
         leans_on_base = has_adapter(self.model) and source.base_is_stored and roles.trains
@@ -106,7 +107,7 @@ class Trunk:
                 defaults = without_wrapper(self.model).generation_config
                 defaults.to_json_file(stage / "generation_config.json")
             self.tokenizer.save_pretrained(stage)
-            keep_as_stored(self.model, stage, self._stored_files, self._is_rounded)
+            keep_as_stored(self.model, stage, self._stored_files, self._unrounds)
             if self._base_weights:
                 record_base(stage, self._base_weights)
             if critic:
@@ -117,7 +118,8 @@ class Trunk:
     def saves(self, name: str) -> bool:
         """Whether `save` may read this weight of the network."""
         is_in_base = self._base_weights is not None and ".base_layer." in name
-        is_in_base &= not (self._saves_tables or name.endswith(".bias"))
+        # The adapters of a mixture's experts are nested, so one is the other's base layer.
+        is_in_base &= not (self._saves_tables or ".lora_" in name or name.endswith(".bias"))
         return name.startswith(("policy.", *CRITIC_PARTS)) and not is_in_base
 
     def _critic_weights(self) -> dict[str, nn.Parameter]:

@@ -15,7 +15,7 @@ from onetrunk.model.patches.mixed_precision import product_weights
 
 def snapshot(policy: LanguageModel, dtype: torch.dtype) -> LanguageModel:
     """Make a frozen copy of the policy, leaving out adapters that still change nothing."""
-    untrained = [module for module in policy.modules() if _is_untrained_adapter(module)]
+    untrained: list[Any] = [module for module in policy.modules() if _is_untrained_adapter(module)]
     substitutes = {id(module): module.get_base_layer() for module in untrained}
     return _copy_trainable(policy, _round_weights(policy, dtype) | substitutes).requires_grad_(
         False

@@ -35,7 +35,7 @@ def run_in_low_precision(experts: nn.Module, states: Tensor, *args: Any, **kwarg
         return type(experts).forward(experts, states, *args, **kwargs)
 
 
-def adapt_experts(model: nn.Module) -> None:
+def adapt_experts(model: Any) -> None:
     """Add each adapter to its experts inside their own pass, and keep the sum no longer.
 
     peft adds it outside, where a sharded weight is not whole, and keeps a second copy of every
