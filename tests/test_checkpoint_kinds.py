@@ -299,7 +299,7 @@ def test_a_peft_model_trains_its_adapter(make_offline, settings):
 
 
 @pytest.mark.parametrize(
-    ("bits", "way"), quick_only(1, (4, "lora"), (8, "lora"), (4, "full"), (8, "top_layers"))
+    ("bits", "way"), quick_only(0, (4, "lora"), (8, "lora"), (4, "full"), (8, "top_layers"))
 )
 def test_a_checkpoint_in_bitsandbytes_trains(make_config, saved_model, bits, way):
     settings = BitsAndBytesConfig(**{f"load_in_{bits}bit": True}, bnb_4bit_quant_type="nf4")
@@ -461,6 +461,7 @@ def test_lora_learns_an_untrained_end_and_later_stages_stop_at_it(
     assert GenerationConfig.from_pretrained(later.save()).eos_token_id == [tiny.EOS, END]
 
 
+@full
 def test_a_trained_end_stops_sampling_and_keeps_its_rows(make_trainer, ending_turns):
     trainer = make_trainer("llama", "lora")
     assert END in trainer._training.runner.stop_ids

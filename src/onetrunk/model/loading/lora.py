@@ -1,11 +1,9 @@
 """Adding LoRA to a model: which layers, experts, whole modules and token rows it trains."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -53,10 +51,11 @@ def add_adapter(
         fan_in_fan_out=any(isinstance(layers[path], Conv1D) for path in adapted),
     )
     revision = settings.revision if task else None
-    hollow = is_hollow(model)
-    # To tie a head, peft first makes a new one.
-    with torch.device("meta") if hollow and config.ensure_weight_tying else nullcontext():
-        model = peft.get_peft_model(model, config, revision=revision, low_cpu_mem_usage=hollow)
+    inner, hollow = model, is_hollow(model)
+    model = peft.get_peft_model(model, config, revision=revision, low_cpu_mem_usage=hollow)
+    if hollow and config.ensure_weight_tying:  # peft's empty weights have lost the tie
+        embedding = plain_layer(inner.get_input_embeddings())
+        plain_layer(inner.get_output_embeddings()).weight = embedding.weight
     if experts:
         # peft shortens the paths, and on loading would take a bare `up_proj` for the experts'.
         model.active_peft_config.target_modules = adapted
