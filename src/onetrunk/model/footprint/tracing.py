@@ -109,6 +109,8 @@ class Hollow(TorchDispatchMode):
             dtype = kwargs.get("dtype") or inputs[0].dtype
             if inputs[0].numel() * dtype.itemsize <= len(self._zeros):
                 return self._like(inputs[0], dtype)
+        if function is aten.uniform_.default:  # to tie a head, peft first draws a new one
+            return inputs[0]
         if function is aten.baddbmm.default and self._is_zeros(inputs[0]):  # adapted experts
             return self._like(inputs[0], inputs[0].dtype)
         if function in _PRODUCTS and any(map(self._is_zeros, inputs[-2:])):
