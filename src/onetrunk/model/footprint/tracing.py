@@ -111,6 +111,12 @@ class Hollow(TorchDispatchMode):
                 return self._like(inputs[0], dtype)
         if function is aten.uniform_.default:  # to tie a head, peft first draws a new one
             return inputs[0]
+        if (
+            function is aten.copy_.default
+            and inputs[0].dtype == torch.uint8
+            and self._is_zeros(inputs[-1])
+        ):
+            return inputs[0]  # a deep copy of a buffer would fill a copy of the whole block
         if function is aten.baddbmm.default and self._is_zeros(inputs[0]):  # adapted experts
             return self._like(inputs[0], inputs[0].dtype)
         if function in _PRODUCTS and any(map(self._is_zeros, inputs[-2:])):
