@@ -20,6 +20,7 @@ def config_of(workload: Workload, prompts: list[str], folder: Path) -> dict[str,
         },
         "data": {
             "train": prompts,
+            "chat": False,  # the peers get the same plain text
             "max_prompt_tokens": workload.prompt_tokens,
             "truncate": "end",
             "held_out": 0,

@@ -84,13 +84,13 @@ def all_threads():
 @pytest.fixture(scope="session")
 def saved_model(tmp_path_factory):
     @cache
-    def save(family, **changes):
+    def save(family, chats=False, **changes):
         folder = tmp_path_factory.mktemp(family)
         model = tiny.model(family, **changes)
         model.save_pretrained(folder)
         wrap = "$A </s>" if model.config.is_encoder_decoder else "<s> $A"
         wrap = "<s> $A </s>" if family in tiny.ENCODERS else wrap
-        tiny.tokenizer(wrap).save_pretrained(folder)
+        (tiny.chat_tokenizer if chats else tiny.tokenizer)(wrap).save_pretrained(folder)
         return str(folder)
 
     return save

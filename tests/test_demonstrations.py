@@ -22,8 +22,8 @@ WRAPS = {"gpt2": "<s> $A", "t5": "$A </s>", "bart": "<s> $A </s>"}
 
 
 def table(rows, family="gpt2", tokenizer=None, **options):
-    source = source_of(tokenizer or tiny.tokenizer(WRAPS[family]), MODELS[family])
-    encoder = DemonstrationEncoder(TextFormat(**options), source)
+    source = source_of(tokenizer or tiny.chat_tokenizer(WRAPS[family]), MODELS[family])
+    encoder = DemonstrationEncoder(TextFormat(chat=False, **options), source)
     return tokenise(rows_of(rows, "demonstrations"), encoder, cache=False)
 
 
@@ -69,7 +69,7 @@ def test_only_the_assistants_turns_carry_the_loss():
 
 def test_a_turn_ends_once_where_unk_is_eos():
     found = shown(
-        {"messages": chat("a", "b", "c", "d")}, tokenizer=tiny.tokenizer(unk_token="</s>")
+        {"messages": chat("a", "b", "c", "d")}, tokenizer=tiny.chat_tokenizer(unk_token="</s>")
     )
     assert found == ["<s><user>a</s><assistant>[b</s>]<user>c</s><assistant>[d</s>]"]
 
@@ -145,9 +145,10 @@ def test_truncation_keeps_the_cue_and_a_cut_completion_has_no_eos(caplog):
     assert "shortened 1 of 1 completions to 3" in caplog.text
 
 
-def test_truncation_keeps_the_markers_of_a_chat():
+def test_a_long_chat_learns_each_reply_from_the_turns_that_fit():
     assert shown({"messages": chat("ab", "c", "defghijk", "l")}, max_prompt_tokens=14) == [
-        "<s><user>ab</s><assistant>[c</s>]<user>djk</s><assistant>[l</s>]"
+        "<s><user>ab</s><assistant>[c</s>]",
+        "<s><user>defghijk</s><assistant>[l</s>]",
     ]
 
 

@@ -60,7 +60,7 @@ def test_a_tokenizer_with_code_of_its_own_is_not_bypassed():
 
 
 def encoder_for(purpose, family, **options):
-    form, tokenizer = TextFormat(**options), tiny.tokenizer()
+    form, tokenizer = TextFormat(chat=False, **options), tiny.chat_tokenizer()
     if purpose == "pairs":
         return PairEncoder(form, tokenizer, 96, lambda _ids: None, keep_ties=True)
     kind = PromptEncoder if purpose == "prompts" else DemonstrationEncoder

@@ -15,13 +15,13 @@ from onetrunk.data.tokens.prompts import PromptEncoder
 from onetrunk.engine.ranks.tokens import tokenise_prompts
 from reading import chat, rows_of, source_of, written
 
-TOKENIZER = tiny.tokenizer()
+TOKENIZER = tiny.chat_tokenizer()
 MODELS = {True: tiny.model("gpt2"), False: tiny.model("t5")}
 
 
 def encoded(row, tokenizer=TOKENIZER, causal=True, **options):
     """The prompt's tokens, written out."""
-    encoder = PromptEncoder(TextFormat(**options), source_of(tokenizer, MODELS[causal]))
+    encoder = PromptEncoder(TextFormat(chat=False, **options), source_of(tokenizer, MODELS[causal]))
     (prompt,) = tokenise_prompts(rows_of([row]), encoder, cache=False)
     return written(prompt.ids)
 
@@ -65,9 +65,10 @@ def test_without_a_template_truncation_keeps_both_ends():
     assert encoded("say: abcdefghijklm\nTL;DR:", max_prompt_tokens=15) == "<s>say: ab\nTL;DR:"
 
 
-def test_truncation_keeps_role_markers_and_short_turns():
-    found = encoded(chat("abcdefghijklmnop", "no", "why?"), max_prompt_tokens=20)
-    assert found == "<s><user>abcnop</s><assistant>no</s><user>why?</s><assistant>"
+def test_a_chat_loses_old_turns_before_any_text_and_never_its_markers():
+    turns = chat("abcdefghijklmnop", "no", "why so?")
+    assert encoded(turns, max_prompt_tokens=20) == "<s><user>why so?</s><assistant>"
+    assert encoded(turns, max_prompt_tokens=8) == "<s><user>who?</s><assistant>"
 
 
 @given(st.text("abc ", min_size=1), st.text("xyz", min_size=1), st.integers(10, 40))

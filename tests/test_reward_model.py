@@ -206,7 +206,8 @@ def test_in_rl_it_reads_text_as_in_its_training(
 
 def test_chat_pairs_go_through_the_chat_template_in_both_stages(make_offline, make_trainer):
     pairs = [{"chosen": chat("hi", "yes"), "rejected": chat("hi", "no")}]
-    judge = Trainer(make_offline("reward", data={"train": pairs, "eval": pairs}))
+    model = {"tokenizer": tiny.chat_tokenizer()}
+    judge = Trainer(make_offline("reward", model=model, data={"train": pairs, "eval": pairs}))
     exported = Exported(judge.save("judge"))
     assert_close(scores(judge, "rejected"), exported(["<user>hi</s><assistant>no</s>"]))
     trainer = make_trainer(data={"train": [chat("hi")]}, rewards=[{"model": "judge"}])
@@ -261,7 +262,7 @@ def test_what_would_change_its_text_is_refused(make_offline, make_trainer):
     with pytest.raises(UsageError, match="reads text as in its training"):
         make_trainer(rewards=[{"model": "judge", "template": "{completion}"}])
     config = json.loads((folder / "tokenizer_config.json").read_text())
-    config["onetrunk_text_format"]["format_version"] = 2
+    config["onetrunk_text_format"]["format_version"] = 3
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     with pytest.raises(UsageError, match="a later version"):
         make_trainer(rewards=[{"model": "judge"}])

@@ -39,8 +39,8 @@ def test_a_function_gets_each_samples_own_columns_and_raw_prompt(make_trainer):
     assert set(calls[0]) == {"prompts", "completions", "completion_ids", "size"}
     for at, ids in enumerate(calls[0]["completion_ids"]):
         assert rollouts.sequences.prompts[at][1] == tiny.ids_of(calls[0]["prompts"][at])[0]
-        text = trainer.tokenizer.decode(ids[: len(ids) - int(rollouts.finished[at])], True)
-        assert calls[0]["completions"][at] == text
+        text = trainer.tokenizer.decode(ids[: len(ids) - int(rollouts.finished[at])])
+        assert calls[0]["completions"][at] == text.replace("<pad>", "")
 
 
 def test_chat_rows_give_messages_that_are_safe_to_edit():
@@ -163,6 +163,7 @@ def test_a_one_output_model_gives_its_raw_score_of_the_templated_text():
 
 def test_a_classifier_reads_a_chat_in_its_own_chat_template():
     logits = save_classifier("decoder", ["score"])
+    Path("judge/chat_template.jinja").write_text(tiny.CHAT_TEMPLATE)
     samples = Samples([{"prompt": [{"role": "user", "content": "hi"}]}], ["oh"], [[7]], 1)
     assert_close(scorer({"model": "judge"})(samples).total, logits("<user>hi</s><assistant>oh"))
 

@@ -68,7 +68,7 @@ def test_markers_go_with_their_whitespace_from_the_ends_only():
     "item",
     [
         {"messages": [SYSTEM, *chat("ab", "c")]},
-        {"messages": [SYSTEM, *chat([{"type": "text", "text": text} for text in "ab"], "c")]},
+        {"messages": [SYSTEM, *chat([{"type": "text", "text": "ab"}], "c")]},
         {
             "system": SYSTEM["content"],
             "conversations": [{"from": "human", "value": "ab"}, {"from": "gpt", "value": "c"}],
@@ -142,8 +142,8 @@ def test_pairs_of_chats():
 def test_a_prompt_column_that_was_not_named_is_pointed_out(caplog):
     normal({"prompt": "a", "chosen": "Yes", "rejected": "No"}, "pairs")
     assert not caplog.text
-    normal({"question": "a", "chosen": "Yes", "rejected": "No"}, "pairs")
-    assert "data.columns.prompt" in caplog.text and "question" in caplog.text
+    normal({"query": "a", "chosen": "Yes", "rejected": "No"}, "pairs")
+    assert "data.columns.prompt" in caplog.text and "query" in caplog.text
 
 
 EVERYTHING = {"prompt": "p", "completion": "c", "messages": chat("a", "b"), "text": "t", "x": "x"}
@@ -224,7 +224,7 @@ def test_references():
         ({"chosen": "a", "rejected": None}, "pairs", {}, "'rejected' is null"),
         ({"prompt": None, "chosen": "a", "rejected": "b"}, "pairs", {}, "'prompt' is null"),
         ({"chosen": chat("a", "b"), "rejected": "c"}, "pairs", {}, "the other is not"),
-        ({"chosen": chat("a", "b"), "rejected": chat("c", "d")}, "pairs", {}, "last message"),
+        ({"chosen": chat("a", "b"), "rejected": chat("c", "d")}, "pairs", {}, "the same prompt"),
         ({"chosen": chat(*"abc"), "rejected": chat(*"abd")}, "pairs", {}, "end with an assistant"),
     ],
 )

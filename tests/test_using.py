@@ -131,7 +131,7 @@ def test_generate_answers_as_the_run_was_evaluated(sft, command, monkeypatch):
 
 
 def test_a_model_with_a_chat_template_is_chatted_with(saved_model, command):
-    greedy = "generate", saved_model("gpt2"), "--generation.temperature=0"
+    greedy = "generate", saved_model("gpt2", chats=True), "--generation.temperature=0"
     by_hand = command(*greedy, "<user>hi</s><assistant>", "--no-chat")
     assert command(*greedy, "hi") == by_hand != command(*greedy, "hi", "--no-chat")
 

@@ -17,7 +17,7 @@ PAD, EOS, BOS = 0, 1, 2
 TOKENS = [*SPECIAL, *string.ascii_lowercase, *" .,:;?\nTLDR"]
 VOCABULARY = len(TOKENS)
 
-_CHAT_TEMPLATE = (
+CHAT_TEMPLATE = (
     "<s>{% for message in messages %}<{{ message.role }}>{{ message.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<assistant>{% endif %}"
 )
@@ -173,8 +173,12 @@ def tokenizer(wrap="<s> $A", tokens=TOKENS, **options):
     return PreTrainedTokenizerFast(
         tokenizer_object=backend,
         extra_special_tokens=SPECIAL[4:],
-        **{**defaults, "chat_template": _CHAT_TEMPLATE, **options},
+        **{**defaults, **options},
     )
+
+
+def chat_tokenizer(wrap="<s> $A", **options):
+    return tokenizer(wrap, **{"chat_template": CHAT_TEMPLATE, **options})
 
 
 def config(family, **changes):

@@ -35,7 +35,7 @@ target = Path(__file__).absolute().with_name(f"format-{FORMAT_VERSION}")
 target.mkdir()
 os.chdir(target)
 tiny.model("gpt2", n_embd=8, n_head=2, n_layer=2).save_pretrained("base")
-tiny.tokenizer().save_pretrained("base")
+tiny.chat_tokenizer().save_pretrained("base")
 for name, config in _JOBS.items():
     config = changed(config, run={"dir": name, "save_every": 3, "eval_every": 3})
     killed_after(4, config)

@@ -42,6 +42,7 @@ from onetrunk.scoring.metrics.config import MetricConfig
 from onetrunk.scoring.rewards.samples import Samples
 from onetrunk.scoring.rewards.scorer import Scorer
 from onetrunk.scoring.rewards.url import check_servers
+from onetrunk.training.text_format import settle_for_use
 
 _PAIR_KEYS = (
     *(key for key in EVALUATING_KEYS if key.startswith(("data.", "model."))),
@@ -99,7 +100,9 @@ def _evaluate_policies(all_settings: list[InferenceSettings]) -> list[Evaluation
         metrics = [MetricConfig(metric=name) for name in names]
     sources = [GeneratorSource(settings.model, "MODEL") for settings in all_settings]
     check_guidance(generation, sources)
-    scorer = Scorer(first.rewards, [rows], device) if first.rewards else None
+    for source, settings in zip(sources, all_settings, strict=True):
+        settle_for_use(settings.data, source, rows)
+    scorer = Scorer(first.rewards, [rows], device, first.data) if first.rewards else None
     eval_scorers = EvalScorers(metrics, scorer, rows, device)
     evaluators = [
         PolicyEvaluator(rows, eval_scorers, source, settings.data, generation, settings.run.seed)
@@ -153,6 +156,7 @@ def _evaluate_reward_models(all_settings: list[InferenceSettings]) -> Iterator[E
         source = BackboneSource(settings.model)
         if source.config.num_labels != 1 and not source.adapter:
             raise UsageError(f"{source.name} has several outputs, so it gives no score to compare.")
+        settle_for_use(settings.data, source, rows)
         evaluate = RewardModelEvaluator(rows, source, settings.data, settings.data.cache)
         job = Job(reward_model_footprint(source, None, settings.model.numerics(device)))
         prepared.append((evaluate, source, plan_budget(evaluate.added_to(job), settings)))

@@ -34,7 +34,7 @@ def generate(
     checkpoint
         Which of a run's models: `model`, `best`, the checkpoint of a step, or the `last` of those.
     chat
-        Send each prompt as a user's message. The default for a chat model.
+        Send each prompt as a user's message. Short for `--data.chat`.
     """
     if not prompts and sys.stdin.isatty():
         raise UsageError("Give a prompt: onetrunk generate MODEL PROMPT...")
@@ -44,27 +44,27 @@ def generate(
 
     require_one_process("generate")
     texts = prompts or [sys.stdin.read().removesuffix("\n")]
+    if chat is not None:
+        changes = [*changes, f"data.chat={str(chat).lower()}"]
     flags = inference.to_flags(changes, inference.GENERATING_KEYS)
     with inference.open_candidates([model], checkpoint, flags) as (candidate,):
         shared = inference.shared_sections([candidate.run] if candidate.run else [], texts)
         settings = inference.load_settings(candidate, shared, flags)
-        completions = _complete(model, texts, chat, settings)
+        completions = _complete(model, texts, settings)
     print_line(plain_console(), "\n\n".join(harmless(text).strip() for text in completions))
 
 
-def _complete(
-    label: str, prompts: Sequence[str], chat: bool | None, settings: "InferenceSettings"
-) -> list[str]:
+def _complete(label: str, prompts: Sequence[str], settings: "InferenceSettings") -> list[str]:
     """Format the prompts as in the run's training, and sample as in its evaluation."""
     from onetrunk.cli.inference import check_guidance, load_policy, plan_budget, policy_job
     from onetrunk.data.columns.reading import read_rows
     from onetrunk.data.config import RowsConfig
     from onetrunk.data.tokens.prompts import PromptEncoder
-    from onetrunk.data.tokens.text_format import StoredFormat
     from onetrunk.engine.ranks.tokens import tokenise_prompts
     from onetrunk.model.loading.generator import GeneratorSource
     from onetrunk.sampling.local import check_stop_ids
     from onetrunk.scoring.evaluation.responses import respond, sampling_for
+    from onetrunk.training.text_format import settle_for_use
 
     source, generation = GeneratorSource(settings.model), settings.evaluation_generation
     if source.is_stored_classifier:
@@ -72,12 +72,9 @@ def _complete(
     check_stop_ids("generation", generation, source)
     check_guidance(generation, [source])
 
-    if chat is None:
-        stored = StoredFormat.kept_by(source.tokenizer) or StoredFormat()
-        could_chat = bool(source.tokenizer.chat_template) and settings.data.template is None
-        chat = could_chat and stored.prompts != "text"
-    items = [[{"role": "user", "content": text}] if chat else text for text in prompts]
+    items = list(prompts)
     rows = read_rows("PROMPT", items, RowsConfig(train=items, strip=settings.data.strip), "prompts")
+    settle_for_use(settings.data, source, rows)
     encoded = tokenise_prompts(
         rows, PromptEncoder(settings.data, source, generation.max_new_tokens), cache=False
     )

@@ -13,7 +13,7 @@ from onetrunk.config.runs import run_folder_of, sections_of, trains_q_heads
 from onetrunk.config.save import holds_placeholder
 from onetrunk.config.schema import RunConfig, Settings
 from onetrunk.core.errors import UsageError, suggest
-from onetrunk.data.config import TextFormat
+from onetrunk.data.config import CHAT_KEYS, TextFormat
 from onetrunk.data.tokens.text_format import StoredFormat
 from onetrunk.engine.config import OptimizerConfig
 from onetrunk.engine.memory.budget import Budget
@@ -33,7 +33,8 @@ from onetrunk.training.run_folder.rebuild import loading_flags, rebuild, stored_
 logger = logging.getLogger(__name__)
 
 GENERATING_KEYS = (
-    *(f"data.{key}" for key in ("template", "max_prompt_tokens", "truncate")),
+    *(f"data.{key}" for key in ("template", "max_prompt_tokens", "truncate", "chat", "date")),
+    *(f"data.{key}" for key in CHAT_KEYS),
     *(
         f"model.{key}"
         for key in ("tokenizer", "revision", "load_kwargs", "precision", "quantization")
@@ -91,6 +92,8 @@ def shared_sections(runs: Sequence[dict[str, Any]], data: Any) -> dict[str, Any]
         "run": {"seed": first.get("run", {}).get("seed", 0)},
     }
     sections["data"] |= {key: v for key, v in theirs.items() if key in TextFormat.model_fields}
+    if theirs and sections["data"].pop("format_version", 1) == 1:
+        sections["data"]["chat"] = False  # such a run sent text prompts as they were
     if (prepare := theirs.get("prepare")) and holds_placeholder(prepare):
         logger.warning("data.prepare, which the run got as a Python object, is left out.")
     else:
@@ -127,12 +130,13 @@ def load_settings(
     """Build one model's settings. A model that onetrunk saved keeps its own text format."""
     shared = shared | {"model": {"name": candidate.name}}
     settings = load_sections(InferenceSettings, shared, flags)
-    stored = StoredFormat.kept_by(ModelSource(settings.model, "MODEL").tokenizer)
-    if stored is None:
+    source = ModelSource(settings.model, "MODEL")
+    if (stored := StoredFormat.kept_by(source.tokenizer)) is None:
         return settings
-    return load_sections(
-        InferenceSettings, shared | {"data": shared["data"] | stored.format_keys()}, flags
-    )
+    keys = stored.prompting_keys()
+    if source.is_stored_classifier:  # its scores hold only for text as it learned it
+        keys["format_version"] = stored.format_version
+    return load_sections(InferenceSettings, shared | {"data": shared["data"] | keys}, flags)
 
 
 @contextmanager

@@ -97,7 +97,7 @@ def serve_reward(
         from onetrunk.scoring.server.app import server_for
 
         served = ServedModel(reward, memory)
-        server = server_for(served, served.columns, token, limit)
+        server = server_for(served, served.columns, token, limit, served.optional_columns)
         shown = f"[{address}]" if ":" in address else address
         print(f"Serving {model} at http://{shown}:{port}", flush=True)
         server.run([listener])

@@ -42,6 +42,7 @@ class ServedModel:
             settings = load_sections(_Settings, {"rewards": [reward], "memory": memory}, ())
             self._reward = _load_classifier(settings.rewards[0], settings.memory)
         self.columns = self._reward.columns
+        self.optional_columns = self._reward.optional_columns
 
     def __call__(self, samples: Sequence[Sample]) -> list[float]:
         rows, completions = [s.row for s in samples], [s.completion for s in samples]

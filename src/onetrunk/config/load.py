@@ -93,6 +93,10 @@ def _is_model_path(value: str, path: Path) -> bool:
     return path.is_dir() or value.startswith(".")
 
 
+def _is_template_path(value: str, path: Path) -> bool:
+    return path.exists() or value.startswith(".") or value.endswith((".jinja", ".j2"))
+
+
 def _is_data_path(value: str, path: Path) -> bool:
     return path.exists() or _is_function_path(value, path) or not looks_like_hub_id(value)
 
@@ -105,6 +109,7 @@ _CALLS = ("rewards.*", "evaluation.metrics.*", "data.train", "data.eval", "data.
 _PATHS: dict[str, _IsPath] = {
     "model.name": _is_model_path,
     "model.tokenizer": _is_model_path,
+    "data.chat_template": _is_template_path,
     "method.critic_from": _is_model_path,
     "distributed.deepspeed_config": lambda *_: True,
     **{f"data.{s}{key}": _is_data_path for s in ("train", "eval") for key in ("", ".name")},

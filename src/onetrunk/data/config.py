@@ -3,9 +3,11 @@
 import os
 import sys
 from collections.abc import Iterable, Mapping
+from datetime import date as Day
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     PlainSerializer,
@@ -24,6 +26,14 @@ from onetrunk.data.columns.names import Standard
 PARQUET_EXPORT = "refs/convert/parquet"
 
 Side = Literal["start", "middle", "end"]
+CHAT_KEYS = ("system", "chat_template", "chat_template_kwargs")
+
+# What `apply_chat_template` would take for its own arguments.
+_NOT_VARIABLES = (
+    *("messages", "conversation", "chat_template", "add_generation_prompt", "tokenize"),
+    *("continue_final_message", "return_assistant_tokens_mask", "return_dict", "return_tensors"),
+    *("padding", "truncation", "max_length", "tokenizer_kwargs"),
+)
 
 
 class SetConfig(Section):
@@ -94,6 +104,10 @@ class RowsConfig(Section):
         """The columns from which the template makes the prompt, or None without a template."""
         return None
 
+    @property
+    def keeps_whole_messages(self) -> bool:
+        return True
+
     @field_validator("strip")
     @classmethod
     def _markers_are_visible(cls, markers: list[str]) -> list[str]:
@@ -108,6 +122,20 @@ class RowsConfig(Section):
         return self
 
 
+def check_template_variables(variables: dict[str, Any]) -> dict[str, Any]:
+    for name in variables:
+        if name in _NOT_VARIABLES:
+            raise ValueError(f"cannot set {name}, which is no variable of the template")
+    return variables
+
+
+def _parse_date(value: Any) -> str:
+    try:
+        return Day.fromisoformat(str(value)).isoformat()
+    except ValueError:
+        raise ValueError("should be a date such as 2025-01-31") from None
+
+
 class TextFormat(Section):
     """How a row is written out for a model. A reward model keeps its own."""
 
@@ -119,7 +147,22 @@ class TextFormat(Section):
     max_completion_tokens: PositiveInt | None = None
     """The longest of the data's own responses. Longer ones lose their end."""
     truncate: Side | Literal["auto"] = "auto"
-    """The part that a long prompt field loses. `auto` is `end` with a template, else `middle`."""
+    """The part that a long prompt field loses. `auto` is `end` with a template, else `middle`.
+    A chat first loses its oldest turns."""
+    chat: bool | Literal["auto"] = "auto"
+    """Send a text prompt as a user's message. `auto` does so if the model has a chat template and
+    `template` is not set."""
+    system: str | None = Field(None, min_length=1)
+    """The system message of each row that has none of its own."""
+    chat_template: PathText | None = Field(None, min_length=1)
+    """A Jinja file, or a model whose chat template to use. By default, the tokenizer's."""
+    chat_template_kwargs: Annotated[dict[str, Any], AfterValidator(check_template_variables)] = {}
+    """Variables for the chat template, such as `enable_thinking`. A row's column of this name
+    overrides them."""
+    date: Annotated[str, BeforeValidator(_parse_date)] | None = None
+    """The day that a chat template takes for today. By default, that on which the run starts."""
+    format_version: Annotated[int, Field(ge=1, le=2)] = 2
+    """The rules by which rows become tokens. A resumed run keeps those that it began with."""
 
     @field_validator("template")
     @classmethod
@@ -128,6 +171,19 @@ class TextFormat(Section):
             Template(template)
         return template
 
+    @model_validator(mode="after")
+    def _version_has_its_keys(self) -> Self:
+        is_set = self.chat is True or any(getattr(self, key) for key in CHAT_KEYS)
+        if self.format_version == 1 and is_set:
+            raise ValueError(f"format_version 1 has none of chat, {', '.join(CHAT_KEYS)}")
+        return self
+
+    def sends_as_chat(self, has_chat_template: bool) -> bool:
+        """Tell whether a text prompt becomes a user's message."""
+        if self.chat != "auto":
+            return self.chat
+        return has_chat_template and self.template is None and self.format_version > 1
+
     @property
     def truncation_side(self) -> Side:
         if self.truncate != "auto":
@@ -135,7 +191,7 @@ class TextFormat(Section):
         # Without a template, the instruction and the closing cue are at the ends of the prompt.
         return "middle" if self.template is None else "end"
 
-    def format_keys(self) -> dict[str, object]:
+    def format_keys(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in TextFormat.model_fields}
 
 
@@ -146,3 +202,7 @@ class DataConfig(TextFormat, RowsConfig):
     @property
     def template_fields(self) -> list[str] | None:
         return None if self.template is None else Template(self.template).fields
+
+    @property
+    def keeps_whole_messages(self) -> bool:
+        return self.format_version > 1

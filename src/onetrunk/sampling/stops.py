@@ -6,6 +6,7 @@ from os.path import commonprefix
 from transformers import PreTrainedTokenizerBase
 
 from onetrunk.core.types import Ids, Messages
+from onetrunk.data.tokens.text_format import StoredFormat
 from onetrunk.sampling.config import GenerationConfig
 
 _LONGEST_CHARACTER = 4  # bytes, and so tokens
@@ -22,7 +23,12 @@ class ResponseReader:
         self.config = config
         self._continues = response_continues_prompt
         self._tokenizer = tokenizer
-        # Special tokens are dropped from the text, so as stop strings they are matched by id.
+        form = StoredFormat.kept_by(tokenizer) or StoredFormat()
+        self._hides_special = form.format_version == 1
+        self._sends_as_chat = form.sends_as_chat(bool(tokenizer.chat_template))
+        # What a tokenizer puts before each target, such as BART's BOS, is no part of the text.
+        self._opening = [] if self._continues else tokenizer(text_target="")["input_ids"][:-1]
+        # As stop strings, special tokens are matched by id.
         added = tokenizer.added_tokens_decoder
         special = {token.content: index for index, token in added.items() if token.special}
         self._strings = [stop for stop in config.stop if stop not in special]
@@ -33,7 +39,9 @@ class ResponseReader:
         self._window = longest + _LONGEST_CHARACTER
         # SentencePiece drops the space that opens a text. After another word, it keeps it.
         self._anchor: Ids = tokenizer.encode("a", add_special_tokens=False)
-        self._anchor_length = len(tokenizer.decode(self._anchor, skip_special_tokens=True))
+        self._anchor_length = len(
+            tokenizer.decode(self._anchor, skip_special_tokens=self._hides_special)
+        )
         self._word_gap = " " if self._decode(self._anchor).startswith(" ") else ""
 
     def has_ended(self, response: Ids) -> bool:
@@ -54,7 +62,10 @@ class ResponseReader:
             text = cut
         else:
             text = self._decode(response)
-        is_open = isinstance(prompt, str) or prompt[-1]["role"] == "assistant"
+        if isinstance(prompt, str):
+            is_open = not self._sends_as_chat
+        else:
+            is_open = prompt[-1]["role"] == "assistant"
         return text if self._continues and is_open else text.removeprefix(self._word_gap)
 
     def _cut_at_stop(self, ids: Ids) -> str | None:
@@ -66,7 +77,12 @@ class ResponseReader:
         return None if start is None else text[:start]
 
     def _decode(self, ids: Ids) -> str:
+        """Decode all that the model wrote, tags included, less only padding."""
+        hidden = (self._tokenizer.pad_token_id, *self._opening)
         text = self._tokenizer.decode(
-            self._anchor + ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+            self._anchor + [token for token in ids if token not in hidden],
+            skip_special_tokens=self._hides_special,
+            clean_up_tokenization_spaces=False,
+            spaces_between_special_tokens=False,
         )
         return str(text)[self._anchor_length :]

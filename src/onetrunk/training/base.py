@@ -21,7 +21,6 @@ from onetrunk.core.versions import require_extra
 from onetrunk.data.columns.held_out import split_off, spread_over
 from onetrunk.data.columns.reading import HeldOutPurpose, Purpose, read_splits
 from onetrunk.data.columns.table import Rows
-from onetrunk.data.tokens.text_format import StoredFormat
 from onetrunk.engine import ranks
 from onetrunk.engine.checkpoint import State
 from onetrunk.engine.memory.budget import Budget
@@ -36,6 +35,7 @@ from onetrunk.scoring.evaluation.config import EvaluationConfig
 from onetrunk.scoring.evaluation.result import Best, Evaluation, Sample
 from onetrunk.scoring.rewards.classifier import ClassifierReward
 from onetrunk.scoring.rewards.scorer import MetricReward
+from onetrunk.training.text_format import inherit, settle_for_training
 
 logger = logging.getLogger(__name__)
 
@@ -235,22 +235,20 @@ class Training(ABC):
         assert not state
 
     def _read_data(
-        self, purpose: Purpose, held_out_purpose: HeldOutPurpose = None
+        self, source: ModelSource, purpose: Purpose, held_out_purpose: HeldOutPurpose = None
     ) -> tuple[Rows, Rows | None]:
+        """Read the rows, and settle the text format in `config.data`."""
         config = self.config
-        train, held_out = read_splits(config.data, purpose, held_out_purpose)
+        train, held_out = read_splits(inherit(config.data, source), purpose, held_out_purpose)
         asking = [key for key in self._evaluation_keys() if config.is_set(key)]
         if held_out is None and asking and config.data.held_out == "auto":
             train, held_out = split_off(train, _LEAST_SHARE)  # however few the rows are
         if held_out is None and asking:
             logger.warning(f"With data.held_out 0, these have no effect: {', '.join(asking)}.")
         self.data = {"data.train": train} | ({"data.eval": held_out} if held_out else {})
+        data = settle_for_training(config.data, source, train, held_out)
+        self.config = config.model_copy(update={"data": data})
         return train, held_out and spread_over(held_out, config.evaluation.max_rows)
-
-    def _record_format(self, rows: Rows, source: ModelSource) -> None:
-        form = StoredFormat.of_data(self.config.data, rows)
-        form.warn_if_changed(source.tokenizer)
-        form.hand_to(source.tokenizer)
 
     def _evaluation_keys(self) -> list[str]:
         return ["run.eval_every", *(f"evaluation.{key}" for key in EvaluationConfig.model_fields)]

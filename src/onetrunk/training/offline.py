@@ -128,11 +128,11 @@ class SupervisedTraining(OfflineTraining):
 
     def __init__(self, config: Config, device: torch.device) -> None:
         super().__init__(config, device)
-        data = config.data
         is_judged = bool(config.rewards or config.evaluation.metrics)
-        rows, held_out = self._read_data(self._purpose, self._if_judged if is_judged else None)
         self._source = source = GeneratorSource(config.model)
-        self._record_format(rows, source)
+        held_out_purpose = self._if_judged if is_judged else None
+        rows, held_out = self._read_data(source, self._purpose, held_out_purpose)
+        data = self.config.data
         encoder = self._encoding(data, source)
         examples = tokenise_once(rows, encoder, data.cache)
         self._learn_from(rows, examples)
@@ -144,7 +144,7 @@ class SupervisedTraining(OfflineTraining):
         holds_out_prompts = held_out.purpose == "prompts" or (
             is_judged and self._if_judged == "prompts"
         )
-        scorer = Scorer(config.rewards, [held_out], device) if config.rewards else None
+        scorer = Scorer(config.rewards, [held_out], device, data) if config.rewards else None
         eval_scorers = EvalScorers(config.evaluation.metrics, scorer, held_out, device)
         self._evaluator = PolicyEvaluator(
             held_out,
@@ -214,10 +214,9 @@ class RewardTraining(OfflineTraining):
 
     def __init__(self, config: Config, method: RewardModellingConfig, device: torch.device) -> None:
         super().__init__(config, device)
-        data = config.data
-        rows, held_out = self._read_data("pairs")
         self._source = source = BackboneSource(config.model)
-        self._record_format(rows, source)
+        rows, held_out = self._read_data(source, "pairs")
+        data = self.config.data
         pairs = tokenise_once(rows, pair_encoder(source, data, keep_ties=False), data.cache)
         self._learn_from(rows, pairs)
         drawn = permutation(len(pairs), config.run.seed, Stream.CENTRING)[: method.zero_point_pairs]

@@ -57,11 +57,10 @@ class OnlineTraining(Training):
         self._algorithm = method.build()
         self._health = Health(method, config.generation)
         self.steps = config.run.steps or _DEFAULT_STEPS
-        data, generation = config.data, config.generation
 
-        self._rows, held_out = self._read_data("prompts")
         self._source = source = GeneratorSource(config.model)
-        self._record_format(self._rows, source)
+        self._rows, held_out = self._read_data(source, "prompts")
+        data, generation = self.config.data, config.generation
         check_stop_ids("generation", generation, source)
         mask = method.token_mask
         self._mask = mask = mask if mask and mask.excludes_any(source.vocabulary) else None
@@ -74,7 +73,7 @@ class OnlineTraining(Training):
             self._critic.check(longest, generation.max_new_tokens)
 
         datasets = [self._rows] if held_out is None else [self._rows, held_out]
-        self._scorer = Scorer(config.rewards, datasets, device)
+        self._scorer = Scorer(config.rewards, datasets, device, data)
         self._scorer_models = self._scorer.scorer_models
         if held_out is not None:
             eval_scorers = EvalScorers(config.evaluation.metrics, self._scorer, held_out, device)

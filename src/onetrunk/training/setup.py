@@ -52,6 +52,7 @@ from onetrunk.training.run_folder.resuming import (
     require_same_experiment,
     tell_of_new_length,
 )
+from onetrunk.training.text_format import carry_over
 
 logger = logging.getLogger(__name__)
 
@@ -156,7 +157,10 @@ def load_training(
     """
     _require_same_numbers(config)
     config, setup = reconcile_launcher(config, ranks.world.count)
+    if checkpoint and (record := checkpoint.state.values["experiment"]):
+        config = carry_over(config, record["settings"])
     training = build_training(config, default_device())
+    config = training.config  # with its text format settled
     warn_of_unfinished_inputs(config)
     earlier = earlier_plan(training, checkpoint.state.values["plan"]) if checkpoint else None
     # Before any weights are downloaded.

@@ -1,4 +1,4 @@
-"""Taking the prompt out of two responses that each begin with it."""
+"""Reading chats, and taking the prompt out of two responses that each begin with it."""
 
 import re
 from collections.abc import Mapping
@@ -7,6 +7,7 @@ from typing import Any
 from unicodedata import normalize
 
 from onetrunk.core.errors import UsageError, suggest
+from onetrunk.data.columns.messages import read_content, reasoning_of
 from onetrunk.data.columns.names import Messages, Row, as_text
 
 _ROLES = ("system", "user", "assistant")
@@ -27,17 +28,15 @@ def as_chat(what: str, value: Any, *, or_text: bool = False) -> Messages:
 
 
 def as_reply(name: str, value: Any) -> str | Messages:
-    """Read a response as text, or as a chat if it is several messages."""
+    """Read a response as text, or as the messages that it is."""
     if not isinstance(value, list | Mapping):
         return as_text(name, value)
     chat = as_chat(repr(name), value if isinstance(value, list) else [value], or_text=True)
-    if len(chat) > 1:
-        return chat
-    if chat[0]["role"] != "assistant":
+    if len(chat) == 1 and chat[0]["role"] != "assistant":
         raise UsageError(
             f"{name!r} should be the assistant's, but its role is {chat[0]['role']!r}."
         )
-    return chat[0]["content"]
+    return chat
 
 
 def after_prompt(prompt: str | Messages | None, turns: Messages) -> Messages:
@@ -48,8 +47,23 @@ def after_prompt(prompt: str | Messages | None, turns: Messages) -> Messages:
     return [message("user", prompt), *turns] if prompt and opens_with_reply else turns
 
 
+def repeats(prompt: str | Messages | None, turns: Messages) -> bool:
+    """Tell whether turns that may open with a greeting hold the prompt already."""
+    if isinstance(prompt, list):
+        return turns[: len(prompt)] == prompt
+    return len(turns) > 1 and (turns[1]["role"], turns[1]["content"]) == ("user", prompt)
+
+
+def start_of_replies(chat: Messages, end: int) -> int:
+    """Move an index back over the assistant's turns before it, so that no prompt ends in one."""
+    start = end
+    while start and chat[start - 1]["role"] == "assistant":
+        start -= 1
+    return start or end
+
+
 def with_system(row: Row, chat: Messages) -> Messages:
-    """Prepend the system message that Alpaca and ShareGPT rows keep in a column of its own."""
+    """Prepend the system message that a row keeps in a column of its own."""
     if not row.get("system") or chat[0]["role"] == "system":
         return chat
     return [message("system", as_text("system", row["system"])), *chat]
@@ -89,18 +103,13 @@ def _parse_message(turn: Any) -> Row:
     if "role" not in fields and isinstance(fields.get("from"), str):
         fields["role"] = _sharegpt_role(fields.pop("from"))
         fields.setdefault("content", fields.pop("value", None))
-    content = _join_parts(fields.get("content"))
-    if not isinstance(fields.get("role"), str) or not isinstance(content, str):
+    if fields.get("content") is None and (fields.get("tool_calls") or reasoning_of(fields)):
+        fields["content"] = ""
+    content = read_content(fields.get("content"))
+    if not isinstance(fields.get("role"), str) or content is None:
         return {}
     _check_role(fields["role"])
-    return {**fields, "content": content}
-
-
-def _join_parts(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    texts = [part.get("text") if isinstance(part, Mapping) else part for part in content]
-    return "".join(map(str, texts)) if all(isinstance(text, str) for text in texts) else None
+    return fields | content
 
 
 def _sharegpt_role(speaker: str) -> str:
@@ -139,16 +148,18 @@ def _word_boundary(chosen: str, rejected: str, shared: int) -> int:
     return 0
 
 
-def split_chats(chosen: str | Messages, rejected: str | Messages) -> tuple[Messages, str, str]:
-    """Split a pair of chats into their shared turns and the two last replies."""
-    if isinstance(chosen, str) or isinstance(rejected, str):
-        raise UsageError("one of 'chosen' and 'rejected' is a whole chat, and the other is not.")
+def count_shared(chosen: Messages, rejected: Messages) -> int:
+    """Count the turns of a pair's prompt: those before the first reply from which it differs."""
     for name, chat in (("chosen", chosen), ("rejected", rejected)):
         if chat[-1]["role"] != "assistant":
             raise UsageError(f"the chat in {name!r} should end with an assistant message.")
-    if chosen[:-1] != rejected[:-1]:
+    pairs = list(zip(chosen, rejected, strict=False))
+    shared = next((at for at, (one, other) in enumerate(pairs) if one != other), len(pairs) - 1)
+    while shared and any(turn["role"] != "assistant" for turn in pairs[shared]):
+        shared -= 1
+    if not shared:
         raise UsageError(
-            "the chats in 'chosen' and 'rejected' should differ only in their last message. "
-            "Cut both after the first reply that differs."
+            "the chats in 'chosen' and 'rejected' should have the same prompt, and differ from a "
+            "reply onwards."
         )
-    return chosen[:-1], chosen[-1]["content"], rejected[-1]["content"]
+    return shared

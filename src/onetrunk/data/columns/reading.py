@@ -52,7 +52,13 @@ def read_splits(
 class _Reader:
     def __init__(self, config: RowsConfig, purpose: Purpose, or_prompts: bool = False) -> None:
         self._or_prompts = or_prompts
-        self._normalise = Normaliser(config.columns, config.strip, purpose, config.template_fields)
+        self._normalise = Normaliser(
+            config.columns,
+            config.strip,
+            purpose,
+            config.template_fields,
+            config.keeps_whole_messages,
+        )
         self._prepare = config.prepare.bound(PREPARE) if config.prepare else None
 
     def read(self, key: str, source: Source, held_out: bool) -> Rows:
@@ -69,9 +75,10 @@ class _Reader:
             raise UsageError(f"{key}: {origin} has no rows.")
         if self._prepare is not None and not len(store := PreparedRows(store, self._prepare)):
             raise UsageError(f"{key}: data.prepare kept no row of {origin}. Does it return them?")
-        rows = Rows(key, store, self._normalise)
+        normalise = replace(self._normalise, is_padded=store.pads_with_nulls)
+        rows = Rows(key, store, normalise)
         if self._or_prompts and not _starts_well(rows):
-            rows = Rows(key, store, replace(self._normalise, purpose="prompts"))
+            rows = Rows(key, store, replace(normalise, purpose="prompts"))
             if _starts_well(rows):
                 logger.warning(f"{key} has prompts without responses, so there is no eval/loss.")
         rows.check()
@@ -88,7 +95,7 @@ def _starts_well(rows: Rows) -> bool:
 
 
 def _warn_of_empty_prompts(rows: Rows) -> None:
-    # A prompt in a column such as `question` would otherwise be left out unnoticed.
+    # A prompt in a column such as `query` would otherwise be left out unnoticed.
     sample = rows[:: max(len(rows) // 200, 1)]
     if 4 * sum(row["prompt"] == "" for row in sample) > len(sample):
         logger.warning(

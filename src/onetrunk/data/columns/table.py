@@ -2,27 +2,30 @@
 
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, overload
+from typing import Any, Literal, NamedTuple, overload
 
 from onetrunk.core.errors import UsageError, suggest
 from onetrunk.data.columns.names import (
     ABSENT,
+    Purpose,
     Row,
     as_texts,
     column_paths,
     look_up,
     with_folded_names,
 )
-from onetrunk.data.columns.standardise import Normaliser
+from onetrunk.data.columns.standardise import Normaliser, demonstration_kind
 from onetrunk.data.sources.limits import ROW
 from onetrunk.data.sources.stores import Store
+
+PromptKind = Literal["text", "chat", "none"]  # a whole text has none
 
 
 class Layout(NamedTuple):
     """A row's columns and form, noted when it is checked so that no later pass is needed."""
 
     columns: tuple[str, ...]
-    is_chat: bool
+    prompt: PromptKind
     sides_open_with_space: tuple[bool, ...]  # of a pair's, for those that are not empty
 
 
@@ -84,13 +87,17 @@ class Rows(Sequence[Row]):
         return {name for layout in self.layouts for name in layout.columns}
 
     @property
+    def prompt_kinds(self) -> set[PromptKind]:
+        return {layout.prompt for layout in self.layouts}
+
+    @property
     def prompts_are_inferred(self) -> bool:
         return self._normalise.infers_prompt(next(iter(self._store.read(self._indices[:1]))))
 
     def check(self) -> None:
         """Read every row, so that a broken one is found before any work is done."""
         distinct: dict[Layout, Layout] = {}
-        found = map(_layout, self._read(self._indices, measured=True))
+        found = (_layout(row, self.purpose) for row in self._read(self._indices, measured=True))
         self._layouts = [distinct.setdefault(layout, layout) for layout in found]
 
     def _read(self, indices: Sequence[int], measured: bool = False) -> Iterator[Row]:
@@ -104,9 +111,13 @@ class Rows(Sequence[Row]):
             yield row
 
 
-def _layout(row: Row) -> Layout:
+def _layout(row: Row, purpose: Purpose) -> Layout:
     spaces = [row[side][0].isspace() for side in ("chosen", "rejected") if row.get(side)]
-    return Layout(tuple(row), not isinstance(row.get("prompt", ""), str), tuple(spaces))
+    kind: PromptKind = "text" if isinstance(row.get("prompt", ""), str) else "chat"
+    taught = demonstration_kind(row) if purpose == "demonstrations" else None
+    if "prompt" not in row or taught == "text":
+        kind = "none"
+    return Layout(tuple(row), "chat" if taught == "messages" else kind, tuple(spaces))
 
 
 def references_of(row: Row, column: str | None = None) -> list[str]:

@@ -20,6 +20,10 @@ _BLOCK = 2**16
 
 
 class Store(Protocol):
+    @property
+    def pads_with_nulls(self) -> bool:
+        """Whether a mapping has the keys of other rows' too, as null, which is Arrow's way."""
+
     def __len__(self) -> int: ...
 
     def place(self, index: int) -> str: ...
@@ -31,6 +35,7 @@ class Store(Protocol):
 class Listed:
     origin: str
     items: Sequence[Any]
+    pads_with_nulls = False
 
     def __len__(self) -> int:
         return len(self.items)
@@ -44,6 +49,8 @@ class Listed:
 
 class Mapped:
     """A `datasets.Dataset`, which stays on disk."""
+
+    pads_with_nulls = True
 
     def __init__(self, origin: str, dataset: Any) -> None:
         self._origin = origin
@@ -85,6 +92,7 @@ def concat_stores(parts: Sequence[tuple[Store, range]]) -> Store:
 class _Joined:
     def __init__(self, parts: Sequence[tuple[Store, range]]) -> None:
         self._parts = parts
+        self.pads_with_nulls = any(store.pads_with_nulls for store, _ in parts)
         self._starts = [0, *accumulate(len(stretch) for _, stretch in parts)]
 
     def __len__(self) -> int:
@@ -107,6 +115,8 @@ class _Joined:
 
 class Spool:
     """Parsed items in a temporary file. It is a copy, so editing the source cannot change a run."""
+
+    pads_with_nulls = False
 
     def __init__(
         self,

@@ -65,6 +65,7 @@ class PreparedRows(Spool):
 
     def __init__(self, source: Store, function: Callable[[Any], Any]) -> None:
         self._source, self._function = source, function
+        self.pads_with_nulls = source.pads_with_nulls
         with _seed_globals():
             super().__init__(PREPARE, self._prepare_all(), codec=pickle)
 

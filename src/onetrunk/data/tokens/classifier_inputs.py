@@ -8,14 +8,20 @@ from transformers import PreTrainedTokenizerBase
 
 from onetrunk.core.template import Template
 from onetrunk.core.types import Example, Ids, Messages, Row, Text
+from onetrunk.data.columns.chats import message
+from onetrunk.data.columns.messages import as_plain_text, reply_of
 from onetrunk.data.config import TextFormat
 from onetrunk.data.tokens import rendering
+from onetrunk.data.tokens.conversation import CHAT_COLUMNS, Conversation
 from onetrunk.data.tokens.rendering import first_tokens, fit
 from onetrunk.data.tokens.tokenise import BatchTokenizer, Notes, Request, require_encodable
+from onetrunk.data.tokens.versions import chat_writer
 
 PROMPT_CUT = "shortened the prompt in {} rows"
 
 _PROMPT_SHARE = 4  # a long completion leaves the prompt a quarter of the context
+
+_Encode = Callable[[str, list[str]], Ids]  # from a response's text and the prompt's fields
 
 
 class ClassifierEncoder:
@@ -26,10 +32,47 @@ class ClassifierEncoder:
         self._form = form
         self._context = context
         self._closing_eos = [t for t in tokenizer.encode("a")[-1:] if t == tokenizer.eos_token_id]
+        self._has_chat_template = has_template = bool(tokenizer.chat_template)
+        self._sends_as_chat = has_template and form.sends_as_chat(has_template)
+        self._chats = chat_writer(form, self.tokens)
 
-    def ids(self, row: Row, completion: str, notes: Notes) -> Ids:
+    def ids(self, row: Row, reply: str | Messages, notes: Notes) -> Ids:
+        if not self.is_chat(row):
+            completion = reply if isinstance(reply, str) else as_plain_text(reply)
+        else:
+            completion = reply if isinstance(reply, str) else reply[-1]["content"]
+        if isinstance(row["prompt"], str):
+            return self._fit(completion, *self._text_parts(row, reply), notes)
+
+        def fits(chat: Conversation) -> bool:
+            fields, encode = self._chat_parts(row, chat, reply)
+            limit = self._form.max_prompt_tokens
+            if limit is not None and len(self._chat_parts(row, chat, "")[1]("", fields)) > limit:
+                return False
+            return len(encode(completion, fields)) <= self._context
+
+        whole = self._chats.open(rendering.without_placed_system(self.template, row), row["prompt"])
+        if (chat := self._chats.shorten(whole, fits)) != whole:
+            notes.add(PROMPT_CUT)
+        return self._fit(completion, *self._chat_parts(row, chat, reply), notes)
+
+    def is_chat(self, row: Row) -> bool:
+        """Tell whether the row goes through the chat template."""
+        if not isinstance(prompt := row["prompt"], str):
+            return self._sends_as_chat or (self._has_chat_template and self._form.template is None)
+        if self._sends_as_chat and self._form.chat == "auto":
+            return not self._chats.is_written_out(prompt)
+        return self._sends_as_chat
+
+    def check_chat(self, row: Row) -> None:
+        """Refuse a row of which the chat template would leave out a turn."""
+        if self.is_chat(row) and self._form.template is None:
+            prompt = row["prompt"]
+            turns = [message("user", prompt)] if isinstance(prompt, str) else prompt
+            self._chats.check_whole(self._chats.open(row, turns).answered("."))
+
+    def _fit(self, completion: str, fields: list[str], encode: _Encode, notes: Notes) -> Ids:
         form, tokenizer, context = self._form, self.tokenizer, self._context
-        fields, encode = self._parts(row)
         whole_fields, whole_completion = fields, completion
         if (limit := form.max_completion_tokens) is not None:
             completion = first_tokens(require_encodable(completion), limit, tokenizer)
@@ -51,26 +94,47 @@ class ClassifierEncoder:
             notes.add("shortened a completion in {} rows")
         return ids or [tokenizer.eos_token_id or 0]  # a model needs one position to read
 
-    def _parts(self, row: Row) -> tuple[list[str], Callable[[str, list[str]], Ids]]:
+    def _text_parts(self, row: Row, reply: str | Messages) -> tuple[list[str], _Encode]:
         """Return the texts that may be shortened, and how to encode them with a completion."""
-        prompt = row["prompt"]
-        if not isinstance(prompt, str):
-            if self.tokenizer.chat_template and self._form.template is None:
-                return [turn["content"] for turn in prompt], partial(self._chat_ids, prompt)
-            *before, opening = (turn["content"] for turn in rendering.append_answer(prompt, ""))
-            row = {**row, "prompt": "".join(f"{text}\n" for text in before) + opening}
-        return rendering.field_values(self.template, row), self._text_ids
+        fields = rendering.field_values(self.template, row)
+        if self.is_chat(row):
+            return fields, lambda text, cut: self._question_ids(row, cut, reply, text)
+        opening = self._opening(row)
+        return fields, lambda text, cut: self.tokens.wrapped_ids(opening + self._text(text, cut))
+
+    def _chat_parts(
+        self, row: Row, chat: Conversation, reply: str | Messages
+    ) -> tuple[list[str], _Encode]:
+        if self._has_chat_template and self._form.template is None:
+            return chat.contents, lambda text, cut: self._chat_ids(
+                chat.with_contents(cut), reply, text
+            )
+        *before, opening = self._chats.write_lines(chat.answered(""))
+        prompt = "".join(f"{line}\n" for line in before) + opening
+        fields = rendering.field_values(self.template, row | {"prompt": prompt})
+        if self._sends_as_chat:
+            return fields, lambda text, cut: self._question_ids({}, cut, reply, text)
+        return fields, lambda text, cut: self.tokens.wrapped_ids(self._text(text, cut))
+
+    def _opening(self, row: Row) -> str:
+        return "" if self._sends_as_chat else rendering.system_opening(self._form, row)
 
     def _text(self, completion: str, fields: list[str]) -> str:
         prompt = rendering.fill_template(self.template, fields)
         return prompt + self.template.continuation(completion)
 
-    def _text_ids(self, completion: str, fields: list[str]) -> Ids:
-        return self.tokens.wrapped_ids(self._text(completion, fields))
+    def _question_ids(self, row: Row, fields: list[str], reply: str | Messages, text: str) -> Ids:
+        question = message("user", rendering.fill_template(self.template, fields))
+        chat = self._chats.open(rendering.without_placed_system(self.template, row), [question])
+        return self._chat_ids(chat, reply, text + self.template.closing)
 
-    def _chat_ids(self, prompt: Messages, completion: str, contents: list[str]) -> Ids:
-        chat = rendering.append_answer(rendering.with_contents(prompt, contents), completion)
-        ids = self.tokens.bare_ids(rendering.chat_text(self.tokenizer, chat))
+    def _chat_ids(self, prompt: Conversation, reply: str | Messages, text: str) -> Ids:
+        """Encode a chat that ends in the reply, whose last turn says `text`."""
+        if isinstance(reply, str):
+            chat = prompt.answered(text)
+        else:
+            chat = prompt.followed_by(*reply[:-1], reply[-1] | {"content": text})
+        ids = self.tokens.bare_ids(self._chats.write_whole(chat))
         # An encoder-decoder's score is read at an EOS, which its chat template may not write.
         return ids + [token for token in self._closing_eos if token not in ids]
 
@@ -93,22 +157,26 @@ class PairEncoder(ClassifierEncoder):
 
     @property
     def settings(self) -> object:
-        return "parted pairs", self._form.format_keys(), self._context, self._keeps_ties, self._pad
+        form = rendering.format_settings(self._form, self.tokenizer)
+        return "parted pairs", form, self._context, self._keeps_ties, self._pad
 
     def content(self, row: Row) -> object:
-        return [row.get(name) for name in ("prompt", "chosen", "rejected", *self.template.fields)]
+        columns = [row.get(name) for name in ("prompt", *self.template.fields, *CHAT_COLUMNS)]
+        return columns, _replies(row)
 
     def foresee(self, row: Row) -> list[Request]:
-        if not isinstance(row["prompt"], str):
+        if not isinstance(row["prompt"], str) or self.is_chat(row):
             return []
         completions = [row["chosen"], row["rejected"]]
         if self._form.max_prompt_tokens is not None:
             completions.append("")  # the prompt is measured on its own
-        fields = rendering.field_values(self.template, row)
-        return [("wrapped", self._text(completion, fields)) for completion in completions]
+        opening, fields = self._opening(row), rendering.field_values(self.template, row)
+        return [("wrapped", opening + self._text(text, fields)) for text in completions]
 
     def encode(self, row: Row, notes: Notes) -> Example:
-        chosen, rejected = (self.ids(row, row[side], notes) for side in ("chosen", "rejected"))
+        if self.is_chat(row):
+            self._chats.require_tools(self._chats.open(row, [message("user", "")]))
+        chosen, rejected = (self.ids(row, reply, notes) for reply in _replies(row))
         if chosen == rejected and not self._keeps_ties:
             notes.add("dropped {} pairs whose sides read the same")
             return []
@@ -119,3 +187,7 @@ class PairEncoder(ClassifierEncoder):
 
     def check(self, text: Text) -> None:
         self._check_ids(text.ids)
+
+
+def _replies(row: Row) -> list[str | Messages]:
+    return [reply_of(row, side) for side in ("chosen", "rejected")]

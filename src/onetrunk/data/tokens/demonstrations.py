@@ -8,11 +8,19 @@ from typing import Any
 
 from onetrunk.core.errors import UsageError
 from onetrunk.core.types import Example, Ids, Messages, Row, Text
-from onetrunk.data.columns.standardise import demonstration_kind, is_pair
+from onetrunk.data.columns.messages import (
+    is_imitated,
+    is_more_than_text,
+    reply_of,
+    says_anything,
+    turns_column,
+)
+from onetrunk.data.columns.standardise import demonstration_kind, is_labelled_bad, is_pair
 from onetrunk.data.columns.table import references_of
 from onetrunk.data.config import TextFormat
-from onetrunk.data.tokens import rendering
-from onetrunk.data.tokens.prompts import Generator, PromptEncoder
+from onetrunk.data.tokens.chat_writer import Reply
+from onetrunk.data.tokens.conversation import CHAT_COLUMNS, Conversation
+from onetrunk.data.tokens.prompts import FittedPrompt, Generator, PromptEncoder
 from onetrunk.data.tokens.tokenise import Notes, Request
 
 
@@ -23,39 +31,42 @@ class DemonstrationEncoder:
         self.tokenizer = tokenizer = model.tokenizer
         self._prompts = PromptEncoder(form, model)
         self.tokens = self._prompts.tokens
+        self._chats = self._prompts.chats
         self._form = form
         self._model = model
         self._continues = model.response_continues_prompt
         self._end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-        special = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
-        self._turn_ends = {*(special - {tokenizer.unk_token_id}), *self._end}  # GPT-2's unk is EOS
-        self._anchor = self.tokens.bare_ids("\n")
 
     @property
     def settings(self) -> object:
         return "demonstrations", self._prompts.settings, self._model.context, self._model.start_ids
 
     def content(self, row: Row) -> object:
-        return _lesson(row), self._prompts.content(row)
+        if "messages" in row:
+            self._prompts.ensure_chat_template()
+        return _lesson(row), self._prompts.content(row), self._is_bad(row)
 
     def foresee(self, row: Row) -> list[Request]:
         kind, lesson = _lesson(row)
         if kind == "text":
             return [("wrapped", lesson)]
-        if kind == "messages" or not isinstance(row["prompt"], str):
+        if not isinstance(lesson, str) or self._prompts.is_chat(row):
             return []  # writing each turn out twice would cost more than a batch saves
         following = f"\n{self._prompts.template.continuation(lesson)}"
         response: Request = ("bare", following) if self._continues else ("target", lesson)
         return [*self._prompts.foresee(row), response]
 
     def encode(self, row: Row, notes: Notes) -> Example:
+        if self._is_bad(row):
+            notes.add("dropped {} rows whose label is false")
+            return []
         kind, lesson = _lesson(row)
         if kind == "messages":
-            texts = self._encode_chat(lesson, notes)
+            texts = self._encode_chat(self._chats.open(row, lesson), notes)
         elif kind == "text":
             texts = self._encode_text(lesson, notes)
         else:
-            texts = [self._encode_exchange(row, lesson, notes)] if lesson.strip() else []
+            texts = [self._encode_exchange(row, lesson, notes)] if _teaches(lesson) else []
         if not texts:
             notes.add(self.NO_RESPONSE)
         return texts
@@ -63,52 +74,80 @@ class DemonstrationEncoder:
     def check(self, text: Text) -> None:
         self._model.check(text)
 
-    def _encode_chat(self, messages: Messages, notes: Notes) -> Example:
+    def _is_bad(self, row: Row) -> bool:
+        is_in_prompt = "label" in self._prompts.template.fields
+        return self._form.format_version > 1 and not is_in_prompt and is_labelled_bad(row)
+
+    def _encode_chat(self, chat: Conversation, notes: Notes) -> Example:
         """Encode a chat as one sequence, as long as each turn's prompt extends what came before.
 
         It does not after a cut, where a template rewrites earlier turns, or for an encoder.
         """
         texts: Example = []
-        for at, turn in enumerate(messages):
-            if at == 0 or turn["role"] != "assistant" or not turn["content"].strip():
-                continue
-            text = self._encode_exchange({"prompt": messages[:at]}, turn["content"], notes)
-            so_far = texts[-1].prompt + texts[-1].response if texts else []
-            if so_far and self._continues and text.prompt[: len(so_far)] == so_far:
-                prompt, response, given = texts.pop()
-                between = text.prompt[len(so_far) :]
-                given = [*given, *range(len(response), len(response) + len(between))]
-                text = Text(prompt, response + between + text.response, given)
-            texts.append(text)
+        for at, reply in self._chats.replies(chat):
+            before = chat.holding(chat.messages[:at])
+            prompt = self._prompts.fit_chat(before, notes, new_turn=not isinstance(reply, str))
+            response = self._truncate_response(self._response_ids(prompt, reply), notes)
+            so_far = texts[-1].ids if texts else []
+            if so_far and self._continues and prompt.ids[: len(so_far)] == so_far:
+                texts.append(_extend(texts.pop(), prompt.ids[len(so_far) :], response))
+            else:
+                texts.append(Text(prompt.ids, response, []))
         return texts
 
-    def _encode_exchange(self, row: Row, completion: str, notes: Notes) -> Text:
-        fields, prompt = self._prompts.fit_prompt(row, notes)
-        if not self._continues:
-            response = self._target_ids(completion)
-        elif isinstance(row["prompt"], str):
-            response = self._following_ids(self._prompts.template.continuation(completion))
+    def _encode_exchange(self, row: Row, reply: str | Messages, notes: Notes) -> Text:
+        """Encode a prompt and all of one response as one sequence."""
+        prompt = self._prompts.fit_prompt(row, notes, new_turn=not isinstance(reply, str))
+        if isinstance(reply, str):
+            text = Text(prompt.ids, self._response_ids(prompt, reply), [])
+        elif prompt.chat is not None:
+            text = self._encode_turns(prompt.ids, prompt.chat, reply)
+        elif is_more_than_text(reply):
+            raise UsageError(
+                "this response has tool calls, reasoning or several turns, and its prompt is "
+                "plain text. Set data.chat to true."
+            )
         else:
-            response = self._turn_ids(rendering.with_contents(row["prompt"], fields), completion)
-        is_chat_turn = self._continues and not isinstance(row["prompt"], str)
-        endings = self._turn_ends if is_chat_turn else self._end
-        if not response or response[-1] not in endings:
-            response = response + self._end
-        return Text(prompt, self._truncate_response(response, notes), [])
+            text = Text(prompt.ids, self._response_ids(prompt, reply[0]["content"]), [])
+        response = self._truncate_response(text.response, notes)
+        text = Text(text.prompt, response, [slot for slot in text.given if slot < len(response)])
+        if not text.labels and text.given:
+            raise UsageError("no token of this response is left to learn, since its weight is 0.")
+        return text
 
-    def _turn_ids(self, chat: Messages, completion: str) -> Ids:
-        """Encode what the chat template writes after the prompt, up to its end-of-turn marker."""
-        before = self._prompts.chat_text(chat)
-        whole = rendering.chat_text(self.tokenizer, rendering.append_answer(chat, completion))
-        turn = whole[len(before) :].rstrip() if whole.startswith(before) else completion
-        return self._following_ids(turn)
+    def _encode_turns(self, prompt: Ids, chat: Conversation, turns: Messages) -> Text:
+        """Encode each reply as it was generated, and what lies between them without a loss."""
+        if len(turns) > 1 and not self._continues:
+            raise UsageError("an encoder-decoder model cannot score a response of several turns.")
+        text, previous = Text(prompt, [], []), None
+        for turn in turns:
+            if turn["role"] == "assistant":
+                between = [] if previous is None else self._between_ids(text, chat, previous)
+                ids = self._response_ids(FittedPrompt(prompt, chat), turn)
+                parts = (between, ids) if is_imitated(turn) else (between + ids, [])
+                text, previous = _extend(text, *parts), len(chat.messages)
+            chat = chat.followed_by(turn)
+        return text
 
-    def _following_ids(self, text: str) -> Ids:
-        """Encode a continuation after a line break, where SentencePiece adds no space."""
-        ids = self.tokens.bare_ids(f"\n{text}")
-        if ids[: len(self._anchor)] == self._anchor:
-            return ids[len(self._anchor) :]
-        return self.tokens.bare_ids(text)
+    def _between_ids(self, so_far: Text, chat: Conversation, previous: int) -> Ids:
+        self._chats.check_prompt(chat, new_turn=True)
+        ids = self.tokens.bare_ids(self._chats.write_prompt(chat, new_turn=True))
+        if ids[: so_far.length] == so_far.ids:
+            return ids[so_far.length :]
+        end = self.tokenizer.decode(so_far.response[-1:])
+        return self._chats.encode_after(str(end), self._chats.write_between(chat, previous))
+
+    def _response_ids(self, prompt: FittedPrompt, reply: Reply) -> Ids:
+        if prompt.chat is not None:
+            if self._continues:
+                return self._chats.encode_reply(prompt.chat, reply)
+            reply = self._chats.write_target(prompt.chat, reply)
+        assert isinstance(reply, str)
+        if self._continues:
+            ids = self.tokens.following_ids(self._prompts.template.continuation(reply))
+        else:
+            ids = self._target_ids(reply)
+        return ids if ids[-1:] == self._end else ids + self._end
 
     def _target_ids(self, text: str) -> Ids:
         """Encode labels, less an opening token that the decoder is given anyway."""
@@ -143,14 +182,28 @@ class DemonstrationEncoder:
         return response[:limit]
 
 
+def _extend(text: Text, between: Ids, reply: Ids) -> Text:
+    """Append ids that carry no loss, and then ids that do."""
+    given = range(len(text.response), len(text.response) + len(between))
+    return Text(text.prompt, text.response + between + reply, [*text.given, *given])
+
+
 def has_lesson(row: Row) -> bool:
     return bool(_lesson(row)[1])
+
+
+def _teaches(reply: str | Messages) -> bool:
+    if isinstance(reply, str):
+        return bool(reply.strip())
+    return any(is_imitated(turn) and says_anything(turn) for turn in reply)
 
 
 def _lesson(row: Row) -> tuple[str, Any]:
     """Return the kind and content of what a row teaches, or else its reference, or ""."""
     kind = demonstration_kind(row)
-    return (kind, row[kind]) if kind in row else ("completion", [*references_of(row), ""][0])
+    if kind in row:
+        return kind, reply_of(row, kind)
+    return "completion", [*references_of(row), ""][0]
 
 
 class PreferenceEncoder(DemonstrationEncoder):
@@ -168,7 +221,8 @@ class PreferenceEncoder(DemonstrationEncoder):
 
     def encode(self, row: Row, notes: Notes) -> Example:
         chosen, rejected = (
-            self._encode_exchange(row, row[side], notes) for side in ("chosen", "rejected")
+            self._encode_exchange(row, reply_of(row, side), notes)
+            for side in ("chosen", "rejected")
         )
         if chosen == rejected:
             notes.add("dropped {} pairs whose sides read the same")
@@ -176,8 +230,10 @@ class PreferenceEncoder(DemonstrationEncoder):
         return [chosen, rejected]
 
     def _sides(self, row: Row) -> list[Row]:
-        shared = {name: row[name] for name in row if name != "messages"}
-        return [shared | {"completion": row[side]} for side in ("chosen", "rejected")]
+        shared = {
+            name: row[name] for name in row if name not in ("messages", turns_column("completion"))
+        }
+        return [shared | {"completion": reply_of(row, side)} for side in ("chosen", "rejected")]
 
 
 class RewardedEncoder(PreferenceEncoder):
@@ -188,7 +244,7 @@ class RewardedEncoder(PreferenceEncoder):
             return super().encode(row, notes)
         (row,) = self._sides(row)
         if "prompt" in row and "completion" in row:
-            return [self._encode_exchange(row, row["completion"], notes)]
+            return [self._encode_exchange(row, reply_of(row, "completion"), notes)]
         texts = self._encode_text(row["text"], notes) if "text" in row else []
         if len(texts) != 1:
             notes.add("shortened {} texts to the context" if texts else self.NO_RESPONSE)
@@ -203,4 +259,6 @@ class RewardedEncoder(PreferenceEncoder):
         replies = [at for at, turn in enumerate(chat) if at and turn["role"] == "assistant"]
         if not replies:
             return [{"messages": chat}]
-        return [{"prompt": chat[: replies[-1]], "completion": chat[replies[-1]]["content"]}]
+        reply = self._chats.as_reply(chat[replies[-1]])
+        columns = {name: row.get(name) for name in CHAT_COLUMNS}
+        return [columns | {"prompt": chat[: replies[-1]], "completion": reply}]

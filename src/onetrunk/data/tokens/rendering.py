@@ -2,24 +2,32 @@
 
 import logging
 from bisect import bisect_right
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from datetime import date as Day
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from onetrunk.core.errors import UsageError, suggest
 from onetrunk.core.template import Template
-from onetrunk.core.types import Ids, Messages, Row
-from onetrunk.data.config import Side
+from onetrunk.core.types import Ids, Row
+from onetrunk.data.columns.names import as_text
+from onetrunk.data.config import Side, TextFormat
+from onetrunk.data.tokens.chat_template import writes_date
 
 logger = logging.getLogger(__name__)
 
 _PLAIN_TURNS = (
-    "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}"
+    "TOOLS{% for message in messages %}{{ message.role | capitalize }}: WHOLE_MESSAGE"
     "{% if message.role == 'assistant' %}END_OF_ANSWER{% endif %}{{ '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}Assistant:END_OF_INPUT{% endif %}"
+)
+_PLAIN_TOOLS = "{% if tools %}Tools: {{ tools | tojson }}{{ '\\n' }}{% endif %}"
+_PLAIN_MESSAGE = (
+    "{% if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>{% endif %}"
+    "{{ message.content }}{% for call in message.tool_calls or [] %}"
+    "<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
 )
 
 
@@ -36,25 +44,27 @@ def fill_template(template: Template, values: list[str]) -> str:
     return template.prompt(dict(zip(template.fields, values, strict=True)))
 
 
-def with_contents(messages: Messages, contents: Iterable[str]) -> Messages:
-    return [{**turn, "content": text} for turn, text in zip(messages, contents, strict=True)]
+def system_opening(form: TextFormat, row: Row) -> str:
+    """Return what opens a prompt that is no chat. A template places the row's columns itself."""
+    own = row.get("system") if form.template is None and form.format_version > 1 else None
+    system = as_text("system", own) if own else form.system
+    return f"{system}\n\n" if system else ""
 
 
-def append_answer(prompt: Messages, completion: str) -> Messages:
-    """Add the completion as an assistant message, or continue a closing one."""
-    if prompt and prompt[-1]["role"] == "assistant":
-        return [*prompt[:-1], {**prompt[-1], "content": prompt[-1]["content"] + completion}]
-    return [*prompt, {"role": "assistant", "content": completion}]
+def without_placed_system(template: Template, row: Row) -> Row:
+    """Return the row for the chat template, lest a system message be written twice."""
+    return row | {"system": None} if "system" in template.fields else row
 
 
-def chat_text(tokenizer: PreTrainedTokenizerBase, chat: Messages, **options: Any) -> str:
-    try:
-        return str(tokenizer.apply_chat_template(chat, tokenize=False, **options))
-    except (TemplateError, ValueError) as error:
-        raise UsageError(f"the chat template refuses these messages: {error}") from error
+def format_settings(form: TextFormat, tokenizer: PreTrainedTokenizerBase) -> object:
+    """Return the keys that decide a row's ids. The tokenizer holds the chat template itself."""
+    date = (form.date or str(Day.today())) if writes_date(tokenizer) else None
+    return form.format_keys() | {"date": date, "chat_template": None}
 
 
-def ensure_chat_template(tokenizer: PreTrainedTokenizerBase, is_decoder_input: bool) -> None:
+def ensure_chat_template(
+    form: TextFormat, tokenizer: PreTrainedTokenizerBase, is_decoder_input: bool
+) -> None:
     """Give a base model's tokenizer a plain template, which is then saved with the model."""
     if tokenizer.chat_template:
         return
@@ -62,6 +72,10 @@ def ensure_chat_template(tokenizer: PreTrainedTokenizerBase, is_decoder_input: b
     eos = "{{ eos_token }}" if tokenizer.eos_token else ""
     turns = _PLAIN_TURNS.replace("END_OF_ANSWER", eos if is_decoder_input else "")
     turns = turns.replace("END_OF_INPUT", "" if is_decoder_input else eos)
+    tools, whole = _PLAIN_TOOLS, _PLAIN_MESSAGE
+    if form.format_version == 1:
+        tools, whole = "", "{{ message.content }}"
+    turns = turns.replace("TOOLS", tools).replace("WHOLE_MESSAGE", whole)
     tokenizer.chat_template = "{{ bos_token }}" * adds_bos + turns
     logger.warning(
         "The tokenizer has no chat template, so chats are written as 'User: ...' and "

@@ -35,6 +35,7 @@ class BatchTokenizer:
             getattr(type(tokenizer), method, None) is getattr(PreTrainedTokenizerFast, method)
             for method in ("encode", "__call__", "_encode_plus")
         )
+        self._line_break = self.bare_ids("\n")
 
     def prepare(self, requests: Iterable[Request]) -> None:
         """Encode these texts in one batch, in place of the batch before."""
@@ -54,6 +55,13 @@ class BatchTokenizer:
         """Encode text with the model's special tokens, and one BOS if it has its own."""
         ids = self._ids("wrapped", text)
         return ids[1:] if ids[:2] == self._doubled_bos else ids
+
+    def following_ids(self, text: str) -> Ids:
+        """Encode a continuation after a line break, where SentencePiece adds no space."""
+        ids = self.bare_ids(f"\n{text}")
+        if ids[: len(self._line_break)] == self._line_break:
+            return ids[len(self._line_break) :]
+        return self.bare_ids(text)
 
     def target_ids(self, text: str) -> Ids:
         """Encode text as an encoder-decoder's labels."""

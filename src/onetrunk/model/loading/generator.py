@@ -39,6 +39,7 @@ class GeneratorSource(ModelSource):
         self._require_language_model()
         self._contexts = {p: hub.context_length(self.config, p) for p in get_args(hub.Part)}
         self.vocabulary: int = self.config.get_text_config(decoder=True).vocab_size
+        self.end_of_turn_ids: list[int] = []
 
     @property
     def response_continues_prompt(self) -> bool:

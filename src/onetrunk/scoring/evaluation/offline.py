@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from onetrunk.core.ops.advantages import masked
+from onetrunk.core.types import Row
+from onetrunk.data.columns.messages import as_plain_text, reply_of
 from onetrunk.data.columns.table import Rows
 from onetrunk.data.config import TextFormat
 from onetrunk.data.tokens.table import TokenTable
@@ -73,7 +75,11 @@ class RewardModelEvaluator:
             "rejected_score": scores[:, 1],
         }
         samples = [
-            {key: row[key] for key in ("prompt", "chosen", "rejected")}
+            {
+                "prompt": row["prompt"],
+                "chosen": _shown(row, "chosen"),
+                "rejected": _shown(row, "rejected"),
+            }
             | {"chosen_score": chosen, "rejected_score": rejected}
             for row, (chosen, rejected) in zip(self._rows, scores.tolist(), strict=True)
         ]
@@ -82,5 +88,11 @@ class RewardModelEvaluator:
 
     def _wins_by_length(self) -> torch.Tensor:
         """Score each pair by the better of two rules: the longer side wins, or the shorter."""
-        longer = won(torch.tensor([len(r["chosen"]) - len(r["rejected"]) for r in self._rows]))
+        leads = [len(_shown(row, "chosen")) - len(_shown(row, "rejected")) for row in self._rows]
+        longer = won(torch.tensor(leads))
         return longer if longer.mean() >= 0.5 else 1 - longer
+
+
+def _shown(row: Row, side: str) -> str:
+    reply = reply_of(row, side)
+    return reply if isinstance(reply, str) else as_plain_text(reply)

@@ -13,7 +13,9 @@ from onetrunk.core.errors import UsageError, suggest
 from onetrunk.core.ops.precision import Numerics, Precision
 from onetrunk.core.types import Ids
 from onetrunk.data.columns.table import Rows, references_of
+from onetrunk.data.config import TextFormat
 from onetrunk.data.tokens.classifier_inputs import PROMPT_CUT, ClassifierEncoder
+from onetrunk.data.tokens.conversation import CHAT_COLUMNS
 from onetrunk.data.tokens.text_format import StoredFormat
 from onetrunk.data.tokens.tokenise import Notes
 from onetrunk.engine import ranks
@@ -48,6 +50,7 @@ class ClassifierReward:
         config: ClassifierRewardConfig,
         datasets: Sequence[Rows],
         device: torch.device,
+        run_format: TextFormat | None = None,
     ) -> None:
         trust = {"trust_remote_code": config.trust_remote_code}
         settings = ModelConfig(
@@ -62,7 +65,7 @@ class ClassifierReward:
         self.runs_elsewhere = ranks.all_gather(device_named(config.device, device) != device)[0]
         self._label = _label_index(f"{key}.label", config.label, model_config.id2label)
         self._is_multi_label = model_config.problem_type == "multi_label_classification"
-        self._form = form = _text_format(key, config, tokenizer)
+        self._form = form = _text_format(key, config, tokenizer, run_format or TextFormat())
         self._context = readable_length(model_config, tokenizer)
         self._encoder = ClassifierEncoder(form, tokenizer, self._context)
         # A prompt that is cut as in training is no news.
@@ -74,6 +77,7 @@ class ClassifierReward:
                 )
             if config.subtract_reference:
                 require_references(f"{key}.subtract_reference", rows)
+            self._check_chats(rows)
         self._prompt_tokens = max(map(self._longest_prompt, datasets), default=0)
 
     @property
@@ -81,6 +85,12 @@ class ClassifierReward:
         """The columns that it reads beside the prompt."""
         names = [*self._encoder.template.fields, *["references"] * self._config.subtract_reference]
         return [name for name in dict.fromkeys(names) if name != "prompt"]
+
+    @property
+    def optional_columns(self) -> list[str]:
+        """The columns that it reads where a row has them."""
+        names = CHAT_COLUMNS if self._form.format_version > 1 else ()
+        return [name for name in names if name not in self.columns]
 
     def scorer_footprints(self, precision: Precision) -> list[ScorerFootprint]:
         numerics = self._config.numerics(self._policy_device, precision)
@@ -121,6 +131,14 @@ class ClassifierReward:
         model = without_wrapper(loaded)
         prepare_classifier(model, None, numerics)
         return _Built(Classifier(self._key, model, numerics.tolerance))
+
+    def _check_chats(self, rows: Rows) -> None:
+        for index, row in enumerate(rows if self._source.tokenizer.chat_template else ()):
+            try:
+                if "prompt" in row:
+                    self._encoder.check_chat(self._form.as_in_training(row, "")[0])
+            except UsageError as error:
+                raise UsageError(f"{self._key} cannot read {rows.place(index)}: {error}") from error
 
     def _longest_prompt(self, rows: Rows) -> int:
         """Count the tokens of the data's longest prompt by characters, before the policy's cut."""
@@ -166,17 +184,25 @@ class ClassifierReward:
         return probabilities[:, self._label]
 
 
-def _text_format(key: str, config: ClassifierRewardConfig, tokenizer: Any) -> StoredFormat:
+def _text_format(
+    key: str, config: ClassifierRewardConfig, tokenizer: Any, run: TextFormat
+) -> StoredFormat:
     stored = StoredFormat.kept_by(tokenizer)
     if stored is None:
         # The completion is what is being judged, so the prompt loses what is furthest from it.
-        return StoredFormat(template=config.template, truncate="start")
+        return StoredFormat(
+            template=config.template,
+            truncate="start",
+            date=run.date,
+            format_version=run.format_version,
+        )
     if config.template not in (None, stored.template):
         raise UsageError(
             f"{key}.template: this reward model reads text as in its training, with the template "
             f"{stored.template!r}. Remove the key."
         )
-    return stored
+    keys = stored.prompting_keys() if stored.format_version > 1 else {}
+    return stored.model_copy(update=keys | {"date": stored.date or run.date})
 
 
 def _label_index(key: str, label: str | int | None, labels: dict[int, str]) -> int | None:

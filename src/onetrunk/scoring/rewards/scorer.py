@@ -16,6 +16,7 @@ from onetrunk.core.ops.precision import Numerics, Precision
 from onetrunk.core.types import Scores
 from onetrunk.core.user_code import Call, keywords_of
 from onetrunk.data.columns.table import Rows, references_of
+from onetrunk.data.config import TextFormat
 from onetrunk.engine import ranks
 from onetrunk.engine.memory.budget import Budget
 from onetrunk.engine.memory.job import ScorerFootprint
@@ -126,8 +127,13 @@ class Scorer:
     """Calls each reward of a run, checks its scores, and sums them by weight."""
 
     def __init__(
-        self, configs: Sequence[RewardConfig], datasets: Sequence[Rows], device: torch.device
+        self,
+        configs: Sequence[RewardConfig],
+        datasets: Sequence[Rows],
+        device: torch.device,
+        form: TextFormat | None = None,
     ) -> None:
+        """`form` is the run's text format, whose date and version classifiers follow."""
         self._device = device
         self._configs = dict(zip(entry_names("rewards", configs), configs, strict=True))
         self._rewards: dict[str, Callable[[Samples], Any]] = {}
@@ -140,7 +146,7 @@ class Scorer:
             elif isinstance(config, UrlRewardConfig):
                 self._rewards[name] = UrlReward(key, name, config)
             else:
-                self._rewards[name] = ClassifierReward(key, config, datasets, device)
+                self._rewards[name] = ClassifierReward(key, config, datasets, device, form)
 
     @property
     def scorer_models(self) -> list[ClassifierReward | MetricReward]:

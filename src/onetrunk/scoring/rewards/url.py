@@ -163,6 +163,7 @@ class _Terms(NamedTuple):
 
     max_request_bytes: int | None
     columns: list[str]
+    optional_columns: list[str]
 
 
 class UrlReward:
@@ -209,9 +210,13 @@ def _fetch_terms(server: Connection) -> _Terms:
     answer = server.ask(HEALTH)
     if isinstance(answer, dict):
         limit, columns = answer.get("max_request_bytes"), answer.get("columns", [])
-        are_names = isinstance(columns, list) and all(isinstance(name, str) for name in columns)
+        optional = answer.get("optional_columns", [])
+        are_names = all(
+            isinstance(names, list) and all(isinstance(name, str) for name in names)
+            for names in (columns, optional)
+        )
         if are_names and (limit is None or (type(limit) is int and limit > 0)):
-            return _Terms(limit, columns)
+            return _Terms(limit, columns, optional)
     raise server.fault(
         f"got {server.sanitise(repr(answer))} from {HEALTH}. It should be an object, in which "
         "'max_request_bytes' is a positive integer and 'columns' a list of names, if it has them."
@@ -221,9 +226,7 @@ def _fetch_terms(server: Connection) -> _Terms:
 def _fetch_scores(
     server: Connection, terms: _Terms, rows: Sequence[Row], completions: Sequence[str]
 ) -> list[float]:
-    samples = [
-        _encode_sample(*sample, terms.columns) for sample in zip(rows, completions, strict=True)
-    ]
+    samples = [_encode_sample(*sample, terms) for sample in zip(rows, completions, strict=True)]
     limit, frame = terms.max_request_bytes, len(_OPENING + _CLOSING)
     for sample, completion in zip(samples, completions, strict=True):
         if limit and (size := len(sample) + frame) > limit:
@@ -238,10 +241,11 @@ def _fetch_scores(
     return scores
 
 
-def _encode_sample(row: Row, completion: str, columns: list[str]) -> bytes:
+def _encode_sample(row: Row, completion: str, terms: _Terms) -> bytes:
+    present = [name for name in terms.optional_columns if row.get(name) is not None]
     values = {
         name: references_of(row) if name == "references" else _as_json(row.get(name))
-        for name in columns
+        for name in (*terms.columns, *present)
     }
     sample = {"prompt": row["prompt"], "completion": completion, "columns": values}
     return json.dumps(sample, separators=(",", ":"), default=str).encode()

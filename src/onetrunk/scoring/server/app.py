@@ -25,7 +25,11 @@ _SECONDS_TO_FINISH = 30  # for open requests, once the server is told to stop
 
 
 def server_for(
-    score: Score, columns: Sequence[str], token: str | None, max_request_bytes: int
+    score: Score,
+    columns: Sequence[str],
+    token: str | None,
+    max_request_bytes: int,
+    optional_columns: Sequence[str] = (),
 ) -> uvicorn.Server:
     batcher = Batcher(score)
 
@@ -38,7 +42,8 @@ def server_for(
 
     @app.get(HEALTH)
     async def health() -> dict[str, Any]:
-        return {"max_request_bytes": max_request_bytes, "columns": columns}
+        optional = {"optional_columns": optional_columns} if optional_columns else {}
+        return {"max_request_bytes": max_request_bytes, "columns": columns} | optional
 
     @app.post(SCORE)
     async def scores(request: Request) -> dict[str, list[float]]:

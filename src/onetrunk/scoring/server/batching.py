@@ -12,6 +12,7 @@ from onetrunk.data.columns.chats import as_chat
 from onetrunk.data.columns.names import Row
 from onetrunk.data.columns.table import references_of
 from onetrunk.data.sources.limits import ROW
+from onetrunk.data.tokens.conversation import CHAT_COLUMNS
 
 _KEYS = ("prompt", "completion", "columns")
 
@@ -56,7 +57,8 @@ def _parse_sample(item: Any, columns: Sequence[str]) -> Sample:
     for name in columns:
         if given.get(name) is None:
             raise UsageError(f"the model reads the column {name!r}. Give it a value in 'columns'.")
-    row = {name: given[name] for name in columns} | {"prompt": prompt}
+    names = [*columns, *(name for name in CHAT_COLUMNS if name in given)]
+    row = {name: given[name] for name in names} | {"prompt": prompt}
     if "references" in columns and not any(text.strip() for text in references_of(row)):
         raise UsageError("'references' should hold a text.")
     return Sample(row, completion)

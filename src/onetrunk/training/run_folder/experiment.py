@@ -23,6 +23,7 @@ from onetrunk.model.loading.identity import (
     differing,
     identity_of_object,
 )
+from onetrunk.training.text_format import read_chat_template
 
 # Keys that may change on resume.
 _FREE = (
@@ -36,7 +37,14 @@ _FREE = (
 # Keys that name an input. What counts is its content, so it may move.
 _INPUTS = (
     *("model.name", "model.tokenizer", "model.revision", "method.critic_from"),
-    *("data.train", "data.eval", "data.prepare", "rewards.*.model", "evaluation.metrics.*.model"),
+    *(
+        "data.train",
+        "data.eval",
+        "data.prepare",
+        "data.chat_template",
+        "rewards.*.model",
+        "evaluation.metrics.*.model",
+    ),
 )
 _MOST_SHOWN = 20
 
@@ -48,6 +56,9 @@ class Experiment:
         """Take `config` resolved, so that a changed default or device shows as a difference."""
         self._config = config
         self._models = {k: identity_of(k, m, config.model) for k, m in config.models().items()}
+        if (name := config.data.chat_template) is not None:
+            digest = xxh3_64(json.dumps(read_chat_template(name)[0]).encode()).hexdigest()
+            self._models["data.chat_template"] = {"the chat template": digest}
         self._data = {key: RowDigest(rows) for key, rows in data.items()}
 
     def record(self) -> dict[str, Any]:
@@ -55,7 +66,9 @@ class Experiment:
         return {"settings": _settings(self._config), "models": self._models, "data": data}
 
     def differences(self, record: Mapping[str, Any]) -> list[str]:
-        settings = _changed_settings("", record["settings"], self._config)
+        then = record["settings"]
+        then = then | {"data": {"format_version": 1} | then["data"]}  # which did not record itself
+        settings = _changed_settings("", then, self._config)
         lines = [*settings, *changed_models(record["models"], self._models)]
         for key in dict.fromkeys([*record["data"], *self._data]):
             if key not in record["data"] or key not in self._data:

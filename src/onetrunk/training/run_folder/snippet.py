@@ -7,7 +7,7 @@ from typing import Any
 from onetrunk.core.files import ADAPTER_CONFIG, BASE_FOLDER, holds_adapter
 from onetrunk.core.template import Template
 
-_PROMPT, _COMPLETION = "Your prompt", " A reply"
+_COMPLETION = " A reply"
 
 
 class SavedModel:
@@ -25,9 +25,11 @@ class SavedModel:
         self._template = Template(form.get("template") or "{prompt}")
         self._chats = (
             form.get("prompts") == "chat"
-            and not form.get("template")
+            and (not form.get("template") or form.get("chat") is True)
             and (folder / "chat_template.jinja").exists()
         )
+        self._system = form.get("system")
+        self._variables = form.get("chat_template_kwargs")
         self._completion = _COMPLETION if form.get("responses_open_with_space") else _COMPLETION[1:]
 
     def snippet(self, new_tokens: int, has_remote_code: bool) -> str:
@@ -75,15 +77,18 @@ class SavedModel:
 
     def _encoding_lines(self, completion: str | None) -> list[str]:
         """Write the lines that encode a text as the model's texts were in training."""
+        text = self._template.prompt({name: f"Your {name}" for name in self._template.fields})
         if self._chats:
-            chat = [{"role": "user", "content": _PROMPT}]
+            chat = [{"role": "system", "content": self._system}] if self._system else []
+            chat += [{"role": "user", "content": text}]
             chat += [{"role": "assistant", "content": completion}] if completion else []
             cue = "" if completion else "add_generation_prompt=True, "
+            cue += f"**{self._variables!r}, " if self._variables else ""
             return [
                 f"chat = {json.dumps(chat)}",
                 f'inputs = tokenizer.apply_chat_template(chat, {cue}return_tensors="pt")',
             ]
-        text = self._template.prompt({name: f"Your {name}" for name in self._template.fields})
+        text = f"{self._system}\n\n{text}" if self._system else text
         text += self._template.continuation(completion) if completion else ""
         return [f'inputs = tokenizer({text!r}, return_tensors="pt")']
 

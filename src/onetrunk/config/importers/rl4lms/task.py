@@ -35,7 +35,7 @@ def convert_rl4lms(sections: Mapping[str, Any]) -> Conversion:
     return keys.conversion(
         drop_empty(
             model=model,
-            data=pool["data"] | own.pop("data"),
+            data=pool["data"] | own.pop("data") | ({} if template else {"chat": False}),
             method=own.pop("method"),
             generation=own.pop("generation"),
             rewards=add_template(rewards, template) + judges,

@@ -49,6 +49,7 @@ def convert_trlx(sections: Mapping[str, Any], rows: int | None = None) -> Conver
         drop_empty(
             model=convert_model(keys.section("model"), keys.section("tokenizer")),
             data={
+                "chat": False,  # trlX sends text as it is
                 "train": mark_place(f"{_ROWS[name]} that the script gave to trlx.train"),
                 **_convert_limits(keys, new_tokens, is_online, has_rows=rows is not None),
             },

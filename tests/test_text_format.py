@@ -1,0 +1,129 @@
+"""A run's text format: its keys, what later stages inherit, and what earlier versions stored."""
+
+import json
+import shutil
+from datetime import date
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+
+import chatting
+import onetrunk
+import tiny
+from chatting import TEMPLATE, A, U
+from onetrunk import Trainer, UsageError, cli
+from onetrunk.engine.ranks import tokens
+from onetrunk.sampling.config import GenerationConfig
+from onetrunk.sampling.stops import ResponseReader
+from reading import written
+
+ASKED = "<go>user:q<end><go>assistant:"
+STORED = Path(__file__).with_name("stored_runs") / "format-1"
+
+
+def sft(model, rows=({"prompt": "q", "completion": "a"},), **data):
+    return {"model": model, "data": {"train": list(rows), **data}, "method": {"name": "sft"}}
+
+
+def later(model, rows=("q",), **data):
+    sections = {"method": {"name": "grpo", "rollouts": 8}, "generation": {"max_new_tokens": 1}}
+    return Trainer(sft(model, rows, **data) | sections | {"rewards": [{"metric": "length"}]})
+
+
+def prompt_of(trainer):
+    return trainer.tokenizer.decode(trainer.generate().sequences.prompts[0])
+
+
+def prompts_of_commands(model):
+    """The ids with which `generate` and `eval` prompt a model for the text "q"."""
+    Path("rows.txt").write_text("q\n")
+    tables, original = [], tokens.tokenise
+
+    def recording(*arguments):
+        tables.append(original(*arguments))
+        return tables[-1]
+
+    with patch.object(tokens, "tokenise", recording):
+        cli.main(["generate", model, "q", "--generation.max_new_tokens=1"])
+        cli.main(["eval", model, "--data", "rows.txt", "--generation.max_new_tokens=1"])
+    return [table[0][0].prompt for table in tables]
+
+
+@pytest.mark.parametrize(
+    ("data", "expected"),
+    [
+        ({"system": "s"}, f"<go>system:s<end>{ASKED}"),
+        ({"chat": False}, "q"),
+        ({"template": "so {prompt}:"}, "so q:"),
+        ({"chat_template": "own.jinja", "chat_template_kwargs": {"mood": "x"}}, f"x{ASKED}"),
+    ],
+)
+def test_every_later_use_prompts_a_model_as_its_run_did(data, expected):
+    Path("own.jinja").write_text("{{ mood }}" + TEMPLATE)
+    Trainer(sft(chatting.save_model("base"), **data)).save("first")
+    Path("own.jinja").unlink()
+    trainer = later("first")
+    assert prompt_of(trainer) == expected
+    trainer.save("second")
+    assert trainer.tokenizer.batch_decode(prompts_of_commands("second")) == [expected] * 2
+
+
+def test_a_later_stage_may_state_its_own_format_or_have_other_rows():
+    Trainer(sft(chatting.save_model("base"), template="so {prompt}:")).save("first")
+    assert prompt_of(later("first", template="{prompt}!")) == "q!"
+    assert prompt_of(later("first", chat=True)) == prompt_of(later("first", [[U("q")]])) == ASKED
+
+
+def test_another_models_template_and_its_end_of_turn_are_used():
+    trainer = later(chatting.save_model("base", None), chat_template=chatting.save_model("chat"))
+    assert prompt_of(trainer) == ASKED
+    assert trainer.tokenizer.decode(trainer._training._source.end_of_turn_ids) == "<end>"
+    assert later("chat", chat=False)._training._source.end_of_turn_ids == []
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        ({"chat_template": "absent.jinja"}, "there is no file"),
+        ({"chat_template": "broken.jinja"}, "line 1"),
+        ({"chat_template": "base"}, "has no chat template"),
+        ({"chat_template_kwargs": {"mood": 1}}, "no row goes through a chat template"),
+        ({"date": "soon"}, "should be a date"),
+    ],
+)
+def test_a_bad_key_is_refused(data, cause):
+    Path("broken.jinja").write_text("{% for turn in messages %}")
+    with pytest.raises(UsageError, match=cause):
+        Trainer(sft(chatting.save_model("base", None), **data))
+
+
+def test_a_resumed_run_keeps_its_date_and_its_template():
+    Path("own.jinja").write_text("{{ strftime_now('%d') }}" + TEMPLATE)
+    config = sft(chatting.save_model("base"), chat_template="own.jinja") | {"run": {"dir": "run"}}
+    with patch("onetrunk.training.text_format.date") as clock:
+        clock.today.return_value = date(2020, 3, 4)
+        onetrunk.train(config)
+    resumed = Trainer(config, resume=True)
+    assert resumed.tokenizer.decode(resumed._training._examples[0][0].prompt) == f"04{ASKED}"
+    resumed.close()
+    Path("own.jinja").write_text(TEMPLATE)
+    with pytest.raises(UsageError, match="differs in the chat template"):
+        Trainer(config, resume=True)
+
+
+def test_rewards_read_tags_but_neither_the_stop_nor_padding():
+    tokenizer = chatting.tokenizer()
+    ids = tokenizer.encode("<think>so</think><pad>4<end>")
+    reader = ResponseReader(tokenizer, GenerationConfig(), ids[-1:], True)
+    assert reader.completion(ids, [U("q"), A("a"), U("r")]) == "<think>so</think>4"
+
+
+def test_a_model_of_version_1_is_prompted_as_it_was():
+    shutil.copytree(STORED, "stored")
+    cli.main(["export", "stored/sft", "old"])
+    stored = json.loads(Path("old/tokenizer_config.json").read_text())["onetrunk_text_format"]
+    assert stored["format_version"] == 1 and Path("old/chat_template.jinja").exists()
+    expected = [tiny.BOS, *tiny.ids_of("q")]
+    assert prompts_of_commands("old") == prompts_of_commands("stored/sft") == [expected] * 2
+    assert written(later("old").generate().sequences.prompts[0]) == "<s>q"
