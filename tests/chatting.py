@@ -44,13 +44,14 @@ def call(as_text=False, **arguments):
 
 def forms_of(messages):
     """Yield a chat with content as text or parts, and with arguments as a mapping or JSON."""
-    for as_parts, as_text in product((False, True), repeat=2):
+    for as_null, as_parts, as_text in product((False, True), repeat=3):
         turns = []
         for turn in messages:
             text = turn["content"] or ""
             turn = turn | {"content": [{"type": "text", "text": text}] if as_parts else text}
             for given in turn.get("tool_calls", ()):
                 turn["tool_calls"] = call(as_text, **given["function"]["arguments"])
+                turn["content"] = None if as_null else turn["content"]
             if "reasoning_content" in turn:
                 turn["thinking"] = turn["reasoning"] = turn["reasoning_content"]
             turns.append(turn)

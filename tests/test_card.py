@@ -73,7 +73,7 @@ def test_the_snippet_loads_what_was_trained(saved_model, monkeypatch, capsys, fa
 
 def test_a_chat_model_is_shown_a_chat(saved_model, monkeypatch):
     rows = [{"messages": [*CHAT, {"role": "assistant", "content": "so"}]}] * 4
-    run = trained("sft", saved_model("gpt2"), data={"train": rows, "eval": rows})
+    run = trained("sft", saved_model("gpt2", chats=True), data={"train": rows, "eval": rows})
     found = run_snippet(run.dir / "model", monkeypatch)
     assert "<assistant>" in found["tokenizer"].decode(found["ids"][0])
 
@@ -83,7 +83,8 @@ def test_a_reward_models_snippet_prints_the_score_that_onetrunk_gives(
     saved_model, monkeypatch, capsys, family, way, chats
 ):
     rows = [row | {"prompt": CHAT} for row in tiny.PAIRS] if chats else tiny.PAIRS
-    model = trained("reward", saved_model(family), way, data={"train": rows, "eval": rows}).dir
+    base = saved_model(family, chats=chats)
+    model = trained("reward", base, way, data={"train": rows, "eval": rows}).dir
     capsys.readouterr()
     run_snippet(model / "model", monkeypatch)
     printed = float(capsys.readouterr().out)

@@ -27,8 +27,8 @@ def cued(text, template=TEMPLATE):
     return template.replace("assistant:{% endif", f"assistant:{text}{{% endif")
 
 
-def shown(row, template=TEMPLATE, purpose="demonstrations", **form):
-    tokenizer = chatting.tokenizer(template)
+def shown(row, source=TEMPLATE, purpose="demonstrations", **form):
+    tokenizer = chatting.tokenizer(source)
     encoder = chatting.encoder(tokenizer, KINDS[purpose], **form)
     row = {"messages": row} if isinstance(row, list) else row
     return chatting.show(encoder.tokenizer, chatting.encode(encoder, row, purpose))

@@ -84,12 +84,12 @@ def test_an_encoder_decoder_learns_each_turn_from_the_turns_before():
 def test_a_template_that_rewrites_earlier_turns_gets_a_sequence_for_each():
     forgetful = (
         "{% for m in messages %}<{{ m.role }}>{{ m.content if loop.last or m.role == 'user' else "
-        "'.' }}</s>\n{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
+        "m.content + '.' }}</s>\n{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
     )
     tokenizer = tiny.tokenizer(chat_template=forgetful)
     assert shown({"messages": chat("a", "b", "c", "d")}, tokenizer=tokenizer) == [
         "<user>a</s>\n<assistant>[b</s>]",
-        "<user>a</s>\n<assistant>.</s>\n<user>c</s>\n<assistant>[d</s>]",
+        "<user>a</s>\n<assistant>b.</s>\n<user>c</s>\n<assistant>[d</s>]",
     ]
 
 

@@ -1,5 +1,6 @@
 """What is drawn, what is recorded of it, and where a response ends."""
 
+import re
 from collections import Counter
 
 import pytest
@@ -115,7 +116,7 @@ def test_any_declared_stop_id_ends_a_response(make_trainer):
         assert finished or len(ids) == 10
     assert stops <= {ids[-1] for ids in rollouts.completion_ids}
     assert not rollouts.finished.all()
-    assert not any(set("abc") & set(text) for text in rollouts.completions)
+    assert not any(set("abc") & set(re.sub(r"<\w+>", "", text)) for text in rollouts.completions)
 
 
 def test_no_response_is_shorter_than_the_minimum(make_trainer):
@@ -126,7 +127,8 @@ def test_no_response_is_shorter_than_the_minimum(make_trainer):
 
 def test_a_stop_string_ends_the_response_and_is_cut_from_its_text(make_trainer):
     free = make_trainer(generation={"stop_ids": []}).generate()
-    row, text = max(enumerate(free.completions), key=lambda pair: len(pair[1]))
+    untagged = [text.partition("<")[0] for text in free.completions]
+    row, text = max(enumerate(untagged), key=lambda pair: len(pair[1]))
     stop = text[3:6]
     stopped = make_trainer(generation={"stop_ids": [], "stop": [stop]}).generate()
     assert stopped.completions[row] == text[: text.index(stop)]
@@ -147,8 +149,8 @@ def test_with_pad_equal_to_eos_the_last_is_trained_on_and_an_earlier_one_is_read
     model = tiny.model("llama", pad_token_id=tiny.EOS)
     torch.nn.init.normal_(model.model.embed_tokens.weight)  # a pad id starts with a zero row
     trainer = make_trainer(
-        model={"name": model, "tokenizer": tiny.tokenizer(pad_token="</s>")},
-        data={"train": [[{"role": "user", "content": "hi"}], "so long"]},
+        model={"name": model, "tokenizer": tiny.chat_tokenizer(pad_token="</s>")},
+        data={"train": [[{"role": "user", "content": "hi"}], "so long"], "chat": False},
         method={"rollouts": 64, "batch_size": 64},
         generation={"stop_ids": [], "max_new_tokens": 4},
         optimizer={"lr": 0.01},

@@ -46,8 +46,9 @@ def labelled_batches(tokenizer, is_seq2seq):
 @pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2", "t5", "bart"])
 @pytest.mark.parametrize("memory", [{}, {"micro_batch_tokens": 1, "head_tokens": 3}])
 def test_loss_and_gradient_are_those_of_transformers(make_offline, saved_model, family, memory):
-    data = {"train": ROWS, "eval": ROWS}
-    trainer = Trainer(make_offline("sft", family, data=data, optimizer=UNCLIPPED, memory=memory))
+    data = {"train": ROWS, "eval": ROWS, "chat": False}
+    sections = {"model": {"name": saved_model(family, chats=True)}, "optimizer": UNCLIPPED}
+    trainer = Trainer(make_offline("sft", family, data=data, memory=memory, **sections))
     model = plain.load(saved_model(family))
     nats = tokens = 0
     for ids, labels in labelled_batches(trainer.tokenizer, model.config.is_encoder_decoder):
@@ -61,7 +62,8 @@ def test_loss_and_gradient_are_those_of_transformers(make_offline, saved_model, 
 
 
 def test_there_is_one_model_and_logits_only_where_the_loss_is(make_offline):
-    trainer = Trainer(make_offline("sft", data={"train": ROWS[-1:]}))
+    model = {"tokenizer": tiny.chat_tokenizer()}
+    trainer = Trainer(make_offline("sft", model=model, data={"train": ROWS[-1:]}))
     assert set(network(trainer).parameters()) == set(trainer.model.parameters())
     positions = []
     trainer.model.lm_head.register_forward_hook(lambda _, __, y: positions.append(y.shape[-2]))
@@ -147,6 +149,7 @@ def test_there_are_no_rollouts(make_offline):
 def test_a_later_stage_with_another_template_is_warned(make_offline, make_trainer, caplog):
     run = onetrunk.train(make_offline("sft", data={"template": "{prompt}:"}))
     make_trainer(model={"name": run.dir}, data={"template": "{prompt}:"})
-    assert "was trained with" not in caplog.text
     make_trainer(model={"name": run.dir})
+    assert "was trained with" not in caplog.text
+    make_trainer(model={"name": run.dir}, data={"template": "{prompt}"})
     assert "was trained with '{prompt}:'" in caplog.text

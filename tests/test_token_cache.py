@@ -19,8 +19,10 @@ ROWS = ["abcdefgh", "so", chat("hi")]
 
 
 def table(rows=ROWS, tokenizer=None, cache=True, new_tokens=0, **options):
-    source = source_of(tokenizer or tiny.tokenizer(), MODEL)
-    encoder = PromptEncoder(TextFormat(**{"max_prompt_tokens": 7, **options}), source, new_tokens)
+    source = source_of(tokenizer or tiny.chat_tokenizer(), MODEL)
+    encoder = PromptEncoder(
+        TextFormat(**{"max_prompt_tokens": 7, "chat": False, **options}), source, new_tokens
+    )
     return tokenise(rows_of(rows), encoder, cache)
 
 
@@ -43,8 +45,8 @@ def test_a_second_run_maps_the_ids_and_repeats_the_counts(monkeypatch, caplog):
         {"rows": ROWS[::-1]},
         {"max_prompt_tokens": 8},
         {"truncate": "start"},
-        {"tokenizer": tiny.tokenizer("$A")},
-        {"tokenizer": tiny.tokenizer(tokens=[*tiny.SPECIAL, *tiny.TOKENS[:5:-1]])},
+        {"tokenizer": tiny.chat_tokenizer("$A")},
+        {"tokenizer": tiny.chat_tokenizer(tokens=[*tiny.SPECIAL, *tiny.TOKENS[:5:-1]])},
         {"tokenizer": tiny.tokenizer(chat_template="{{ messages[0].content }}")},
     ],
 )
@@ -64,7 +66,9 @@ def test_cached_ids_are_still_checked_against_the_vocabulary():
     rows = ["abcde", "z", "abc"]
     table(rows)
     smaller = tiny.model("gpt2", vocab_size=tiny.TOKENS.index("z"))
-    encoder = PromptEncoder(TextFormat(max_prompt_tokens=7), source_of(tiny.tokenizer(), smaller))
+    encoder = PromptEncoder(
+        TextFormat(max_prompt_tokens=7, chat=False), source_of(tiny.chat_tokenizer(), smaller)
+    )
     with pytest.raises(UsageError, match=r"row 2: the tokenizer gives id"):
         tokenise(rows_of(rows), encoder, cache=True)
     assert len(entries()) == 1

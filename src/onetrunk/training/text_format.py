@@ -28,7 +28,9 @@ _KEY = "data.chat_template"
 def carry_over(config: Config, settings: Mapping[str, Any]) -> Config:
     """Give a config the format version and the date of the run that it resumes."""
     then = settings["data"]
-    keys = {"format_version": then.get("format_version", 1)}
+    keys = {"format_version": min(then.get("format_version", 1), config.data.format_version)}
+    if keys["format_version"] == 1 and config.data.chat is False:
+        keys["chat"] = then.get("chat", "auto")  # which under that version means the same
     if config.data.date is None:
         keys["date"] = then.get("date")
     return config.model_copy(update={"data": config.data.model_copy(update=keys)})
@@ -70,10 +72,10 @@ def settle_for_training(
     if data.format_version > 1:
         keys: dict[str, Any] = {"date": data.date or ranks.all_gather(str(date.today()))[0]}
         has_template = bool(data.chat_template or tokenizer.chat_template)
-        # Held-out chats alone would give a base model a template halfway through the setup.
-        is_base = not has_template and "chat" not in rows.prompt_kinds
-        meets_chats = is_base and held_out is not None and "chat" in held_out.prompt_kinds
-        if data.chat == "auto" and (meets_chats or (has_template and rows.prompts_are_inferred)):
+        # Chats give a base model a plain template, which does not make its text prompts chats.
+        kinds = rows.prompt_kinds | (held_out.prompt_kinds if held_out else set())
+        is_mixed = "text" in rows.prompt_kinds and "chat" in kinds
+        if data.chat == "auto" and (rows.prompts_are_inferred if has_template else is_mixed):
             keys["chat"] = False
         data = data.model_copy(update=keys)
     _prepare_chats(data, source, [rows, *([held_out] if held_out else [])])
@@ -108,6 +110,8 @@ def _prepare_chats(data: DataConfig, source: ModelSource, datasets: list[Rows]) 
         encoder.ensure_chat_template()
         if source.response_continues_prompt:
             source.end_of_turn_ids = encoder.chats.end_of_turn_ids
+    elif data.chat is True and not tokenizer.chat_template:
+        raise UsageError(f"data.chat: this tokenizer has no chat template. Name one in {_KEY}.")
 
 
 def read_chat_template(name: str) -> tuple[Any, list[str]]:

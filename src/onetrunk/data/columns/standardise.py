@@ -168,7 +168,7 @@ class Normaliser:
             return
         if whole := row.get("messages") or row.get("conversations"):
             chosen, rejected = chats.as_chat("'messages'", whole), chats.as_reply(name, row[name])
-            if chosen[-1]["role"] != "assistant":
+            if len(chosen) < 2 or chosen[-1]["role"] != "assistant":
                 return
             if isinstance(rejected, str):
                 rejected = [chats.message("assistant", rejected)]

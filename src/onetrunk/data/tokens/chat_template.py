@@ -114,7 +114,7 @@ class ChatTemplate:
         return written
 
     def _forms_of(self, role: str) -> set[str]:
-        """Find which forms of this role's content the template writes: text, one part or several."""
+        """Find the forms of a role's content that the template writes: text, a part, or parts."""
         if role not in self._content_forms:
             before = {"assistant": [QUESTION], "tool": [QUESTION, CALL]}.get(role, [])
             after = [QUESTION] if not before and role != "user" else []

@@ -166,6 +166,8 @@ class DemonstrationEncoder:
                 "plain text has no prompt, so data.template and data.max_prompt_tokens do not "
                 "apply. Remove them."
             )
+        if self._form.system is not None:
+            raise UsageError("plain text has no prompt, so data.system does not apply. Remove it.")
         if not text.strip():
             return []
         ids = self._prompts.text_ids(text)

@@ -100,7 +100,10 @@ def find_turn_ends(
     if not last or (answer.missing is None and answer.token in last):
         return TurnEnds(answer, answer)
     if answer.missing is None and (closing := tokens_in(last)):
-        return TurnEnds(answer, TurnEnd(closing[-1]))
+        # A token that closes each of several calls does not end the turn.
+        second = {"id": "call00002", "function": {"name": "other", "arguments": {"key": "value"}}}
+        twice = after("argument", CALL | {"tool_calls": [*CALL["tool_calls"], second]}, **WITH_TOOL)
+        return TurnEnds(answer, answer if twice.count(closing[-1]) > 1 else TurnEnd(closing[-1]))
     return TurnEnds(answer, next_speaker(last, after("argument", CALL, RESULT, **WITH_TOOL)))
 
 
