@@ -54,8 +54,8 @@ def prompts_of_commands(model):
     ("data", "expected"),
     [
         ({"system": "s"}, f"<go>system:s<end>{ASKED}"),
-        ({"chat": False}, "q"),
-        ({"template": "so {prompt}:"}, "so q:"),
+        pytest.param({"chat": False}, "q", marks=pytest.mark.full),
+        pytest.param({"template": "so {prompt}:"}, "so q:", marks=pytest.mark.full),
         ({"chat_template": "own.jinja", "chat_template_kwargs": {"mood": "x"}}, f"x{ASKED}"),
     ],
 )

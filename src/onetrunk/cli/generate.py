@@ -45,7 +45,7 @@ def generate(
     require_one_process("generate")
     texts = prompts or [sys.stdin.read().removesuffix("\n")]
     if chat is not None:
-        changes = [*changes, f"data.chat={str(chat).lower()}"]
+        changes = (*changes, f"data.chat={str(chat).lower()}")
     flags = inference.to_flags(changes, inference.GENERATING_KEYS)
     with inference.open_candidates([model], checkpoint, flags) as (candidate,):
         shared = inference.shared_sections([candidate.run] if candidate.run else [], texts)

@@ -152,9 +152,9 @@ class TextFormat(Section):
     chat: bool | Literal["auto"] = "auto"
     """Send a text prompt as a user's message. `auto` does so if the model has a chat template and
     `template` is not set."""
-    system: str | None = Field(None, min_length=1)
+    system: str | None = Field(default=None, min_length=1)
     """The system message of each row that has none of its own."""
-    chat_template: PathText | None = Field(None, min_length=1)
+    chat_template: PathText | None = Field(default=None, min_length=1)
     """A Jinja file, or a model whose chat template to use. By default, the tokenizer's."""
     chat_template_kwargs: Annotated[dict[str, Any], AfterValidator(check_template_variables)] = {}
     """Variables for the chat template, such as `enable_thinking`. A row's column of this name

@@ -66,7 +66,7 @@ def wrap_function(entry: Mapping[str, Any]) -> Row:
     entry = _present(entry)
     if "function" in entry or "name" not in entry:
         return entry
-    outer = {key: entry.pop(key) for key in ("type", "id") if key in entry}
+    outer: Row = {key: entry.pop(key) for key in ("type", "id") if key in entry}
     return {"type": "function", **outer, "function": entry}
 
 

@@ -64,6 +64,8 @@ def _lone_cells(origin: str, found: Iterable[Record]) -> Iterator[Record]:
 
 
 class _Table:
+    pads_with_nulls = False
+
     def __init__(self, origin: str, separator: str, found: Iterator[Record]) -> None:
         self._origin, self._separator = origin, separator
         self._header_line, header, _ = next(found)

@@ -157,7 +157,7 @@ class ChatWriter:
     def end_of_turn_ids(self) -> Ids:
         chat = self.open({}, [QUESTION])
         tokens = dict.fromkeys(end.token for end in self._find_ends(chat) if end.token)
-        return [self._tokenizer.convert_tokens_to_ids(token) for token in tokens]
+        return [self._tokens.bare_ids(token)[-1] for token in tokens]
 
     def _write_reply(self, chat: Conversation, prompt: str, reply: Reply) -> str:
         if isinstance(reply, str) and chat.ends_in_reply:

@@ -122,7 +122,7 @@ class DemonstrationEncoder:
         text, previous = Text(prompt, [], []), None
         for turn in turns:
             if turn["role"] == "assistant":
-                between = [] if previous is None else self._between_ids(text, chat, previous)
+                between: Ids = [] if previous is None else self._between_ids(text, chat, previous)
                 ids = self._response_ids(FittedPrompt(prompt, chat), turn)
                 parts = (between, ids) if is_imitated(turn) else (between + ids, [])
                 text, previous = _extend(text, *parts), len(chat.messages)
