@@ -53,6 +53,7 @@ from onetrunk.training.run_folder.resuming import (
     require_same_experiment,
     tell_of_new_length,
 )
+from onetrunk.training.text_format import carry_over
 
 logger = logging.getLogger(__name__)
 
@@ -159,7 +160,10 @@ def load_training(
     if checkpoint:
         config = config.model_copy(update={"model": as_in_checkpoint(config.model, checkpoint)})
     config, setup = reconcile_launcher(config, ranks.world.count)
+    if checkpoint and (record := checkpoint.state.values["experiment"]):
+        config = carry_over(config, record["settings"])
     training = build_training(config, default_device())
+    config = training.config  # with its text format settled
     warn_of_unfinished_inputs(config)
     earlier = earlier_plan(training, checkpoint.state.values["plan"]) if checkpoint else None
     # Before any weights are downloaded.
