@@ -239,3 +239,20 @@ def test_a_template_gets_the_runs_date():
 def test_what_would_vanish_is_refused_with_its_row(row, template, cause):
     with pytest.raises(UsageError, match=f"row 1: .*{cause}"):
         shown(row, template)
+
+
+def test_rejected_messages_are_a_whole_chat():
+    chosen, rejected = ([U("q"), A(first), U("and"), A("z")] for first in "ab")
+    found = shown({"messages": chosen, "rejected_messages": rejected}, purpose="pairs")
+    assert found == shown({"chosen": chosen, "rejected": rejected}, purpose="pairs")
+
+
+def test_a_call_keeps_its_own_weight_after_a_remark():
+    called = {"role": "function_call", "content": _FLAT, "weight": 0}
+    apart = {"role": "assistant", "content": "", "tool_calls": _FLAT, "weight": 0}
+    assert shown([U("q"), A("a"), called]) == shown([U("q"), A("a"), apart])
+
+
+def test_tools_are_refused_where_the_prompt_is_plain_text():
+    with pytest.raises(UsageError, match="only a chat template can write"):
+        shown({"prompt": "q", "tools": TOOLS}, purpose="prompts", chat=False)

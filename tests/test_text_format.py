@@ -13,6 +13,8 @@ import onetrunk
 import tiny
 from chatting import TEMPLATE, A, U
 from onetrunk import Trainer, UsageError, cli
+from onetrunk.cli.inference import Candidate, load_settings
+from onetrunk.data.tokens.text_format import StoredFormat
 from onetrunk.engine.ranks import tokens
 from onetrunk.sampling.config import GenerationConfig
 from onetrunk.sampling.stops import ResponseReader
@@ -127,3 +129,24 @@ def test_a_model_of_version_1_is_prompted_as_it_was():
     expected = [tiny.BOS, *tiny.ids_of("q")]
     assert prompts_of_commands("old") == prompts_of_commands("stored/sft") == [expected] * 2
     assert written(later("old").generate().sequences.prompts[0]) == "<s>q"
+
+
+def test_stating_a_default_drops_what_would_be_inherited(saved_model):
+    run = onetrunk.train(sft(saved_model("gpt2"), template="so {prompt}:", system="be"))
+    assert prompt_of(later(str(run.dir), template=None, system=None)) == "<s>q"
+
+
+def test_a_reward_model_leaves_a_text_prompt_to_its_encoder():
+    form, row = StoredFormat(prompts="chat"), {"prompt": ASKED}
+    assert form.as_in_training(row, "a", has_chat_template=True)[0] == row
+    assert form.as_in_training(row, "a", has_chat_template=False)[0]["prompt"] == [U(ASKED)]
+
+
+def test_a_flag_gives_a_model_that_learned_text_a_chat_template(saved_model):
+    run = onetrunk.train(sft(saved_model("gpt2")))
+    Path("own.jinja").write_text(TEMPLATE)
+    candidate = Candidate("it", str(run.dir / "model"), None)
+    settings = load_settings(
+        candidate, {"data": {"train": ["-"]}}, ["--data.chat_template=own.jinja"]
+    )
+    assert settings.data.sends_as_chat(has_chat_template=True)

@@ -100,13 +100,15 @@ def _evaluate_policies(all_settings: list[InferenceSettings]) -> list[Evaluation
         metrics = [MetricConfig(metric=name) for name in names]
     sources = [GeneratorSource(settings.model, "MODEL") for settings in all_settings]
     check_guidance(generation, sources)
-    for source, settings in zip(sources, all_settings, strict=True):
+    formats = [
         settle_for_use(settings.data, source, rows)
+        for source, settings in zip(sources, all_settings, strict=True)
+    ]
     scorer = Scorer(first.rewards, [rows], device, first.data) if first.rewards else None
     eval_scorers = EvalScorers(metrics, scorer, rows, device)
     evaluators = [
-        PolicyEvaluator(rows, eval_scorers, source, settings.data, generation, settings.run.seed)
-        for source, settings in zip(sources, all_settings, strict=True)
+        PolicyEvaluator(rows, eval_scorers, source, data, generation, settings.run.seed)
+        for source, data, settings in zip(sources, formats, all_settings, strict=True)
     ]
     precision = first.model.precision
     scorer_footprints = [
@@ -156,8 +158,8 @@ def _evaluate_reward_models(all_settings: list[InferenceSettings]) -> Iterator[E
         source = BackboneSource(settings.model)
         if source.config.num_labels != 1 and not source.adapter:
             raise UsageError(f"{source.name} has several outputs, so it gives no score to compare.")
-        settle_for_use(settings.data, source, rows)
-        evaluate = RewardModelEvaluator(rows, source, settings.data, settings.data.cache)
+        data = settle_for_use(settings.data, source, rows)
+        evaluate = RewardModelEvaluator(rows, source, data, data.cache)
         job = Job(reward_model_footprint(source, None, settings.model.numerics(device)))
         prepared.append((evaluate, source, plan_budget(evaluate.added_to(job), settings)))
     for evaluate, source, budget in prepared:

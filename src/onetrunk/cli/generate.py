@@ -74,9 +74,9 @@ def _complete(label: str, prompts: Sequence[str], settings: "InferenceSettings")
 
     items = list(prompts)
     rows = read_rows("PROMPT", items, RowsConfig(train=items, strip=settings.data.strip), "prompts")
-    settle_for_use(settings.data, source, rows)
+    data = settle_for_use(settings.data, source, rows)
     encoded = tokenise_prompts(
-        rows, PromptEncoder(settings.data, source, generation.max_new_tokens), cache=False
+        rows, PromptEncoder(data, source, generation.max_new_tokens), cache=False
     )
     sampling = sampling_for(encoded, generation, None, source.vocabulary)
     budget = plan_budget(replace(policy_job(source), held_out_responses=sampling), settings)

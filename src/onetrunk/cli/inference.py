@@ -134,6 +134,8 @@ def load_settings(
     if (stored := StoredFormat.kept_by(source.tokenizer)) is None:
         return settings
     keys = stored.prompting_keys()
+    if settings.data.chat_template and stored.chat is not True:  # a flag asks for chats
+        keys |= {"chat": "auto", "template": None}
     if source.is_stored_classifier:  # its scores hold only for text as it learned it
         keys["format_version"] = stored.format_version
     return load_sections(InferenceSettings, shared | {"data": shared["data"] | keys}, flags)

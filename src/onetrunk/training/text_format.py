@@ -45,7 +45,7 @@ def inherit(data: DataConfig, source: ModelSource, rows: Rows | None = None) -> 
     if earlier is None or data.format_version == 1:
         return data
     theirs, defaults = earlier.prompting_keys(), TextFormat().format_keys()
-    names = {name for name in _INHERITED if getattr(data, name) == defaults[name] != theirs[name]}
+    names = {name for name in _INHERITED if theirs[name] != defaults[name]} - data.model_fields_set
     if theirs["chat"] is not True and (data.chat is True or data.chat_template):
         names -= {"template", "chat"}
     if theirs["chat"] is False and data.template is not None:
@@ -85,10 +85,13 @@ def settle_for_training(
     return data
 
 
-def settle_for_use(data: DataConfig, source: ModelSource, rows: Rows) -> None:
+def settle_for_use(data: DataConfig, source: ModelSource, rows: Rows) -> DataConfig:
     """Prepare a model to be prompted with these rows, by a command that does not train it."""
+    if data.chat == "auto" and rows.prompts_are_inferred:  # as in training
+        data = data.model_copy(update={"chat": False})
     _prepare_chats(data, source, [rows])
     StoredFormat.of_data(data, rows, source.tokenizer).hand_to(source.tokenizer)
+    return data
 
 
 def _prepare_chats(data: DataConfig, source: ModelSource, datasets: list[Rows]) -> None:

@@ -104,7 +104,8 @@ def with_standard_tool_turns(turns: list[Any]) -> list[Any]:
             rewritten.append({**rest, "role": "tool", "content": content})
         elif speaker in _CALLERS:
             caller = {**rest, "role": "assistant"}
-            if rewritten and _speaker(rewritten[-1]) in ("assistant", "gpt"):
+            follows_remark = rewritten and _speaker(rewritten[-1]) in ("assistant", "gpt")
+            if follows_remark and _marks(rewritten[-1]) == _marks(turn):
                 caller = dict(rewritten.pop())  # a remark and the calls after it are one turn
             calls = calls_of(caller) + calls_of({"tool_calls": content or [content]})
             rewritten.append(caller | {"tool_calls": calls})
@@ -117,6 +118,10 @@ def with_standard_tool_turns(turns: list[Any]) -> list[Any]:
 
 def _speaker(turn: Any) -> Any:
     return turn.get("role") or turn.get("from") if isinstance(turn, Mapping) else None
+
+
+def _marks(turn: Mapping[str, Any]) -> list[Any]:
+    return [1 if turn.get(key) is None else turn[key] for key in ("weight", "loss")]
 
 
 def is_imitated(turn: Row) -> bool:

@@ -172,7 +172,9 @@ class Normaliser:
                 return
             if isinstance(rejected, str):
                 rejected = [chats.message("assistant", rejected)]
-            row["chosen"], row["rejected"] = chosen, self._whole_chat(chosen[:-1], rejected)
+            if name != "rejected_messages" and rejected[0] != chosen[0]:  # it is only the reply
+                rejected = self._whole_chat(chosen[:-1], rejected)
+            row["chosen"], row["rejected"] = chosen, rejected
         elif "completion" in row:
             row["chosen"], row["rejected"] = row["completion"], row[name]
 

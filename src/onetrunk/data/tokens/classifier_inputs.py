@@ -176,6 +176,8 @@ class PairEncoder(ClassifierEncoder):
     def encode(self, row: Row, notes: Notes) -> Example:
         if self.is_chat(row):
             self._chats.require_tools(self._chats.open(row, [message("user", "")]))
+        elif isinstance(row["prompt"], str) and not self._sends_as_chat:
+            rendering.refuse_unwritten_tools(self._form, row)
         chosen, rejected = (self.ids(row, reply, notes) for reply in _replies(row))
         if chosen == rejected and not self._keeps_ties:
             notes.add("dropped {} pairs whose sides read the same")

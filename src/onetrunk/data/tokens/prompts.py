@@ -99,6 +99,8 @@ class PromptEncoder:
         if not isinstance(row["prompt"], str):
             return self.fit_chat(self._open(row), notes, new_turn)
         fields = rendering.field_values(self.template, row)
+        if not self._sends_as_chat:
+            rendering.refuse_unwritten_tools(self._form, row)
         if not self.is_chat(row):
             fitted = self._fit(fields, lambda cut: self.text_ids(self._text(row, cut)), notes)
             return FittedPrompt(fitted.ids)

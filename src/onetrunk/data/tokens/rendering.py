@@ -51,6 +51,15 @@ def system_opening(form: TextFormat, row: Row) -> str:
     return f"{system}\n\n" if system else ""
 
 
+def refuse_unwritten_tools(form: TextFormat, row: Row) -> None:
+    """Refuse the tools of a row that is sent as plain text. A template places columns itself."""
+    if row.get("tools") and form.template is None and form.format_version > 1:
+        raise UsageError(
+            "it has tools, which only a chat template can write, and its prompt is sent as plain "
+            "text. Set data.chat to true, or remove the column."
+        )
+
+
 def without_placed_system(template: Template, row: Row) -> Row:
     """Return the row for the chat template, lest a system message be written twice."""
     return row | {"system": None} if "system" in template.fields else row

@@ -74,10 +74,12 @@ class StoredFormat(TextFormat):
         if {earlier.prompts, self.prompts} == {"text", "chat"}:
             logger.warning(f"Prompts are {self.prompts}, but the model learned {earlier.prompts}.")
 
-    def as_in_training(self, row: Row, completion: str) -> tuple[Row, str]:
+    def as_in_training(self, row: Row, completion: str, has_chat_template: bool) -> tuple[Row, str]:
         """Rewrite a sample in the training's format, so that a policy's habits move no score."""
         prompt = row["prompt"]
-        if self.prompts == "chat" and self.chat is not True and isinstance(prompt, str):
+        # Where the encoder itself makes a chat of a text, it knows one that is written out already.
+        needs_turn = self.prompts == "chat" and not self.sends_as_chat(has_chat_template)
+        if needs_turn and isinstance(prompt, str):
             row = {**row, "prompt": [{"role": "user", "content": prompt}]}
         elif self.prompts == "text" and not isinstance(prompt, str):
             row = {**row, "prompt": "\n".join(turn["content"] for turn in prompt)}

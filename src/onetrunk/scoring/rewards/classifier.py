@@ -66,6 +66,9 @@ class ClassifierReward:
         self._label = _label_index(f"{key}.label", config.label, model_config.id2label)
         self._is_multi_label = model_config.problem_type == "multi_label_classification"
         self._form = form = _text_format(key, config, tokenizer, run_format or TextFormat())
+        self._as_in_training = partial(
+            self._form.as_in_training, has_chat_template=bool(tokenizer.chat_template)
+        )
         self._context = readable_length(model_config, tokenizer)
         self._encoder = ClassifierEncoder(form, tokenizer, self._context)
         # A prompt that is cut as in training is no news.
@@ -139,7 +142,7 @@ class ClassifierReward:
         for index, row in enumerate(rows if self._source.tokenizer.chat_template else ()):
             try:
                 if "prompt" in row:
-                    self._encoder.check_chat(self._form.as_in_training(row, "")[0])
+                    self._encoder.check_chat(self._as_in_training(row, "")[0])
             except UsageError as error:
                 raise UsageError(f"{self._key} cannot read {rows.place(index)}: {error}") from error
 
@@ -149,7 +152,7 @@ class ClassifierReward:
         row = max(rows, key=lambda row: sum(len(str(row.get(name))) for name in names))
         if "prompt" not in row:  # evaluation refuses plain text, and says why
             return 0
-        return len(self._encoder.ids(*self._form.as_in_training(row, ""), set()))
+        return len(self._encoder.ids(*self._as_in_training(row, ""), set()))
 
     @torch.no_grad()
     def __call__(self, samples: Samples) -> Tensor:
@@ -158,7 +161,7 @@ class ClassifierReward:
             rows, completions = rows * 2, completions + [references_of(row)[0] for row in rows]
         notes: Notes = set()
         texts = [
-            tuple(self._encoder.ids(*self._form.as_in_training(row, completion), notes))
+            tuple(self._encoder.ids(*self._as_in_training(row, completion), notes))
             for row, completion in zip(rows, completions, strict=True)
         ]
         for note in sorted(notes - self._noted):
