@@ -10,11 +10,13 @@ from transformers.utils import logging
 import fake_cuda
 import tiny
 from onetrunk import Trainer
+from onetrunk.model.footprint.generator import GeneratorFootprint
 from rotation import covering
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 logging.disable_progress_bar()
+_SAVED, _FOOTPRINTS = set(), {}  # the folders of `saved_model`, and what was traced of them
 _THREADS = torch.get_num_threads()
 torch.set_num_threads(1)  # tiny tensors are slower on more
 
@@ -75,6 +77,23 @@ def _without_a_network_on_the_fake_device(request, monkeypatch):
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
 
+@pytest.fixture(autouse=True)
+def _tracing_each_saved_model_once(request, monkeypatch):
+    """Tracing for the plan is a third of a tiny run. The planner's own tests trace every time."""
+
+    def trace(source, training, *options):
+        if source.name not in _SAVED or source.is_given or source.settings.tokenizer is not None:
+            return GeneratorFootprint(source, training, *options)
+        key = repr((source.settings, training, source.record(), options))
+        if key not in _FOOTPRINTS:
+            _FOOTPRINTS[key] = GeneratorFootprint(source, training, *options)
+        return _FOOTPRINTS[key]
+
+    if request.path.stem not in ("test_planner", "test_checkpoint_kinds", "test_cuda_kernels"):
+        for module in ("online", "offline"):
+            monkeypatch.setattr(f"onetrunk.training.{module}.GeneratorFootprint", trace)
+
+
 @pytest.fixture
 def warnings(caplog):
     """What onetrunk has warned of so far."""
@@ -108,6 +127,7 @@ def saved_model(tmp_path_factory):
         wrap = "$A </s>" if model.config.is_encoder_decoder else "<s> $A"
         wrap = "<s> $A </s>" if family in tiny.ENCODERS else wrap
         (tiny.chat_tokenizer if chats else tiny.tokenizer)(wrap).save_pretrained(folder)
+        _SAVED.add(str(folder))
         return str(folder)
 
     return save

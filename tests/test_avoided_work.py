@@ -21,7 +21,7 @@ def lengths(sequences):
     return [text.length for (text,) in sequences.examples]
 
 
-@pytest.mark.rotated(at_most=2)
+@pytest.mark.rotated(at_most=1)
 @pytest.mark.parametrize("family", ["gpt2", "gemma2", "t5", "bart"])
 def test_no_batch_by_length_by_vocabulary_tensor_is_held(make_trainer, saved_model, family):
     def peak(head_tokens):
@@ -104,7 +104,7 @@ def test_the_last_block_runs_only_where_it_is_read(make_trainer):
     assert tokens == {"last": 2 * rollouts.mask.sum()}
 
 
-@pytest.mark.rotated(at_most=2)
+@pytest.mark.rotated(at_most=1)
 @pytest.mark.parametrize(
     ("family", "method"),
     [

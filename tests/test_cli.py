@@ -28,6 +28,7 @@ def python(*arguments):
     return subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
 
 
+@pytest.mark.full
 def test_train_with_overrides_as_a_module(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # tiny tensors are slower on more
     flags = ["--run.steps", "2", "--rewards.0.weight", "-1", "--run.dir=out"]

@@ -36,6 +36,7 @@ def assert_plain_gradient(make_trainer, trainer, *args):
     assert_close(found, expected, atol=1e-5, rtol=1e-3)
 
 
+@pytest.mark.rotated(at_most=1)
 @pytest.mark.parametrize(("family", "way"), [("gpt2", "full"), ("llama", "lora"), ("t5", "full")])
 def test_batches_of_every_shape_need_few_compilations(make_trainer, backend, family, way):
     graphs, calls = [], []

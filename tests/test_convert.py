@@ -152,6 +152,7 @@ def test_refusals_exit_with_2_and_print_no_config(config, cause, capsys):
     assert cause in printed.err and not printed.out
 
 
+@pytest.mark.rotated(at_most=3)
 @pytest.mark.parametrize(
     ("name", "family", "rows"),
     [

@@ -62,7 +62,7 @@ def test_three_processes_train_as_one(saved_model, engines):
     assert_as_alone(engines, {"nlpo": job("nlpo", saved_model("t5"), "top_layers")}, count=3)
 
 
-@pytest.mark.rotated(at_most=2)
+@pytest.mark.rotated(at_most=1)
 @pytest.mark.parametrize(
     ("engine", "case"),
     rotate(["ddp", "zero2", *SHARDING], stops="fsdp", idle="zero3", kl="ddp", overflow="zero2"),
@@ -97,7 +97,7 @@ def test_processes_that_see_different_things_stay_in_step(saved_model, engine, c
         assert all(line["updates"] and line["skipped_updates"] for line in lines)
 
 
-@pytest.mark.rotated(at_most=4)
+@pytest.mark.rotated(at_most=2)
 @pytest.mark.parametrize(("engine", "option"), rotate(ENGINES, **OPTIONS))
 def test_every_option_works_on_the_engine(saved_model, engine, option):
     judge = {"model": str(Path(save_judge("judge")).absolute())}
@@ -134,6 +134,7 @@ def test_every_option_works_on_the_engine(saved_model, engine, option):
     assert_as_alone([engine], {option: configs[option]})
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("engines", split("zero3"), ids="-".join)
 @pytest.mark.parametrize("precision", ["bf16", *in_full("fp16")])
 def test_low_precision_keeps_what_trains_in_fp32_on_every_engine(saved_model, precision, engines):
@@ -176,6 +177,7 @@ def test_a_run_resumes_on_another_number_of_processes(saved_model, engines):
         assert_same_run(folder, "one")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("engines", split("zero2", ["ddp", *SHARDING]), ids="-".join)
 def test_an_engine_also_runs_a_single_process(saved_model, engines):
     config = job("ppo", saved_model("gpt2"))

@@ -48,6 +48,7 @@ def plain_loss(trainer, rollouts, reference):
     return (-ratio * advantages + 0.5 * (values - returns) ** 2 / 2 - 0.1 * entropy).mean()
 
 
+@pytest.mark.rotated(at_most=6)
 @pytest.mark.parametrize(
     ("family", "way", "critic"),
     [(family, way, "shared") for family in tiny.FAMILIES for way in tiny.WAYS]

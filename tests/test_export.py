@@ -103,6 +103,7 @@ def test_so_it_does_for_a_model_that_was_an_object(method, way):
     assert_exports_as_if_it_had_ended_there(make)
 
 
+@pytest.mark.rotated(at_most=1)
 @pytest.mark.parametrize(
     "family, choice",
     [

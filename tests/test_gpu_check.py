@@ -109,6 +109,7 @@ def test_a_failure_loses_no_other_result(monkeypatch):
     assert all(words in results[name]["reason"] for name, words in said.items())
 
 
+@pytest.mark.full
 def test_what_does_not_fit_in_the_time_is_left_out_and_named(monkeypatch):
     checks = [Check("slow", print, 100), Check("late", lambda _: time.sleep(600), 0)]
     with warm_python.as_executable():  # its server stays

@@ -29,7 +29,7 @@ def both(make_trainer, *args, **sections):
     return trainers
 
 
-@pytest.mark.rotated(at_most=4)
+@pytest.mark.rotated(at_most=2)
 @pytest.mark.parametrize(
     ("family", "way"),
     [

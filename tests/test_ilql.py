@@ -146,6 +146,7 @@ def test_decoding_samples_from_the_guided_distribution(make_offline, family, gui
         assert_close(found[: len(response)], expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.rotated(at_most=1)
 @pytest.mark.parametrize("way", ["full", "lora"])
 def test_generate_and_eval_are_guided_as_the_runs_evaluation_was(make_offline, capsys, way):
     def answers(*arguments):
@@ -205,7 +206,8 @@ def test_a_chats_reward_is_for_its_last_reply(make_offline):
         {"prompt": "a", "messages": chat, "reward": 2},
         {"prompt": chat[:3], "completion": "d", "reward": 3},
     ]
-    *others, last = Trainer(make_offline("ilql", data={"train": rows}))._training._examples
+    config = make_offline("ilql", model={"tokenizer": tiny.chat_tokenizer()}, data={"train": rows})
+    *others, last = Trainer(config)._training._examples
     assert others == [last] * 3 and last[0].response == [*tiny.ids_of("d"), tiny.EOS]
 
 

@@ -81,6 +81,7 @@ def nodes(*arguments):
     return [start("torchrun", *place, f"--node-rank={node}", *arguments) for node in (0, 1)]
 
 
+@pytest.mark.full
 def test_two_torchrun_nodes_train_together(config):
     first, second = map(output_of, nodes("-m", *TRAIN))
     assert "step" not in second
@@ -107,6 +108,7 @@ def test_a_mistake_under_torchrun_is_printed_once(config):
     assert output_of(process, fails=True).count("9 is more than the model's 3 blocks") == 1
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("settings", "engine"),
     [

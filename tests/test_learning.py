@@ -27,7 +27,7 @@ assert {*ONLINE, *OFFLINE} == METHODS.keys()
 pytestmark = [pytest.mark.parametrize("seed", [0, 1, 2]), pytest.mark.rotated]
 
 
-@pytest.mark.rotated(at_most=4)
+@pytest.mark.rotated(at_most=2)
 @pytest.mark.parametrize("name", ONLINE)
 def test_an_online_method_learns(make_trainer, name, seed):
     task = learning.task(3e-3, seed, name=name, **ONLINE[name])
@@ -83,7 +83,7 @@ TAUGHT = {
 }
 
 
-@pytest.mark.rotated(at_most=2)
+@pytest.mark.rotated(at_most=1)
 @pytest.mark.parametrize("name", TAUGHT)
 def test_an_offline_method_learns(make_offline, name, seed):
     config = make_offline(

@@ -57,7 +57,7 @@ def fail():
 
 
 # The reward is called for: an evaluation, step 1, step 2, an evaluation, step 3, step 4, ...
-@pytest.mark.rotated(at_most=2)
+@pytest.mark.rotated(at_most=1)
 @pytest.mark.parametrize("call, saved", [(3, 1), (4, 2), (6, 3), (10, 6)])
 def test_a_reward_that_raises_leaves_its_traceback_and_a_checkpoint(saved_model, call, saved):
     config = job("ppo", saved_model("gpt2"))
@@ -68,6 +68,7 @@ def test_a_reward_that_raises_leaves_its_traceback_and_a_checkpoint(saved_model,
     assert_ends_as_if_unbroken(config)
 
 
+@pytest.mark.rotated(at_most=1)
 @pytest.mark.parametrize(
     "number, raised", [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
 )
@@ -96,6 +97,7 @@ def after_update(number, action):
         yield
 
 
+@pytest.mark.rotated(at_most=1)
 @pytest.mark.parametrize("method, update", [("ppo", 14), ("sft", 4), ("reward", 4)])
 def test_a_signal_in_an_update_lets_it_end(saved_model, method, update):
     config = job(method, saved_model("gpt2"))
@@ -296,7 +298,7 @@ def test_a_step_that_is_not_finite_changes_nothing(saved_model, caplog, method):
             trainer.update()
 
 
-@pytest.mark.rotated(at_most=4)
+@pytest.mark.rotated(at_most=2)
 @pytest.mark.parametrize("method", METHODS)
 def test_a_run_that_blows_up_stops_and_keeps_its_earlier_checkpoints(saved_model, capsys, method):
     run = {"steps": 20, "save_every": 1, "keep_checkpoints": 1, "eval_every": 20}

@@ -98,6 +98,7 @@ def test_sampling_is_renormalised_over_the_mask_policys_choice(make_trainer, fam
         torch.testing.assert_close(found.entropy[mask], torch.stack(entropy), atol=1e-4, rtol=0)
 
 
+@pytest.mark.rotated(at_most=1)
 @pytest.mark.parametrize("family", ["gpt2", "t5"])
 @pytest.mark.parametrize("way", tiny.WAYS)
 def test_the_refresh_changes_the_mask_on_schedule(make_trainer, family, way):
@@ -114,6 +115,7 @@ def test_the_refresh_changes_the_mask_on_schedule(make_trainer, family, way):
     assert followed == [[0], [0], [2], [2], [4]]
 
 
+@pytest.mark.rotated(at_most=1)
 @pytest.mark.parametrize("family", ["gpt2", "t5"])
 @pytest.mark.parametrize(
     "mask", [{"top_p": 1}, {"top_k": 99}, {"top_p": 1 - 1e-9, "min_tokens": 1}]

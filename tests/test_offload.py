@@ -141,6 +141,7 @@ def test_the_optimizer_steps_exactly_and_within_the_planned_room(gpu, link, size
     assert gpu.most_held <= 8 * (sum(sizes) / offload.OPTIMIZER_PIECES + max(sizes))
 
 
+@pytest.mark.rotated(at_most=1)
 @pytest.mark.parametrize("optimizer", ["adamw", "adamw_8bit"])
 def test_a_run_is_the_same_and_resumes(make_config, saved_model, gpu, link, optimizer):
     sections = {

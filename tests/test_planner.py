@@ -258,6 +258,7 @@ def test_frozen_work_is_kept_while_it_fits(medium):
     assert caches(64) and not caches(16384)
 
 
+@pytest.mark.full
 def test_host_memory_counts(medium):
     tight = {"limit": "4GiB"}
     forecast = planned(medium(memory=tight)).forecast
@@ -270,6 +271,7 @@ def test_host_memory_counts(medium):
     assert not verdict.forecast.fits and verdict.refusal.startswith("memory.host_limit")
 
 
+@pytest.mark.full
 def test_a_reward_model_counts_on_its_own_device(medium):
     tiny.config("bert", **MEDIUM, num_labels=1).save_pretrained("judge")
     tiny.tokenizer().save_pretrained("judge")
@@ -316,6 +318,7 @@ def test_auto_shards_only_what_does_not_fit_whole(medium):
     assert plan("4GiB").engine == "fsdp"
 
 
+@pytest.mark.full
 def test_a_job_that_cannot_fit_is_refused_before_loading_with_what_would(medium):
     limit = planned(medium(), "cpu").forecast.hardware.in_use + 2 * GIB
     with pytest.raises(
@@ -419,6 +422,7 @@ def test_the_command(medium, capsys):
     assert not Path("runs").exists()
 
 
+@pytest.mark.full
 def test_a_run_never_counts_on_more_than_is_free(medium, monkeypatch):
     monkeypatch.setattr(hardware, "free_host_bytes", lambda: GIB)
     assert planned(medium(memory={"limit": "80GiB"}), "cpu").forecast.fits

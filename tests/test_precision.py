@@ -185,7 +185,7 @@ def test_many_tiny_updates_move_weights_as_far_as_in_fp32(make_offline, way):
     assert distance("bf16") == pytest.approx(distance("fp32"), rel=0.05)
 
 
-@pytest.mark.rotated(at_most=1)
+@pytest.mark.full
 @pytest.mark.parametrize("precision", DTYPES)
 @pytest.mark.parametrize(("family", "way", "lr"), [("gpt2", "full", 3e-3), ("llama", "lora", 1e-2)])
 def test_a_policy_learns(make_trainer, precision, family, way, lr):
@@ -195,6 +195,7 @@ def test_a_policy_learns(make_trainer, precision, family, way, lr):
     assert gap_closed(trainer, steps=25) >= 0.5
 
 
+@pytest.mark.rotated(at_most=1)
 @pytest.mark.parametrize("precision", DTYPES)
 @pytest.mark.parametrize("way", tiny.WAYS)
 @pytest.mark.parametrize(("name", "family"), [("sft", "llama"), ("reward", "bert")])
@@ -226,6 +227,7 @@ def test_a_model_that_was_passed_in_runs_by_itself_and_can_go_back_to_fp32(make_
     assert step(make_trainer(model=given))["sampler_gap"] < 1e-4
 
 
+@pytest.mark.rotated(at_most=1)
 @pytest.mark.parametrize("family", ["gpt2", "llama", "bert"])
 def test_a_reward_model_follows_the_policys_precision_or_its_own(
     make_offline, make_trainer, family
@@ -242,6 +244,7 @@ def test_a_reward_model_follows_the_policys_precision_or_its_own(
     assert scores["bf16"] != torch.tensor(scores["bf16"]).bfloat16().tolist()
 
 
+@pytest.mark.rotated(at_most=1)
 @pytest.mark.parametrize("way", tiny.WAYS)
 def test_a_critic_from_a_reward_model(make_offline, make_trainer, way):
     Trainer(make_offline("reward", "llama")).save("judge")
@@ -249,6 +252,7 @@ def test_a_critic_from_a_reward_model(make_offline, make_trainer, way):
     assert step(trainer)["updates"] == 4
 
 
+@pytest.mark.rotated(at_most=4)
 @pytest.mark.parametrize(
     "scores",
     [

@@ -247,7 +247,7 @@ SLOW = [
 ]
 
 
-@pytest.mark.rotated(at_most=2)
+@pytest.mark.rotated(at_most=1)
 @pytest.mark.parametrize(
     ("engine", "owner", "kind"), [*QUICK, *(pytest.param(*c, marks=pytest.mark.full) for c in SLOW)]
 )
@@ -290,6 +290,7 @@ def slowly(config):
         return onetrunk.train(jobs.changed(config, rewards=[reward], **once))
 
 
+@pytest.mark.full
 def test_a_slow_reward_evaluation_or_save_is_no_stall(saved_model):
     config = job("ppo", saved_model("gpt2"), distributed={"timeout": 3})
     assert "eval/reward" in in_processes(2, slowly, config).metrics[0]

@@ -50,7 +50,7 @@ def test_every_method_goes_on_exactly(saved_model, method, family, way):
     assert_resumes(job(method, saved_model(family), way))
 
 
-@pytest.mark.rotated(at_most=2)
+@pytest.mark.rotated(at_most=1)
 @pytest.mark.parametrize(
     "changes",
     [

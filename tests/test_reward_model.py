@@ -53,6 +53,7 @@ def test_the_loss_by_hand():
     assert terms.logged["accuracy"].tolist() == [1, 0.5, 0, 0]
 
 
+@pytest.mark.rotated(at_most=4)
 @pytest.mark.parametrize("family", BACKBONES)
 @pytest.mark.parametrize("micro_batch_tokens", [1, 4000])
 def test_padding_and_splitting_never_enter_the_gradient(make_offline, family, micro_batch_tokens):
@@ -73,6 +74,7 @@ def test_padding_and_splitting_never_enter_the_gradient(make_offline, family, mi
     assert_close(first_gradient(trainer), expected, atol=2e-5, rtol=1e-3)
 
 
+@pytest.mark.rotated(at_most=3)
 @pytest.mark.parametrize("family", BACKBONES)
 @pytest.mark.parametrize("way", tiny.WAYS)
 def test_the_export_gives_the_same_centred_scores(make_offline, family, way):
@@ -127,6 +129,7 @@ def test_a_pipeline_gives_the_raw_score_without_a_pad_token_of_the_models_own(ma
     assert_close(torch.tensor([one["score"] for one in piped]), scores(trainer, "chosen"))
 
 
+@pytest.mark.rotated(at_most=1)
 @pytest.mark.parametrize("family", ["llama", "t5", "bert"])
 def test_it_learns_what_length_cannot_tell(make_offline, family):
     def pairs(prompts):

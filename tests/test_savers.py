@@ -71,7 +71,7 @@ def test_offline_methods_checkpoint_too(make_offline, name, family):
     assert_close(same_gradient, gradient)
 
 
-@pytest.mark.rotated(at_most=2)
+@pytest.mark.rotated(at_most=1)
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize(("quantization", "dtype"), [("nf4", torch.uint8), ("int8", torch.int8)])
 @pytest.mark.parametrize("family", WIDER)
@@ -172,6 +172,7 @@ def distant_host(monkeypatch):
     monkeypatch.setattr(offload, "to_device", lambda tensor, _device: tensor.real.contiguous())
 
 
+@pytest.mark.rotated(at_most=1)
 @pytest.mark.parametrize("way", tiny.WAYS)
 def test_offload_changes_nothing(make_offline, make_trainer, distant_host, way):
     Trainer(make_offline("reward", "bert")).save("judge")

@@ -96,7 +96,7 @@ def test_scores_are_not_rounded_to_16_bits(dtype):
     assert output.flatten().tolist() == pytest.approx([0.2689, 0.7311], abs=2e-3)
 
 
-@pytest.mark.rotated(at_most=7)
+@pytest.mark.rotated(at_most=4)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_rows_draw_what_they_would_from_their_own_copies(both, held, family):
     sharing, copying = both(family, "top_layers", method=GROUPS, generation=ENDING_EARLY)

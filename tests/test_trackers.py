@@ -160,6 +160,7 @@ def test_a_resumed_run_goes_on_in_each_tracker(saved_model, store):
     assert (run.data.params["run.steps"], run.data.tags["resumed.run.steps"]) == ("4", "5")
 
 
+@pytest.mark.full
 def test_trackers_are_off_until_named_then_get_the_history_and_go_with_the_run(saved_model):
     config = job("sft", saved_model("gpt2"), run={"steps": 2})
     onetrunk.train(config)

@@ -32,6 +32,7 @@ def test_a_token_keeps_to_its_budget(sample, way, a_block, beside):
     assert long.waits - short.waits == 1
 
 
+@pytest.mark.rotated(at_most=1)
 @pytest.mark.parametrize("way, method", [("full", {}), ("lora", GROUPS)])
 def test_an_optimizer_batch_waits_three_times_however_it_is_split(make_trainer, way, method):
     def count_waits(epochs, **memory):

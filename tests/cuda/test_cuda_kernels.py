@@ -96,6 +96,7 @@ def test_flash_attention_trains_a_whole_model(make_trainer, flash, warnings):
     assert flash.calls and not warnings()
 
 
+@pytest.mark.rotated(at_most=3)
 @pytest.mark.parametrize("way", tiny.WAYS)
 @pytest.mark.parametrize("factor", [0.0, 1.4])
 def test_an_attention_with_wrong_gradients_is_replaced(flash, warnings, way, factor):

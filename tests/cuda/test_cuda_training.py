@@ -16,8 +16,7 @@ from onetrunk.config.schema import METHODS
 _WAYS = list(product(["bf16", "fp16"], tiny.WAYS))
 _QUICK = {
     ("ppo", "bf16", "full"),
-    ("grpo", "fp16", "lora"),
-    ("reward", "bf16", "top_layers"),
+    ("dpo", "fp16", "lora"),
 }
 
 
@@ -57,6 +56,7 @@ def test_the_default_is_bf16_on_the_gpu_with_replayed_graphs(make_trainer):
     assert torch.backends.cuda.cudnn_sdp_enabled()  # for the user's own code
 
 
+@pytest.mark.rotated(at_most=1)
 @pytest.mark.parametrize("family, way", [("llama", "lora"), ("t5", "top_layers")])
 def test_in_fp32_it_learns_what_a_cpu_does(make_trainer, monkeypatch, family, way):
     on_gpu = make_trainer(family, way, model={"precision": "fp32"})
