@@ -155,6 +155,8 @@ def test_the_experts_gradients_are_those_of_peft(make_offline, saved_model):
         ("bamba", {"targets": ["out_proj"]}, "would do nothing"),
         ("llama", {"modules": ["lm_haed"]}, "no module 'lm_haed'"),
         ("llama", {"modules": ["layers"]}, "is a list"),
+        ("t5", {"modules": ["shared"]}, "the encoder and the decoder share"),
+        ("bart", {"modules": ["lm_head"]}, "the encoder and the decoder share"),
     ],
 )
 def test_what_lora_cannot_train_is_refused(make_trainer, family, lora, message):
@@ -168,6 +170,8 @@ def test_what_lora_cannot_train_is_refused(make_trainer, family, lora, message):
         1,
         ("gemma2", {"modules": ["embed_tokens", "norm"]}),
         ("gemma2", {"modules": ["lm_head"]}),
+        ("gpt2", {"modules": ["wte"]}),
+        ("gpt2", {"modules": ["lm_head"]}),
         ("llama", {"modules": ["lm_head", "layers.2.mlp", "layers.1.self_attn"]}),
         ("gpt2", {"targets": ["c_attn", "lm_head"]}),
     ),
@@ -182,6 +186,17 @@ def test_named_modules_train_beside_the_adapters(make_trainer, saved_model, fami
         assert not way or trained(later) == trained(trainer)
     merged = make_trainer(model={"name": str(trainer.save())}).save()
     assert_close(logits(plain.load(merged)), logits(trainer.model), atol=1e-4, rtol=0)
+
+
+@full
+def test_a_tied_embedding_of_any_name_stays_tied_through_stages(make_trainer, saved_model):
+    model = {"name": saved_model("gpt2"), "lora": {"modules": ["wte"]}}
+    for _ in range(2):
+        trainer = make_trainer(model=model)
+        perturb(trainer)
+        model["name"] = str(trainer.save())
+        for adapted in (trainer.model, plain.load(saved_model("gpt2"), model["name"])):
+            assert adapted.get_output_embeddings().weight is adapted.get_input_embeddings().weight
 
 
 def with_added_tokens():
@@ -222,6 +237,44 @@ def test_added_tokens_grow_the_embedding_and_train(make_config, saved_model, fam
     )
     expected = rescored(trainer, sequences).logprobs
     assert_close(rescored(later, sequences).logprobs, expected, atol=1e-4, rtol=0)
+
+
+@full
+@pytest.mark.parametrize(("name", "is_given"), [("sft", False), ("sft", True), ("reward", False)])
+def test_added_tokens_in_spare_rows_train(make_offline, name, is_given):
+    padded = tiny.model("llama")
+    padded.resize_token_embeddings(tiny.VOCABULARY + 8)
+    base = saved(padded, "padded")
+
+    def train(steps, **how):
+        model = {"name": plain.load(base) if is_given else base, "tokenizer": with_added_tokens()}
+        config = make_offline(name, model=model | LORA, run={"dir": "run", "steps": steps})
+        onetrunk.train(config, **how)
+        return config | {"run": {}}
+
+    config = train(1)
+    if not is_given:
+        trainer = Trainer(config)
+        rows = [trainer.model.get_parameter(n) for n in trained(trainer) if "tokens_delta" in n]
+        assert rows and all(len(part) == 2 for part in rows)
+    if name == "sft":
+        rows = peft.PeftConfig.from_pretrained("run/model").trainable_token_indices
+        assert list(rows.values()) == 2 * [[tiny.VOCABULARY, tiny.VOCABULARY + 1]]
+    if is_given:  # now only the record tells which tokens were added
+        with_added_tokens().save_pretrained(base)
+    train(2, resume=True)
+    assert_exports_alike("run")
+
+
+@full
+@pytest.mark.parametrize(("family", "is_given"), [("llava", False), ("llama", True)])
+def test_the_card_loads_an_adapter_with_added_tokens(make_trainer, saved_model, family, is_given):
+    name = tiny.model(family) if is_given else saved_model(family)
+    trainer = make_trainer(way="lora", model={"name": name, "tokenizer": with_added_tokens()})
+    perturb(trainer)
+    folder, scope = trainer.save(), {}
+    exec(SavedModel(folder).snippet(2, False).replace('"."', repr(str(folder))), scope)
+    assert_close(logits(scope["model"]), logits(trainer.model), atol=1e-4, rtol=0)
 
 
 @full
@@ -462,6 +515,23 @@ def test_lora_learns_an_untrained_end_and_later_stages_stop_at_it(
 
 
 @full
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_an_adapter_with_rows_gains_an_untrained_end(make_trainer, ending_turns, family):
+    base = with_untrained_end(family)
+    with ending_turns.context() as earlier:
+        earlier.delattr(GeneratorSource, "end_of_turn_ids")
+        first = make_trainer(way="lora", model={"name": base, "tokenizer": with_added_tokens()})
+        perturb(first)
+    second = make_trainer(way="lora", model={"name": str(first.save())})
+    assert_close(logits(second.model), logits(first.model), atol=1e-4, rtol=0)
+    perturb(second)
+    loaded = peft.AutoPeftModelForCausalLM.from_pretrained(second.save())
+    assert_close(logits(loaded), logits(second.model), atol=1e-4, rtol=0)
+    for rows in loaded.active_peft_config.trainable_token_indices.values():
+        assert rows == [tiny.VOCABULARY, tiny.VOCABULARY + 1, END]
+
+
+@full
 def test_a_trained_end_stops_sampling_and_keeps_its_rows(make_trainer, ending_turns):
     trainer = make_trainer("llama", "lora")
     assert END in trainer._training.runner.stop_ids
@@ -501,6 +571,30 @@ def test_a_run_of_the_first_release_resumes_as_it_was_set_up(
     train("run", 2, resume=True)
     assert_close(train("run", 3, resume=True), expected, atol=0, rtol=0)
     assert_exports_alike("run")
+
+
+@full
+def test_the_first_releases_classifiers_take_long_rope_by_the_batch(
+    make_offline, make_trainer, monkeypatch
+):
+    monkeypatch.setattr(ModelConfig, "is_legacy", True)
+    trainer = Trainer(make_offline("reward", model={"name": long_rope_model()}))
+    (reward,) = make_trainer(rewards=[{"model": str(trainer.save())}])._training._scorer_models
+    short, long = IDS[0].tolist(), 4 * IDS[0].tolist()
+    batch = torch.tensor([short + [tiny.PAD] * (len(long) - len(short)), long])
+    for network in (trainer._training.runner.network, reward._classifier):
+        assert_close(network.logits([short, long], 1000), logits(network.model, batch))
+
+
+@full
+@pytest.mark.parametrize("name", ["sft", "reward"])
+def test_the_first_release_merges_into_tied_tables(make_offline, saved_model, monkeypatch, name):
+    settings = peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False)
+    adapted = peft.get_peft_model(plain.load(saved_model("gemma2")), settings)
+    monkeypatch.setattr(ModelConfig, "is_legacy", True)
+    trainer = Trainer(make_offline(name, model={"name": saved(adapted, "adapter")}))
+    tables = [m.get_input_embeddings().weight for m in (trainer.model, adapted.merge_and_unload())]
+    assert_close(*tables)
 
 
 @full

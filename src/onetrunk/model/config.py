@@ -68,20 +68,32 @@ class ModelConfig(Section):
     """For the frozen linear layers under `lora`."""
 
     _is_legacy: bool = PrivateAttr(False)
+    _added_ids: list[int] | None = PrivateAttr(None)
 
     @property
     def is_legacy(self) -> bool:
         """Whether it belongs to a run of the first release, whose model is set up as it was then.
 
         That has no adapters on experts, no new or trained token rows, no further end tokens,
-        LongRoPE by the batch and top layers that start rounded. A vision-language checkpoint is
-        loaded as a causal model, and all of that model trains.
+        LongRoPE by the batch (in its classifiers too) and top layers that start rounded. Merging an
+        adapter leaves a tied head tied. A vision-language checkpoint is loaded as a causal model,
+        and all of that model trains.
         """
         return self._is_legacy
 
     def as_legacy(self, is_legacy: bool = True) -> Self:
         settings = self.model_copy()
         settings._is_legacy = is_legacy
+        return settings
+
+    @property
+    def recorded_added_ids(self) -> list[int] | None:
+        """The tokens that counted as added when the run began, if it is set up again."""
+        return self._added_ids
+
+    def with_added_ids(self, ids: list[int] | None) -> Self:
+        settings = self.model_copy()
+        settings._added_ids = ids
         return settings
 
     @property

@@ -112,7 +112,7 @@ class Training(ABC):
         try:
             with budget.unsplittable("while loading"), self.patches.recording():
                 for scorer in self._scorer_models:
-                    scorer.load(budget, self.config.model.precision)
+                    scorer.load(budget, self.config.model.precision, self.config.model.is_legacy)
                 set_seed(self.config.run.seed)
                 self._load(budget)
         except BaseException:

@@ -72,7 +72,8 @@ class GeneratorSource(ModelSource):
         """Whether the head is untied. A later T5's config ties it, but its weights do not."""
         if not isinstance(model := self.settings.name, str):
             return not is_tied(model)
-        if self.adapter_files and self.adapter_files.unties_head and not self.settings.lora:
+        may_untie = not (self.settings.lora or self.settings.is_legacy)
+        if self.adapter_files and self.adapter_files.unties_head and may_untie:
             return True
         is_later_t5 = self.config.model_type in ("mt5", "umt5") or not getattr(
             self.config, "scale_decoder_outputs", True

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -25,6 +26,12 @@ def add_adapter(
     lora = settings.lora
     assert lora is not None
     whole = _find_whole_modules(model, lora.modules)
+    if not is_hollow(model):  # there it may stand in for a loaded adapter, which is kept as it is
+        require_no_shared_table(model, lora.modules)
+    tables = _table_paths(model) if is_tied(model) and not _find_shared_tables(model) else []
+    ties_tables = any(path in whole for path in tables)
+    if ties_tables:  # peft ties them if it sees `lm_head`, but knows no embedding such as `wte`
+        whole = list(dict.fromkeys([*whole, *tables]))
     inside = {module for part in parts for module in part.modules()}
     inside -= {module for path in whole for module in model.get_submodule(path).modules()}
     head = model.get_output_embeddings()
@@ -39,7 +46,6 @@ def add_adapter(
     else:
         targets = {path for path in layers if layers[path] is not head} - bypassed | experts
     adapted = targets - experts
-    tables = {model.get_input_embeddings(), head}
     config = peft.LoraConfig(
         task_type=task,
         r=lora.rank,
@@ -47,7 +53,7 @@ def add_adapter(
         target_modules=sorted(adapted),
         target_parameters=sorted(targets & experts) or None,
         modules_to_save=whole or None,
-        ensure_weight_tying=is_tied(model) and any(model.get_submodule(p) in tables for p in whole),
+        ensure_weight_tying=ties_tables,
         fan_in_fan_out=any(isinstance(layers[path], Conv1D) for path in adapted),
     )
     revision = settings.revision if task else None
@@ -67,8 +73,11 @@ def add_token_rows(model: Any, adapter: Any, ids: Sequence[int], head_only: bool
     from peft.utils.other import set_additional_trainable_modules
 
     config = adapter.active_peft_config
-    if not ids or getattr(config, "trainable_token_indices", True):
+    if not ids or not hasattr(config, "trainable_token_indices"):
         return
+    name = adapter.active_adapter
+    for layer in _find_row_layers(model).values():
+        _extend_rows(layer, name, ids)
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     # A layer that is wrapped already learns these rows with its others.
     layers = [layer for layer in (embedding, head) if layer and plain_layer(layer) is layer]
@@ -79,10 +88,24 @@ def add_token_rows(model: Any, adapter: Any, ids: Sequence[int], head_only: bool
     paths = {module: path for path, module in model.named_modules()}
     if rows := {paths[layer]: sorted(ids) for layer in layers}:
         only_rows: Any = SimpleNamespace(trainable_token_indices=rows, inference_mode=False)
-        set_additional_trainable_modules(
-            model, only_rows, model.config.to_dict(), adapter.active_adapter
-        )
-        config.trainable_token_indices = rows
+        set_additional_trainable_modules(model, only_rows, model.config.to_dict(), name)
+    rows = {path: layer.token_indices[name] for path, layer in _find_row_layers(model).items()}
+    config.trainable_token_indices = rows or None
+
+
+def _find_row_layers(model: nn.Module) -> dict[str, Any]:
+    """Find the layers that hold trainable rows, without those that only follow another."""
+    found = {path: m._modules.get("token_adapter") for path, m in model.named_modules()}
+    return {path: layer for path, layer in found.items() if layer and not layer.tied_adapter}
+
+
+def _extend_rows(layer: Any, name: str, ids: Sequence[int]) -> None:
+    """Add the rows that this layer lacks, and keep what its others have learned."""
+    known, learned = layer.token_indices[name], layer.trainable_tokens_delta[name].data
+    if new := sorted(set(ids) - set(known)):
+        layer.update_layer(name, token_indices=[*known, *new])
+        rows = layer.trainable_tokens_delta[name]
+        rows.data = torch.cat([learned.float(), rows.data[len(known) :].float()])
 
 
 def adapter_weights(model: nn.Module, adapter: Any, parts: list[nn.Module]) -> list[nn.Parameter]:
@@ -115,6 +138,16 @@ def require_same_adapter(stored: Any, lora: LoraConfig) -> None:
                 f"model.lora.{key}: the loaded adapter goes on training, and it has "
                 f"{found or 'none'}, not {wanted}. Set that value, or remove model.lora to merge "
                 "the adapter."
+            )
+
+
+def require_no_shared_table(model: Any, modules: list[str]) -> None:
+    for path in _find_shared_tables(model) if modules else ():
+        if is_named(path, modules):
+            raise UsageError(
+                f"model.lora.modules: {path} has the embedding that the encoder and the decoder "
+                "share, which an adapter cannot hold whole. Remove it, since added tokens train "
+                "without it, or remove model.lora to train the whole model."
             )
 
 
@@ -158,6 +191,18 @@ def _find_bypassed(modules: dict[str, nn.Module]) -> set[str]:
         for name, _ in module.named_children()
         if name != "in_proj"
     }
+
+
+def _table_paths(model: Any) -> list[str]:
+    tables = (model.get_input_embeddings(), model.get_output_embeddings())
+    return [path for path, module in model.named_modules() if module in tables]
+
+
+def _find_shared_tables(model: Any) -> list[str]:
+    """Find the modules on the embedding's weight, if several of them look tokens up, as in T5."""
+    table = model.get_input_embeddings().weight
+    found = {path: m for path, m in model.named_modules() if m._parameters.get("weight") is table}
+    return list(found) if sum(isinstance(m, nn.Embedding) for m in found.values()) > 1 else []
 
 
 def _find_whole_modules(model: Any, names: list[str]) -> list[str]:

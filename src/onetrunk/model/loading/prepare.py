@@ -36,7 +36,8 @@ def prepare_generator(
     merges = (
         not (numerics.is_mixed or numerics.quantization) if training is None else not training.lora
     )
-    model = merge_adapter(loaded) if has_adapter(loaded) and merges else loaded
+    is_legacy = training is not None and training.is_legacy
+    model = merge_adapter(loaded, is_legacy) if has_adapter(loaded) and merges else loaded
     with checking_kernels(inner, numerics):
         with under_autocast(inner, numerics):
             anatomy = examine(inner.eval())
@@ -44,7 +45,7 @@ def prepare_generator(
             model.requires_grad_(False)
         else:
             model = choose_trainable(model, anatomy, training, rows)
-            anatomy = replace(anatomy, long_ropes=()) if training.is_legacy else anatomy
+            anatomy = replace(anatomy, long_ropes=()) if is_legacy else anatomy
         disable_dropout(model)
         mix_precision(inner, inner.get_output_embeddings(), numerics)
     return model, anatomy

@@ -85,13 +85,16 @@ def write_model(model: Any, stage: Path, base_is_stored: bool, with_tables: bool
     if not has_adapter(model):
         _write_weights(model, stage)
         return
+    settings = model.active_peft_config
+    if tied := getattr(settings, "modules_to_tie", None):
+        # peft has dropped the head's name, by which it knows to tie the tables again on loading.
+        settings.modules_to_save = sorted({*settings.modules_to_save, *tied})
     if not base_is_stored:
         base = model.get_base_model()
         shell = build_shell(base)
         shell.generation_config = base.generation_config
         weights = collect_plain_weights(base, shell, merge=False)
         _write_weights(shell, stage / BASE_FOLDER, state_dict=weights)
-        settings = model.active_peft_config
         settings.base_model_name_or_path = str(stage.parent.absolute() / BASE_FOLDER)
         settings.revision = None
     # Left to decide, peft would look the base up on the hub to see if its embeddings have changed.

@@ -23,6 +23,7 @@ from onetrunk.model.loading import hub
 from onetrunk.model.loading.adapter_base import require_same_base
 from onetrunk.model.loading.adapter_files import AdapterFiles
 from onetrunk.model.loading.identity import ModelFiles
+from onetrunk.model.loading.lora import require_no_shared_table
 from onetrunk.model.loading.quantized import StoredQuantization, quantization_config
 from onetrunk.model.loading.trainable import find_trained_names, has_adapter, without_wrapper
 from onetrunk.model.loading.vocabulary import count_needed_rows, resize_vocabulary
@@ -83,11 +84,27 @@ class ModelSource:
         self._stored_rows: int = hub.part_config(self.config, "encoder").vocab_size
         self._input_vocabulary = self._count_rows()
 
-    @property
-    def added_ids(self) -> range:
-        """The tokens for which the embedding grows, and no loaded adapter has the rows."""
+    @cached_property
+    def added_ids(self) -> list[int]:
+        """The tokens that are new to frozen tables: in spare rows, or in rows that they grow by."""
+        if self.settings.recorded_added_ids is not None:
+            return self.settings.recorded_added_ids
+        if self.settings.is_legacy or self.settings.way_of_training == "full":
+            return []
         has_rows = self.adapter_files and self.adapter_files.vocabulary
-        return range(0) if has_rows else range(self._stored_rows, self._input_vocabulary)
+        grown = () if has_rows else range(self._stored_rows, self._input_vocabulary)
+        return sorted({*grown, *self._find_new_tokens()})
+
+    def _find_new_tokens(self) -> list[int]:
+        """Find the added tokens that have a row, and that the checkpoint's own tokenizer lacks."""
+        if self.settings.tokenizer is None or not self.name:
+            return []
+        try:
+            known = set(self._load_own_tokenizer().get_vocab().values())
+        except UsageError:  # it was saved without one
+            return []
+        new = self.tokenizer.added_tokens_decoder.keys() - known
+        return [token for token in new if token < self._input_vocabulary]
 
     @property
     def whole_modules(self) -> list[str]:
@@ -109,7 +126,7 @@ class ModelSource:
 
     def record(self) -> dict[str, Any]:
         """Return what a checkpoint needs beside the config to set this model up again."""
-        return {"is_legacy": self.settings.is_legacy}
+        return {"is_legacy": self.settings.is_legacy, "added_ids": self.added_ids}
 
     def check_ids(self, ids: Ids, vocabulary: int | None = None) -> None:
         vocabulary = vocabulary or self._input_vocabulary
@@ -168,6 +185,8 @@ class ModelSource:
         with torch.device("meta"):
             model = self._build_hollow(auto_class)
             self._resize(model)
+        if not (self.adapter or has_adapter(self.settings.name)):  # before the weights load
+            require_no_shared_table(model, self.whole_modules)
         return model
 
     def _build_hollow(self, auto_class: Any) -> Any:
@@ -324,6 +343,9 @@ class ModelSource:
             return deepcopy(given)  # training may give it a pad token or a chat template
         if not self.name:
             raise UsageError("model.tokenizer: this model was not loaded by name, so pass one.")
+        return self._load_own_tokenizer()
+
+    def _load_own_tokenizer(self) -> PreTrainedTokenizerBase:
         try:
             return self._load_tokenizer_from(self.name, self.settings.revision)
         except UsageError:

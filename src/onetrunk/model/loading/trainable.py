@@ -84,8 +84,10 @@ def find_trained_names(
     return [name for name, w in model.named_parameters(remove_duplicate=False) if w in weights]
 
 
-def merge_adapter(model: Any) -> Any:
+def merge_adapter(model: Any, is_legacy: bool) -> Any:
     """Add an adapter into its base. A head that it makes differ from the embedding is untied."""
+    if is_legacy:
+        return model.merge_and_unload()
     inner = without_wrapper(model)
     was_tied = is_tied(inner)
     if was_tied:

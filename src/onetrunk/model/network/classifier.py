@@ -38,13 +38,13 @@ logger = logging.getLogger(__name__)
 class Classifier(Root):
     learns_from_prompts = True
 
-    def __init__(self, key: str, model: Any, tolerance: float) -> None:
+    def __init__(self, key: str, model: Any, tolerance: float, is_legacy: bool) -> None:
         super().__init__()
         self.model = model.eval()
         self._config = model.config.get_text_config()
         self._pad_id = getattr(self._config, "pad_token_id", None)
         self._tolerance = tolerance
-        self._long_rope = LongRope(model, find_long_ropes(model))
+        self._long_rope = LongRope(model, () if is_legacy else find_long_ropes(model))
         self._caching = Caching.of(model.base_model)
         self.prefixes: Prefixes | None = None
         self._pads = self._ignores_padding()

@@ -108,7 +108,9 @@ class RewardModel:
         self._stored_files = source.stored_files
         self._unrounds = numerics.is_mixed and not source.settings.is_legacy
         self.output: Any = output_layer(model)[1]  # a copy, if an adapter trains it whole
-        self.network = Classifier("model.name", model, numerics.tolerance)
+        self.network = Classifier(
+            "model.name", model, numerics.tolerance, source.settings.is_legacy
+        )
         self.fast_paths = {"shared_prompts": self.network.can_share_prompts()} if shares else {}
         if not all(self.fast_paths.values()):
             warn_of_plain_path("shared_prompts", model)
@@ -128,7 +130,7 @@ def _load_classifier(source: BackboneSource, numerics: Numerics) -> tuple[Any, s
         model, new = source.load_as(AutoModelForSequenceClassification, numerics, any_head=True)
     else:
         model, new = source.load_as(generator_class(source), numerics)
-    model = merge_adapter(model) if has_adapter(model) else model
+    model = merge_adapter(model, source.settings.is_legacy) if has_adapter(model) else model
     if type(model).__name__.endswith("ForSequenceClassification") and model.config.num_labels == 1:
         return model, new
     config = deepcopy(model.config)

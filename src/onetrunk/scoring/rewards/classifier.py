@@ -115,7 +115,8 @@ class ClassifierReward:
         is_whole = not self._numerics("auto").quantization  # its scales would stay behind
         return is_whole and self.is_divided and not self.runs_elsewhere
 
-    def load(self, budget: Budget, precision: Precision) -> None:
+    def load(self, budget: Budget, precision: Precision, is_legacy: bool = False) -> None:
+        """Load the weights. For a run that `is_legacy`, it scores as in the first release."""
         if not (self.is_divided or ranks.world.is_first):
             return
         numerics = self._numerics(precision)
@@ -123,7 +124,7 @@ class ClassifierReward:
             raise UsageError(f"{self._key}.device: this machine has no {numerics.device}.")
         is_sharded = self._can_move and budget.plan.is_sharded
         waits = self._can_move and "rewards" in budget.plan.offload
-        loaded = LoadedModel(self._build, numerics, is_sharded, is_given=False)
+        loaded = LoadedModel(partial(self._build, is_legacy), numerics, is_sharded, is_given=False)
         self._classifier, self._weight_store = loaded.built.network, loaded.frozen(on_host=waits)
         self._budget = budget
         parked = self._classifier.parameters() if waits and not is_sharded else ()
@@ -132,11 +133,11 @@ class ClassifierReward:
     def _numerics(self, precision: Precision) -> Numerics:
         return self._source.as_stored(self._config.numerics(self._policy_device, precision), None)
 
-    def _build(self, numerics: Numerics) -> _Built:
+    def _build(self, is_legacy: bool, numerics: Numerics) -> _Built:
         loaded, _ = self._source.load_as(AutoModelForSequenceClassification, numerics)
         model = without_wrapper(loaded)
         prepare_classifier(model, None, numerics)
-        return _Built(Classifier(self._key, model, numerics.tolerance))
+        return _Built(Classifier(self._key, model, numerics.tolerance, is_legacy))
 
     def _check_chats(self, rows: Rows) -> None:
         for index, row in enumerate(rows if self._source.tokenizer.chat_template else ()):

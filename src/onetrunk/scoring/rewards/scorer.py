@@ -104,7 +104,7 @@ class MetricReward:
         footprint = ReaderFootprint("", self._metric.hollow(), None, Numerics(self._device))
         return [ScorerFootprint(footprint, self._metric.context, self._device, can_move=False)]
 
-    def load(self, _budget: Budget, _precision: Precision) -> None:
+    def load(self, _budget: Budget, _precision: Precision, _is_legacy: bool = False) -> None:
         if isinstance(self._metric, EncoderMetric) and ranks.world.is_first:
             self._metric.load()
 

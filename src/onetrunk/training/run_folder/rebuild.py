@@ -81,7 +81,8 @@ def rebuild(run: Path, checkpoint: Checkpoint, target: Path, flags: Sequence[str
 
 def as_in_checkpoint(settings: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
     """Have the model set up as it was in this run. The first release recorded nothing of that."""
-    return settings.as_legacy(checkpoint.state.values.get("model", {}).get("is_legacy", True))
+    record = checkpoint.state.values.get("model", {})
+    return settings.as_legacy(record.get("is_legacy", True)).with_added_ids(record.get("added_ids"))
 
 
 def _base_settings(

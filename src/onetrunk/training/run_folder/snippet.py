@@ -60,6 +60,8 @@ class SavedModel:
             imports = ["from peft import PeftModel", *imports]
             model = [
                 f"base = {kind}.from_pretrained({self.adapter_base!r}{trust})",
+                "if len(tokenizer) > len(base.get_input_embeddings().weight):  # added tokens",
+                "    base.resize_token_embeddings(len(tokenizer))",
                 "model = PeftModel.from_pretrained(base, path)",
             ]
         elif self.is_adapter:
