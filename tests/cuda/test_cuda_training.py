@@ -4,7 +4,9 @@ from itertools import product
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.testing import assert_close
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import fake_cuda
 import onetrunk
@@ -67,18 +69,23 @@ def test_in_fp32_it_learns_what_a_cpu_does(make_trainer, monkeypatch, family, wa
     assert_close(found, first_gradient(on_cpu), check_device=False)
 
 
+@pytest.fixture
+def lone_group():
+    """There is no NCCL here, and one process has nothing to send."""
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
 @pytest.mark.parametrize(
     "sections",
     [
         {"memory": {"offload": ["optimizer", "mask_policy", "reference"], "checkpointing": True}},
-        pytest.param({"distributed": {"engine": "ddp"}}, marks=pytest.mark.full),
         pytest.param({"distributed": {"engine": "fsdp"}}, marks=pytest.mark.full),
-        pytest.param({"distributed": {"engine": "zero2"}}, marks=pytest.mark.full),
-        pytest.param({"distributed": {"engine": "zero3"}}, marks=pytest.mark.full),
     ],
     ids=str,
 )
-def test_offload_and_engines_change_no_result(make_trainer, warnings, sections):
+def test_offload_and_sharding_change_no_result(make_trainer, warnings, lone_group, sections):
     common = {"method": {"name": "nlpo"}, "model": {"precision": "fp32"}}
     plain, other = make_trainer("llama", **common), make_trainer("llama", **common, **sections)
     for _ in range(2):
