@@ -73,8 +73,13 @@ def add_token_rows(model: Any, adapter: Any, ids: Sequence[int], head_only: bool
     from peft.utils.other import set_additional_trainable_modules
 
     config = adapter.active_peft_config
-    if not ids or not hasattr(config, "trainable_token_indices"):
+    if not ids:
         return
+    if not hasattr(config, "trainable_token_indices"):
+        raise UsageError(
+            f"model.name: tokens {sorted(ids)[:5]} are new or untrained, and an adapter of type "
+            f"{config.peft_type.value} cannot learn them. Merge it, and train with model.lora."
+        )
     name = adapter.active_adapter
     for layer in _find_row_layers(model).values():
         _extend_rows(layer, name, ids)
