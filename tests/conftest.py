@@ -17,6 +17,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 logging.disable_progress_bar()
 _SAVED, _FOOTPRINTS = set(), {}  # the folders of `saved_model`, and what was traced of them
+_ALWAYS_TRACING = ("planner", "shared_cache", "checkpoint_kinds", "cuda_kernels")
 _THREADS = torch.get_num_threads()
 torch.set_num_threads(1)  # tiny tensors are slower on more
 
@@ -79,7 +80,7 @@ def _without_a_network_on_the_fake_device(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _tracing_each_saved_model_once(request, monkeypatch):
-    """Tracing for the plan is a third of a tiny run. The planner's own tests trace every time."""
+    """Tracing for the plan is a third of a tiny run. Tests of the tracing do it every time."""
 
     def trace(source, training, *options):
         if source.name not in _SAVED or source.is_given or source.settings.tokenizer is not None:
@@ -89,7 +90,7 @@ def _tracing_each_saved_model_once(request, monkeypatch):
             _FOOTPRINTS[key] = GeneratorFootprint(source, training, *options)
         return _FOOTPRINTS[key]
 
-    if request.path.stem not in ("test_planner", "test_checkpoint_kinds", "test_cuda_kernels"):
+    if request.path.stem.removeprefix("test_") not in _ALWAYS_TRACING:
         for module in ("online", "offline"):
             monkeypatch.setattr(f"onetrunk.training.{module}.GeneratorFootprint", trace)
 
