@@ -9,7 +9,7 @@ import torch
 import plain
 import tiny
 from driving import allowed_sets, network, perturb, rescored, step, weights
-from learning import gap_closed, share_of_vowels, task
+from learning import VOWELS, gap_closed, share_of_vowels, task
 from onetrunk import UsageError
 from onetrunk.sampling.config import GenerationConfig, MaskConfig
 from onetrunk.sampling.restrictions import Restrictions
@@ -19,6 +19,10 @@ pytestmark = pytest.mark.rotated
 STOPS = tiny.ids_of("xyz.")
 NEVER_MASKED = {*range(len(tiny.SPECIAL)), *STOPS}
 NUCLEUS = {"top_p": 0.5, "min_tokens": 3}
+
+
+def vowel_tokens(completion_ids):
+    return [sum(token in VOWELS for token in ids) / 4 for ids in completion_ids]
 
 
 def nlpo(**mask):
@@ -103,7 +107,7 @@ def test_sampling_is_renormalised_over_the_mask_policys_choice(make_trainer, fam
 @pytest.mark.parametrize("way", tiny.WAYS)
 def test_the_refresh_changes_the_mask_on_schedule(make_trainer, family, way):
     method = nlpo(top_k=5, refresh_every=2)
-    trainer = make_trainer(family, way, method=method, optimizer={"lr": 2e-2})
+    trainer = make_trainer(family, way, [vowel_tokens], method=method, optimizer={"lr": 2e-2})
     models, followed = [], []
     for _ in range(5):
         models.append(deepcopy(trainer.model))

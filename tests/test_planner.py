@@ -117,7 +117,8 @@ def test_activations_are_predicted_from_a_few_tokens(make_trainer, family, way, 
     assert predicted == pytest.approx(kept, rel=0.02, abs=4096)
     with torch.no_grad():
         peak, _ = allocated(lambda: policy.engine.forward(States()))
-    assert footprint.reading(extent, False) == pytest.approx(peak, rel=0.1)
+    merged_experts = footprint.weights.unpacked / 2  # the other half is their gradient
+    assert footprint.reading(extent, False) + merged_experts == pytest.approx(peak, rel=0.1)
 
 
 def test_short_prompts_make_room_for_more_logits(make_trainer, saved_model):

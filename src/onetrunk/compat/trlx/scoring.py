@@ -26,6 +26,8 @@ class Texts:
         return {"samples": samples, "prompts": prompts, "outputs": outputs}
 
     def output(self, completion: str, ids: Ids, is_rollout: bool) -> str:
+        for token in self.tokenizer.all_special_tokens:  # trlX decodes without them
+            completion = completion.replace(token, "")
         met_eos = ids[-1] == self.tokenizer.eos_token_id
         met_stop = not met_eos and bool(self.stops) and self._has_stop(ids)
         text = completion.rstrip() if met_stop else completion

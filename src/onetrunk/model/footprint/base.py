@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import nn
@@ -23,6 +23,7 @@ from onetrunk.model.loading.quantized import find_quantizable
 from onetrunk.model.network.anatomy import text_backbone
 from onetrunk.model.network.classifier import probe_ids
 from onetrunk.model.network.reward_model import prepare_classifier
+from onetrunk.model.patches.experts import adapted_experts
 from onetrunk.model.patches.mixed_precision import check_range
 from onetrunk.model.patches.reroute import blocks_in, checkpoint_blocks
 
@@ -31,6 +32,8 @@ logger = logging.getLogger(__name__)
 CPU = torch.device("cpu")
 _STATES_A_BLOCK = 24  # that a typical block keeps for its backward pass
 _GRADIENTS_AT_ONCE = 3  # of the size of the largest activation
+
+Recomputed = Literal["nothing", "experts", "blocks"]  # in the backward pass
 
 
 class Activations(NamedTuple):
@@ -74,15 +77,15 @@ class Footprint(ABC):
 
     def _estimate_inference(self, extent: Extent, padded: bool) -> int:
         """Estimate one sequence's peak memory in a pass without gradients."""
-        return self._usage(extent, padded, learns=False, checkpointing=False).peak
+        return self._usage(extent, padded, learns=False, recomputed="nothing").peak
 
     def _estimate_training(self, extent: Extent, padded: bool, checkpointing: bool) -> Activations:
-        plain = self._usage(extent, padded, learns=True, checkpointing=False)
+        plain = self._usage(extent, padded, learns=True, recomputed="nothing")
         backward = _GRADIENTS_AT_ONCE * plain.largest_kept
-        if not checkpointing:
+        if not (checkpointing or adapted_experts(self._model)):
             return Activations(plain.kept, backward)
-        inputs = self._usage(extent, padded, learns=True, checkpointing=True).kept
-        return Activations(inputs, plain.block_kept + backward)
+        kept = self._usage(extent, padded, True, "blocks" if checkpointing else "experts").kept
+        return Activations(kept, plain.block_kept + backward)
 
     @abstractmethod
     def _run_pass(self, padded: bool) -> Any:
@@ -91,15 +94,16 @@ class Footprint(ABC):
     def _lengths(self, extent: Extent) -> dict[int, int]:
         return dict.fromkeys(self._hollow.primes, extent.longest)
 
-    def _usage(self, extent: Extent, padded: bool, learns: bool, checkpointing: bool) -> Usage:
-        usage = self._trace(padded, learns, checkpointing).at(self._lengths(extent))
+    def _usage(self, extent: Extent, padded: bool, learns: bool, recomputed: Recomputed) -> Usage:
+        usage = self._trace(padded, learns, recomputed).at(self._lengths(extent))
         return Usage(*(size // (1 + padded) for size in usage))
 
-    def _record_trace(self, padded: bool, learns: bool, checkpointing: bool) -> Trace:
+    def _record_trace(self, padded: bool, learns: bool, recomputed: Recomputed) -> Trace:
         blocks = blocks_in(self._model)
-        with torch.set_grad_enabled(learns), checkpoint_blocks(blocks if checkpointing else ()):
+        parts = {"blocks": blocks, "experts": adapted_experts(self._model)}.get(recomputed, [])
+        with torch.set_grad_enabled(learns), checkpoint_blocks(parts):
             trace = self._watch(lambda: self._run_pass(padded))
-        a_block = 1 if checkpointing else _STATES_A_BLOCK
+        a_block = 1 if recomputed == "blocks" else _STATES_A_BLOCK
         states = a_block * len(blocks) if learns else _STATES_A_BLOCK
         return trace or self._guess(states * (1 + padded))
 

@@ -12,7 +12,7 @@ from onetrunk.core.ops.precision import Numerics
 from onetrunk.core.types import Extent, Sequences
 from onetrunk.model.config import ModelConfig
 from onetrunk.model.fast_paths.verify import frozen_parts
-from onetrunk.model.footprint.base import CPU, Footprint
+from onetrunk.model.footprint.base import CPU, Footprint, Recomputed
 from onetrunk.model.footprint.tracing import Trace, Usage
 from onetrunk.model.footprint.weights import weigh
 from onetrunk.model.kv_cache.decoding import Decoding
@@ -101,23 +101,23 @@ class GeneratorFootprint(Footprint):
         positions = extent.prompt * encoder + decoded * bool(blocks)
         return positions * self._policy.anatomy.width * self.numerics.dtype.itemsize
 
-    def _usage(self, extent: Extent, padded: bool, learns: bool, checkpointing: bool) -> Usage:
+    def _usage(self, extent: Extent, padded: bool, learns: bool, recomputed: Recomputed) -> Usage:
         """Estimate memory use, scaling a trimmed last block up from one traced response token."""
-        whole = super()._usage(extent, padded, learns, checkpointing)
+        whole = super()._usage(extent, padded, learns, recomputed)
         responses = extent.longest // extent.shortest  # in the room of the longest sequence
         share = responses * extent.response / extent.longest
         if not (learns and self._policy.anatomy.positionwise and share <= WORTH_TRIMMING):
             return whole
-        trace = self._trimmed_trace(padded, checkpointing)
+        trace = self._trimmed_trace(padded, recomputed)
         least = trace.at(self._lengths(extent)).kept // (1 + padded)
         picked = extent.response * self.width * self.numerics.dtype.itemsize  # attention's output
         return whole._replace(kept=round(least + share * (whole.kept - least)) + picked)
 
-    def _record_trimmed_trace(self, padded: bool, checkpointing: bool) -> Trace:
+    def _record_trimmed_trace(self, padded: bool, recomputed: Recomputed) -> Trace:
         fast_paths = self._policy.fast_paths
         self._policy.fast_paths = replace(fast_paths, trimmed_last_block=True)
         try:
-            return self._record_trace(padded, True, checkpointing)
+            return self._record_trace(padded, True, recomputed)
         finally:
             self._policy.fast_paths = fast_paths
 

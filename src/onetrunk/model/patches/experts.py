@@ -25,6 +25,10 @@ def is_expert_adapter(module: Any) -> bool:
     return "parameter_name" in vars(module) and module.num_experts > 1
 
 
+def adapted_experts(model: Any) -> list[nn.Module]:
+    return list(dict.fromkeys(m.get_base_layer() for m in model.modules() if is_expert_adapter(m)))
+
+
 def run_in_low_precision(experts: nn.Module, states: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Run experts on 16-bit weights. Autocast skips `grouped_mm`, which is slow in fp32."""
     kind, weights = states.device.type, expert_weights(experts)
@@ -41,7 +45,7 @@ def adapt_experts(model: Any) -> None:
     peft adds it outside, where a sharded weight is not whole, and keeps a second copy of every
     expert for the backward pass.
     """
-    # A trace would not see what is computed again, so there the activations count as kept.
+    # The planner traces a hollow model both with and without the recomputation.
     run = _run_merged if is_hollow(model) else _run_merged_again_in_backward
     for module in model.modules():
         if is_expert_adapter(module):
