@@ -45,7 +45,7 @@ keys:
     metrics.n metrics.name metrics.rescale metrics.stem metrics.tokenize metrics.word_order
   speed: compile cuda_graphs
   memory: cache_frozen checkpointing head_tokens host_limit keep_gathered limit micro_batch_tokens
-    offload sampling_tokens share_prompts
+    offload sampling_copy sampling_tokens share_prompts
   model: load_kwargs lora lora.alpha lora.modules lora.rank lora.targets name precision quantization
     random_init revision tokenizer top_layers
   optimizer: betas eps lr max_grad_norm name schedule value_head_lr_scale warmup_steps weight_decay

@@ -9,7 +9,7 @@ import torch
 
 import tiny
 from driving import VocabularyRows, count_tokens, network, step
-from onetrunk.model.kv_cache import decoding
+from onetrunk.model.kv_cache import cache
 from replaying import HostReads
 
 pytestmark = pytest.mark.rotated
@@ -40,20 +40,13 @@ def test_no_batch_by_length_by_vocabulary_tensor_is_held(make_trainer, saved_mod
 
 
 def test_the_cache_is_allocated_once_at_the_size_of_the_request(make_trainer, monkeypatch):
-    caches, seen, make_cache = [], set(), decoding.build_cache
+    seen, show = [], cache.Store.show
     trainer = make_trainer(generation=FORCED, memory={"micro_batch_tokens": 60})
-    monkeypatch.setattr(
-        decoding, "build_cache", lambda *args: caches.append(make_cache(*args)) or caches[-1]
-    )
-
-    def note(*_):
-        storage = caches[0].layers[0].keys.untyped_storage()
-        seen.add((storage.data_ptr(), storage.nbytes()))
-
-    trainer.model.transformer.ln_f.register_forward_hook(note)
+    monkeypatch.setattr(cache.Store, "show", lambda *args: seen.append(show(*args)) or seen[-1])
     rollouts = trainer.generate()
     positions = max(lengths(rollouts.sequences)) - 1
-    assert [size for _, size in seen] == [6 * positions * 32 * 4]
+    storages = {keys.data_ptr(): keys.untyped_storage().nbytes() for keys, _ in seen}
+    assert list(storages.values()) == [6 * positions * 32 * 4] * 3  # one for each block
 
 
 def test_sampling_reads_each_token_once_and_finished_rows_leave(make_trainer):
@@ -63,7 +56,7 @@ def test_sampling_reads_each_token_once_and_finished_rows_leave(make_trainer):
     rollouts = trainer.generate()
     assert not rollouts.mask.all()
     drawn = rollouts.mask.sum()
-    assert tokens == {"block": 4 + drawn - 6, "head": drawn}  # the six have one prompt
+    assert tokens == {"block": 3 + drawn, "head": drawn}  # the six have one prompt
 
 
 def test_long_prompts_are_read_in_pieces_within_the_token_budget(make_trainer):

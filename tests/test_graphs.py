@@ -6,7 +6,7 @@ import torch
 import tiny
 from driving import assert_same_rollouts, budget, perturb, step
 from onetrunk.core.ops import graphs
-from onetrunk.model.kv_cache.decoding import StaticDecoding
+from onetrunk.model.kv_cache.decoding import Decoding
 from onetrunk.sampling import token_loop
 from onetrunk.sampling.token_loop import DrawBuffer
 from replaying import use_traces_as_graphs
@@ -35,6 +35,8 @@ def both(make_trainer, *args, **sections):
     [
         *[(family, "top_layers") for family in tiny.FAMILIES if family != "gpt_neo"],
         ("llama", "lora"),
+        ("qwen3_5_text", "lora"),
+        ("lfm2", "full"),
         ("t5", "full"),
     ],
 )
@@ -65,9 +67,9 @@ def test_restrictions_and_leaving_rows_are_replayed(make_trainer, traces, monkey
 def test_the_host_reads_tokens_once_a_stride(make_trainer, traces, monkeypatch):
     trainer = make_trainer(generation={"max_new_tokens": 33, "min_new_tokens": 33})
     reads, read = [], DrawBuffer.read
-    monkeypatch.setattr(DrawBuffer, "read", lambda *args: reads.append(args[2].stop) or read(*args))
+    monkeypatch.setattr(DrawBuffer, "read", lambda *args: reads.append(args[2]) or read(*args))
     trainer.generate()
-    assert reads == [1, 9, 17, 25, 33]
+    assert reads == [8, 8, 8, 8, 1]
 
 
 @pytest.mark.parametrize("family", ["gpt_neo", "mixtral"])
@@ -81,10 +83,10 @@ def test_a_model_that_is_unsafe_to_record_falls_back(make_trainer, traces, famil
 def test_a_replay_that_goes_wrong_is_noticed_at_the_start(
     make_trainer, traces, monkeypatch, caplog
 ):
-    append = StaticDecoding.append
+    append = Decoding.append
     # What Python reads while recording stays as it was.
     monkeypatch.setattr(
-        StaticDecoding, "append", lambda self, ids: append(self, torch.tensor(ids.tolist()))
+        Decoding, "append", lambda self, ids: append(self, torch.tensor(ids.tolist()))
     )
     falling_back, plain = both(make_trainer)
     assert not falling_back.fast_paths["cuda_graphs"] and "cuda_graphs is not exact" in caplog.text

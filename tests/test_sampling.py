@@ -5,6 +5,8 @@ from collections import Counter
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from tokenizers import decoders
 from torch.testing import assert_close
 
@@ -12,7 +14,7 @@ import plain
 import tiny
 from driving import rescored, step
 from onetrunk.sampling.config import GenerationConfig
-from onetrunk.sampling.restrictions import Restrictions
+from onetrunk.sampling.restrictions import Restrictions, find_nucleus
 from onetrunk.sampling.stops import ResponseReader
 
 DRAWS = 6000
@@ -96,8 +98,18 @@ def test_the_update_renormalises_over_the_stored_set(make_trainer, saved_model, 
     assert abs(step(trainer)["kl"]) < 1e-6
 
 
-def test_top_p_keeps_the_token_that_crosses_the_threshold_however_far_down():
-    top_p = Restrictions(GenerationConfig(top_p=0.7), [], 4096)
+@given(st.integers(0, 999), st.sampled_from([0.1, 3, 30]), st.floats(0.01, 0.999))
+def test_the_nucleus_is_found_without_a_sort(seed, spread, p):
+    logits = spread * torch.randn(2, 500, generator=torch.Generator().manual_seed(seed))
+    probabilities = logits.softmax(-1)
+    best, ids = probabilities.double().sort(descending=True)
+    expected = torch.zeros(2, 500, dtype=torch.bool).scatter_(1, ids, best.cumsum(-1) - best < p)
+    assert torch.equal(find_nucleus(probabilities, p), expected)
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_top_p_keeps_the_token_that_crosses_the_threshold_however_far_down(static):
+    top_p = Restrictions(GenerationConfig(top_p=0.7), [], 4096, static=static)
     kept = top_p(torch.tensor([[0.1, 0.5, 0.25, 0.15]]).log(), None, 0).isfinite()
     assert kept.tolist() == [[False, True, True, False]]
     assert top_p(torch.zeros(1, 4096), None, 0).isfinite().sum() == 2868  # 0.7 * 4096 = 2867.2

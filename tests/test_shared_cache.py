@@ -72,7 +72,7 @@ def held(monkeypatch):
 )
 def test_attention_equals_that_over_copies(prompts, key_heads, kind, scaling):
     torch.manual_seed(0)
-    groups, query = Groups.of(prompts, CPU), torch.randn(6, 4, 1, 8)
+    groups, query = Groups.of(prompts, CPU, 3), torch.randn(6, 4, 1, 8)
     keys, values = (
         Shared(torch.randn(3, key_heads, 5, width), torch.randn(6, key_heads, 2, width), groups)
         for width in (8, 3)
@@ -88,7 +88,7 @@ def test_attention_equals_that_over_copies(prompts, key_heads, kind, scaling):
 def test_scores_are_not_rounded_to_16_bits(dtype):
     def shared(of_prompt, own):
         parts = (torch.tensor(part, dtype=dtype).view(1, 1, 1, 2) for part in (of_prompt, own))
-        return Shared(*parts, Groups.of([0], CPU))
+        return Shared(*parts, Groups.of([0], CPU, 1))
 
     query = torch.tensor([512, 1], dtype=dtype).view(1, 1, 1, 2)
     with torch.autocast("cpu", dtype):  # the scores are 131,072 and 131,073
@@ -140,7 +140,7 @@ def test_the_cache_stays_within_sampling_tokens(make_trainer, held, family, toke
     rollouts = trainer.generate()
     expected = plain.logprobs(trainer.model, rollouts.sequences)
     assert_close(rollouts.logprobs[rollouts.mask], expected, atol=1e-4, rtol=0)
-    assert bool(held) == (tokens > 1 and new_tokens > 1)
+    assert bool(held) == (tokens > 1)
     assert all(size <= tokens and rows <= 4 * prompts for prompts, rows, size in held)
 
 

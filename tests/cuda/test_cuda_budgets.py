@@ -20,14 +20,14 @@ def sample(make_trainer, saved_model):
     return count
 
 
-@pytest.mark.parametrize("way, a_block, beside", [("full", 65, 120), ("lora", 90, 120)])
-def test_a_token_keeps_to_its_budget(sample, way, a_block, beside):
+@pytest.mark.parametrize("way", ["full", "lora"])
+def test_a_token_keeps_to_its_budget(sample, way):
     short, long, deeper_short, deeper = (sample(way, b, t) for b in (1, 2) for t in (9, 17))
     one, two = (
         (long.operators - short.operators) / 8,
         (deeper.operators - deeper_short.operators) / 8,
     )
-    assert two - one <= a_block and one - (two - one) <= beside
+    assert two - one <= 65 and one - (two - one) <= 120, (one, two)
     assert long.replays - short.replays == 8 and long.captures == 1
     assert long.waits - short.waits == 1
 

@@ -84,6 +84,9 @@ class MemoryConfig(Section):
     """Keep the output of frozen blocks or a frozen encoder for the whole step."""
     checkpointing: bool | Literal["auto"] = "auto"
     """Keep only each block's input, and run the block again in the backward pass."""
+    sampling_copy: bool | Literal["auto"] = "auto"
+    """Sample from a copy of the blocks' layers that train, with adapters merged in, and on a CPU in
+    the layout that its products read fastest. Sharded weights have none."""
     keep_gathered: bool | Literal["auto"] = "auto"
     """Gather sharded weights once for a step's sampling, not for each token."""
     offload: list[Idle] | Literal["auto"] = "auto"
@@ -102,8 +105,8 @@ class SpeedConfig(Section):
     """On a GPU, replay the step that samples a token as a CUDA graph. Beam search and sharded
     weights do without."""
     compile: bool = False
-    """In the update, run the blocks' feed-forward layers and norms through `torch.compile`. It
-    needs a C++ compiler, or Triton on a GPU, and adds a minute or so to the start."""
+    """In decoding and the update, run the blocks' feed-forward layers and norms through
+    `torch.compile`. It needs a C++ compiler, or Triton on a GPU, and adds a minute or so."""
 
 
 class DistributedConfig(Section):

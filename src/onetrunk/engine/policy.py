@@ -1,7 +1,7 @@
 """A language model on its engine: the passes that samplers, methods and evaluations ask of it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -30,13 +30,23 @@ from onetrunk.engine.memory.budget import Budget
 from onetrunk.engine.memory.offload import OffloadedWeights, own_weights
 from onetrunk.engine.microbatches import ModelRunner
 from onetrunk.engine.splitting import Piece, assign_by_prompt, stack_in_order
+from onetrunk.model.kv_cache.decoding import Decoding, decoding_class
+from onetrunk.model.kv_cache.slots import Wave
 from onetrunk.model.loading.generator import GeneratorSource
 from onetrunk.model.network.language_model import LanguageModel
 from onetrunk.model.network.network import Network, Pass
-from onetrunk.model.network.passes import CriticPass, LogProbPass, QPass
+from onetrunk.model.network.passes import (
+    CriticPass,
+    DecodePass,
+    LogProbPass,
+    Prediction,
+    PrefillPass,
+    QPass,
+)
 from onetrunk.model.network.trunk import Roles, Trunk
 from onetrunk.model.network.twin import refresh
 from onetrunk.model.patches.mixed_precision import keeping_casts
+from onetrunk.model.patches.sampling_copy import use_sampling_copy
 
 Result = TypeVar("Result")
 Parts = tuple[Tensor | None, ...]
@@ -61,6 +71,7 @@ class Policy(ModelRunner):
             roles,
             shares_prompts=plan.share_prompts,
             shares_cache=job.has_shared_cache,
+            refills=job.has_waiting_rows(plan, ranks.world.count),
             graphs=job.speed.cuda_graphs and can_replay,
         )
         self._loaded = LoadedModel(build, self.numerics, plan.is_sharded, source.is_given)
@@ -107,8 +118,7 @@ class Policy(ModelRunner):
 
         `work` is called again if memory runs out, so it has to read the plan each time.
         """
-        models = [self.network.policy, self.network.mask_policy if is_masked else None]
-        keep = [model for model in models if model and self.plan.keep_gathered]
+        keep = self._decoders(is_masked) if self.plan.keep_gathered else []
         pieces = [Piece(new_tokens, prompt=tuple(prompt)) for prompt in prompts]
         shares = assign_by_prompt(pieces, ranks.world.count)
         with self.engine.weight_store.reading(self.budget, keep):
@@ -118,10 +128,40 @@ class Policy(ModelRunner):
 
     @contextmanager
     def decoding(self, is_masked: bool) -> Iterator[None]:
-        """Hold on the device what every token needs: 16-bit casts, and the mask policy."""
-        visiting = self._mask_policy.visiting() if is_masked else nullcontext()
-        with visiting, keeping_casts(self.network, self.numerics):
+        """Hold on the device what every token needs: casts, copies and the mask policy."""
+        with ExitStack() as held:
+            if is_masked:
+                held.enter_context(self._mask_policy.visiting())
+            held.enter_context(keeping_casts(self.network, self.numerics))
+            if self.plan.sampling_copy:
+                blocks = self.network.model.get_submodule(self.network.policy.anatomy.blocks)
+                held.enter_context(use_sampling_copy(blocks, self.job.packs_weights))
             yield
+
+    def start_decoding(
+        self,
+        prompts: Sequence[Ids],
+        wave: Wave,
+        new_tokens: int,
+        is_masked: bool,
+        record: bool = False,
+        static: bool = False,
+    ) -> Decoding:
+        models, tokens = self._decoders(is_masked), self.plan.micro_batch_tokens
+        return decoding_class(models[0])(models, prompts, wave, new_tokens, tokens, record, static)
+
+    def admit(self, decoding: Decoding) -> None:
+        """Give any free slots to the rows that wait."""
+        if decoding.slots.can_seat:
+            self.engine.forward(PrefillPass(decoding))
+
+    def predict(self, decoding: Decoding, guidance: float) -> Prediction:
+        with self.engine.compiled():
+            return self.engine.forward(DecodePass(decoding, guidance))
+
+    def _decoders(self, is_masked: bool) -> list[LanguageModel]:
+        twin = self.network.mask_policy
+        return [self.network.policy, *([twin] if is_masked and twin else [])]
 
     # One micro-batch of given responses, with gradients.
 

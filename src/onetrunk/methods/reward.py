@@ -19,6 +19,7 @@ class RewardModellingConfig(OfflineConfig):
         "evaluation.metrics",
         "evaluation.generation",
         "memory.sampling_tokens",
+        "memory.sampling_copy",
         "memory.head_tokens",
         "memory.cache_frozen",
         "memory.keep_gathered",

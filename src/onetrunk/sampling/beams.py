@@ -10,7 +10,7 @@ from onetrunk.core.ops.transfer import on_device
 from onetrunk.core.types import Ids
 from onetrunk.engine.policy import Policy
 from onetrunk.model.kv_cache.decoding import Decoding
-from onetrunk.model.network.passes import DecodePass
+from onetrunk.model.kv_cache.slots import whole_wave
 from onetrunk.sampling.config import GenerationConfig
 from onetrunk.sampling.restrictions import Restrictions
 from onetrunk.sampling.stops import ResponseReader
@@ -51,31 +51,30 @@ class _Search:
 
 
 class BeamSearch:
-    def __init__(
-        self, policy: Policy, reader: ResponseReader, restrictions: Restrictions, sharers: int
-    ) -> None:
+    def __init__(self, policy: Policy, reader: ResponseReader, restrictions: Restrictions) -> None:
         self._policy = policy
         self._reader = reader
         self._config = reader.config
         self._restrictions = restrictions
-        self._sharers = sharers
 
-    def run(self, prompts: Sequence[Ids]) -> list[Ids]:
-        width, new_tokens = self._config.beams, self._config.max_new_tokens
-        plan, sharers = self._policy.plan, self._sharers
+    def run(self, prompts: Sequence[Ids], sharers: int) -> list[Ids]:
+        policy, width, new_tokens = self._policy, self._config.beams, self._config.max_new_tokens
         searches = [_Search(self._config, self._reader) for _ in prompts]
         sizes = [cached_tokens(width, len(prompt), new_tokens, sharers) for prompt in prompts]
-        for batch in token_batches(sizes, plan.sampling_tokens, tight=False):
+        for batch in token_batches(sizes, policy.plan.sampling_tokens, tight=False):
             repeated = [prompts[index] for index in batch for _ in range(width)]
-            decoding = Decoding(repeated, new_tokens, plan.micro_batch_tokens, False, sharers)
+            wave = whole_wave(repeated, list(range(len(repeated))), sharers)
+            is_masked = self._restrictions.mask is not None
+            decoding = policy.start_decoding(repeated, wave, new_tokens, is_masked)
+            policy.admit(decoding)
             active = [searches[index] for index in batch]
             while active:
                 active = self._step(decoding, active)
         return [search.finished[0][1] for search in searches]
 
     def _step(self, decoding: Decoding, active: list[_Search]) -> list[_Search]:
-        work = DecodePass(decoding, self._restrictions.mask is not None, self._config.guidance)
-        prediction = self._policy.engine.forward(work)
+        decoding.prepare(1)
+        prediction = self._policy.predict(decoding, self._config.guidance)
         logprobs = prediction.logits.float().log_softmax(-1)
         logprobs = self._restrictions(logprobs, prediction.mask_logits, len(active[0].beams[0]))
         keep, going_on = [], []
@@ -85,7 +84,7 @@ class BeamSearch:
                 going_on.append(active[at])
         if going_on:
             tokens = [beam[-1] for search in going_on for beam in search.beams]
-            decoding.keep_rows(keep)
+            decoding.keep(keep)
             decoding.append(on_device(tokens, logprobs.device))
         return going_on
 

@@ -66,8 +66,8 @@ class LocalSampler:
 
         def search_share(share: list[int]) -> list[Ids]:
             with policy.decoding(self._is_masked):
-                search = BeamSearch(policy, self.reader, self._make_restrictions(), self._sharers)
-                return search.run([prompts[index] for index in share])
+                search = BeamSearch(policy, self.reader, self._make_restrictions())
+                return search.run([prompts[index] for index in share], self._sharers)
 
         shares, own = policy.decode_share(prompts, new_tokens, self._is_masked, search_share)
         return list_in_order(list(zip(shares, ranks.all_gather(own or []), strict=True)))
@@ -77,14 +77,15 @@ class LocalSampler:
         with policy.decoding(self._is_masked):
             if policy.fast_paths.get("cuda_graphs"):
                 try:
-                    return self._make_token_loop(static=True).run(own)
+                    return self._draw(own, static=True)
                 except NotReplayableError as error:
                     logger.warning(f"cuda_graphs: sampling goes on without them: {error}")
                     policy.switch_off("cuda_graphs")
-            return self._make_token_loop(static=False).run(own)
+            return self._draw(own, static=False)
 
-    def _make_token_loop(self, static: bool) -> TokenLoop:
-        return TokenLoop(self._policy, self.reader, self._make_restrictions(static), self._sharers)
+    def _draw(self, requests: Sequence[Request], static: bool) -> Generations:
+        loop = TokenLoop(self._policy, self.reader, self._make_restrictions(static), requests)
+        return loop.run(self._sharers)
 
 
 def _strip_local(own: Generations) -> Generations:

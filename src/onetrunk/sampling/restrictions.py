@@ -1,18 +1,20 @@
 """Everything that limits which tokens can be drawn, as one allowed set."""
 
 from collections.abc import Sequence
-from math import inf
+from math import ceil, inf
 
 import torch
 from torch import Tensor
 
 from onetrunk.core.ops.allowed import AllBut, AtMost, Bits
 from onetrunk.core.ops.transfer import constant
-from onetrunk.core.types import Ids, Logits, SetCodec
+from onetrunk.core.types import Ids, Logits, SetCodec, TokenSets
 from onetrunk.sampling.config import GenerationConfig, MaskConfig
 
 _BITS_PER_ID = 32
 _FIRST_NUCLEUS_GUESS = 1024
+_DIGIT_BITS = 15  # two digits hold a float from 0 to 1
+_WHOLE_MASS = 2**40  # summed as integers, masses do not depend on the order of a GPU's threads
 
 
 class Restrictions:
@@ -81,6 +83,11 @@ class Restrictions:
     ) -> Logits:
         """Keep the fewest of the likeliest tokens whose mass reaches `p`."""
         probabilities, most = logits.softmax(-1), among or logits.shape[1]
+        if self.is_static and among is None:
+            is_kept = find_nucleus(probabilities, p)
+            if at_least > 1:
+                is_kept.scatter_(1, logits.topk(min(at_least, most), sorted=False).indices, True)
+            return logits.where(is_kept, -inf)
         count = most if self.is_static else min(max(_FIRST_NUCLEUS_GUESS, at_least), most)
         best, ids = probabilities.topk(count)
         while count < most and (best.sum(-1) < p).any():
@@ -90,6 +97,31 @@ class Restrictions:
         is_beyond[:, :at_least].zero_()
         kept = logits.gather(1, ids).masked_fill_(is_beyond, -inf)
         return torch.full_like(logits, -inf).scatter_(1, ids, kept)
+
+
+def find_nucleus(probabilities: Logits, p: float) -> TokenSets:
+    """Mark the fewest of the likeliest tokens whose mass reaches `p`, without a sort.
+
+    Positive floats are ordered as their bits are. So the least probability in the nucleus is found
+    one digit at a time, from the mass that each value of that digit has.
+    """
+    bits, masses = probabilities.view(torch.int32), (probabilities * _WHOLE_MASS).long()
+    largest = 2**_DIGIT_BITS - 1
+    high = (bits >> _DIGIT_BITS).clamp_(0, largest)  # NaN would be beyond that
+    first, missing = _find_digit(high, masses, ceil(p * _WHOLE_MASS))
+    second, missing = _find_digit(bits & largest, masses.mul_(high == first), missing)
+    least = ((first << _DIGIT_BITS) + second).int()
+    is_tied, each = bits == least, (least.view(torch.float32) * _WHOLE_MASS).long().clamp_(min=1)
+    is_needed = is_tied.cumsum(-1, dtype=torch.int32) <= (missing + each - 1) // each
+    return (bits > least) | (is_tied & is_needed)
+
+
+def _find_digit(digits: Tensor, masses: Tensor, wanted: Tensor | int) -> tuple[Tensor, Tensor]:
+    """Find each row's digit at which the mass from the top reaches `wanted`, and its part of it."""
+    below = masses.new_zeros(len(masses), 2**_DIGIT_BITS).scatter_add_(1, digits, masses).cumsum(-1)
+    above = below[:, -1:] - below
+    digit = (above >= wanted).sum(-1, keepdim=True)
+    return digit, wanted - above.gather(1, digit)
 
 
 def _keep_top_k(logits: Logits, k: int) -> Logits:

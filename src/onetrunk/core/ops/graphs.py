@@ -71,6 +71,10 @@ def _side_stream(device: torch.device) -> Any:
 class RefusingToWait(TorchDispatchMode):
     """Raises on a host sync during capture, before CUDA's own error can corrupt its state."""
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # otherwise compiled code would run uncompiled under this mode
+
     def __torch_dispatch__(
         self, function: Any, _types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:

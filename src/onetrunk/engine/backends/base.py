@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
@@ -63,9 +63,13 @@ class Engine:
         if not torch.is_grad_enabled():
             return self._network(work)
         self._pulse.count_meeting()
-        compiled = self._compiler.in_use() if self._compiler else nullcontext()
-        with compiled, checkpoint_blocks(self._blocks if self._budget.plan.checkpointing else ()):
+        recomputed = self._blocks if self._budget.plan.checkpointing else ()
+        with self.compiled(), checkpoint_blocks(recomputed):
             return self._training_forward(work)
+
+    def compiled(self) -> AbstractContextManager[None]:
+        """Use the compiled parts of the blocks for one pass, if there are any."""
+        return self._compiler.in_use() if self._compiler else nullcontext()
 
     @torch.no_grad()
     def look_ahead(self, work: Pass[Result]) -> Result:

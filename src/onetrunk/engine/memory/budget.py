@@ -121,6 +121,7 @@ class Budget:
         pieces = replace(plan, micro_batch_tokens=halve(plan.micro_batch_tokens, job.longest))
         if kind == "sampling":
             steps = [
+                replace(plan, sampling_copy=False),
                 replace(plan, sampling_tokens=halve(plan.sampling_tokens, job.longest)),
                 pieces,
                 replace(plan, cache_frozen=False),

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
+from math import ceil
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from onetrunk.core.types import Extent
 from onetrunk.engine.config import EngineKind, Idle, SpeedConfig
 from onetrunk.model.footprint.base import Footprint
 from onetrunk.model.footprint.generator import GeneratorFootprint
+from onetrunk.model.patches.sampling_copy import can_pack
 
 SHARDING: tuple[EngineKind, ...] = ("fsdp", "zero3")  # these shard the weights too
 
@@ -69,6 +71,7 @@ class Plan:
     keep_gathered: bool = False
     engine: EngineKind = "none"
     share_prompts: bool = False
+    sampling_copy: bool = False
 
     @property
     def is_sharded(self) -> bool:
@@ -149,6 +152,26 @@ class Job:
         """Return the cache tokens needed to decode so many of the longest rows together."""
         extent = sampling.texts.extent
         return cached_tokens(num_rows, extent.prompt, extent.response, self.sharers(sampling))
+
+    def has_waiting_rows(self, plan: Plan, processes: int) -> bool:
+        """Return whether a process may have more rows to sample than its cache holds."""
+        return any(
+            self.sampling_tokens(own, ceil(own.texts.rows / processes)) > plan.sampling_tokens
+            for own in self.samplings
+            if own.texts.group == 1
+        )
+
+    @property
+    def packs_weights(self) -> bool:
+        """Whether the sampling copy has oneDNN's layout, which the compiler cannot read."""
+        return can_pack(self.model.numerics) and not self.speed.compile
+
+    @property
+    def sampling_copy(self) -> int:
+        """The size of the copy that sampling could read."""
+        if not (self.samplings and isinstance(self.model, GeneratorFootprint)):
+            return 0
+        return self.model.sampling_copy(self.packs_weights)
 
     @property
     def has_shared_cache(self) -> bool:

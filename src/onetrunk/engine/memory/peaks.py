@@ -217,12 +217,15 @@ class Peaks:
         frozen = rows * model.frozen_states(extent) * plan.cache_frozen
         copies = _DRAW_COPIES + _SORT_COPIES * sampling.sorts + _Q_COPIES * model.has_q_heads
         drawing = most_rows * 4 * model.vocabulary * copies
-        prefill = self._pass_bytes(
-            model, Texts(ceil(rows / sharers), sampling.prompts._replace(response=1))
-        )
+        prompts = Texts(ceil(most_rows / sharers), sampling.prompts._replace(response=1))
+        prefill = self._pass_bytes(model, prompts)
+        # Prompts that have been read wait in a cache of their own until their rows have slots.
+        waiting = self._split.micro_batch_rows(prompts) * model.cache(prompts.extent)
+        cache += (1 + sampling.masked) * waiting
         extra = self._away_bytes("mask_policy") * sampling.masked + self._network_gathered
         extra += self._cast_bytes(model, all_blocks=plan.keep_gathered)
         extra += self._head_cast(model) * sampling.masked
+        extra += self._job.sampling_copy * plan.sampling_copy
         if plan.is_sharded and plan.keep_gathered:
             weights = model.weights
             extra += weights.frozen + weights.trainable - weights.outside

@@ -16,7 +16,7 @@ from onetrunk.engine.memory.peaks import Peak, Peaks
 from onetrunk.model.footprint.generator import GeneratorFootprint
 
 # What each saving adds to a step's time, as a share. Only their order has to be right.
-_CHECKPOINTING, _FROZEN_AGAIN = 0.25, 0.5
+_CHECKPOINTING, _FROZEN_AGAIN, _NO_SAMPLING_COPY = 0.25, 0.5, 0.1
 _OFFLOADING: dict[Idle, float] = {
     "rewards": 0.01,
     "mask_policy": 0.02,
@@ -67,6 +67,7 @@ class Forecast:
             "head_tokens": isinstance(job.model, GeneratorFootprint),
             "cache_frozen": job.has_frozen_work,
             "share_prompts": job.has_shared_prompts,
+            "sampling_copy": job.sampling_copy,
             "offload": not self.hardware.is_cpu or self.plan.offload,
             "keep_gathered": self.plan.is_sharded and job.samplings,
             "engine": False,
@@ -99,7 +100,11 @@ class Forecast:
 
 class Planner:
     def __init__(self, job: Job, config: MemoryConfig, hardware: Hardware) -> None:
-        self._job = job = _without_sharding(job) if job.model.numerics.quantization else job
+        if job.model.numerics.quantization:
+            job = _without_sharding(job, "model.name: quantised weights cannot be sharded")
+        if config.sampling_copy is True:
+            job = _without_sharding(job, "memory.sampling_copy: sharded weights cannot be copied")
+        self._job = job
         self._hardware = hardware
         self._given: dict[str, Any] = {key: value for key, value in config if value != "auto"}
         self._useful = _useful_sizes(job, hardware)
@@ -144,6 +149,7 @@ class Planner:
         job, useful = self._job, self._useful
         offloads = job.setup.offload_choices(engine, job.idle)
         longest = min(job.longest, useful.micro_batch_tokens)
+        can_copy = job.sampling_copy and engine not in SHARDING
         options: dict[str, Sequence[Any]] = {
             "sampling_tokens": [self._sampling_tokens(1)],
             "micro_batch_tokens": [
@@ -153,6 +159,7 @@ class Planner:
             "head_tokens": _count_down(useful.head_tokens, LEAST_HEAD_TOKENS, 1 / 2),
             "cache_frozen": [True, False] if job.has_frozen_work else [False],
             "share_prompts": [True, False] if job.has_shared_prompts else [False],
+            "sampling_copy": [True, False] if can_copy else [False],
             "checkpointing": [False, True] if job.batch else [False],
             "offload": offloads[:1] if self._hardware.is_cpu else offloads,
             "keep_gathered": [True, False] if engine in SHARDING and job.samplings else [False],
@@ -171,6 +178,8 @@ class Planner:
         share = ceil(batch.rows / self._hardware.processes) if batch else 0
         whole = share * batch.extent.longest if batch else inf
         gathers = plan.is_sharded and not plan.keep_gathered and bool(self._job.samplings)
+        lacks_copy = self._job.sampling_copy > 0 and not plan.sampling_copy
+        sampling = _GATHERING_EACH_TOKEN * gathers + _NO_SAMPLING_COPY * lacks_copy
         return (
             _MICRO_BATCHES * useful.micro_batch_tokens / min(plan.micro_batch_tokens, whole)
             + _HEAD_CHUNKS * useful.head_tokens / plan.head_tokens
@@ -179,7 +188,7 @@ class Planner:
             + (_SHARING if plan.share_prompts else self._repeated_work)
             + sum(_OFFLOADING[part] for part in plan.offload)
             + _ENGINES.get(plan.engine, 0)
-            + _GATHERING_EACH_TOKEN * gathers * (1 if self._job.rollouts else 1 / 20)
+            + sampling * (1 if self._job.rollouts else 1 / 20)
         )
 
     @property
@@ -237,10 +246,8 @@ def _count_down(most: int, least: int, ratio: float = 3 / 4) -> list[int]:
     return sizes
 
 
-def _without_sharding(job: Job) -> Job:
-    """Rule out the engines that shard weights, as a checkpoint may be quantised without the key."""
+def _without_sharding(job: Job, reason: str) -> Job:
+    """Rule out the engines that shard weights."""
     if not (engines := tuple(engine for engine in job.setup.engines if engine not in SHARDING)):
-        raise UsageError(
-            "model.name: quantised weights cannot be sharded. Use ddp, or ZeRO 1 or 2."
-        )
+        raise UsageError(f"{reason}. Use ddp, or ZeRO 1 or 2.")
     return replace(job, setup=replace(job.setup, engines=engines))

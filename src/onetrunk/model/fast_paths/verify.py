@@ -9,22 +9,25 @@ import torch
 from torch import Tensor
 
 from onetrunk.core.errors import UsageError, try_or_none
-from onetrunk.core.ops.batching import length_mask, pad
+from onetrunk.core.ops.batching import length_mask
 from onetrunk.core.ops.graphs import CudaGraph
 from onetrunk.core.ops.precision import Numerics
+from onetrunk.core.ops.transfer import on_device
 from onetrunk.core.types import FrozenStates, Ids, Sequences
-from onetrunk.model.kv_cache.decoding import Decoding, StaticDecoding
+from onetrunk.model.kv_cache.decoding import can_refill, decoding_class
 from onetrunk.model.kv_cache.prefixes import use_prefixes
+from onetrunk.model.kv_cache.slots import Wave
 from onetrunk.model.loading.trainable import trains
 from onetrunk.model.network.anatomy import Anatomy, first_ordinary_id
 from onetrunk.model.network.language_model import FastPaths, LanguageModel
+from onetrunk.model.patches.experts import expert_weights
 from onetrunk.model.patches.mixed_precision import overflow
 from onetrunk.model.patches.modules import use_fast_modules
 
 # Ragged on both sides, with a prompt twice and rows that end early: padding, sharing and leaving.
 _PROMPTS = [[5, 9, 4, 7, 6, 8, 3], [5, 9, 4, 7, 6, 8, 3], [8, 4, 6]]
 _RESPONSES = [[7, 3], [4, 8, 5], [9, 5, 6, 4]]
-_PASS_TOKENS = 6  # the short row is then all padding in the first piece
+_ONE_PASS, _SMALL_PASSES = 64, 4  # tokens: both prompts together, or the long one in pieces
 
 
 # A way to get the logits of every response token of the probe, or a stack of such.
@@ -35,7 +38,8 @@ logger = logging.getLogger(__name__)
 _PLAIN_PATHS = {
     "chunked_head": "logits are computed at every position, which takes more memory",
     "kv_cache": "each new token reads its whole sequence again, which is slow",
-    "chunked_prefill": "a batch's prompts are read in one pass, which takes more memory",
+    "chunked_prefill": "a long prompt is read in one pass, which takes more memory",
+    "continuous_batching": "waiting rows begin only when a whole batch has ended",
     "trimmed_last_block": "the last block runs at every position, in more memory than was planned",
     "cuda_graphs": "each new token is launched from Python, which is slower",
     "frozen_encoder": "the frozen encoder runs in every pass",
@@ -98,63 +102,72 @@ def score_plainly(model: LanguageModel, frozen: list[FrozenStates] | None = None
     return model.logits(model.response_states(Sequences(prompts, responses, mask, None, frozen)))
 
 
-def _sharers(model: LanguageModel) -> int:
-    return len(_PROMPTS) if model.fast_paths.shared_cache else 1
-
-
-def _decode(*models: LanguageModel) -> tuple[Tensor, list[FrozenStates]]:
+def _decode(
+    *models: LanguageModel, slots: int = len(_PROMPTS), static: bool = False, most: int = _ONE_PASS
+) -> tuple[Tensor, list[FrozenStates]]:
     """Decode the probe texts, and return the last model's logits and the frozen states."""
-    model = models[-1]
+    model, frozen = models[-1], dict[int, FrozenStates]()
     prompts, responses = _texts(model.model)
-    decoding = Decoding(prompts, max(map(len, responses)), _PASS_TOKENS, True, _sharers(model))
+    wave = Wave(list(range(len(prompts))), slots, *(2, 2) * model.fast_paths.shared_cache)
+    new_tokens = max(map(len, responses))
+    decoding = decoding_class(model)(models, prompts, wave, new_tokens, most, True, static)
     logits: list[list[Tensor]] = [[] for _ in prompts]
-    active, position = list(range(len(prompts))), 0
-    while active:
-        states = decoding.next_states(*models)[-1]
-        for row, predicted in zip(active, model.logits(states), strict=True):
-            logits[row].append(predicted)
-        tokens = torch.tensor([responses[row][position] for row in active], device=model.device)
-        position += 1
-        keep = [at for at, row in enumerate(active) if position < len(responses[row])]
-        if active := [active[at] for at in keep]:
-            decoding.keep_rows(keep)
-            decoding.append(tokens[keep])
-    frozen = [decoding.frozen_states(row, len(ids)) for row, ids in enumerate(responses)]
-    return torch.stack([predicted for row in logits for predicted in row]), frozen
+    tokens, latest = on_device([0] * slots, model.device), dict[str, Tensor]()
+
+    def step() -> None:
+        predicted = model.logits(decoding.next_states()[-1])
+        # A replay writes to the tensor that was there when it was recorded.
+        latest["logits"] = latest["logits"].copy_(predicted) if static and latest else predicted
+        decoding.append(tokens[: len(predicted)])
+
+    next_step = CudaGraph(step, model.device) if static else step
+    while decoding.slots.waiting or decoding.slots.live:
+        decoding.admit()
+        if not static:
+            decoding.drop_idle()
+        decoding.prepare(1)
+        given = [
+            0 if row is None else responses[row][len(logits[row])] for row in decoding.slots.rows
+        ]
+        tokens[: len(given)] = on_device(given, model.device)
+        next_step()
+        for slot, row in decoding.slots.live.items():
+            logits[row].append(latest["logits"][slot].clone())
+            if len(logits[row]) == len(responses[row]):
+                frozen |= decoding.release({slot: len(logits[row])})
+    stacked = torch.stack([predicted for row in logits for predicted in row])
+    return stacked, [frozen[row] for row in wave.rows]
 
 
 def decode_plainly(model: LanguageModel) -> Tensor:
     return _decode(model)[0]
 
 
+def decode_after_pieces(model: LanguageModel) -> Tensor:
+    return _decode(model, most=_SMALL_PASSES)[0]
+
+
 def decode_as_twin(model: LanguageModel) -> Tensor:
     return _decode(model, model)[0]
 
 
+def decode_with_refills(model: LanguageModel) -> Tensor:
+    """Decode with a slot too few, so that the last row begins when the others are under way."""
+    if not model.fast_paths.kv_cache:
+        raise LookupError("there is no cache")
+    ways = {False, model.fast_paths.cuda_graphs}
+    return torch.stack([_decode(model, slots=len(_PROMPTS) - 1, static=way)[0] for way in ways])
+
+
 def decode_with_graph(model: LanguageModel) -> Tensor:
-    """Decode the probe texts, capturing the second step as a CUDA graph and replaying it."""
+    """Decode the probe texts, capturing the first step as a CUDA graph and replaying it."""
     if not getattr(model.model, "_can_compile_fullgraph", False):
         raise TypeError("a window may depend on the cache's size, which so few tokens cannot show")
-    if any(
-        weight.ndim > 2 for weight in model.model.get_submodule(model.anatomy.blocks).parameters()
-    ):
+    if any(map(expert_weights, model.model.modules())):
         raise TypeError("while it is recorded, transformers copies an expert for each token")
-    prompts, responses = _texts(model.model)
-    ids, mask = pad(responses, model.device)
-    decoding = StaticDecoding(prompts, ids.shape[1], _PASS_TOKENS, True, _sharers(model))
-    first = model.logits(decoding.next_states(model)[0])
-    tokens, latest, logits = ids[:, 0].clone(), torch.empty_like(first), [first]
-
-    def step() -> None:
-        decoding.append(tokens)
-        latest.copy_(model.logits(decoding.next_states(model)[0]))
-
-    repeat = CudaGraph(step, model.device)
-    for column in ids.T[:-1]:
-        tokens.copy_(column)
-        repeat()
-        logits.append(latest.clone())
-    return torch.stack(logits, 1)[mask.bool()]
+    if not model.fast_paths.kv_cache:
+        raise LookupError("there is no cache")
+    return _decode(model, static=True)[0]
 
 
 def decode_in_every_way(model: LanguageModel) -> Tensor:
@@ -192,6 +205,7 @@ def enable_fast_paths(
     shares: bool = False,
     graphs: bool = False,
     shares_cache: bool = False,
+    refills: bool = False,
 ) -> tuple[LanguageModel, dict[str, bool]]:
     """Enable each fast path that proves exact. Return the model, and which ones are on."""
     probe = Probe(model, anatomy, numerics.tolerance)
@@ -210,7 +224,7 @@ def enable_fast_paths(
         "kv_cache": (decode_plainly, [True]),
     }
     if not anatomy.encoder:
-        options["chunked_prefill"] = (decode_plainly, [True])
+        options["chunked_prefill"] = (decode_after_pieces, [True])
     if anatomy.positionwise:
         options["trimmed_last_block"] = (score_plainly, [True])
     has_frozen_encoder, frozen = frozen_parts(model, anatomy)
@@ -225,8 +239,10 @@ def enable_fast_paths(
         options["shared_prompts"] = (score_after_prompts, [True])
     if graphs:
         options["cuda_graphs"] = (decode_with_graph, [True])
-    if shares_cache:  # last, so that those before it are checked without it too
+    if shares_cache:  # late, so that those before it are checked without it too
         options["shared_cache"] = (decode_in_every_way, [True])
+    if refills and can_refill(model, anatomy.caching):
+        options["continuous_batching"] = (decode_with_refills, [True])
 
     active = {}
     for name, (route, values) in options.items():

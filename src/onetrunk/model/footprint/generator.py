@@ -1,7 +1,7 @@
 """The memory that a language model takes, from its config alone. All sizes are in bytes."""
 
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -9,13 +9,15 @@ from torch import nn
 
 from onetrunk.core.ops.batching import length_mask
 from onetrunk.core.ops.precision import Numerics
-from onetrunk.core.types import Extent, Sequences
+from onetrunk.core.types import Extent, Ids, Sequences
 from onetrunk.model.config import ModelConfig
 from onetrunk.model.fast_paths.verify import frozen_parts
 from onetrunk.model.footprint.base import CPU, Footprint, Recomputed
 from onetrunk.model.footprint.tracing import Trace, Usage
 from onetrunk.model.footprint.weights import weigh
-from onetrunk.model.kv_cache.decoding import Decoding
+from onetrunk.model.kv_cache.cache import has_slots
+from onetrunk.model.kv_cache.decoding import Decoding, decoding_class
+from onetrunk.model.kv_cache.slots import Wave
 from onetrunk.model.loading.generator import GeneratorSource, generator_class
 from onetrunk.model.loading.lora import is_named
 from onetrunk.model.loading.prepare import prepare_generator
@@ -25,6 +27,7 @@ from onetrunk.model.network.language_model import WORTH_TRIMMING, FastPaths, Lan
 from onetrunk.model.network.q_heads import add_q_heads
 from onetrunk.model.patches.modules import use_fast_modules
 from onetrunk.model.patches.reroute import blocks_in
+from onetrunk.model.patches.sampling_copy import find_copied_layers
 
 
 class GeneratorFootprint(Footprint):
@@ -73,6 +76,7 @@ class GeneratorFootprint(Footprint):
         self._policy = LanguageModel(model, anatomy, FastPaths())
         self._decoding = self._record_decoding_trace()
         self.cache = cache(self._estimate_cache)
+        self.sampling_copy = cache(self._weigh_sampling_copy)
         self._trimmed_trace = cache(self._record_trimmed_trace)
 
     def _estimate_cache(self, extent: Extent) -> int:
@@ -86,13 +90,17 @@ class GeneratorFootprint(Footprint):
         fast_paths = FastPaths(chunked_head=True, kv_cache=True)
         model = LanguageModel(self._model, self._policy.anatomy, fast_paths)
 
-        def two_tokens() -> None:
-            decoding = Decoding([[1, 1]] * 2, 2, 2, record=False, sharers=2)
-            decoding.next_states(model)
-            decoding.append(torch.ones(2, dtype=torch.long, device=CPU))
-            decoding.next_states(model)
+        def share() -> None:
+            assert has_slots(self._model.config)
+            _decode_one_token(model, [1, 1], Wave([0, 1], 2, prompt_slots=1, sharers=2), 2)
 
-        return self._attention == "sdpa" and self._watch(two_tokens) is not None
+        return self._attention == "sdpa" and self._watch(share) is not None
+
+    def _weigh_sampling_copy(self, packs: bool) -> int:
+        """Return the size of the layers that are worth a copy for sampling."""
+        blocks = self._model.get_submodule(self._policy.anatomy.blocks)
+        layers = () if self.numerics.quantization else find_copied_layers(blocks, packs)
+        return sum(layer.weight.nbytes for layer in layers)
 
     def frozen_states(self, extent: Extent) -> int:
         """Return the size of one sequence's cached frozen states."""
@@ -140,10 +148,7 @@ class GeneratorFootprint(Footprint):
     def _record_decoding_trace(self) -> Trace:
         prompt, response = self._shape()
 
-        def begin() -> Decoding:
-            decoding = Decoding([[1] * prompt], response, prompt, record=False)
-            decoding.next_states(self._policy)
-            return decoding
+        begin = partial(_decode_one_token, self._policy, [1] * prompt, Wave([0], 1), response)
 
         # What fails here, the loaded model will not take either.
         for fast_paths in (
@@ -155,6 +160,14 @@ class GeneratorFootprint(Footprint):
             if trace := self._watch(begin):
                 return trace
         return self._guess(2 * len(blocks_in(self._model)))
+
+
+def _decode_one_token(model: LanguageModel, prompt: Ids, wave: Wave, new_tokens: int) -> Decoding:
+    decoding = decoding_class(model)([model], [prompt] * wave.slots, wave, new_tokens, len(prompt))
+    decoding.admit()
+    decoding.prepare(1)
+    decoding.next_states()
+    return decoding
 
 
 def _with_loaded_modules(

@@ -1,6 +1,12 @@
-"""A key-value cache that is allocated once, at the size of the request."""
+"""A key-value cache that is allocated once, with a slot for each row that is being decoded.
+
+In a slot, the prompt ends at a column that all slots have in common, and the response follows.
+"""
 
 import inspect
+from collections.abc import Sequence
+from copy import copy, deepcopy
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -11,10 +17,13 @@ from transformers.cache_utils import (
     DynamicLayer,
     DynamicSlidingWindowLayer,
     EncoderDecoderCache,
+    LinearAttentionLayer,
 )
 
 from onetrunk.core.ops.transfer import on_device
 from onetrunk.model.kv_cache.shared_keys import Groups, Shared
+
+_ATTENTION = (DynamicLayer, DynamicSlidingWindowLayer)
 
 
 class Caching(NamedTuple):
@@ -37,180 +46,240 @@ class Caching(NamedTuple):
         return {self.keyword: cache, "use_cache": True, **placed}
 
 
-class RowChange(NamedTuple):
-    """A selection of the batch's rows, and the moves that make it in place."""
+class Copies(NamedTuple):
+    """Rows to copy: `targets[i]` gets `sources[i]`."""
 
-    kept: Tensor
-    holes: Tensor
-    fillers: Tensor
+    targets: Tensor
+    sources: Tensor
 
     @classmethod
-    def of(cls, rows: list[int], device: torch.device) -> Self:
-        holes = [at for at, row in enumerate(rows) if at != row]
-        parts = (rows, holes, [rows[at] for at in holes])
-        return cls(*(on_device(part, device) for part in parts))
+    def of(cls, sources: dict[int, int], device: torch.device) -> Self:
+        return cls(*on_device([list(sources), list(sources.values())], device))
 
 
-class SizedLayer(DynamicLayer):
-    """Holds `capacity` positions, or else what it is first given, and shows the filled part.
+@dataclass
+class Layout:
+    """The sizes of a cache, and the part of it that the next pass sees. Its layers share this."""
 
-    Masked positions are still multiplied by their weight of 0, so those never written hold zeros.
+    slots: int
+    prompt_slots: int
+    prompt_width: int  # in the decoder
+    encoder_width: int
+    new_tokens: int
+    is_static: bool  # a CUDA graph will replay the pass
+    positions: Tensor  # where each row of the pass writes, counted from the prompt's end
+    columns: Tensor  # and from the slot's start
+    offset: int | Tensor = 0  # the same for transformers: one number, unless the rows differ
+    first: int = 0  # the lowest of the columns
+    end: int = 0  # of the columns that the pass reads
+    groups: Groups | None = None
+
+
+class Store:
+    """Tensors of the form [rows, heads, columns, width], allocated when the first rows come.
+
+    Masked columns are still multiplied by their weight of 0, so those never written hold zeros.
     """
 
-    keys: Tensor
-    values: Tensor
+    def __init__(self, rows: int, columns: int) -> None:
+        self._rows, self._columns = rows, columns
+        self.tensors: list[Tensor] = []
 
-    def __init__(self, rows: int, capacity: int | None) -> None:
+    def allocate(self, like: Sequence[Tensor]) -> None:
+        # Rotated keys can be fp32 where the values are not, and attention rounds them too.
+        self.tensors = self.tensors or [
+            like[-1].new_zeros(self._rows, new.shape[1], self._columns, *new.shape[3:])
+            for new in like
+        ]
+
+    def put(self, parts: Sequence[Tensor], copies: Copies, end: int) -> None:
+        """Copy rows in, so that they end at this column. What would come before 0 is padding."""
+        self.allocate(parts)
+        for own, new in zip(self.tensors, parts, strict=True):
+            width = min(new.shape[2], end)
+            rows = new[copies.sources, :, new.shape[2] - width :]
+            own[copies.targets, :, end - width : end] = rows.to(own.dtype)
+
+    def write(self, parts: Sequence[Tensor], columns: Tensor) -> None:
+        """Write one column of each of the first rows."""
+        for own, new in zip(self.tensors, parts, strict=True):
+            index = columns.view(-1, *[1] * (new.ndim - 1)).expand_as(new)
+            own.scatter_(2, index, new.to(own.dtype))
+
+    def move(self, copies: Copies, end: int | None = None) -> None:
+        for own in self.tensors if len(copies.targets) else ():
+            own[copies.targets, :, :end] = own[copies.sources, :, :end]
+
+    def show(self, rows: int, start: int = 0, end: int | None = None) -> list[Tensor]:
+        return [own[:rows, :, start:end] for own in self.tensors]
+
+
+class _SlotLayer(DynamicLayer):
+    """Self-attention, where each slot holds its own prompt."""
+
+    def __init__(self, layout: Layout, window: int | None = None) -> None:
         super().__init__()
-        self._rows = rows
-        self._capacity = capacity
-        self._buffers: list[Tensor] = []
+        self._layout = layout
+        self._own = Store(layout.slots, layout.prompt_width + layout.new_tokens)
+        self.is_initialized, self.is_compileable = True, layout.is_static
+        # A window's mask is enough for the result. Where shapes may change, less is read too.
+        self.is_sliding, self.sliding_window = bool(window and not layout.is_static), window or 0
 
-    def update(
-        self, key_states: Tensor, value_states: Tensor, *_args: Any, **_kwargs: Any
-    ) -> tuple[Tensor, Tensor]:
-        start = self.get_seq_length()
-        end = start + key_states.shape[2]
-        if not self.is_initialized:
-            self.lazy_initialization(key_states, value_states)
-            # Rotated keys can be fp32 where the values are not, and attention rounds them too.
-            allocate = value_states.new_zeros if self._capacity else value_states.new_empty
-            self._buffers = [
-                allocate(self._rows, new.shape[1], self._capacity or end, new.shape[3])
-                for new in (key_states, value_states)
-            ]
-        for buffer, new in zip(self._buffers, (key_states, value_states), strict=True):
-            buffer[: len(new)].narrow(2, start, end - start).copy_(new)
-        return self._show(len(key_states), end)
+    def put(self, read: Sequence[Tensor], slots: Copies, prompts: Copies) -> None:
+        self._own.put(read, slots, self._layout.prompt_width)
 
-    def apply(self, change: RowChange) -> None:
-        filled = super().get_seq_length()
-        for buffer in self._buffers:
-            buffer[change.holes, :, :filled] = buffer[change.fillers, :, :filled]
-        self._show(len(change.kept), filled)
-
-    def static(self, cursor: Tensor) -> "SizedLayer":
-        return _StaticLayer(self, cursor) if self.is_initialized else self
-
-    def _show(self, rows: int, filled: int) -> tuple[Tensor, Tensor]:
-        keys, values = (buffer[:rows, :, :filled] for buffer in self._buffers)
-        self.keys, self.values = keys, values
-        return keys, values
-
-
-class _StaticLayer(SizedLayer):
-    """Shows all of another layer's room, and takes one token at a place that the device holds."""
-
-    is_compileable = True
-
-    def __init__(self, layer: SizedLayer, cursor: Tensor) -> None:
-        super().__init__(layer._rows, layer._capacity)
-        self.lazy_initialization(layer.keys, layer.values)
-        self._buffers = layer._buffers
-        self._cursor = cursor
-        self._show(len(layer.keys), self._buffers[0].shape[2])
-
-    def update(
-        self, key_states: Tensor, value_states: Tensor, *_args: Any, **_kwargs: Any
-    ) -> tuple[Tensor, Tensor]:
-        for known, new in ((self.keys, key_states), (self.values, value_states)):
-            known.index_copy_(2, self._cursor, new.to(known.dtype))
-        return self.keys, self.values
-
-    def get_seq_length(self) -> Any:
-        return self._cursor[0]
-
-    def get_mask_sizes(self, *_args: Any) -> tuple[int, int]:
-        return self.get_max_length(), 0
-
-    def get_max_length(self) -> int:
-        return self.keys.shape[2]
-
-
-class PromptLayer(DynamicLayer):
-    """Holds each prompt once. That is all of cross-attention, whose keys models read directly."""
-
-    keys: Any
-    values: Any
-
-    def __init__(self, prompts: SizedLayer, groups: Groups) -> None:
-        super().__init__()
-        self.lazy_initialization(prompts.keys, prompts.values)
-        self._prompts = prompts
-        self._show(groups)
-
-    def regroup(self, prompt_change: RowChange, groups: Groups) -> None:
-        self._prompts.apply(prompt_change)
-        self._show(groups)
-
-    def apply(self, change: RowChange) -> None:
-        """Nothing here is a row's own."""
-
-    def get_seq_length(self) -> Any:
-        return self._prompts.get_seq_length()
-
-    def _show(self, groups: Groups) -> None:
-        self.keys = Shared(self._prompts.keys, None, groups)
-        self.values = Shared(self._prompts.values, None, groups)
-
-
-class SharingLayer(PromptLayer):
-    """Holds each prompt once, and each row's own keys and values after it."""
-
-    def __init__(self, prompts: SizedLayer, groups: Groups, room: int) -> None:
-        super().__init__(prompts, groups)
-        self._own = SizedLayer(len(groups.prompts), room)
-        self._own.update(prompts.keys[:, :, :0], prompts.values[:, :, :0])
+    def move(self, slots: Copies, prompts: Copies) -> None:
+        self._own.move(slots, self._layout.end)
 
     def update(self, key_states: Tensor, value_states: Tensor, *_args: Any, **_kwargs: Any) -> Any:
-        keys, values = self._own.update(key_states, value_states)
-        return self.keys._replace(own=keys), self.values._replace(own=values)
-
-    def apply(self, change: RowChange) -> None:
-        self._own.apply(change)
-
-    def static(self, cursor: Tensor) -> Self:
-        self._own, self.is_compileable = self._own.static(cursor), True
-        return self
+        self._own.write((key_states, value_states), self._layout.columns)
+        return self._own.show(len(key_states), self._start, self._layout.end)
 
     def get_seq_length(self) -> Any:
-        return super().get_seq_length() + self._own.get_seq_length()
+        return self._layout.offset
 
-    def get_mask_sizes(self, *args: Any) -> tuple[int, int]:
-        return super().get_seq_length() + self._own.get_mask_sizes(*args)[0], 0
+    def get_mask_sizes(self, *_args: Any) -> tuple[int, int]:
+        return self._layout.end - self._start, self._start
+
+    def get_max_length(self) -> int:
+        return self._layout.end if self._layout.is_static else -1
+
+    @property
+    def _start(self) -> int:
+        return max(self._layout.first + 1 - self.sliding_window, 0) if self.is_sliding else 0
 
 
-def build_cache(
-    config: Any, blocks: int, rows: int, capacity: int, slides: bool, prompts: int
-) -> Cache:
-    """Build a cache for `capacity` positions. Recurrent layers keep their own kind.
+class _SharingLayer(_SlotLayer):
+    """Self-attention, where each prompt is held once and a slot holds only the response."""
 
-    So does a window that is too short for them, if it `slides`. Otherwise its mask is enough.
-    Cross-attention has room for so many `prompts`.
-    """
+    def __init__(self, layout: Layout) -> None:
+        super().__init__(layout)
+        self._prompts = Store(layout.prompt_slots, layout.prompt_width)
+        self._own = Store(layout.slots, layout.new_tokens)
 
-    def is_replaced(layer: Any) -> bool:
-        if type(layer) is DynamicSlidingWindowLayer:
-            return not slides or layer.sliding_window > capacity
-        return type(layer) is DynamicLayer
+    def put(self, read: Sequence[Tensor], slots: Copies, prompts: Copies) -> None:
+        self._prompts.put(read, prompts, self._layout.prompt_width)
+        self._own.allocate(read)
 
+    def move(self, slots: Copies, prompts: Copies) -> None:
+        self._prompts.move(prompts)
+        self._own.move(slots, self._layout.end - self._layout.prompt_width)
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_args: Any, **_kwargs: Any) -> Any:
+        layout, groups = self._layout, self._layout.groups
+        assert groups is not None
+        self._own.write((key_states, value_states), layout.positions)
+        prompts = self._prompts.show(len(groups.rows))
+        own = self._own.show(len(key_states), end=layout.end - layout.prompt_width)
+        return [Shared(*parts, groups) for parts in zip(prompts, own, strict=True)]
+
+
+class _CrossLayer(DynamicLayer):
+    """Cross-attention, whose keys and values models read directly."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._prompts = Store(layout.prompt_slots or layout.slots, layout.encoder_width)
+        self.is_initialized = True
+
+    def put(self, read: Sequence[Tensor], slots: Copies, prompts: Copies) -> None:
+        self._prompts.put(read, prompts, read[0].shape[2])
+
+    def move(self, slots: Copies, prompts: Copies) -> None:
+        self._prompts.move(prompts)
+
+    def get_seq_length(self) -> int:
+        return self._layout.encoder_width
+
+    def _show(self, part: int) -> Tensor | Shared:
+        held, groups = self._prompts.tensors[part], self._layout.groups
+        if groups is None:
+            return held[: len(self._layout.columns)]
+        return Shared(held[: len(groups.rows)], None, groups)
+
+    keys: Any = property(lambda self: self._show(0))
+    values: Any = property(lambda self: self._show(1))
+
+
+class SlotCache:
+    """Takes in prompts that were read elsewhere, and hands the model a cache of its own type."""
+
+    def __init__(self, read: Cache, layout: Layout, config: Any) -> None:
+        own = copy(_of_decoder(read))
+        kinds = [*DynamicCache(config=config).layers, *[None] * len(own.layers)]
+        own.layers = [_make_layer(*pair, layout) for pair in zip(own.layers, kinds, strict=False)]
+        self.cache: Cache = own
+        if isinstance(read, EncoderDecoderCache):
+            cross = copy(read.cross_attention_cache)
+            cross.layers = [_CrossLayer(layout) for _ in cross.layers]
+            self.cache = EncoderDecoderCache(own, cross)
+
+    def put(self, read: Cache, slots: Copies, prompts: Copies, num_rows: int) -> None:
+        """Copy prompts into their slots. Passes then run on the first `num_rows`."""
+        for own, new in zip(_layers(self.cache), _layers(read), strict=True):
+            if isinstance(own, _SlotLayer | _CrossLayer):
+                if new.is_initialized:  # a twin skips the frozen blocks
+                    own.put((new.keys, new.values), slots, prompts)
+            elif type(own) is LinearAttentionLayer:
+                _put_recurrent(own, new, slots, num_rows)
+            else:  # it was read for all the rows at once
+                own.reorder_cache(slots.sources)
+
+    def keep(self, kept: Tensor, slots: Copies, prompts: Copies) -> None:
+        """Keep some slots. The copies make that selection in place."""
+        for layer in _layers(self.cache):
+            if isinstance(layer, _SlotLayer | _CrossLayer):
+                layer.move(slots, prompts)
+            else:
+                layer.reorder_cache(kept)
+
+
+def _make_layer(read: Any, kind: Any, layout: Layout) -> Any:
+    if type(read) is not DynamicLayer:
+        return deepcopy(read) if type(read) is LinearAttentionLayer else read
+    if layout.prompt_slots and not layout.encoder_width:
+        return _SharingLayer(layout)
+    return _SlotLayer(layout, getattr(kind, "sliding_window", None))
+
+
+def _put_recurrent(own: Any, new: Any, slots: Copies, num_rows: int) -> None:
+    def list_states(layer: Any) -> list[Tensor]:
+        states = *layer.conv_states.values(), *layer.recurrent_states.values()
+        return [state for state in states if state is not None]
+
+    if (states := list_states(own)) and len(states[0]) != num_rows:
+        own.reorder_cache(torch.arange(num_rows, device=states[0].device) % len(states[0]))
+    for state, read in zip(list_states(own), list_states(new), strict=True):
+        state[slots.targets] = read[slots.sources]
+
+
+def has_slots(config: Any) -> bool:
+    """Return whether rows can enter this model's cache one at a time, and stay in place there."""
+    return all(
+        type(layer) in (*_ATTENTION, LinearAttentionLayer) or _is_empty(layer)
+        for layer in DynamicCache(config=config).layers
+    )
+
+
+def build_prompt_cache(config: Any, blocks: int) -> Cache:
+    """Build a cache for reading prompts, in which a sliding window keeps all its positions."""
     cache = DynamicCache(config=config)
-    cache.layers = [
-        SizedLayer(rows, capacity) if is_replaced(layer) else layer for layer in cache.layers
-    ]
+    cache.layers = [DynamicLayer() if type(own) in _ATTENTION else own for own in cache.layers]
     if not config.is_encoder_decoder:
         return cache
     # T5's config gives the encoder's depth, which can be less than the decoder's.
-    cache.layers += [SizedLayer(rows, capacity) for _ in range(blocks - len(cache.layers))]
+    cache.layers += [DynamicLayer() for _ in range(blocks - len(cache.layers))]
     cross = DynamicCache(config=config)
-    cross.layers = [SizedLayer(prompts, None) for _ in cache.layers]
+    cross.layers = [DynamicLayer() for _ in cache.layers]
     return EncoderDecoderCache(cache, cross)
 
 
-def is_sized(cache: Cache) -> bool:
-    """Whether no layer keeps a state of its own kind."""
-    layers = _of_decoder(cache).layers
-    return all(isinstance(layer, SizedLayer | SharingLayer) or _is_empty(layer) for layer in layers)
+def advance_skipped(cache: Cache, layers: range, hidden: Tensor) -> None:
+    """Advance the length of skipped layers, since models read the position from them."""
+    blank = hidden.new_zeros(len(hidden), 1, hidden.shape[1], 1)
+    for layer in _of_decoder(cache).layers[layers.start : layers.stop]:
+        if not (_is_empty(layer) or isinstance(layer, _SlotLayer)):
+            layer.update(blank, blank)  # type: ignore[union-attr]
 
 
 def _is_empty(layer: Any) -> bool:
@@ -218,56 +287,10 @@ def _is_empty(layer: Any) -> bool:
     return type(layer).__name__ == "DummyLayer"
 
 
-def make_static(cache: Cache, cursor: Tensor) -> None:
-    """Fix the cache's shapes for a CUDA graph. `cursor` counts from after shared prompts."""
-    if not is_sized(cache):
-        raise TypeError("a layer of this model keeps a state of its own kind")
-    own: Any = _of_decoder(cache)
-    own.layers = [layer if _is_empty(layer) else layer.static(cursor) for layer in own.layers]
-
-
-def share_prompts(cache: Cache, groups: Groups, room: int) -> None:
-    """Turn the cached rows into shared prompts, and give each row `room` more positions."""
-    layers = _of_prompts(cache).layers
-    for at, layer in enumerate(layers):
-        if isinstance(layer, SizedLayer) and layer.is_initialized:
-            is_cross = isinstance(cache, EncoderDecoderCache)
-            layers[at] = (
-                PromptLayer(layer, groups) if is_cross else SharingLayer(layer, groups, room)
-            )
-
-
-def regroup(cache: Cache, prompt_change: RowChange, groups: Groups) -> None:
-    for layer in _of_prompts(cache).layers:
-        if isinstance(layer, PromptLayer):
-            layer.regroup(prompt_change, groups)
-
-
-def advance_skipped(cache: Cache, layers: range, hidden: Tensor) -> None:
-    """Advance the length of skipped layers, since models read the position from them."""
-    blank = hidden.new_zeros(len(hidden), 1, hidden.shape[1], 1)
-    for index in layers:
-        if not _is_empty(_of_decoder(cache).layers[index]):
-            _of_decoder(cache).update(blank, blank, index)
-
-
 def _of_decoder(cache: Cache) -> Cache:
     return cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
 
 
-def _of_prompts(cache: Cache) -> Cache:
-    return cache.cross_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
-
-
-def change_rows(cache: Cache, change: RowChange, encoder_change: RowChange) -> None:
-    if isinstance(cache, EncoderDecoderCache):
-        _change_layers(cache.cross_attention_cache, encoder_change)
-    _change_layers(_of_decoder(cache), change)
-
-
-def _change_layers(cache: Cache, change: RowChange) -> None:
-    for layer in cache.layers:
-        if not isinstance(layer, SizedLayer | PromptLayer):
-            layer.reorder_cache(change.kept)  # type: ignore[arg-type]
-        elif layer.is_initialized:
-            layer.apply(change)
+def _layers(cache: Cache) -> list[Any]:
+    cross = cache.cross_attention_cache.layers if isinstance(cache, EncoderDecoderCache) else []
+    return [*_of_decoder(cache).layers, *cross]

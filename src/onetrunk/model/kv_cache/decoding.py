@@ -1,332 +1,278 @@
-"""Incremental decoding with a KV cache, and a static form of it for CUDA graphs."""
+"""Decoding a wave of rows one token at a time. A waiting row takes the slot of one that ends."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
-from itertools import repeat
-from typing import NamedTuple
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import ExitStack
+from math import ceil
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from transformers import Cache
 
 from onetrunk.core.ops.batching import compact, pad, token_batches
-from onetrunk.core.ops.transfer import on_device, take_rows
+from onetrunk.core.ops.transfer import on_device
 from onetrunk.core.types import FrozenStates, Ids
-from onetrunk.model.kv_cache.cache import (
-    RowChange,
-    advance_skipped,
-    build_cache,
-    change_rows,
-    is_sized,
-    make_static,
-    regroup,
-    share_prompts,
-)
+from onetrunk.model.kv_cache.cache import Caching, Copies, Layout, SlotCache, Store, has_slots
+from onetrunk.model.kv_cache.prefill import LEAST_COLUMNS, Prefill, Reader, Window, read_window
 from onetrunk.model.kv_cache.shared_keys import Groups
+from onetrunk.model.kv_cache.slots import Seat, Slots, Wave
 from onetrunk.model.network.language_model import Encoded, LanguageModel, States
-from onetrunk.model.patches.libraries import accepting_shared_keys
-from onetrunk.model.patches.reroute import hidden_in, record_outputs, skip_blocks
+from onetrunk.model.patches.libraries import accepting_row_offsets, accepting_shared_keys
 
+# Under graphs, attention widens in at most so many stages, each of at least so many columns.
+_STAGES, _STAGE_COLUMNS = 8, 256
 
-@dataclass
-class _Reader:
-    """A model with its encoder output and KV cache for the batch."""
-
-    model: LanguageModel
-    encoded: Encoded | None
-    cache: Cache | None
-
-
-class Window(NamedTuple):
-    """What one pass reads: some columns of the batch's first rows."""
-
-    ids: Tensor
-    mask: Tensor  # of the earlier columns too
-    positions: Tensor
-    columns: Tensor
+# The rows of the table that describes each slot on the device.
+_ROW, _TOKEN, _POSITION, _PROMPT_LENGTH, _START = range(5)
 
 
 class Decoding:
-    """The state of a batch that is being decoded. Alternate `next_states` with `append`.
+    """The rows that a policy and its twins are decoding.
 
-    Each distinct prompt is read once, `pass_tokens` at a time, so that a large batch costs only
-    its cache. With `record`, frozen work is kept for later. Up to `sharers` rows of one prompt have
-    a single copy of it in the cache.
+    Between steps, the host can `admit`, `release` and `keep` rows, and then calls `prepare`. A step
+    is `next_states` and `append`. It changes only tensors, in place, so a graph can replay it.
+    With `record`, frozen work is kept for later.
     """
-
-    # Set by the first `next_states`, since the encoder must run inside the network's forward pass.
-    _ids: Tensor
-    _mask: Tensor
-    _places: Tensor  # the active rows
-    _seen: int  # the columns that are in the caches
-    _shares_context: bool  # the shared prompts are the decoder's own first columns
-
-    _is_static = False
 
     def __init__(
         self,
-        prompts: list[Ids],
-        max_new_tokens: int,
+        models: Sequence[LanguageModel],
+        prompts: Sequence[Ids],
+        wave: Wave,
+        new_tokens: int,
         pass_tokens: int,
-        record: bool,
-        sharers: int = 1,
+        record: bool = False,
+        static: bool = False,
     ) -> None:
-        self._prompts = prompts
-        self._max_new_tokens = max_new_tokens
-        self._pass_tokens = pass_tokens
-        self._record = record
-        # Where each row gets a copy, one reading serves any number.
-        self._origins = _origins(prompts, sharers if sharers > 1 else len(prompts))
-        self._active = sorted(set(self._origins))  # until the prompts have been read
-        # The origins of the prompts that the cache holds once. None: each row has its own copy.
-        self._shared = self._active if sharers > 1 and len(self._active) < len(prompts) else None
-        self._readers: list[_Reader] = []
+        self.models = models
+        self._policy, self._device = models[0], models[0].device
+        self._prompts, self._wave = prompts, wave
+        self._pass_tokens, self._record = pass_tokens, record
+        if (static or wave.refills) and not has_slots(self._policy.model.config):
+            raise TypeError("a layer of this model keeps a state of its own kind")
+        self.slots = Slots(prompts, wave)
+        self._prefill: Prefill | None = None  # it stays while some of its rows wait
+        self._caches: list[SlotCache] = []
+        self._drawn = [0] * wave.slots
+        self._table = on_device(
+            [[len(prompts)] * wave.slots, *[[0] * wave.slots] * 4], self._device
+        )
+
+        longest = max((prompts[row] for row in wave.rows), key=len)
+        has_encoder = self._policy.anatomy.encoder is not None
+        width = max(len(self._policy.context(longest)) - 1, 0 if has_encoder else LEAST_COLUMNS)
+        sizes = wave.slots, wave.prompt_slots, width, len(longest) * has_encoder, new_tokens
+        self._layout = Layout(*sizes, static, self.positions, self.positions)
+        self._blocks = Store(wave.slots, width + new_tokens)  # the frozen ones' output
         self._encoder_states: dict[int, Tensor] = {}
-        self._block_states: Tensor | None = None
-
-    def next_states(self, model: LanguageModel, *twins: LanguageModel) -> list[States]:
-        """Compute the states that predict the next tokens, for the model and each twin."""
-        if is_first := not self._readers:
-            self._start(model, twins)
-        if model.fast_paths.kv_cache:
-            for window in self._unread_windows():
-                read = self._read(window)
-            states = [own[:, -1] for own in read]
-        else:
-            states = [self._decode_without_cache(reader) for reader in self._readers]
-        has_copies = is_first and len(self._active) < len(self._prompts)
-        return self._spread(states) if has_copies else states
-
-    def keep_rows(self, keep: list[int]) -> None:
-        """Keep these rows, in this order. One may come twice if the batch does not grow."""
-        if keep == list(range(len(self._active))):
-            return
-        origins = [self._origins[row] for row in self._active]
-        # Beams of one prompt change places all the time, and what the encoder made can stay.
-        self._change(keep, [at if origins[at] == origins[r] else r for at, r in enumerate(keep)])
-        self._activate([self._active[row] for row in keep])
-        if self._shared is not None:
-            self._regroup(self._shared)
-
-    def append(self, tokens: Tensor) -> None:
-        self._ids = torch.cat([self._ids, tokens[:, None]], 1)
-        self._mask = F.pad(self._mask, (0, 1), value=1)
-
-    def frozen_states(self, row: int, response_length: int) -> FrozenStates:
-        """Copy out a row's frozen states without padding, so that the buffer can be freed."""
-        blocks = None
-        if self._block_states is not None:
-            end = self._context_width + response_length - 1
-            blocks = self._block_states[row, self._padding[row] : end].clone()
-        return FrozenStates(self._encoder_states.get(row), blocks)
-
-    def _unread_windows(self) -> Iterator[Window]:
-        while self._seen < self._ids.shape[1]:
-            rows, end = self._ids.shape
-            if end - self._seen > 1 and self._readers[0].model.fast_paths.chunked_prefill:
-                rows, end = self._next_piece()
-            start, self._seen = self._seen, end
-            mask = self._mask[:rows, :end]
-            positions = (mask.cumsum(-1) - 1).clamp(min=0)[:, start:]
-            columns = torch.arange(start, end, device=mask.device)
-            yield Window(self._ids[:rows, start:end], mask, positions, columns)
-
-    def _next_piece(self) -> tuple[int, int]:
-        """Choose the next prefill chunk's row count and end column, skipping most padding."""
-        count, width = self._ids.shape
-        cache = self._readers[0].cache
-        begins = [self._padding[row] for row in self._active]
-        for rows in range(1 if cache is not None and is_sized(cache) else count, count + 1):
-            end = min(self._seen + max(self._pass_tokens // rows, 1), width)
-            next_begin = min(begins[rows:], default=width)
-            # Stopping just before the next row begins is better than a shorter piece with it.
-            if next_begin > self._seen + self._pass_tokens // (rows + 1) or rows == count:
-                break
-        return rows, min(end, next_begin)
-
-    def _spread(self, states: list[States]) -> list[States]:
-        """Expand the batch from one row for each distinct prompt to all the rows."""
-        places = {row: at for at, row in enumerate(self._active)}
-        keep = [places[origin] for origin in self._origins]
-        if self._shared is not None:
-            groups = Groups.of(keep, self._ids.device)
-            for cache in self._caches:
-                share_prompts(cache, groups, self._max_new_tokens - 1)
-        self._change(keep, keep)
-        self._activate(list(range(len(self._prompts))))
-        if self._block_states is not None:
-            read = self._block_states[:, : self._seen]
-            read.copy_(take_rows(read, self._origins))
-        return [take_rows(own, keep) for own in states]
-
-    def _regroup(self, held: list[int]) -> None:
-        """Drop the shared prompts that have no active row left."""
-        origins, device = [self._origins[row] for row in self._active], self._ids.device
-        wanted = set(origins)
-        keep = compact([origin in wanted for origin in held])
-        self._shared = [held[at] for at in keep]
-        places = {origin: at for at, origin in enumerate(self._shared)}
-        groups = Groups.of([places[origin] for origin in origins], device)
-        for cache in self._caches:
-            regroup(cache, RowChange.of(keep, device), groups)
+        self._blank: Tensor | None = None  # stands for an encoder state
 
     @property
-    def _caches(self) -> list[Cache]:
-        return [reader.cache for reader in self._readers if reader.cache is not None]
+    def rows(self) -> Tensor:
+        """Each slot's row. An idle slot has the one after the last."""
+        return self._table[_ROW, : len(self.slots.rows)]
 
-    def _activate(self, rows: list[int]) -> None:
-        self._active, self._places = rows, on_device(rows, self._ids.device)
-        totals = (len(self._prompts[row]) + self._max_new_tokens for row in rows)
-        self._totals = self._long_rope.lengths(totals, self._ids.device)
+    @property
+    def positions(self) -> Tensor:
+        """The place in the response of each slot's next token."""
+        return self._table[_POSITION, : len(self.slots.rows)]
 
-    def _change(self, keep: list[int], sources: list[int]) -> None:
-        change = RowChange.of(keep, self._ids.device)
-        encoder_change = RowChange.of(sources, self._ids.device)
-        self._ids, self._mask = self._ids[change.kept], self._mask[change.kept]
-        for reader in self._readers:
-            if reader.encoded is not None and sources != list(range(len(self._active))):
-                reader.encoded = self._select_encoded(encoder_change.kept, reader.encoded)
-            if reader.cache is not None:
-                change_rows(reader.cache, change, encoder_change)
+    @property
+    def steps_left(self) -> int:
+        """The steps until some row reaches the length limit."""
+        return self._layout.new_tokens - max(self._drawn[slot] for slot in self.slots.live)
 
-    def _select_encoded(self, rows: Tensor, encoded: Encoded) -> Encoded:
-        if self._shared is None:
-            return Encoded(encoded.states[rows], encoded.mask[rows])
-        # With their keys and values in the cache, only the shape of the states is read.
-        return Encoded(encoded.states[:1].expand(len(rows), -1, -1), encoded.mask[rows])
+    def admit(self) -> None:
+        """Give slots to the rows that wait. This reads their prompts, so it belongs in a pass."""
+        while self.slots.can_seat:
+            self._prefill = self._prefill or self._read_next_prompts()
+            seats = [self.slots.seat()]
+            while self.slots.can_seat and self._is_next_read():
+                seats.append(self.slots.seat())
+            self._start(seats)
+            if not self._is_next_read():
+                self._prefill = None
+        self._regroup()
 
-    def _start(self, model: LanguageModel, twins: Sequence[LanguageModel]) -> None:
-        contexts = [model.context(prompt) for prompt in self._prompts]
-        self._ids, self._mask = pad([contexts[row] for row in self._active], model.device, "left")
-        self._context_width = self._ids.shape[1]
-        self._padding = [self._context_width - len(context) for context in contexts]
-        self._capacity = self._context_width + self._max_new_tokens - 1  # the last is never read
-        self._seen, self._long_rope = 0, model.long_rope
-        self._shares_context = self._shared is not None and not model.anatomy.encoder
-        self._activate(self._active)
-        encoded = None
-        for reading in (model, *twins):
-            if model.anatomy.encoder and not (encoded and model.fast_paths.frozen_encoder):
-                encoded = self._encode(reading)
-            self._readers.append(_Reader(reading, encoded, self._new_cache(model)))
+    def release(self, lengths: Mapping[int, int]) -> dict[int, FrozenStates]:
+        """Free some slots, given with their responses' lengths. Return the rows' frozen states."""
+        live, frozen = self.slots.live, {}
+        for slot, length in lengths.items():
+            frozen[live[slot]] = self._copy_frozen_states(slot, live[slot], length)
+            self.slots.release(slot)
+        self.rows.index_fill_(0, on_device(list(lengths), self._device), len(self._prompts))
+        return frozen
 
-    def _new_cache(self, model: LanguageModel) -> Cache | None:
-        if not model.fast_paths.kv_cache:
-            return None
-        prompts = len(self._shared or self._prompts)
-        rows, capacity = len(self._prompts), self._capacity
-        if self._shares_context:
-            rows, capacity = prompts, self._context_width
-        slides = not (self._shares_context or self._is_static)
-        return build_cache(model.model.config, model.depth, rows, capacity, slides, prompts)
+    def drop_idle(self) -> None:
+        self.keep(compact([row is not None for row in self.slots.rows]))
 
-    def _encode(self, model: LanguageModel) -> Encoded:
-        lengths = [len(self._prompts[row]) for row in self._active]
-        states: dict[int, Tensor] = {}
-        for batch in token_batches(lengths, self._pass_tokens):
-            encoded = model.encode([self._prompts[self._active[at]] for at in batch])
-            for own, at in zip(encoded.states, batch, strict=True):
-                states[self._active[at]] = own[: lengths[at]]
-        if self._record and model.fast_paths.frozen_encoder:
-            self._encoder_states = {row: states[origin] for row, origin in enumerate(self._origins)}
-        return Encoded.of([states[row] for row in self._active])
+    def keep(self, slots: list[int]) -> None:
+        """Keep these slots, in this order. One may come twice if the batch does not grow."""
+        before, prompts = self.slots.rows, self._prompts
+        moves = {at: slot for at, slot in enumerate(slots) if at != slot}
+        prompt_moves = {at: held for at, held in enumerate(self.slots.keep(slots)) if at != held}
+        if not self._wave.prompt_slots:  # the beams of a prompt change places all the time
+            texts = [None if row is None else prompts[row] for row in before]
+            prompt_moves = {at: slot for at, slot in moves.items() if texts[at] is not texts[slot]}
+        kept, copies = on_device(slots, self._device), Copies.of(moves, self._device)
+        prompt_copies = Copies.of(prompt_moves, self._device)
+        for cache in self._caches:
+            cache.keep(kept, copies, prompt_copies)
+        self._blocks.move(copies, self._layout.end)
+        self._table[:, : len(slots)] = self._table[:, kept]
+        self._drawn[: len(slots)] = [self._drawn[slot] for slot in slots]
+        self._regroup()
 
-    def _read(self, window: Window) -> list[States]:
-        """Run the window through every model, filling their caches."""
-        first, *twins = self._readers
-        model, frozen = first.model, first.model.fast_paths.frozen_blocks
-        if not frozen:
-            return list(map(self._decode, self._readers, repeat(window)))
+    def prepare(self, steps: int) -> Hashable:
+        """Make room for so many steps. What is returned changes only if their shapes do."""
+        layout, live = self._layout, self.slots.live
+        drawn = [self._drawn[slot] for slot in live]
+        layout.first = layout.offset = layout.prompt_width + min(drawn)
+        end = layout.prompt_width + max(drawn) + steps
+        if layout.is_static:
+            capacity = layout.prompt_width + layout.new_tokens
+            stage = _STAGE_COLUMNS * ceil(capacity / (_STAGES * _STAGE_COLUMNS))
+            end = max(min(stage * ceil(end / stage), capacity), layout.end)
+        layout.end = end
+        for slot in live:
+            self._drawn[slot] += steps
+        return len(self.slots.rows), len(self.slots.prompts), end
 
-        last_frozen = model.model.get_submodule(f"{model.anatomy.blocks}.{frozen[-1]}")
-        with record_outputs(last_frozen) as outputs:
-            states = [self._decode(first, window)]
-        hidden = hidden_in(outputs[0])
-        if self._record:
-            self._keep(hidden, window.columns)
-        return states + [self._decode_above(hidden, twin, window) for twin in twins]
-
-    def _keep(self, hidden: Tensor, columns: Tensor) -> None:
-        if self._block_states is None:
-            shape = len(self._prompts), self._capacity, *hidden.shape[2:]
-            self._block_states = hidden.new_empty(shape)
-        self._block_states[self._places[: len(hidden), None], columns] = hidden
-
-    def _decode(self, reader: _Reader, window: Window) -> States:
-        rows, width = window.ids.shape
-        options = reader.model.anatomy.caching.options(reader.cache, window.positions)
-        sharing = nullcontext() if self._shared is None else accepting_shared_keys()
-        by_row = reader.model.long_rope.by_row(self._totals)
-        with sharing, by_row, reader.model.read_only_at([[width - 1]] * rows, width):
-            return reader.model.decode(window.ids, window.mask, reader.encoded, **options)
-
-    def _decode_above(self, hidden: Tensor, twin: _Reader, window: Window) -> States:
-        """Run a twin, reusing the policy's output of the frozen blocks."""
-        model, frozen = twin.model, twin.model.fast_paths.frozen_blocks
-        if not model.fast_paths.twin_decoding:
-            return self._decode(twin, window)
-        with skip_blocks(model.model, model.anatomy, frozen, hidden):
-            states = self._decode(twin, window)
-        assert twin.cache is not None
-        advance_skipped(twin.cache, frozen, hidden)
-        return states
-
-    def _decode_without_cache(self, reader: _Reader) -> States:
-        """Run each whole row again, shifted left so that padding comes last."""
-        width, device = self._ids.shape[1], self._ids.device
-        lengths = self._mask.sum(-1)
-        columns = torch.arange(width, device=device) - lengths[:, None]
-        ids = self._ids.gather(1, columns % width)
-        with reader.model.long_rope.by_row(self._totals):
-            states = reader.model.decode(ids, torch.ones_like(ids), reader.encoded, use_cache=False)
-        return states[torch.arange(len(ids), device=device), lengths - 1]
-
-
-def _origins(prompts: list[Ids], most: int) -> list[int]:
-    """Map each row to the row that prefills its prompt, for at most `most` rows each."""
-    firsts: dict[tuple[tuple[int, ...], int], int] = {}
-    seen: Counter[tuple[int, ...]] = Counter()
-    origins = []
-    for row, prompt in enumerate(map(tuple, prompts)):
-        origins.append(firsts.setdefault((prompt, seen[prompt] // most), row))
-        seen[prompt] += 1
-    return origins
-
-
-class StaticDecoding(Decoding):
-    """Decoding whose steps keep their shapes and work in place, as a CUDA graph needs.
-
-    That holds from one `keep_rows` to the next.
-    """
-
-    _is_static = True
-    _cursors: Tensor | None = None  # the last token's column, and its place in a row's own cache
+    def next_states(self) -> list[States]:
+        """Compute the states that predict each slot's next token, for the policy and each twin."""
+        layout, table = self._layout, self._table[:, : len(self.slots.rows), None]
+        layout.positions, layout.columns = self.positions, self.positions + layout.prompt_width
+        if self._wave.refills or layout.is_static:
+            layout.offset = layout.columns if self._wave.refills else layout.columns[0]
+        columns, current = torch.arange(layout.end, device=self._device), layout.columns[:, None]
+        mask = ((columns >= table[_START]) & (columns <= current)).long()
+        totals = table[_PROMPT_LENGTH, :, 0] + layout.new_tokens
+        window = Window(table[_TOKEN], mask, current - table[_START], totals)
+        encoded = self._stand_in_for_encoder(table[_PROMPT_LENGTH])
+        readers = zip(self.models, self._caches, strict=True)
+        with ExitStack() as changes:
+            if self._wave.prompt_slots:
+                changes.enter_context(accepting_shared_keys())
+            if self._wave.refills:
+                changes.enter_context(accepting_row_offsets())
+            states, hidden = read_window([Reader(m, encoded, c.cache) for m, c in readers], window)
+        if self._record and hidden is not None:
+            self._blocks.write([hidden[:, None]], layout.columns)
+        return [own[:, 0] for own in states]
 
     def append(self, tokens: Tensor) -> None:
-        if self._cursors is None:
-            self._cursors = self._fix_shapes()
-        self._cursors.add_(1)
-        self._mask.index_fill_(1, self._cursors[:1], 1)
-        self._ids.copy_(tokens[:, None])
+        self._table[_TOKEN, : len(tokens)] = tokens
+        self.positions.add_(1).clamp_(max=self._layout.new_tokens - 1)  # idle slots run on
 
-    def _unread_windows(self) -> Iterator[Window]:
-        if self._cursors is None:
-            yield from super()._unread_windows()
-        else:
-            positions = self._mask.sum(-1, keepdim=True) - 1
-            yield Window(self._ids, self._mask, positions, self._cursors[:1])
+    def _read_next_prompts(self) -> Prefill | None:
+        """Read the next row's prompt, and as many of those after it as fill the pass."""
+        distinct: dict[tuple[int, ...], Ids] = {}
+        for row in self.slots.waiting:
+            if len(distinct) == self._wave.slots:
+                break
+            distinct[tuple(self._prompts[row])] = self._prompts[row]
+        prompts = list(distinct.values())
+        if has_slots(self._policy.model.config):  # otherwise its rows come in all at once
+            batches = token_batches(list(map(len, prompts)), self._pass_tokens)
+            prompts = [prompts[at] for batch in batches if 0 in batch for at in batch]
+        return Prefill(self.models, prompts, self._layout.new_tokens, self._pass_tokens)
 
-    def _fix_shapes(self) -> Tensor:
-        last = self._seen - 1
-        cursors = on_device([last, -1 if self._shares_context else last], self._ids.device)
-        self._ids = self._ids[:, -1:].clone()
-        self._mask = F.pad(self._mask, (0, self._capacity - self._seen))
-        for reader in self._readers:
-            assert reader.cache is not None
-            make_static(reader.cache, cursors[1:])
-            if reader.encoded is not None:  # as a plain tensor, which every tracer takes
-                reader.encoded = reader.encoded._replace(mask=reader.encoded.mask.clone())
-        return cursors
+    def _is_next_read(self) -> bool:
+        waiting, read = self.slots.waiting, self._prefill.places if self._prefill else {}
+        return bool(waiting) and tuple(self._prompts[waiting[0]]) in read
+
+    def _start(self, seats: list[Seat]) -> None:
+        described = []
+        for row, slot, _ in seats:
+            prompt, self._drawn[slot] = self._prompts[row], 0
+            context = self._policy.context(prompt)
+            start = self._layout.prompt_width + 1 - len(context)
+            described.append([row, context[-1], 0, len(prompt), start])
+        slots = on_device([seat.slot for seat in seats], self._device)
+        self._table[:, slots] = on_device(described, self._device).T
+        if self._prefill is not None:
+            self._copy_prompts(self._prefill, seats)
+
+    def _copy_prompts(self, prefill: Prefill, seats: list[Seat]) -> None:
+        places = {seat: prefill.places[tuple(self._prompts[seat.row])] for seat in seats}
+        slots = prompts = Copies.of({seat.slot: at for seat, at in places.items()}, self._device)
+        if self._wave.prompt_slots:
+            new = {s.prompt_slot: at for s, at in places.items() if s.prompt_slot is not None}
+            prompts = Copies.of(new, self._device)
+        config = self._policy.model.config
+        self._caches = self._caches or [
+            SlotCache(reader.cache, self._layout, config) for reader in prefill.readers
+        ]
+        for own, reader in zip(self._caches, prefill.readers, strict=True):
+            own.put(reader.cache, slots, prompts, len(self.slots.rows))
+        if self._record and prefill.frozen is not None:
+            self._blocks.put([prefill.frozen[:, None]], slots, self._layout.prompt_width)
+        if (encoded := prefill.readers[0].encoded) is not None:
+            self._blank = torch.zeros_like(encoded.states[0, 0])
+            if self._record and self._policy.fast_paths.frozen_encoder:
+                for (row, _, _), at in places.items():
+                    self._encoder_states[row] = encoded.states[at, : len(self._prompts[row])]
+
+    def _regroup(self) -> None:
+        if self._wave.prompt_slots:
+            size = self._wave.sharers if self._layout.is_static else None
+            groups = Groups.of(self.slots.prompt_slots, self._device, len(self.slots.prompts), size)
+            self._layout.groups = groups.written_into(self._layout.groups)
+
+    def _stand_in_for_encoder(self, lengths: Tensor) -> Encoded | None:
+        """With their keys and values in the cache, only the shape of the states is read."""
+        if self._blank is None:
+            return None
+        width = self._layout.encoder_width
+        mask = (torch.arange(width, device=self._device) < lengths).long()
+        return Encoded(self._blank.expand(len(lengths), width, -1), mask)
+
+    def _copy_frozen_states(self, slot: int, row: int, length: int) -> FrozenStates:
+        width, blocks = self._layout.prompt_width, None
+        if self._blocks.tensors:
+            start = width + 1 - len(self._policy.context(self._prompts[row]))
+            blocks = self._blocks.tensors[0][slot, 0, start : width + length].clone()
+        return FrozenStates(self._encoder_states.pop(row, None), blocks)
+
+
+class UncachedDecoding(Decoding):
+    """For a model whose cache is not exact: each step reads the whole rows again."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._responses: list[Ids] = [[] for _ in self.slots.rows]
+
+    def keep(self, slots: list[int]) -> None:
+        super().keep(slots)
+        self._responses = [list(self._responses[slot]) for slot in slots]
+
+    def next_states(self) -> list[States]:
+        prompts = [self._prompts[row] for row in self.slots.live.values()]
+        texts = zip(map(self._policy.context, prompts), self._responses, strict=True)
+        ids, mask = pad([context + response for context, response in texts], self._device)
+        last = torch.arange(len(ids), device=self._device), mask.sum(-1) - 1
+        totals = on_device([len(p) + self._layout.new_tokens for p in prompts], self._device)
+        states = []
+        for model in self.models:
+            encoded = model.encode(prompts) if model.anatomy.encoder else None
+            with model.long_rope.by_row(totals):
+                every = model.decode(ids, torch.ones_like(ids), encoded, use_cache=False)
+            states.append(every[last])
+        return states
+
+    def append(self, tokens: Tensor) -> None:
+        super().append(tokens)
+        for response, token in zip(self._responses, tokens.tolist(), strict=True):
+            response.append(token)
+
+    def _read_next_prompts(self) -> None:
+        return None
+
+
+def decoding_class(model: LanguageModel) -> type[Decoding]:
+    return Decoding if model.fast_paths.kv_cache else UncachedDecoding
+
+
+def can_refill(model: Any, caching: Caching) -> bool:
+    """Return whether the model takes each row's position, and leaves its masks to transformers."""
+    has_plain_masks = getattr(model, "_can_compile_fullgraph", False)
+    return caching.takes_positions and has_plain_masks and has_slots(model.config)

@@ -4,7 +4,6 @@ A cache hands `Shared` to the model in place of keys and of values, and the mode
 transformers' `sdpa` function. While decoding, `patches/libraries.py` routes them here.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from math import inf
 from typing import Annotated, Any, NamedTuple, Self
@@ -19,21 +18,35 @@ from onetrunk.core.ops.transfer import on_device
 class Groups(NamedTuple):
     """Each prompt's rows, so that all their queries can meet its keys in one product."""
 
-    rows: Annotated[Tensor, "P G"]  # a smaller group repeats its first
+    rows: Annotated[Tensor, "P G"]  # a smaller group is filled up with any
     prompts: Annotated[Tensor, "B"]
     places: Annotated[Tensor, "B"]  # in the group
 
     @classmethod
-    def of(cls, prompts: Sequence[int], device: torch.device) -> Self:
-        """Group rows by their prompt's number. Numbers start at 0, and each has a row."""
-        members: dict[int, list[int]] = defaultdict(list)
+    def of(
+        cls,
+        prompts: Sequence[int | None],
+        device: torch.device,
+        count: int,
+        size: int | None = None,
+    ) -> Self:
+        """Group rows by their prompt's number, which is below `count`. An idle row has none."""
+        members: list[list[int]] = [[] for _ in range(count)]
         places = []
         for row, prompt in enumerate(prompts):
-            places.append(len(members[prompt]))
-            members[prompt].append(row)
-        size = max(places) + 1
-        rows = [own + own[:1] * (size - len(own)) for _, own in sorted(members.items())]
-        return cls(*(on_device(part, device) for part in (rows, prompts, places)))
+            own = [] if prompt is None else members[prompt]
+            places.append(len(own))
+            own.append(row)
+        size = size or max(places) + 1
+        rows = [own + [0] * (size - len(own)) for own in members]
+        numbers = [prompt or 0 for prompt in prompts]
+        return cls(*(on_device(part, device) for part in (rows, numbers, places)))
+
+    def written_into(self, old: Self | None) -> Self:
+        """Reuse the old tensors if they have the right shapes, since a graph may read them."""
+        if old is None or [part.shape for part in old] != [part.shape for part in self]:
+            return self
+        return self._make(own.copy_(new) for own, new in zip(old, self, strict=True))
 
     def by_prompt(self, of_rows: Annotated[Tensor, "B H Q X"]) -> Annotated[Tensor, "P H G*Q X"]:
         return of_rows[self.rows].transpose(1, 2).flatten(2, 3)

@@ -39,6 +39,7 @@ class FastPaths:
     chunked_head: bool = False
     kv_cache: bool = False
     chunked_prefill: bool = False
+    continuous_batching: bool = False
     frozen_encoder: bool = False
     frozen_blocks: range = range(0)  # those whose output is recorded once and replayed
     twin_decoding: bool = False  # a twin that decodes beside the policy skips those blocks

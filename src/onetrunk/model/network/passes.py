@@ -12,6 +12,7 @@ from onetrunk.core.ops.logprobs import apply_temperature, token_logprobs
 from onetrunk.core.ops.transfer import on_device
 from onetrunk.core.types import ActionValues, Logits, Outputs, PerToken, Sequences
 from onetrunk.model.kv_cache.decoding import Decoding
+from onetrunk.model.network.language_model import LanguageModel
 from onetrunk.model.network.network import Network
 
 Results = tuple[Tensor | None, ...]
@@ -25,19 +26,26 @@ class Prediction(NamedTuple):
     mask_logits: Logits | None = None
 
 
-class DecodePass:
-    """One step of decoding: the policy, guided by any Q heads, and if `masked` the mask policy."""
+class PrefillPass:
+    """Reads the prompts of the rows that can get a slot."""
 
-    def __init__(self, decoding: Decoding, masked: bool, guidance: float) -> None:
+    def __init__(self, decoding: Decoding) -> None:
         self._decoding = decoding
-        self._masked = masked
+
+    def run(self, network: Network) -> None:
+        self._decoding.admit()
+
+
+class DecodePass:
+    """One step of decoding: the policy, guided by any Q heads, and any mask policy beside it."""
+
+    def __init__(self, decoding: Decoding, guidance: float) -> None:
+        self._decoding = decoding
         self._guidance = guidance
 
     def run(self, network: Network) -> Prediction:
-        policy = network.policy
-        twins = [network.mask_policy] if self._masked and network.mask_policy else []
-        states = self._decoding.next_states(policy, *twins)
-        logits = [model.logits(own) for model, own in zip([policy, *twins], states, strict=True)]
+        policy, states = network.policy, self._decoding.next_states()
+        logits = list(map(LanguageModel.logits, self._decoding.models, states))
         if network.q_heads is not None and self._guidance:
             advantages = network.q_heads.advantages(policy.hidden(states[0]))
             logits[0] = advantages.mul_(self._guidance).add_(logits[0])

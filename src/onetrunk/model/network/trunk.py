@@ -54,6 +54,7 @@ class Trunk:
         shares_prompts: bool = False,
         shares_cache: bool = False,
         graphs: bool = False,
+        refills: bool = False,
     ) -> None:
         """The keywords ask for fast paths that only some jobs have a use for."""
         self.tokenizer = source.tokenizer
@@ -72,7 +73,14 @@ class Trunk:
         leans_on_base = has_adapter(self.model) and source.base_is_stored and roles.trains
         self._base_weights = source.base_files.weights() if leans_on_base else None
         policy, self.fast_paths = enable_fast_paths(
-            inner, anatomy, numerics, roles.mask_policy, shares_prompts, graphs, shares_cache
+            inner,
+            anatomy,
+            numerics,
+            roles.mask_policy,
+            shares_prompts,
+            graphs,
+            shares_cache,
+            refills,
         )
         q_heads = None
         if roles.q_heads:

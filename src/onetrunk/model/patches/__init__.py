@@ -12,6 +12,7 @@ For one pass or one load:
 
     reroute           Modules that are skipped, trimmed to some positions, or checkpointed
     output_layer      Gradients of the vocabulary's size, added straight to their sum
+    sampling_copy     Merged adapters, and weights laid out for a CPU's products
     long_rope         LongRoPE's factors, chosen for each row
     cpu_attention     Less work in a CPU's attention
     compiling         `torch.compile` for feed-forward layers and norms

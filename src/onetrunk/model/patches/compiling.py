@@ -72,7 +72,7 @@ class Compiler:
 
     def _give_up(self, reason: str) -> None:
         self.works = False
-        logger.warning(f"speed.compile: the update runs uncompiled: {shorten(reason, 200)}")
+        logger.warning(f"speed.compile: the model runs uncompiled: {shorten(reason, 200)}")
 
 
 def _run_compiled(part: nn.Module, *args: Any, **kwargs: Any) -> Any:

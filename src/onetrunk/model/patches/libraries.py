@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from transformers import modeling_utils
+from transformers import masking_utils, modeling_utils
 from transformers.integrations import hub_kernels
 from transformers.utils import logging as transformers_logging
 
@@ -87,12 +87,30 @@ def _asking_the_thread() -> Iterator[None]:
 @_process_wide
 def accepting_shared_keys() -> Iterator[None]:
     """Let transformers' `sdpa` function take the keys of a cache that holds each prompt once."""
-    functions = modeling_utils.ALL_ATTENTION_FUNCTIONS
-    own = functions._local_mapping.get("sdpa")
-    functions["sdpa"] = partial(attend_to_either, functions["sdpa"])
+    yield from _wrap_entries(modeling_utils.ALL_ATTENTION_FUNCTIONS, ["sdpa"], attend_to_either)
+
+
+@_process_wide
+def accepting_row_offsets() -> Iterator[None]:
+    """Let transformers build its masks, windows included, for rows at different positions."""
+
+    def mask_by_row(build: Callable[..., Any], **options: Any) -> Any:
+        offsets, sees = options.get("q_offset"), options.get("mask_function")
+        if sees and isinstance(offsets, torch.Tensor) and offsets.ndim:
+            options["mask_function"] = lambda row, head, q, k: sees(row, head, q + offsets[row], k)
+            options |= {"q_offset": 0, "allow_is_causal_skip": False}
+        return build(**options)
+
+    builders = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS
+    yield from _wrap_entries(builders, list(builders), mask_by_row)
+
+
+def _wrap_entries(registry: Any, names: list[str], wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Have each of these functions in one of transformers' registries called by the wrapper."""
+    own = dict(registry._local_mapping)
+    registry.update({name: partial(wrapper, registry[name]) for name in names})
     yield
-    del functions["sdpa"]
-    functions.update({"sdpa": own} if own else {})
+    registry._local_mapping = own
 
 
 @_process_wide

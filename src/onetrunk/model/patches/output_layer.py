@@ -14,7 +14,7 @@ from onetrunk.model.loading.vocabulary import plain_layer
 
 _UPCAST_ELEMENTS = 2**23
 _WIDE = 8192  # outputs, from which torch's usual CPU product can run at half the speed of oneDNN's
-_HAS_ONEDNN = platform.machine() in ("x86_64", "AMD64") and hasattr(
+HAS_ONEDNN = platform.machine() in ("x86_64", "AMD64") and hasattr(
     torch.ops.mkldnn, "_linear_pointwise"
 )
 
@@ -57,7 +57,7 @@ class _Product(torch.autograd.Function):
         ctx.low = low
         ctx.owner = weight if sums_in_place else None  # what is saved may come back as a copy
         is_fp32 = low is None and rows.dtype == weight.dtype == torch.float32
-        if _HAS_ONEDNN and rows.is_cpu and is_fp32 and len(weight) >= _WIDE and len(rows):
+        if HAS_ONEDNN and rows.is_cpu and is_fp32 and len(weight) >= _WIDE and len(rows):
             # The public way to oneDNN copies the result into another layout.
             return torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
         return _multiply(rows, weight.T, low)

@@ -1,0 +1,115 @@
+"""Reading prompts before their rows are decoded, and one pass of a policy with its twins."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import Cache
+
+from onetrunk.core.ops.batching import token_batches
+from onetrunk.core.ops.transfer import on_device
+from onetrunk.core.types import Ids
+from onetrunk.model.kv_cache.cache import advance_skipped, build_prompt_cache
+from onetrunk.model.network.language_model import Encoded, LanguageModel, States
+from onetrunk.model.patches.reroute import hidden_in, record_outputs, skip_blocks
+
+# transformers takes a pass of one column for a decoding step, and masks no recurrent layer in it.
+LEAST_COLUMNS = 2
+
+
+class Reader(NamedTuple):
+    """A model with its encoder output and its cache."""
+
+    model: LanguageModel
+    encoded: Encoded | None
+    cache: Cache
+
+
+class Window(NamedTuple):
+    """What one pass reads: the next columns of some rows."""
+
+    ids: Tensor
+    mask: Tensor  # of the earlier columns too
+    positions: Tensor
+    totals: Tensor  # the length that each row can reach
+
+
+def read_window(readers: Sequence[Reader], window: Window) -> tuple[list[States], Tensor | None]:
+    """Run the window through each model. Return their states, and the frozen blocks' output."""
+    first, *twins = readers
+    model, frozen = first.model, first.model.fast_paths.frozen_blocks
+    if not frozen:
+        return [_decode(reader, window) for reader in readers], None
+    with record_outputs(model.model.get_submodule(f"{model.anatomy.blocks}.{frozen[-1]}")) as found:
+        states = _decode(first, window)
+    hidden = hidden_in(found[0])
+    return [states, *(_decode_above(hidden, twin, window) for twin in twins)], hidden
+
+
+def _decode(reader: Reader, window: Window) -> States:
+    model, (rows, width) = reader.model, window.ids.shape
+    options = model.anatomy.caching.options(reader.cache, window.positions)
+    with model.long_rope.by_row(window.totals), model.read_only_at([[width - 1]] * rows, width):
+        return model.decode(window.ids, window.mask, reader.encoded, **options)
+
+
+def _decode_above(hidden: Tensor, twin: Reader, window: Window) -> States:
+    """Run a twin, reusing the policy's output of the frozen blocks."""
+    model, frozen = twin.model, twin.model.fast_paths.frozen_blocks
+    if not model.fast_paths.twin_decoding:
+        return _decode(twin, window)
+    with skip_blocks(model.model, model.anatomy, frozen, hidden):
+        states = _decode(twin, window)
+    advance_skipped(twin.cache, frozen, hidden)
+    return states
+
+
+class Prefill:
+    """Distinct prompts, read up to the decoder's last token, which a decoding step then reads.
+
+    They are padded on the left, and no pass has much more than `pass_tokens` tokens.
+    """
+
+    def __init__(
+        self, models: Sequence[LanguageModel], prompts: list[Ids], new_tokens: int, pass_tokens: int
+    ) -> None:
+        policy, device = models[0], models[0].device
+        self.places = {tuple(prompt): at for at, prompt in enumerate(prompts)}
+        self.readers: list[Reader] = []
+        encoded = None
+        for model in models:
+            if policy.anatomy.encoder and not (encoded and policy.fast_paths.frozen_encoder):
+                encoded = _encode(model, prompts, pass_tokens)
+            cache = build_prompt_cache(policy.model.config, policy.depth)
+            self.readers.append(Reader(model, encoded, cache))
+
+        known = [policy.context(prompt)[:-1] for prompt in prompts]
+        # Even with nothing to read, a pass makes the keys and values of cross-attention.
+        width = max(*map(len, known), 1 if encoded else LEAST_COLUMNS)
+        ids = on_device([[0] * (width - len(row)) + row for row in known], device)
+        starts = on_device([[width - len(row)] for row in known], device)
+        totals = on_device([len(prompt) + new_tokens for prompt in prompts], device)
+        positions = torch.arange(width, device=device) - starts
+        mask, positions = (positions >= 0).long(), positions.clamp(min=0)
+
+        most = pass_tokens // len(prompts) if policy.fast_paths.chunked_prefill else width
+        edges = [*range(0, max(width - 1, 1), max(most, LEAST_COLUMNS)), width]
+        windows = (
+            Window(ids[:, start:end], mask[:, :end], positions[:, start:end], totals)
+            for start, end in pairwise(edges)
+        )
+        outputs = (read_window(self.readers, window)[1] for window in windows)
+        frozen = [hidden for hidden in outputs if hidden is not None]
+        self.frozen = torch.cat(frozen, 1) if frozen else None  # the frozen blocks' output
+
+
+def _encode(model: LanguageModel, prompts: list[Ids], pass_tokens: int) -> Encoded:
+    states: dict[int, Tensor] = {}
+    for batch in token_batches(list(map(len, prompts)), pass_tokens):
+        encoded = model.encode([prompts[at] for at in batch])
+        states |= {
+            at: own[: len(prompts[at])] for own, at in zip(encoded.states, batch, strict=True)
+        }
+    return Encoded.of([states[at] for at in range(len(prompts))])
