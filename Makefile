@@ -18,6 +18,12 @@ $(PEERS): .venv-%/.installed: benchmarks/requirements-%.txt
 	$(@D)/bin/pip install --quiet --requirement $<
 	touch $@
 
+# An independent CPU build, for measuring and testing. Its pins leave out what only a GPU needs.
+.venv-vllm/.installed: benchmarks/requirements-vllm.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-deps --requirement $<
+	touch $@
+
 demo: setup
 	$(BIN)/onetrunk train sentiment $(ARGS)
 
@@ -37,9 +43,9 @@ test-full: test
 	$(PYTEST) -m full --fake-cuda $(ARGS)
 	$(BIN)/pytest -m 'full and hub' $(ARGS)
 
-bench: setup $(PEERS)
+bench: setup $(PEERS) .venv-vllm/.installed
 	$(BIN)/python -m benchmarks --trl-python .venv-trl/bin/python \
-		--trl-ppo-python .venv-trl-ppo/bin/python $(ARGS)
+		--trl-ppo-python .venv-trl-ppo/bin/python --vllm-python .venv-vllm/bin/python $(ARGS)
 
 gpu-check: setup
 	$(BIN)/python -m benchmarks.gpu $(ARGS)

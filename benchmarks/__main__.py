@@ -48,6 +48,10 @@ def main() -> None:
             if "lean_memory" in TARGETS.get(name, {}):
                 row.leanest = peer_run(replace(peer, lean=True), _LEAN_STEPS)
                 record.save(rows, options.out)
+        if workload.against_vllm and options.vllm_python:
+            prompts, python = workload.prompts(options.data), options.vllm_python.absolute()
+            row.vllm = launch(python, "vllm_side", workload, prompts, options.steps)
+            record.save(rows, options.out)
         print(table.line(name, row), flush=True)
     print(f"\n{table.summary(rows)}")
     sys.exit(0 if all_met(rows) else 1)
@@ -65,7 +69,8 @@ def _options() -> argparse.Namespace:
     parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOADS)} (default: all)")
     parser.add_argument("--trl-python", type=Path, help="an interpreter that has TRL")
     parser.add_argument("--trl-ppo-python", type=Path, help="one that has TRL's last PPO")
-    parser.add_argument("--data", type=Path, help="the folder that holds the DeFacto sets")
+    parser.add_argument("--vllm-python", type=Path, help="one that has vLLM")
+    parser.add_argument("--data", type=Path, help="the folder that holds DeFacto and GSM8K")
     parser.add_argument("--steps", type=int, default=STEPS, help="the first is not timed")
     parser.add_argument(
         "--out",

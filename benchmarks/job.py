@@ -15,13 +15,13 @@ from benchmarks.workloads import Workload
 THREADS = 2
 STEPS = 4  # one untimed, and three for the median
 LEARNING_RATE = 1e-6
-KL_COEF = 0.05
 
 
 class Step(NamedTuple):
     seconds: float
     prompt_tokens: int = 0
     response_tokens: int = 0
+    sampling_seconds: float = 0
 
 
 class Result(NamedTuple):
@@ -36,6 +36,11 @@ class Result(NamedTuple):
     @property
     def seconds(self) -> float:
         return median(step.seconds for step in self.timed)
+
+    @property
+    def sampling_rate(self) -> float:
+        """Sampled tokens a second."""
+        return median(step.response_tokens / step.sampling_seconds for step in self.timed)
 
 
 def launch(python: Path, side: str, workload: Workload, prompts: list[str], steps: int) -> Result:

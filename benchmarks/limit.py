@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from benchmarks.job import THREADS, Step
 from benchmarks.workloads import Workload
+from onetrunk.model.patches.reroute import blocks_in
 
 
 def machine() -> str:
@@ -50,11 +51,13 @@ def step_flop(workload: Workload, step: Step) -> float:
         writing = _weights([*model.encoder.block, *model.decoder.block]) - reading
         body = reading * step.prompt_tokens + writing * step.response_tokens
     else:
-        body = _weights(model.transformer.h) * (step.prompt_tokens + step.response_tokens)
+        body = _weights(blocks_in(model)) * (step.prompt_tokens + step.response_tokens)
 
     epochs = workload.update_epochs
-    passes = 2 + 3 * epochs  # sampling, the reference, and forward and backward in each epoch
-    passes -= workload.method == "dpo"  # it does not sample
+    # Sampling, the reference, and forward and backward in each epoch, for the rows that learn.
+    learning = 1 - workload.tied_prompts * workload.samples_per_prompt / workload.rollouts
+    passes = (workload.method != "dpo") + (workload.kl_coef > 0)
+    passes += epochs * learning * (2 if workload.lora_rank else 3)
     frozen, head_passes = 0.0, passes
     if workload.top_layers:
         frozen = body * (1 - workload.top_layers / config.num_hidden_layers)

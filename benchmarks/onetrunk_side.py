@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks.job import KL_COEF, LEARNING_RATE, Step, serve
+from benchmarks.job import LEARNING_RATE, Step, serve
 from benchmarks.workloads import Workload
 from onetrunk import Trainer
 
@@ -20,7 +20,7 @@ def config_of(workload: Workload, prompts: list[str], folder: Path) -> dict[str,
         },
         "data": {
             "train": prompts,
-            "chat": False,  # the peers get the same plain text
+            **({} if workload.request else {"chat": False}),  # the peers get the same plain text
             "max_prompt_tokens": workload.prompt_tokens,
             "truncate": "end",
             "held_out": 0,
@@ -31,7 +31,7 @@ def config_of(workload: Workload, prompts: list[str], folder: Path) -> dict[str,
         "run": {"dir": str(folder)},
     }
     if workload.method != "ilql":
-        config["method"]["kl"] = {"coef": KL_COEF}
+        config["method"]["kl"] = {"coef": workload.kl_coef}
     if workload.has_pairs:
         return config
     keys = ["rollouts", "samples_per_prompt", "update_epochs"]
@@ -43,7 +43,9 @@ def config_of(workload: Workload, prompts: list[str], folder: Path) -> dict[str,
     least = 0 if workload.articles else workload.new_tokens
     return config | {
         "generation": {"max_new_tokens": workload.new_tokens, "min_new_tokens": least},
-        "rewards": [{"metric": "repetition", "n": 1}],
+        "rewards": [
+            workload.make_reward(prompts) if workload.request else {"metric": "repetition", "n": 1}
+        ],
     }
 
 
@@ -65,11 +67,12 @@ def _epoch(trainer: Trainer) -> Step:
 def _step(trainer: Trainer) -> Step:
     start = time.perf_counter()
     rollouts = trainer.generate()
+    sampling = time.perf_counter() - start
     trainer.update(rollouts, trainer.score(rollouts))
     seconds = time.perf_counter() - start
     sequences = rollouts.sequences
     prompts = sequences.prompts[:: trainer.config.method.samples_per_prompt]
-    return Step(seconds, sum(map(len, prompts)), sum(map(len, sequences.responses)))
+    return Step(seconds, sum(map(len, prompts)), sum(map(len, sequences.responses)), sampling)
 
 
 if __name__ == "__main__":

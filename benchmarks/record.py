@@ -21,6 +21,7 @@ class Row:
     rates: list[float]  # of matrix products, just before and just after our side
     theirs: Result | None = None
     leanest: Result | None = None
+    vllm: Result | None = None
 
     @property
     def rate(self) -> float:
@@ -39,6 +40,10 @@ class Row:
     @property
     def speed(self) -> float | None:
         return self.theirs.seconds / self.ours.seconds if self.theirs else None
+
+    @property
+    def sampling(self) -> float | None:
+        return self.ours.sampling_rate / self.vllm.sampling_rate if self.vllm else None
 
     @property
     def memory(self) -> float | None:
@@ -73,8 +78,8 @@ def _stored(value: object) -> object:
 def _row(stored: dict[str, Any]) -> Row:
     sides: dict[str, Any] = {
         key: Result([Step(**step) for step in side["steps"]], side["peak_bytes"])
-        for key in ("ours", "theirs", "leanest")
-        if (side := stored[key])
+        for key in ("ours", "theirs", "leanest", "vllm")
+        if (side := stored.get(key))
     }
     return Row(
         Workload(**stored["workload"]),

@@ -36,7 +36,7 @@ def line(name: str, row: Row) -> str:
         cell("share"),
         f"{row.theirs.seconds:.1f}" if row.theirs else "",
         "; ".join(their_sizes),
-        cell("speed"),
+        "; ".join(filter(None, [cell("speed"), cell("sampling", " vLLM's sampling")])),
         "; ".join(filter(None, [cell("memory"), cell("lean_memory", " of leanest")])),
     ]
     return markdown.row(cells)

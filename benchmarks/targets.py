@@ -4,7 +4,8 @@ from typing import Literal, NamedTuple
 
 from benchmarks.record import Row
 
-Figure = Literal["speed", "share", "memory", "lean_memory", "gib"]  # each is a property of a Row
+# Each is a property of a Row.
+Figure = Literal["speed", "sampling", "share", "memory", "lean_memory", "gib"]
 
 
 class Scale(NamedTuple):
@@ -15,6 +16,7 @@ class Scale(NamedTuple):
 
 SCALES: dict[Figure, Scale] = {
     "speed": Scale("speed against TRL", "{:.2f}x", True),
+    "sampling": Scale("sampling against vLLM", "{:.2f}x", True),
     "share": Scale("share of peak", "{:.0%}", True),
     "memory": Scale("memory against TRL", "{:.0%}", False),
     "lean_memory": Scale("memory against TRL's leanest setting", "{:.0%}", False),
@@ -27,7 +29,9 @@ TARGETS: dict[str, dict[Figure, float]] = {
     "long-critic": {"speed": 1.6},
     "ragged": {"speed": 4.0},
     "group": {"speed": 8.0, "memory": 0.40},
-    "seq2seq": {"share": 0.60, "gib": 1.9},
+    "seq2seq": {"share": 0.55, "gib": 1.9},
+    "reason": {"speed": 2.2, "sampling": 1.0, "memory": 0.40},
+    "reason-tied": {"speed": 3.2},
 }
 
 

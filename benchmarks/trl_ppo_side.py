@@ -11,7 +11,7 @@ from transformers import (
 )
 from trl.experimental.ppo import PPOConfig, PPOTrainer
 
-from benchmarks.job import KL_COEF, LEARNING_RATE, Step, serve
+from benchmarks.job import LEARNING_RATE, Step, serve
 from benchmarks.trl_clock import Clock
 from benchmarks.workloads import Workload
 
@@ -34,7 +34,7 @@ def run(workload: Workload, prompts: list[str], steps: int, folder: Path) -> lis
         response_length=workload.new_tokens,
         stop_token="eos" if workload.articles else None,
         temperature=1.0,
-        kl_coef=KL_COEF,
+        kl_coef=workload.kl_coef,
         learning_rate=LEARNING_RATE,
         bf16=False,
         gradient_checkpointing=workload.lean,

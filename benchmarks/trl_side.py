@@ -5,16 +5,13 @@ from typing import Any
 
 import trl.trainer.utils
 from datasets import Dataset
+from peft import LoraConfig
 from transformers import AutoTokenizer
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
 
-from benchmarks.job import KL_COEF, LEARNING_RATE, Step, serve
+from benchmarks.job import LEARNING_RATE, Step, serve
 from benchmarks.trl_clock import Clock
 from benchmarks.workloads import Workload
-
-
-def distinct_tokens(completion_ids: list[list[int]], **_: object) -> list[float]:
-    return [len(set(ids)) / len(ids) for ids in completion_ids]
 
 
 def run(workload: Workload, given: list[Any], steps: int, folder: Path) -> list[Step]:
@@ -22,18 +19,18 @@ def run(workload: Workload, given: list[Any], steps: int, folder: Path) -> list[
         assert hasattr(trl.trainer.utils, "_use_triton")
         trl.trainer.utils._use_triton = lambda _device: True  # the kernels ask for themselves
     tokenizer = AutoTokenizer.from_pretrained(workload.model)
-    tokenizer.pad_token = tokenizer.eos_token
-    rows = [
-        row
-        | {"prompt": tokenizer.decode(tokenizer.encode(row["prompt"])[: workload.prompt_tokens])}
-        for row in (row if isinstance(row, dict) else {"prompt": row} for row in given)
-    ]
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    rows = [dict(row) if isinstance(row, dict) else {"prompt": row} for row in given]
+    for row in rows if workload.request is None else ():
+        row["prompt"] = tokenizer.decode(tokenizer.encode(row["prompt"])[: workload.prompt_tokens])
+    micro_batch = workload.peer_batch_size or workload.batch_size
     updates, clock = workload.rollouts // workload.batch_size, Clock()
     options = {
         "output_dir": str(folder),
         "max_steps": steps * updates,
-        "per_device_train_batch_size": workload.batch_size,
-        "beta": KL_COEF,
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": workload.batch_size // micro_batch,
+        "beta": workload.kl_coef,
         "learning_rate": LEARNING_RATE,
         "bf16": False,
         "gradient_checkpointing": False,
@@ -48,6 +45,8 @@ def run(workload: Workload, given: list[Any], steps: int, folder: Path) -> list[
         "train_dataset": Dataset.from_list(rows),
         "callbacks": [clock],
     }
+    if rank := workload.lora_rank:
+        parts["peft_config"] = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
     if workload.method == "dpo":
         DPOTrainer(args=DPOConfig(**options), **parts).train()
     else:
@@ -55,10 +54,10 @@ def run(workload: Workload, given: list[Any], steps: int, folder: Path) -> list[
         arguments = GRPOConfig(
             num_generations=workload.samples_per_prompt,
             max_completion_length=workload.new_tokens,
-            generation_kwargs={"min_new_tokens": workload.new_tokens},
+            generation_kwargs={"min_new_tokens": 0 if workload.articles else workload.new_tokens},
             **options,
         )
-        GRPOTrainer(args=arguments, reward_funcs=distinct_tokens, **parts).train()
+        GRPOTrainer(args=arguments, reward_funcs=workload.make_reward(given), **parts).train()
     return clock.steps(updates)
 
 

@@ -5,6 +5,7 @@ For DPO it is one pass over the pairs.
 
 import json
 import random
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -28,9 +29,14 @@ class Workload:
     quantization: str | None = None
     critic: str = "shared"
     method: str = "ppo"
+    kl_coef: float = 0.05
+    tied_prompts: int = 0  # the first so many get one reward for all their samples
+    request: str | None = None  # it follows each prompt, which is then sent as a chat
     limit: str = "auto"  # onetrunk's memory.limit
     articles: str | None = None  # real prompts and free response lengths; otherwise both are forced
     peer: str | None = None  # the workload whose TRL run it is compared with
+    peer_batch_size: int | None = None  # TRL's micro-batch, where a whole batch is too large
+    against_vllm: bool = False  # its sampling is compared with vLLM's too
     compact: bool = False  # TRL's head skips the prompt, which it otherwise does only on a GPU
     lean: bool = False  # TRL's PPO runs with checkpointing, and one sequence a pass
 
@@ -50,7 +56,18 @@ class Workload:
         assert data is not None
         with (data / self.articles).open(encoding="utf-8") as lines:
             rows = [json.loads(line) for line in islice(lines, count)]
+        if self.request:
+            return [[{"role": "user", "content": row["prompt"] + self.request}] for row in rows]
         return rows if self.has_pairs else [row["prompt"] for row in rows]
+
+    def make_reward(self, given: list[Any]) -> Callable[..., list[float]]:
+        """A reward that costs nothing: the share of a response's tokens that are distinct."""
+
+        def distinct(prompts: list[Any], completion_ids: list[list[int]], **_: Any) -> list[float]:
+            samples, tied = zip(prompts, completion_ids, strict=True), given[: self.tied_prompts]
+            return [0.0 if prompt in tied else len(set(ids)) / len(ids) for prompt, ids in samples]
+
+        return distinct
 
 
 _SHORT = Workload(rollouts=32, prompt_tokens=16, new_tokens=32, batch_size=8, peer="short")
@@ -67,6 +84,17 @@ _PAIRS = replace(
     samples_per_prompt=1,
     batch_size=8,
     articles="defacto_preferences/train.jsonl",
+)
+_REASON = replace(
+    _GROUP,
+    model="HuggingFaceTB/SmolLM2-135M-Instruct",
+    lora_rank=16,
+    rollouts=32,
+    batch_size=32,
+    new_tokens=256,
+    articles="gsm8k/train.jsonl",
+    request=" Think step by step.",
+    peer_batch_size=4,
 )
 
 # A row's `limit` belongs here and not above, where other rows would inherit it.
@@ -85,4 +113,6 @@ WORKLOADS = {
     "group-compact": replace(_GROUP, peer="group-compact", compact=True),
     "pairs": replace(_PAIRS, peer="pairs"),
     "pairs-compact": replace(_PAIRS, peer="pairs-compact", compact=True),
+    "reason": replace(_REASON, peer="reason", against_vllm=True),
+    "reason-tied": replace(_REASON, peer="reason-tied", kl_coef=0, tied_prompts=2),
 }

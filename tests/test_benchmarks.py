@@ -56,6 +56,13 @@ def test_figures_come_from_the_median_of_the_timed_steps_and_the_better_rate():
     assert result(9, 1, 2).seconds == 1.5
 
 
+def test_sampling_is_compared_in_tokens_a_second():
+    ours, vllm = (Result([Step(9, 0, *pair)] * 2, GIB) for pair in ((600, 4), (500, 5)))
+    assert "4.44x (≥ 2.20x); 1.50x vLLM's sampling" in table.line(
+        "reason", long_row(ours=ours, flop=[1], vllm=vllm)
+    )
+
+
 def test_each_step_has_its_own_arithmetic_when_lengths_vary():
     assert long_row(flop=[1500e9, 540e9, 400e9]).share == pytest.approx(0.5)
 
@@ -66,6 +73,7 @@ def test_each_step_has_its_own_arithmetic_when_lengths_vary():
         ({}, 3 * 8, 8),
         ({"critic": "separate"}, 3 * 15, 8),
         ({"top_layers": 1}, 2 + 8, 6),
+        ({"lora_rank": 4, "kl_coef": 0}, 3 * 5, 5),
         ({"method": "dpo", "update_epochs": 1}, 3 * 4, 4),
     ],
 )

@@ -49,11 +49,13 @@ def test_batches_of_every_shape_need_few_compilations(make_trainer, backend, fam
     memory = {"micro_batch_tokens": 64, "checkpointing": family == "llama"}
     trainer = make_trainer(family, way, speed=COMPILE, memory=memory)
     calls.clear()
+    trainer.generate()
+    assert calls
     assert_plain_gradient(make_trainer, trainer, family, way)
     for _ in range(3):
         step(trainer)
     assert trainer.fast_paths["compile"]
-    assert len(graphs) <= 12 and len(calls) > 60
+    assert len(graphs) <= 12 + 6 and len(calls) > 60
 
 
 def test_the_real_compiler_gives_the_plain_gradient(make_trainer, backend):

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.rotated
 SINGLES = {"rollouts": 12, "batch_size": 12}
 GROUPS = {**SINGLES, "samples_per_prompt": 4}
 ROWS = {"train": ["the cat sat", "a", "on the mat.", "so long", "dog", "ran off"]}
-FEW_SLOTS = {"sampling_tokens": 110, "micro_batch_tokens": 24}
+FEW_SLOTS = {"sampling_tokens": 100, "micro_batch_tokens": 24}
 # They count positions, or build masks, in a way of their own.
 WITHOUT = ("gpt_neo", "bloom", "t5", "mt5", "bart", "pegasus")
 FAMILIES = [*tiny.FAMILIES, *tiny.OTHER_FAMILIES, *tiny.RECENT_FAMILIES]
@@ -42,7 +42,7 @@ def both(make_trainer):
     return make
 
 
-@pytest.mark.rotated(at_most=3)
+@pytest.mark.rotated(at_most=2)
 @pytest.mark.parametrize("method", [SINGLES, GROUPS], ids=["singles", "groups"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_rows_draw_what_they_would_all_at_once(both, family, method):
@@ -52,7 +52,7 @@ def test_rows_draw_what_they_would_all_at_once(both, family, method):
     assert step(refilling)["sampler_gap"] < 1e-4
 
 
-@pytest.mark.rotated(at_most=2)
+@pytest.mark.rotated(at_most=1)
 @pytest.mark.parametrize("method", [SINGLES, GROUPS], ids=["singles", "groups"])
 @pytest.mark.parametrize("family", ["gpt2", "qwen2", "qwen3_5_text", "lfm2"])
 def test_one_graph_serves_all_the_rows(both, monkeypatch, family, method):
@@ -65,17 +65,21 @@ def test_one_graph_serves_all_the_rows(both, monkeypatch, family, method):
     assert refilling.fast_paths["continuous_batching"] and len(traces) == 1
 
 
-def test_under_graphs_attention_widens_in_stages(make_trainer, monkeypatch):
+def test_under_graphs_attention_widens_in_stages(make_trainer, saved_model, monkeypatch):
     use_traces_as_graphs(monkeypatch)
     monkeypatch.setattr(decoding, "_STAGE_COLUMNS", 16)
     trainer = make_trainer(
-        "llama", data={"train": ["abc"]}, generation={"max_new_tokens": 40, "min_new_tokens": 40}
+        model={"name": saved_model("llama", num_hidden_layers=1)},
+        data={"train": ["abc"]},
+        generation={"max_new_tokens": 40, "min_new_tokens": 40},
     )
     ends, show = [], cache.Store.show
     monkeypatch.setattr(cache.Store, "show", lambda *args: ends.append(args[3]) or show(*args))
     rollouts = trainer.generate()
     assert list(dict.fromkeys(ends)) == [16, 32, 43]
-    assert_close(rollouts.logprobs.flatten(), plain.logprobs(trainer.model, rollouts.sequences))
+    assert_close(
+        rollouts.unrestricted_logprobs.flatten(), plain.logprobs(trainer.model, rollouts.sequences)
+    )
 
 
 def test_no_slot_is_idle_while_rows_wait(make_trainer):

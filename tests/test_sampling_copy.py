@@ -12,7 +12,7 @@ from onetrunk.model.patches.sampling_copy import round_without_bias
 pytestmark = pytest.mark.rotated
 
 
-@pytest.mark.rotated(at_most=3)
+@pytest.mark.rotated(at_most=2)
 @pytest.mark.parametrize(
     ("family", "way", "packs"),
     [

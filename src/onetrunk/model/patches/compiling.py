@@ -1,7 +1,7 @@
 """`torch.compile` for the parts of a block that take states alone: feed-forward layers and norms.
 
 They hold the elementwise work that is worth fusing, and see neither cache nor mask. A class is
-compiled for all its instances and for all lengths, so it needs few versions. Beyond torch's own
+compiled for all its instances and for all lengths, so it needs few versions. Beyond a
 limit on those, it runs as it is.
 """
 
@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 _SINGLE_KERNELS = (nn.Linear, Conv1D, nn.LayerNorm, nn.Embedding)
 _PROBE_TOKENS = 7
+_MOST_VERSIONS = 16  # of a class: torch's own limit, for decoding and for the update
 
 
 class Compiler:
@@ -77,7 +78,7 @@ class Compiler:
 
 def _run_compiled(part: nn.Module, *args: Any, **kwargs: Any) -> Any:
     # Inside DDP's forward pass it would be compiled in another way than in a recomputation.
-    with torch._dynamo.config.patch(optimize_ddp=False):
+    with torch._dynamo.config.patch(optimize_ddp=False, recompile_limit=_MOST_VERSIONS):
         return _compile(type(part).forward)(part, *args, **kwargs)
 
 
