@@ -64,6 +64,20 @@ def test_the_real_compiler_gives_the_plain_gradient(make_trainer, backend):
     assert trainer.fast_paths["compile"]
 
 
+@pytest.mark.full
+def test_compiled_decoding_in_16_bits_reads_weights_that_are_cast_once(make_trainer, backend):
+    dtypes = set()
+
+    def noting(graph, inputs):
+        if not torch.is_grad_enabled():
+            dtypes.update(x.dtype for x in inputs if torch.is_tensor(x) and x.ndim == 2)
+        return graph
+
+    backend(noting)
+    trainer = make_trainer(speed=COMPILE, model={"precision": "bf16"})
+    assert step(trainer)["sampler_gap"] < 0.1 and dtypes == {torch.bfloat16}
+
+
 def failing(_graph, _inputs):
     raise OSError("there is no compiler")
 

@@ -3,6 +3,7 @@
 from collections import Counter
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
@@ -11,7 +12,7 @@ import plain
 import tiny
 from driving import assert_same_rollouts, perturb, step
 from onetrunk.model.kv_cache import cache, decoding
-from onetrunk.model.kv_cache.slots import Slots, plan_waves
+from onetrunk.model.kv_cache.slots import Slots, Wave, plan_waves
 from onetrunk.model.patches import libraries
 from onetrunk.sampling import token_loop
 from replaying import use_traces_as_graphs
@@ -80,6 +81,20 @@ def test_under_graphs_attention_widens_in_stages(make_trainer, saved_model, monk
     assert_close(
         rollouts.unrestricted_logprobs.flatten(), plain.logprobs(trainer.model, rollouts.sequences)
     )
+
+
+@torch.no_grad()
+def test_an_idle_slot_never_runs_out_of_its_window(make_trainer, monkeypatch):
+    monkeypatch.setattr(decoding, "_STAGE_COLUMNS", 8)
+    policy = make_trainer("qwen2", data=ROWS, method=GROUPS)._training.runner
+    batch = policy.start_decoding([[7, 8]] * 9, Wave([*range(9)], 3, 1, 2), 60, False, static=True)
+    for _ in range(4):  # two rows at a time share the one prompt, so the third slot stays idle
+        policy.admit(batch)
+        batch.prepare(4)
+        for _ in range(4):
+            assert policy.predict(batch, 0).logits.isfinite().all()
+            batch.append(torch.tensor([9, 9, 9]))
+        batch.release(dict.fromkeys(batch.slots.live, 4))
 
 
 def test_no_slot_is_idle_while_rows_wait(make_trainer):

@@ -46,7 +46,7 @@ from onetrunk.model.network.passes import (
 from onetrunk.model.network.trunk import Roles, Trunk
 from onetrunk.model.network.twin import refresh
 from onetrunk.model.patches.mixed_precision import keeping_casts
-from onetrunk.model.patches.sampling_copy import use_sampling_copy
+from onetrunk.model.patches.sampling_copy import use_casts, use_sampling_copy
 
 Result = TypeVar("Result")
 Parts = tuple[Tensor | None, ...]
@@ -133,8 +133,10 @@ class Policy(ModelRunner):
             if is_masked:
                 held.enter_context(self._mask_policy.visiting())
             held.enter_context(keeping_casts(self.network, self.numerics))
+            blocks = self.network.model.get_submodule(self.network.policy.anatomy.blocks)
+            if self.numerics.is_mixed and self.engine.fast_paths.get("compile"):
+                held.enter_context(use_casts(blocks, self.numerics.dtype))
             if self.plan.sampling_copy:
-                blocks = self.network.model.get_submodule(self.network.policy.anatomy.blocks)
                 held.enter_context(use_sampling_copy(blocks, self.job.packs_weights))
             yield
 

@@ -136,6 +136,6 @@ def describe_sampling(
         Texts(num_rows * generation.beams, extent, generation.beams, samples),
         prompts,
         masked=mask is not None,
-        sorts=bool(generation.top_p or (mask and mask.top_p)),
+        has_top_p=bool(generation.top_p or (mask and mask.top_p)),
         set_bytes=one_set if generation.beams == 1 else 0,
     )

@@ -35,6 +35,10 @@ class DrawBuffer:
         self._shape = (num_rows + 1, length)  # idle slots write to the last row
         self._has_ended = has_ended
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._columns
+
     def write(self, rows: Tensor, positions: Tensor, outputs: dict[str, Tensor]) -> None:
         for name, values in outputs.items():
             if name not in self._columns:
@@ -123,7 +127,8 @@ class TokenLoop:
                 if shapes != recorded:
                     next_token, recorded = CudaGraph(draw_token, self._policy.device), shapes
             for _ in range(steps):
-                next_token()
+                # If the very first runs out of memory, the plan is at fault and not the graph.
+                (draw_token if self._draws.is_empty else next_token)()
             self._release_ended(decoding, steps)
 
     def _should_drop_idle(self, decoding: Decoding) -> bool:

@@ -89,7 +89,7 @@ class Sampling(NamedTuple):
     texts: Texts
     prompts: Extent
     masked: bool = False
-    sorts: bool = False  # the vocabulary, for a nucleus
+    has_top_p: bool = False
     set_bytes: int = 0  # of one allowed set
 
 

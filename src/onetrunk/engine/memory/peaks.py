@@ -18,7 +18,7 @@ MIB = 2**20
 _CPU_RUNTIME, GPU_RUNTIME, _GPU_HOST_RUNTIME = 70 * MIB, 768 * MIB, 1024 * MIB
 
 # Vocabulary-wide fp32 tensors that are alive at once, for each position.
-_HEAD_COPIES, _EXTRA_COPIES, _DRAW_COPIES, _SORT_COPIES = 2.25, 2, 7, 7
+_HEAD_COPIES, _EXTRA_COPIES, _DRAW_COPIES, _NUCLEUS_COPIES = 2.25, 2, 7, 7
 _Q_COPIES = 2
 
 _8BIT_STATE = 0.51  # two moments and their scales, as a share of the fp32 weights
@@ -215,9 +215,10 @@ class Peaks:
         rows, most_rows, each = self._split.decoded(sampling, sharers)
         cache = (1 + sampling.masked) * max(rows * model.cache(each), model.cache(extent))
         frozen = rows * model.frozen_states(extent) * plan.cache_frozen
-        copies = _DRAW_COPIES + _SORT_COPIES * sampling.sorts + _Q_COPIES * model.has_q_heads
+        copies = _DRAW_COPIES + _NUCLEUS_COPIES * sampling.has_top_p + _Q_COPIES * model.has_q_heads
         drawing = most_rows * 4 * model.vocabulary * copies
-        prompts = Texts(ceil(most_rows / sharers), sampling.prompts._replace(response=1))
+        distinct = ceil(most_rows / sharers) * self._hardware.processes
+        prompts = Texts(distinct, sampling.prompts._replace(response=1))
         prefill = self._pass_bytes(model, prompts)
         # Prompts that have been read wait in a cache of their own until their rows have slots.
         waiting = self._split.micro_batch_rows(prompts) * model.cache(prompts.extent)
@@ -230,7 +231,9 @@ class Peaks:
             weights = model.weights
             extra += weights.frozen + weights.trainable - weights.outside
             extra += self._job.mask_policy * sampling.masked
-        return cache + frozen + max(drawing, prefill) + extra
+        # A graph keeps its own memory while the prompts of waiting rows are read.
+        adds = not self._hardware.is_cpu and self._job.has_waiting_rows(plan, self._split.processes)
+        return cache + frozen + (drawing + prefill if adds else max(drawing, prefill)) + extra
 
     def _reward_bytes(self, texts: Texts) -> float:
         visiting = max((r.footprint.weights.frozen for r in self._scorers_here), default=0)

@@ -218,7 +218,7 @@ class SlotCache:
         """Copy prompts into their slots. Passes then run on the first `num_rows`."""
         for own, new in zip(_layers(self.cache), _layers(read), strict=True):
             if isinstance(own, _SlotLayer | _CrossLayer):
-                if new.is_initialized:  # a twin skips the frozen blocks
+                if new.is_initialized:  # not so in a block that was skipped or reads another's
                     own.put((new.keys, new.values), slots, prompts)
             elif type(own) is LinearAttentionLayer:
                 _put_recurrent(own, new, slots, num_rows)

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import ExitStack
+from itertools import zip_longest
 from math import ceil
 from typing import Any
 
@@ -9,10 +10,17 @@ import torch
 from torch import Tensor
 
 from onetrunk.core.ops.batching import compact, pad, token_batches
-from onetrunk.core.ops.transfer import on_device
+from onetrunk.core.ops.transfer import on_device, take_rows
 from onetrunk.core.types import FrozenStates, Ids
 from onetrunk.model.kv_cache.cache import Caching, Copies, Layout, SlotCache, Store, has_slots
-from onetrunk.model.kv_cache.prefill import LEAST_COLUMNS, Prefill, Reader, Window, read_window
+from onetrunk.model.kv_cache.prefill import (
+    LEAST_COLUMNS,
+    Prefill,
+    Reader,
+    Window,
+    encode,
+    read_window,
+)
 from onetrunk.model.kv_cache.shared_keys import Groups
 from onetrunk.model.kv_cache.slots import Seat, Slots, Wave
 from onetrunk.model.network.language_model import Encoded, LanguageModel, States
@@ -161,13 +169,15 @@ class Decoding:
 
     def append(self, tokens: Tensor) -> None:
         self._table[_TOKEN, : len(tokens)] = tokens
-        self.positions.add_(1).clamp_(max=self._layout.new_tokens - 1)  # idle slots run on
+        # Idle slots run on. Beyond what is read, a window would hold nothing and give NaN.
+        last = min(self._layout.new_tokens - 1, self._layout.end - self._layout.prompt_width)
+        self.positions.add_(1).clamp_(max=last)
 
     def _read_next_prompts(self) -> Prefill | None:
         """Read the next row's prompt, and as many of those after it as fill the pass."""
         distinct: dict[tuple[int, ...], Ids] = {}
         for row in self.slots.waiting:
-            if len(distinct) == self._wave.slots:
+            if len(distinct) * self._wave.sharers >= self._wave.slots:
                 break
             distinct[tuple(self._prompts[row])] = self._prompts[row]
         prompts = list(distinct.values())
@@ -240,20 +250,25 @@ class UncachedDecoding(Decoding):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._responses: list[Ids] = [[] for _ in self.slots.rows]
+        self._encoded: list[Encoded] = []
 
     def keep(self, slots: list[int]) -> None:
         super().keep(slots)
         self._responses = [list(self._responses[slot]) for slot in slots]
+        self._encoded = [
+            Encoded(*(take_rows(part, slots) for part in own)) for own in self._encoded
+        ]
 
     def next_states(self) -> list[States]:
         prompts = [self._prompts[row] for row in self.slots.live.values()]
+        if self._policy.anatomy.encoder and not self._encoded:
+            self._encoded = [encode(model, prompts, self._pass_tokens) for model in self.models]
         texts = zip(map(self._policy.context, prompts), self._responses, strict=True)
         ids, mask = pad([context + response for context, response in texts], self._device)
         last = torch.arange(len(ids), device=self._device), mask.sum(-1) - 1
         totals = on_device([len(p) + self._layout.new_tokens for p in prompts], self._device)
         states = []
-        for model in self.models:
-            encoded = model.encode(prompts) if model.anatomy.encoder else None
+        for model, encoded in zip_longest(self.models, self._encoded):
             with model.long_rope.by_row(totals):
                 every = model.decode(ids, torch.ones_like(ids), encoded, use_cache=False)
             states.append(every[last])

@@ -81,7 +81,7 @@ class Prefill:
         encoded = None
         for model in models:
             if policy.anatomy.encoder and not (encoded and policy.fast_paths.frozen_encoder):
-                encoded = _encode(model, prompts, pass_tokens)
+                encoded = encode(model, prompts, pass_tokens)
             cache = build_prompt_cache(policy.model.config, policy.depth)
             self.readers.append(Reader(model, encoded, cache))
 
@@ -105,7 +105,7 @@ class Prefill:
         self.frozen = torch.cat(frozen, 1) if frozen else None  # the frozen blocks' output
 
 
-def _encode(model: LanguageModel, prompts: list[Ids], pass_tokens: int) -> Encoded:
+def encode(model: LanguageModel, prompts: list[Ids], pass_tokens: int) -> Encoded:
     states: dict[int, Tensor] = {}
     for batch in token_batches(list(map(len, prompts)), pass_tokens):
         encoded = model.encode([prompts[at] for at in batch])

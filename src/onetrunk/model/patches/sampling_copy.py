@@ -49,9 +49,22 @@ def use_sampling_copy(blocks: nn.Module, packs: bool) -> AbstractContextManager[
     return with_forwards({layer: _copy(layer, packs, seed) for seed, layer in layers})
 
 
+@torch.no_grad()
+def use_casts(blocks: nn.Module, dtype: torch.dtype) -> AbstractContextManager[None]:
+    """Cast the layers that train once, since compiled code goes past autocast's own cache."""
+    layers: list[Any] = [layer for layer in blocks.modules() if _is_linear(layer)]
+    return with_forwards(
+        {
+            layer: partial(F.linear, weight=_get_matrix(layer).to(dtype), bias=layer.bias)
+            for layer in layers
+            if layer.weight.requires_grad
+        }
+    )
+
+
 def _copy(layer: Any, packs: bool, seed: int) -> Function:
     base = getattr(layer, "base_layer", layer)
-    weight = base.weight.T if isinstance(base, Conv1D) else base.weight
+    weight = _get_matrix(base)
     if base is not layer:
         merged = weight.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
         for name in filter(layer.lora_A.__contains__, layer.active_adapters):
@@ -84,6 +97,10 @@ def round_without_bias(matrix: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
 
 def _multiply_packed(weight: Tensor, bias: Tensor | None, states: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(states, weight, bias, "none", [], "")
+
+
+def _get_matrix(layer: Any) -> Tensor:
+    return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
 
 
 def _is_linear(module: nn.Module) -> bool:
