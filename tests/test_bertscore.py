@@ -8,7 +8,7 @@ import torch
 from bert_score import BERTScorer
 from transformers import AutoConfig, AutoModelForMaskedLM, BertTokenizer, RobertaTokenizer
 
-from measuring import COMPLETIONS, REFERENCES, ROWS, build, measure, refusal, score, texts_of
+from measuring import COMPLETIONS, REFERENCES, ROWS, build, measure, refusal, texts_of
 from onetrunk.scoring.metrics import bertscore
 
 
@@ -65,10 +65,14 @@ def test_roberta_reads_a_space_before_the_first_word(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta"])
-def test_bertscore_reads_the_start_of_a_long_text(family, tmp_path, caplog):
-    model, start = save_encoder(tmp_path, family), "a b " * 40
-    assert score("bertscore", start + "c", start + "d", model=model, layer=1) == pytest.approx(1)
-    assert caplog.text.count("tokens of longer texts") == 1
+def test_bertscore_reads_all_of_a_long_text(family, tmp_path):
+    metric, start = build("bertscore", model=save_encoder(tmp_path, family), layer=1), "a b " * 40
+    rows = [(start + "c", [start + "c"]), (start + "c", [start + "d"])]
+    same, other = metric(texts_of(rows)).per_sample
+    assert same == pytest.approx(1) and other < 1 - 1e-4
+    assert metric._f1_in_windows("a b c", "b d") == pytest.approx(
+        metric._f1(["a b c"], ["b d"])[0], abs=1e-5
+    )
 
 
 def test_bertscore_takes_layer_and_baseline_from_the_package(tmp_path, monkeypatch):

@@ -18,6 +18,7 @@ from rouge_score.rouge_scorer import RougeScorer
 
 from measuring import ROWS, build, measure, refusal, score, texts_of
 from onetrunk.scoring.metrics import overlap, translation
+from onetrunk.scoring.metrics.catalogue import build_metric
 from onetrunk.scoring.metrics.config import METRICS, MetricConfig
 from onetrunk.scoring.metrics.measurement import Texts
 
@@ -100,13 +101,46 @@ def test_a_decimal_point_ends_no_sentence():
     assert score("rougeLsum", "a 1.2 b", "2 b a 1") == 0.5
 
 
-@pytest.mark.parametrize(("metric", "reference"), [("rouge1", "猫"), ("numeric_match", "many")])
+@pytest.mark.parametrize(("metric", "reference"), [("rouge1", "?!"), ("numeric_match", "many")])
 def test_a_reference_that_nothing_can_match_is_reported_once(metric, reference, caplog):
     measure(metric, [("1", ["1"])])
     assert not caplog.messages
     assert measure(metric, [(reference, [reference])] * 2).value == 0
     (message,) = caplog.messages
     assert message.startswith("rewards.0: ") and reference in message
+
+
+@pytest.mark.parametrize(
+    ("completion", "reference", "expected"),
+    [
+        ("Кошка спит.", "кошка ест рыбу", 2 / 5),
+        ("żółć", "żółw", 0),
+        ("cafe\u0301 noir", "café", 2 / 3),
+        ("बिल्ली सोती", "बिल्ली खाती", 1 / 2),
+        ("القط نائم", "القط", 2 / 3),
+        ("고양이 잔다", "고양이", 2 / 3),
+        ("猫が寝る。", "猫が食べる", 2 / 3),
+        ("แมวดี", "แมว", 6 / 7),
+        ("it\u2019s\u2014fine \u2764\ufe0f", "it's fine", 1),
+    ],
+)
+def test_rouge_scores_every_script(completion, reference, expected):
+    assert score("rouge1", completion, reference) == pytest.approx(expected)
+
+
+def test_the_other_metrics_find_words_without_spaces():
+    assert score("rougeLsum", "甲乙。丙丁。", "丙丁。甲乙。") == 1
+    assert score("bleu", "今天下雨", "今天下雨了") == pytest.approx(np.exp(1 - 5 / 4))
+    assert score("ter", "今天下雪", "今天下雨") == 1 / 4
+    assert score("exact_match", "「北京」。", "北京") == 1
+    assert score("numeric_match", "答案是-5", "-5") == 1
+    assert score("repetition", "好好好好") == 1 / 2
+    assert measure("distinct1", [("你好你", [])]).value == 2 / 3
+
+
+def test_a_run_of_the_first_release_keeps_its_rouge():
+    metric = build_metric("key", MetricConfig(metric="rouge1"), "cpu", is_legacy=True)
+    assert metric(Texts(["été"], [["t"]], [1])).value == 1
 
 
 def test_rouge_leaves_logging_alone():

@@ -118,16 +118,12 @@ def test_half_an_update_is_never_a_checkpoint(saved_model):
     assert_ends_as_if_unbroken(config)
 
 
-def test_a_second_ctrl_c_gets_out_of_a_reward_that_hangs(saved_model, monkeypatch):
-    def hang():
-        signal.raise_signal(signal.SIGINT)
-        signal.raise_signal(signal.SIGINT)
-        fail()
-
+def test_a_second_ctrl_c_does_not_wait_for_the_update(saved_model, monkeypatch):
     monkeypatch.setattr(signals, "_ECHO_SECONDS", -1)
-    with pytest.raises(KeyboardInterrupt):
-        onetrunk.train(job("ppo", saved_model("gpt2"), rewards=[at_call(6, hang)]))
-    assert checkpoints()[-1] == 3
+    twice = after_update(14, lambda: [signal.raise_signal(signal.SIGINT) for _ in range(2)])
+    with twice, pytest.raises(KeyboardInterrupt):
+        onetrunk.train(job("ppo", saved_model("gpt2")))
+    assert checkpoints() == [2]
 
 
 def test_a_reward_can_end_its_worker_processes(saved_model):

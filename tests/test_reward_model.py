@@ -237,10 +237,12 @@ def test_a_policys_habits_do_not_change_what_it_reads(make_offline, family, open
     assert_close(found, scores(judge, "chosen").expand(4))
 
 
-def test_it_warns_of_completions_that_it_reads_only_in_part(make_offline, make_trainer, caplog):
+def test_as_a_reward_it_reads_beyond_the_limit_of_its_training(make_offline):
     Trainer(make_offline("reward", data={"max_completion_tokens": 3})).save("judge")
-    step(make_trainer(rewards=[{"model": "judge"}]))
-    assert "rewards.0: shortened a completion in some rows" in caplog.text
+    rows = [{"prompt": "hi"}] * 2
+    scorer = loaded_scorer([ClassifierRewardConfig(model="judge")], rows, 100)
+    first, second = scorer(Samples(rows, ["yes a", "yes b"], [[7]] * 2, 1)).total
+    assert first != second
 
 
 def test_the_references_score_can_be_subtracted(make_offline, make_trainer):

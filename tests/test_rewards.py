@@ -176,6 +176,16 @@ def test_a_text_beyond_the_classifiers_context_keeps_its_end(kind, caplog):
     assert "shortened the prompt in some rows" in caplog.text
 
 
+def test_a_classifier_reads_all_of_a_completion_or_refuses_it():
+    logits, rows = save_classifier("encoder", ["score"]), [{"prompt": "a" * 50}]
+    judge = scorer({"model": "judge"})
+    assert_close(judge(Samples(rows, ["b" * 28], [[7]], 1)).total, logits("aa" + "b" * 28))
+    with pytest.raises(UsageError, match=r"rewards\.0: the text 'bbb.* context of 32"):
+        judge(Samples(rows, ["b" * 30], [[7]], 1))
+    with pytest.raises(UsageError, match="max_new_tokens is 32"):
+        judge.require_room(32)
+
+
 @pytest.mark.parametrize(
     ("label", "cause"), [(None, "which class to reward: bad, good"), ("Good", "mean 'good'")]
 )

@@ -133,7 +133,7 @@ def test_a_model_with_loose_adapter_layers_is_refused(make_trainer):
     given = {"name": tiny.model("gpt2"), "tokenizer": tiny.tokenizer()}
     first = make_trainer(way="lora", model=given)
     with pytest.raises(UsageError, match="already holds adapter layers"):
-        make_trainer(model=given)
+        make_trainer(model={**given, "name": first.model.get_base_model()})
     assert step(make_trainer(way="lora", model={**given, "name": first.model}))["updates"] == 4
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+from transformers import AutoTokenizer
 
 import chatting
 import onetrunk
@@ -150,3 +151,31 @@ def test_a_flag_gives_a_model_that_learned_text_a_chat_template(saved_model):
         candidate, {"data": {"train": ["-"]}}, ["--data.chat_template=own.jinja"]
     )
     assert settings.data.sends_as_chat(has_chat_template=True)
+
+
+def borrowing_a_template(make_offline, way):
+    template = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
+    template += "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+    owner = tiny.tokenizer(chat_template=template)
+    owner.add_tokens(["<|end|>", "<|assistant|>"], special_tokens=True)
+    owner.save_pretrained("owner")
+    data, run = {"chat_template": "owner"}, {"dir": "run"}
+    return make_offline("sft", "llama", way, data=data, run=run)
+
+
+@pytest.mark.parametrize("way", ["full", "lora"])
+def test_a_borrowed_templates_markers_become_tokens(make_offline, way):
+    first = Trainer(config := borrowing_a_template(make_offline, way))
+    assert first.tokenizer.encode("<|end|>", add_special_tokens=False) == [tiny.VOCABULARY]
+    assert tiny.VOCABULARY in first.model.generation_config.eos_token_id
+    first.update()
+    first.checkpoint()
+    expected = first.update()["loss"]
+    assert Trainer(config, resume=True).update()["loss"] == expected
+    cli.main(["export", "run", "out"])
+    assert len(AutoTokenizer.from_pretrained("out")) == tiny.VOCABULARY + 2
+
+
+def test_top_layers_alone_are_refused_tokens_that_they_cannot_learn(make_offline):
+    with pytest.raises(UsageError, match=r"<\|end\|>.* never trained\. Set model\.lora"):
+        Trainer(borrowing_a_template(make_offline, "top_layers"))

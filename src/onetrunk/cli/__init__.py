@@ -1,12 +1,13 @@
 """The command line. Nothing heavy is imported until a command runs."""
 
+import logging
 import os
 import signal
 import sys
 import time
 from collections.abc import Sequence
 
-from onetrunk.core.errors import TrainingError, UsageError, is_echo
+from onetrunk.core.errors import TrainingError, UsageError, harmless, is_echo
 from onetrunk.core.versions import require_supported_versions
 
 _ECHO_SECONDS = 4
@@ -19,7 +20,12 @@ def _report(error: Exception) -> None:
     """
     if is_echo(error) or os.environ.get("LOCAL_RANK", "0") != "0":
         time.sleep(_ECHO_SECONDS * (1 + is_echo(error)))
-    print(f"error: {error}", file=sys.stderr)
+    print(f"error: {harmless(str(error))}", file=sys.stderr)
+
+
+def _make_harmless(record: logging.LogRecord) -> bool:
+    record.msg, record.args = harmless(record.getMessage()), None
+    return True
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -28,6 +34,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         del arguments[0]
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if logging.lastResort:  # it prints the warnings, which may quote the data
+        logging.lastResort.addFilter(_make_harmless)
     try:
         if arguments[:1] != ["doctor"]:  # it has its own way to say so
             require_supported_versions()

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 from cyclopts import App, CycloptsError
 
@@ -46,6 +47,12 @@ def parseable(arguments: Sequence[str]) -> list[str]:
 
 def run(arguments: Sequence[str]) -> None:
     try:
-        app(parseable(arguments), exit_on_error=False, print_error=False)
+        with ExitStack() as stack:
+            if list(arguments[:1]) in (["train"], ["plan"], ["eval"], ["generate"]):
+                from onetrunk.core.user_code import claim_modules, refusing_early_success
+
+                stack.enter_context(refusing_early_success())
+                stack.enter_context(claim_modules().importable())
+            app(parseable(arguments), exit_on_error=False, print_error=False)
     except CycloptsError as error:
         raise UsageError(str(error)) from None

@@ -40,7 +40,7 @@ def generate(
         raise UsageError("Give a prompt: onetrunk generate MODEL PROMPT...")
     from onetrunk.cli import inference
     from onetrunk.engine.ranks.environment import require_one_process
-    from onetrunk.monitoring.terminal import harmless, plain_console, print_line
+    from onetrunk.monitoring.terminal import plain_console, print_line
 
     require_one_process("generate")
     texts = prompts or [sys.stdin.read().removesuffix("\n")]
@@ -51,7 +51,7 @@ def generate(
         shared = inference.shared_sections([candidate.run] if candidate.run else [], texts)
         settings = inference.load_settings(candidate, shared, flags)
         completions = _complete(model, texts, settings)
-    print_line(plain_console(), "\n\n".join(harmless(text).strip() for text in completions))
+    print_line(plain_console(), "\n\n".join(text.strip() for text in completions))
 
 
 def _complete(label: str, prompts: Sequence[str], settings: "InferenceSettings") -> list[str]:

@@ -25,6 +25,7 @@ _PLANNED_TOKENS = 2048
 _FLAGS = {
     "MODEL.model": "MODEL",
     "--model.load_kwargs.trust_remote_code true": "--trust-remote-code",
+    "MODEL: ": "",
     "memory.limit": "--memory-limit",
     "memory.micro_batch_tokens": "--batch-tokens",
     "Remove the key": "Remove the flag",

@@ -1,6 +1,7 @@
 """The errors that a user can put right, and helpers for reporting them."""
 
 import logging
+import re
 from collections.abc import Callable, Iterable
 from difflib import get_close_matches
 from typing import TypeVar
@@ -10,6 +11,8 @@ logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 _ECHO = "_onetrunk_is_echo"
+# Control codes, marks that reorder a line, and halves of surrogate pairs.
+_NOT_TEXT = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class UsageError(ValueError):
@@ -45,6 +48,11 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     if nearest := get_close_matches(word, choices, n=1):
         return f"Did you mean {nearest[0]!r}?"
     return f"Choose from: {', '.join(choices)}."
+
+
+def harmless(text: str) -> str:
+    """Blank out the characters that a terminal would obey rather than show."""
+    return _NOT_TEXT.sub(" ", text)
 
 
 def as_echo(error: BaseException) -> BaseException:

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import timedelta
 from math import nan
 from pathlib import Path
@@ -14,6 +15,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column, Table
 from rich.text import Text
 
+from onetrunk.core.errors import harmless
 from onetrunk.core.types import Metrics
 from onetrunk.engine import ranks
 from onetrunk.engine.memory.planner import Forecast
@@ -32,13 +34,12 @@ def plain_console() -> Console:
 
 
 def print_line(console: Console, text: str, style: str | None = None) -> None:
-    printable = text.encode(console.encoding, "replace").decode(console.encoding)
-    console.print(printable, style=style, soft_wrap=True)
+    console.print(_as_text(console, text), style=style, soft_wrap=True)
 
 
-def harmless(text: str) -> str:
-    """Blank out control characters in model output, which a terminal would obey."""
-    return "".join(c if c.isprintable() or c in "\n\t" else " " for c in text)
+def _as_text(console: Console, text: str) -> Text:
+    """Make text that the console shows as it stands, and can encode."""
+    return Text(harmless(text).encode(console.encoding, "replace").decode(console.encoding))
 
 
 def one_line(text: str) -> str:
@@ -53,6 +54,8 @@ class Display:
         self._steps = steps
         self._console = plain_console()
         self._console.quiet = not ranks.world.is_first
+        # A run goes on, or saves, after its terminal or pipe has closed. rich would exit.
+        self._console.on_broken_pipe = lambda: None  # type: ignore[method-assign]
         self._is_live = self._console.is_terminal and ranks.world.is_first
         self._bar = Progress(
             BarColumn(bar_width=None),
@@ -71,7 +74,8 @@ class Display:
 
     def __exit__(self, *_: object) -> None:
         if self._is_live:
-            self._bar.stop()
+            with suppress(OSError):
+                self._bar.stop()
 
     def started(
         self,
@@ -125,9 +129,11 @@ class Display:
             table = Table(f"{after.rows} held-out rows", *columns, box=None)
             for name in after.measurements:
                 figures = (found.metrics.get(f"eval/{name}", nan) for found in columns.values())
-                table.add_row(Text(name), *(f"{figure:z.3f}" for figure in figures))
+                cells = (f"{figure:z.3f}" for figure in figures)
+                table.add_row(_as_text(self._console, name), *cells)
             self._line("")
-            self._console.print(table)
+            with suppress(OSError):
+                self._console.print(table)
         self._line(f"\nSaved the model to {saved}")
 
     def _compare(self, samples: dict[str, Sample]) -> None:
@@ -139,7 +145,8 @@ class Display:
             self._line(f"  {label:<6} {reward}{one_line(sample['completion'])}")
 
     def _line(self, text: str, style: str | None = None) -> None:
-        print_line(self._console, text, style)
+        with suppress(OSError):
+            print_line(self._console, text, style)
 
 
 def settings_line(forecast: Forecast) -> str:
@@ -204,13 +211,13 @@ def _print_comparison(
     console: Console, title: str, models: list[Any], part: str, wins: str
 ) -> None:
     table = Table(box=None)
-    table.add_column(Text(title))
+    table.add_column(_as_text(console, title))
     for model in models:
-        table.add_column(Text(model["model"]), justify="right")
+        table.add_column(_as_text(console, model["model"]), justify="right")
     for name in models[0][part]:
         sign = "+" if part == "against_first" and name != "win_rate" else ""
         cells = (_cell(model[part].get(name), sign) for model in models)
-        table.add_row(Text(wins if name == "win_rate" else name), *map(Text, cells))
+        table.add_row(_as_text(console, wins if name == "win_rate" else name), *map(Text, cells))
     # A figure that is cut to fit the terminal would be worse than a long line.
     console.width = Measurement.get(console, console.options.update_width(10_000), table).maximum
     console.print(table)

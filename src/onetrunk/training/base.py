@@ -28,6 +28,7 @@ from onetrunk.engine.memory.job import Job
 from onetrunk.engine.microbatches import ModelRunner
 from onetrunk.engine.optimizer import lr_factor
 from onetrunk.model.config import ModelConfig
+from onetrunk.model.loading.prepare import trains_all
 from onetrunk.model.loading.source import ModelSource
 from onetrunk.model.loading.weights import Held, load_weights_into, unstored_weights
 from onetrunk.model.patches.undo import Patches
@@ -96,7 +97,10 @@ class Training(ABC):
         """Describe the work to the memory planner, under this config or an alternative one."""
         job, precision = self._job(config.model), config.model.precision
         given = config.model.name
-        weights = () if isinstance(given, str) else given.parameters()
+        # The caller keeps the original of a weight that changes its precision.
+        dtype = config.model.numerics(self.device).for_loading(trains_all(config.model)).dtype
+        held = () if isinstance(given, str) else given.parameters()
+        weights = [w for w in held if w.dtype == dtype or type(w) is not torch.nn.Parameter]
         return replace(
             job,
             scorer_footprints=[

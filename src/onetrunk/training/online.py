@@ -74,6 +74,7 @@ class OnlineTraining(Training):
 
         datasets = [self._rows] if held_out is None else [self._rows, held_out]
         self._scorer = Scorer(config.rewards, datasets, device, data)
+        self._scorer.require_room(generation.max_new_tokens)
         self._scorer_models = self._scorer.scorer_models
         if held_out is not None:
             eval_scorers = EvalScorers(config.evaluation.metrics, self._scorer, held_out, device)

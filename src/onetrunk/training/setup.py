@@ -13,7 +13,6 @@ import torch
 from onetrunk.config.importers.launchers.reconcile import reconcile_launcher
 from onetrunk.config.schema import Config
 from onetrunk.core.errors import UsageError
-from onetrunk.core.user_code import forgetting_files
 from onetrunk.engine import ranks
 from onetrunk.engine.checkpoint import Checkpoint, find_on_rank_zero
 from onetrunk.engine.config import DistributedConfig
@@ -148,7 +147,6 @@ def open_run(config: Config, resume: bool = False, overwrite: bool = False) -> C
             raise
 
 
-@forgetting_files()
 def load_training(
     config: Config, checkpoint: Checkpoint | None = None
 ) -> tuple[Training, Experiment | None]:

@@ -78,7 +78,7 @@ def settle_for_training(
         if data.chat == "auto" and (rows.prompts_are_inferred if has_template else is_mixed):
             keys["chat"] = False
         data = data.model_copy(update=keys)
-    _prepare_chats(data, source, [rows, *([held_out] if held_out else [])])
+    _prepare_chats(data, source, [rows, *([held_out] if held_out else [])], trains=True)
     form = StoredFormat.of_data(data, rows, tokenizer)
     form.warn_if_changed(tokenizer)
     form.hand_to(tokenizer)
@@ -89,16 +89,18 @@ def settle_for_use(data: DataConfig, source: ModelSource, rows: Rows) -> DataCon
     """Prepare a model to be prompted with these rows, by a command that does not train it."""
     if data.chat == "auto" and rows.prompts_are_inferred:  # as in training
         data = data.model_copy(update={"chat": False})
-    _prepare_chats(data, source, [rows])
+    _prepare_chats(data, source, [rows], trains=False)
     StoredFormat.of_data(data, rows, source.tokenizer).hand_to(source.tokenizer)
     return data
 
 
-def _prepare_chats(data: DataConfig, source: ModelSource, datasets: list[Rows]) -> None:
+def _prepare_chats(
+    data: DataConfig, source: ModelSource, datasets: list[Rows], trains: bool
+) -> None:
     """Give the tokenizer its chat template, and tell the model which tokens end a turn."""
     tokenizer = source.tokenizer
     if data.chat_template is not None:
-        _install_chat_template(data.chat_template, source)
+        _install_chat_template(data.chat_template, source, trains)
     kinds = {kind for rows in datasets for kind in rows.prompt_kinds}
     as_chat = "text" in kinds and data.sends_as_chat(bool(tokenizer.chat_template))
     if not (as_chat or "chat" in kinds):
@@ -133,7 +135,7 @@ def read_chat_template(name: str) -> tuple[Any, list[str]]:
         raise UsageError(f"{_KEY}: cannot read {name}: {error}") from error
 
 
-def _install_chat_template(name: str, source: ModelSource) -> None:
+def _install_chat_template(name: str, source: ModelSource, trains: bool) -> None:
     tokenizer = source.tokenizer
     template, special = read_chat_template(name)
     if "messages" not in str(template):
@@ -146,8 +148,10 @@ def _install_chat_template(name: str, source: ModelSource) -> None:
     except Exception:  # it may need other messages, and the rows will tell
         pass
     vocabulary = tokenizer.get_vocab()
-    if missing := [text for text in special if text not in vocabulary]:
-        logger.warning(
-            f"{_KEY}: the tokenizer lacks {', '.join(missing[:5])}, so the template's markers are "
-            "read as ordinary text. For single tokens, name one that has them in model.tokenizer."
+    missing = [text for text in special if text not in vocabulary]
+    # A model that does not train could make nothing of a new token, so it reads them as text.
+    if missing and trains and not source.table.add_markers(missing):
+        raise UsageError(
+            f"{_KEY}: the tokenizer lacks {', '.join(missing[:5])}, and this model's embedding "
+            "cannot grow. Merge its adapter, if it has one, or choose another template."
         )

@@ -6,20 +6,24 @@ from collections.abc import Callable, Iterable
 from functools import wraps
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
+from weakref import WeakSet
 
 from onetrunk.config.load import ConfigLike
 from onetrunk.config.runs import config_to_train
+from onetrunk.config.schema import Config
 from onetrunk.core.errors import UsageError
 from onetrunk.core.files import atomic_write
 from onetrunk.core.types import Metrics, Rollouts, Scores
+from onetrunk.core.user_code import claim_modules
 from onetrunk.engine import ranks
 from onetrunk.engine.ranks.collectives import require_same_call
 from onetrunk.model.loading.saving import require_replaceable
 from onetrunk.scoring.evaluation.result import Evaluation
+from onetrunk.training.guest import changes_kind, restoring_generators, with_stand_in
 from onetrunk.training.online import OnlineTraining
 from onetrunk.training.run_folder.card import CARD, users_readme, write_card
 from onetrunk.training.run_folder.checkpointer import Checkpointer, model_record
-from onetrunk.training.run_folder.folder import require_unused
+from onetrunk.training.run_folder.folder import latest_run, require_unused
 from onetrunk.training.setup import join_run, load_training, open_new_folder, open_run
 
 logger = logging.getLogger(__name__)
@@ -27,13 +31,24 @@ logger = logging.getLogger(__name__)
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
+_trainers: "WeakSet[Trainer]" = WeakSet()
+
+
+def close_trainers_in_folder(config: Config) -> None:
+    """Close this process's trainers that hold the run folder, as when a cell is run again."""
+    for trainer in list(_trainers):
+        held = trainer._checkpointer and trainer._checkpointer.folder.path
+        path = held and (config.run.dir or latest_run(config.method.label))
+        if held and path and held.resolve() == path.resolve():
+            trainer.close()
+
 
 def _run_on_every_rank(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     @wraps(method)
     def checked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         trainer: Any = args[0]
         trainer._training.patches.redo()  # it may be used again after `close`
-        with ranks.supervised():
+        with trainer._modules.importable(), ranks.supervised():
             require_same_call(method.__name__)
             return method(*args, **kwargs)
 
@@ -54,14 +69,20 @@ class Trainer:
     def __init__(
         self, config: ConfigLike, *, resume: bool = False, overwrite: bool = False
     ) -> None:
-        self.config = config_to_train(config, in_place=resume or overwrite)
+        self._modules = claim_modules()
+        with self._modules.importable():
+            self.config = config_to_train(config, in_place=resume or overwrite)
+            self._modules.add_folder_of(self.config.method.name)
+        if changes_kind(self.config):  # otherwise the caller's loop may use its model as it trains
+            self.config = with_stand_in(self.config)
         self._checkpointer: Checkpointer | None = None  # until a new run first needs its folder
         for key in ("trackers", "callbacks"):
             if getattr(self.config, key):
                 logger.warning(f"{key} has no effect in a Trainer, where your own loop logs.")
         join_run(self.config.distributed)
-        with ranks.supervised():
+        with self._modules.importable(), restoring_generators(), ranks.supervised():
             if resume or overwrite:
+                close_trainers_in_folder(self.config)
                 self._checkpointer = open_run(self.config, resume, overwrite)
                 self._checkpointer.unlogged = None  # logging and evaluating are now the caller's
                 self._training = self._checkpointer.training
@@ -71,6 +92,7 @@ class Trainer:
         self.config = self._training.config  # with what a launcher's file has decided
         self.device = self._training.device
         self.rank, self.processes = ranks.world.rank, ranks.world.count
+        _trainers.add(self)
 
     @property
     def step(self) -> int:

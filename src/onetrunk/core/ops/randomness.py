@@ -47,23 +47,30 @@ def sequence_keys(count: int, seed: int, stream: Stream, *where: int) -> list[in
 
 
 @contextmanager
-def seeded_globals(seed: int, stream: Stream, *where: int) -> Iterator[None]:
-    """Seed Python, NumPy and torch for a user's function, and restore them afterwards."""
-    (word,) = np.random.SeedSequence([seed, stream, *where]).generate_state(1).tolist()
+def restoring_globals() -> Iterator[list[torch.Generator]]:
+    """Put the generators of Python, NumPy and torch back afterwards. It yields torch's."""
     gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
     generators = {each: each.get_state() for each in (torch.default_generator, *gpus)}
     python, numpy = random.getstate(), np.random.get_state()
-    random.seed(word)
-    np.random.seed(word)
-    for generator in generators:
-        generator.manual_seed(word)
     try:
-        yield
+        yield list(generators)
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
         for generator, state in generators.items():
             generator.set_state(state)
+
+
+@contextmanager
+def seeded_globals(seed: int, stream: Stream, *where: int) -> Iterator[None]:
+    """Seed Python, NumPy and torch for a user's function, and restore them afterwards."""
+    (word,) = np.random.SeedSequence([seed, stream, *where]).generate_state(1).tolist()
+    with restoring_globals() as generators:
+        random.seed(word)
+        np.random.seed(word)
+        for generator in generators:
+            generator.manual_seed(word)
+        yield
 
 
 def draw(

@@ -40,6 +40,7 @@ from onetrunk.data.tokens.markers import (
     shared_start,
 )
 from onetrunk.data.tokens.omissions import REMEDY, Omissions
+from onetrunk.data.tokens.rendering import abridge
 from onetrunk.data.tokens.tokenise import BatchTokenizer
 
 Reply = str | Row  # text continues an assistant's open turn, and a message is a turn of its own
@@ -100,7 +101,8 @@ class ChatWriter:
         return self.encode_after(prompt, self._write_reply(chat, prompt, reply))
 
     def encode_after(self, before: str, text: str) -> Ids:
-        """Encode text with the ids that it has after `before`, unless a token would span both."""
+        """Encode part of a response as it reads after `before`, unless a token would span both."""
+        text = abridge(text, self._form.max_completion_tokens, self._tokenizer)
         seam = self._tokens.bare_ids(before[-_SEAM:])
         ids = self._tokens.bare_ids(before[-_SEAM:] + text)
         return ids[len(seam) :] if ids[: len(seam)] == seam else self._tokens.following_ids(text)

@@ -6,6 +6,7 @@ from os.path import commonprefix
 
 from transformers import PreTrainedTokenizerBase
 
+from onetrunk.core.errors import UsageError
 from onetrunk.core.template import Template
 from onetrunk.core.types import Example, Ids, Messages, Row, Text
 from onetrunk.data.columns.chats import message
@@ -13,7 +14,7 @@ from onetrunk.data.columns.messages import as_plain_text, reply_of
 from onetrunk.data.config import TextFormat
 from onetrunk.data.tokens import rendering
 from onetrunk.data.tokens.conversation import CHAT_COLUMNS, Conversation
-from onetrunk.data.tokens.rendering import first_tokens, fit
+from onetrunk.data.tokens.rendering import Fitted, abridge, first_tokens, fit, is_long
 from onetrunk.data.tokens.tokenise import BatchTokenizer, Notes, Request, require_encodable
 from onetrunk.data.tokens.versions import chat_writer
 
@@ -21,11 +22,20 @@ PROMPT_CUT = "shortened the prompt in {} rows"
 
 _PROMPT_SHARE = 4  # a long completion leaves the prompt a quarter of the context
 
-_Encode = Callable[[str, list[str]], Ids]  # from a response's text and the prompt's fields
+# From a limit, a response's text and the prompt's fields. Beyond the limit, the ids are abridged.
+_Encode = Callable[[int, str, list[str]], Ids]
 
 
 class ClassifierEncoder:
-    def __init__(self, form: TextFormat, tokenizer: PreTrainedTokenizerBase, context: int) -> None:
+    def __init__(
+        self,
+        form: TextFormat,
+        tokenizer: PreTrainedTokenizerBase,
+        context: int,
+        reads_whole: bool = False,
+    ) -> None:
+        """One that `reads_whole` never cuts a completion, and refuses any that cannot fit."""
+        self._reads_whole = reads_whole
         self.tokenizer = tokenizer
         self.tokens = BatchTokenizer(tokenizer)
         self.template = Template(form.template or "{prompt}")
@@ -47,9 +57,9 @@ class ClassifierEncoder:
         def fits(chat: Conversation) -> bool:
             fields, encode = self._chat_parts(row, chat, reply)
             limit = self._form.max_prompt_tokens
-            if limit is not None and len(self._chat_parts(row, chat, "")[1]("", fields)) > limit:
+            if limit and len(self._chat_parts(row, chat, "")[1](limit, "", fields)) > limit:
                 return False
-            return len(encode(completion, fields)) <= self._context
+            return len(encode(self._context, completion, fields)) <= self._context
 
         whole = self._chats.open(rendering.without_placed_system(self.template, row), row["prompt"])
         if (chat := self._chats.shorten(whole, fits)) != whole:
@@ -73,21 +83,36 @@ class ClassifierEncoder:
 
     def _fit(self, completion: str, fields: list[str], encode: _Encode, notes: Notes) -> Ids:
         form, tokenizer, context = self._form, self.tokenizer, self._context
-        whole_fields, whole_completion = fields, completion
-        if (limit := form.max_completion_tokens) is not None:
-            completion = first_tokens(require_encodable(completion), limit, tokenizer)
-        if (limit := form.max_prompt_tokens) is not None:
-            fields = fit(fields, partial(encode, ""), limit, form.truncation_side, tokenizer).fields
-        ids = encode(completion, fields)
-        if len(ids) > context:
-            side = form.truncation_side
-            reserve = len(encode("", [""] * len(fields))) + context // _PROMPT_SHARE
-            least = fit(fields, partial(encode, ""), reserve, side, tokenizer).fields
-            if len(encode(completion, least)) <= context:
-                fields, ids = fit(fields, partial(encode, completion), context, side, tokenizer)
+        whole_fields, whole_completion, side = fields, completion, form.truncation_side
+
+        def fit_prompt(completion: str, limit: int) -> Fitted:
+            return fit(fields, partial(encode, limit, completion), limit, side, tokenizer)
+
+        if form.max_completion_tokens is not None and not self._reads_whole:
+            require_encodable(completion)
+            completion = first_tokens(completion, form.max_completion_tokens, tokenizer)
+        if form.max_prompt_tokens is not None:
+            fields = fit_prompt("", form.max_prompt_tokens).fields
+        ids = encode(context, completion, fields)
+        if len(ids) > context and self._reads_whole:
+            least = [first_tokens(field, 1, tokenizer) for field in fields]
+            if len(encode(context, completion, least)) > context:
+                raise UsageError(
+                    f"the text {completion!r:.60} does not fit in the model's context of {context} "
+                    "tokens, and a part of it would not give its score. Use a model with a longer "
+                    "context, or shorter texts, as with a lower generation.max_new_tokens."
+                )
+            fields, ids = fit_prompt(completion, context)
+        elif len(ids) > context:
+            reserve = len(encode(context, "", [""] * len(fields))) + context // _PROMPT_SHARE
+            least = fit_prompt("", reserve).fields
+            if len(encode(context, completion, least)) <= context:
+                fields, ids = fit_prompt(completion, context)
             else:
-                cut = fit([completion], lambda c: encode(c[0], least), context, "end", tokenizer)
-                fields, completion, ids = least, cut.fields[0], cut.ids
+                (completion,), ids = fit(
+                    [completion], lambda c: encode(context, c[0], least), context, "end", tokenizer
+                )
+                fields = least
         if fields != whole_fields:
             notes.add(PROMPT_CUT)
         if completion != whole_completion:
@@ -98,23 +123,22 @@ class ClassifierEncoder:
         """Return the texts that may be shortened, and how to encode them with a completion."""
         fields = rendering.field_values(self.template, row)
         if self.is_chat(row):
-            return fields, lambda text, cut: self._question_ids(row, cut, reply, text)
-        opening = self._opening(row)
-        return fields, lambda text, cut: self.tokens.wrapped_ids(opening + self._text(text, cut))
+            return fields, partial(self._question_ids, row, reply)
+        return fields, partial(self._plain_ids, self._opening(row))
 
     def _chat_parts(
         self, row: Row, chat: Conversation, reply: str | Messages
     ) -> tuple[list[str], _Encode]:
         if self._has_chat_template and self._form.template is None:
-            return chat.contents, lambda text, cut: self._chat_ids(
-                chat.with_contents(cut), reply, text
+            return chat.contents, lambda limit, text, cut: self._chat_ids(
+                chat.with_contents(cut), reply, limit, text
             )
         *before, opening = self._chats.write_lines(chat.answered(""))
         prompt = "".join(f"{line}\n" for line in before) + opening
         fields = rendering.field_values(self.template, row | {"prompt": prompt})
         if self._sends_as_chat:
-            return fields, lambda text, cut: self._question_ids({}, cut, reply, text)
-        return fields, lambda text, cut: self.tokens.wrapped_ids(self._text(text, cut))
+            return fields, partial(self._question_ids, {}, reply)
+        return fields, partial(self._plain_ids, "")
 
     def _opening(self, row: Row) -> str:
         return "" if self._sends_as_chat else rendering.system_opening(self._form, row)
@@ -123,18 +147,24 @@ class ClassifierEncoder:
         prompt = rendering.fill_template(self.template, fields)
         return prompt + self.template.continuation(completion)
 
-    def _question_ids(self, row: Row, fields: list[str], reply: str | Messages, text: str) -> Ids:
+    def _plain_ids(self, opening: str, limit: int, text: str, fields: list[str]) -> Ids:
+        whole = opening + self._text(text, fields)
+        return self.tokens.wrapped_ids(abridge(whole, limit, self.tokenizer))
+
+    def _question_ids(
+        self, row: Row, reply: str | Messages, limit: int, text: str, fields: list[str]
+    ) -> Ids:
         question = message("user", rendering.fill_template(self.template, fields))
         chat = self._chats.open(rendering.without_placed_system(self.template, row), [question])
-        return self._chat_ids(chat, reply, text + self.template.closing)
+        return self._chat_ids(chat, reply, limit, text + self.template.closing)
 
-    def _chat_ids(self, prompt: Conversation, reply: str | Messages, text: str) -> Ids:
+    def _chat_ids(self, prompt: Conversation, reply: str | Messages, limit: int, text: str) -> Ids:
         """Encode a chat that ends in the reply, whose last turn says `text`."""
         if isinstance(reply, str):
             chat = prompt.answered(text)
         else:
             chat = prompt.followed_by(*reply[:-1], reply[-1] | {"content": text})
-        ids = self.tokens.bare_ids(self._chats.write_whole(chat))
+        ids = self.tokens.bare_ids(abridge(self._chats.write_whole(chat), limit, self.tokenizer))
         # An encoder-decoder's score is read at an EOS, which its chat template may not write.
         return ids + [token for token in self._closing_eos if token not in ids]
 
@@ -171,7 +201,10 @@ class PairEncoder(ClassifierEncoder):
         if self._form.max_prompt_tokens is not None:
             completions.append("")  # the prompt is measured on its own
         opening, fields = self._opening(row), rendering.field_values(self.template, row)
-        return [("wrapped", opening + self._text(text, fields)) for text in completions]
+        texts = [opening + self._text(text, fields) for text in completions]
+        limits = (self._context, self._form.max_prompt_tokens, self._form.max_completion_tokens)
+        least = min(filter(None, limits))
+        return [("wrapped", text) for text in texts if not is_long(text, least)]
 
     def encode(self, row: Row, notes: Notes) -> Example:
         if self.is_chat(row):

@@ -21,6 +21,7 @@ from onetrunk.data.config import TextFormat
 from onetrunk.data.tokens.chat_writer import Reply
 from onetrunk.data.tokens.conversation import CHAT_COLUMNS, Conversation
 from onetrunk.data.tokens.prompts import FittedPrompt, Generator, PromptEncoder
+from onetrunk.data.tokens.rendering import abridge, is_long
 from onetrunk.data.tokens.tokenise import Notes, Request
 
 
@@ -48,6 +49,8 @@ class DemonstrationEncoder:
 
     def foresee(self, row: Row) -> list[Request]:
         kind, lesson = _lesson(row)
+        if isinstance(lesson, str) and is_long(lesson, self._form.max_completion_tokens):
+            return []
         if kind == "text":
             return [("wrapped", lesson)]
         if not isinstance(lesson, str) or self._prompts.is_chat(row):
@@ -131,7 +134,8 @@ class DemonstrationEncoder:
 
     def _between_ids(self, so_far: Text, chat: Conversation, previous: int) -> Ids:
         self._chats.check_prompt(chat, new_turn=True)
-        ids = self.tokens.bare_ids(self._chats.write_prompt(chat, new_turn=True))
+        written = self._chats.write_prompt(chat, new_turn=True)
+        ids = self.tokens.bare_ids(self._abridge(written, after=so_far.length))
         if ids[: so_far.length] == so_far.ids:
             return ids[so_far.length :]
         end = self.tokenizer.decode(so_far.response[-1:])
@@ -144,9 +148,11 @@ class DemonstrationEncoder:
             reply = self._chats.write_target(prompt.chat, reply)
         assert isinstance(reply, str)
         if self._continues:
-            ids = self.tokens.following_ids(self._prompts.template.continuation(reply))
+            ids = self.tokens.following_ids(
+                self._abridge(self._prompts.template.continuation(reply))
+            )
         else:
-            ids = self._target_ids(reply)
+            ids = self._target_ids(self._abridge(reply))
         return ids if ids[-1:] == self._end else ids + self._end
 
     def _target_ids(self, text: str) -> Ids:
@@ -170,11 +176,16 @@ class DemonstrationEncoder:
             raise UsageError("plain text has no prompt, so data.system does not apply. Remove it.")
         if not text.strip():
             return []
-        ids = self._prompts.text_ids(text)
+        ids = self._prompts.text_ids(self._abridge(text))
         ids = ids if ids[-1:] == self._end else ids + self._end
         ids = ids[:1] + self._truncate_response(ids[1:], notes)
         size = (self._model.context or len(ids) + 1) - 1
         return [Text([ids[at - 1]], ids[at : at + size], []) for at in range(1, len(ids), size)]
+
+    def _abridge(self, text: str, after: int = 0) -> str:
+        """Drop what lies far beyond the limit of a response that begins `after` so many tokens."""
+        limit = self._form.max_completion_tokens
+        return abridge(text, limit and after + limit, self.tokenizer)
 
     def _truncate_response(self, response: Ids, notes: Notes) -> Ids:
         """Cut a response to its limit. It loses its EOS too, since it did not end there."""
@@ -247,7 +258,10 @@ class RewardedEncoder(PreferenceEncoder):
         (row,) = self._sides(row)
         if "prompt" in row and "completion" in row:
             return [self._encode_exchange(row, reply_of(row, "completion"), notes)]
-        texts = self._encode_text(row["text"], notes) if "text" in row else []
+        texts = []
+        if "text" in row:
+            start = abridge(row["text"], self._model.context, self.tokenizer)
+            texts = self._encode_text(start, notes)
         if len(texts) != 1:
             notes.add("shortened {} texts to the context" if texts else self.NO_RESPONSE)
         return texts[:1]

@@ -12,7 +12,7 @@ from onetrunk.data.columns.chats import message
 from onetrunk.data.config import TextFormat
 from onetrunk.data.tokens import rendering
 from onetrunk.data.tokens.conversation import CHAT_COLUMNS, Conversation
-from onetrunk.data.tokens.rendering import Fitted, fit
+from onetrunk.data.tokens.rendering import Fitted, abridge, fit, is_long
 from onetrunk.data.tokens.tokenise import BatchTokenizer, Notes, Request
 from onetrunk.data.tokens.versions import chat_writer
 
@@ -76,9 +76,12 @@ class PromptEncoder:
         rendering.ensure_chat_template(self._form, self.tokenizer, self._continues)
 
     def foresee(self, row: Row) -> list[Request]:
+        request: Request
         if self.is_chat(row):
-            return [("bare", self.chats.write_prompt(self._open(row)))]
-        return [("wrapped", self._text(row, rendering.field_values(self.template, row)))]
+            request = "bare", self.chats.write_prompt(self._open(row))
+        else:
+            request = "wrapped", self._text(row, rendering.field_values(self.template, row))
+        return [] if is_long(request[1], self._form.max_prompt_tokens) else [request]
 
     def encode(self, row: Row, notes: Notes) -> Example:
         return [Text(self.fit_prompt(row, notes).ids, [], [])]
@@ -102,7 +105,7 @@ class PromptEncoder:
         if not self._sends_as_chat:
             rendering.refuse_unwritten_tools(self._form, row)
         if not self.is_chat(row):
-            fitted = self._fit(fields, lambda cut: self.text_ids(self._text(row, cut)), notes)
+            fitted = self._fit(fields, lambda cut: self._plain_ids(row, cut), notes)
             return FittedPrompt(fitted.ids)
         self.chats.check_prompt(self._as_question(row, fields))
         fields, ids = self._fit(fields, lambda cut: self._ids(self._as_question(row, cut)), notes)
@@ -150,4 +153,11 @@ class PromptEncoder:
         return self.chats.open(rendering.without_placed_system(self.template, row), [question])
 
     def _ids(self, chat: Conversation, new_turn: bool = False) -> Ids:
-        return self.tokens.bare_ids(self.chats.write_prompt(chat, new_turn))
+        return self.tokens.bare_ids(self._abridge(self.chats.write_prompt(chat, new_turn)))
+
+    def _plain_ids(self, row: Row, fields: list[str]) -> Ids:
+        return self.text_ids(self._abridge(self._text(row, fields)))
+
+    def _abridge(self, text: str) -> str:
+        """Keep of a prompt that is far too long only enough to show that."""
+        return abridge(text, self._form.max_prompt_tokens, self.tokenizer)

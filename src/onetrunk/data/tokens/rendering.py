@@ -15,8 +15,13 @@ from onetrunk.core.types import Ids, Row
 from onetrunk.data.columns.names import as_text
 from onetrunk.data.config import Side, TextFormat
 from onetrunk.data.tokens.chat_template import writes_date
+from onetrunk.data.tokens.tokenise import require_encodable
 
 logger = logging.getLogger(__name__)
+
+_MARGIN = 256  # tokens between those that are kept and the place where a long text is abridged
+_CHARACTERS_A_TOKEN = 6
+_WINDOWS_A_TEXT = 12  # a shorter text is cheaper to encode whole
 
 _PLAIN_TURNS = (
     "TOOLS{% for message in messages %}{{ message.role | capitalize }}: WHOLE_MESSAGE"
@@ -106,12 +111,13 @@ def fit(
 ) -> Fitted:
     """Cut the longest fields until `encode` gives at most `limit` ids.
 
-    The whole prompt is encoded again after a cut, so its ids are those of a real text.
+    The whole prompt is encoded again after a cut, so its ids are those of a real text. For one that
+    is too long, `encode` may give any ids beyond the limit.
     """
     ids = encode(fields)
     if limit is None or len(ids) <= limit:
         return Fitted(fields, ids)
-    edges = [_token_edges(field, tokenizer) for field in fields]
+    edges = [_kept_edges(field, limit, side, tokenizer) for field in fields]
 
     @cache
     def capped(cap: int) -> Fitted:
@@ -131,7 +137,56 @@ def fit(
 
 
 def first_tokens(text: str, count: int, tokenizer: PreTrainedTokenizerBase) -> str:
-    return _cut(text, _token_edges(text, tokenizer), count, "end")
+    return _cut(text, _kept_edges(text, count, "end", tokenizer), count, "end")
+
+
+def is_long(text: str, limit: int | None) -> bool:
+    """Tell whether a text is so far beyond a token limit that only its ends should be encoded."""
+    return limit is not None and len(text) > _WINDOWS_A_TEXT * _first_window(limit)
+
+
+def abridge(
+    text: str, limit: int | None, tokenizer: PreTrainedTokenizerBase, side: Side = "end"
+) -> str:
+    """Drop most of a long text on one side, for what remains to stand in for it.
+
+    That still has more than `limit` tokens, and so many at its other ends are the whole text's.
+    Where they move with the place of the cut, as in a run of one letter, the text stays whole.
+    """
+    if limit is None or not (is_long(text, limit) and tokenizer.is_fast):
+        return text
+    require_encodable(text)
+
+    def shorten(size: int, shift: int) -> str:
+        head = {"start": 0, "middle": size, "end": size + shift}[side]
+        return text[:head] + ("" if side == "end" else text[-size - shift :])
+
+    def kept_tokens(part: str) -> object:
+        edges = _token_edges(part, tokenizer)
+        if len(edges) < limit + _MARGIN:
+            return None
+        head, tail = edges[: limit + 2], [len(part) - edge for edge in edges[-limit - 2 :]]
+        return {"start": tail, "middle": (head, tail), "end": head}[side]
+
+    size = _first_window(limit)
+    while _WINDOWS_A_TEXT * size < len(text):
+        kept = kept_tokens(part := shorten(size, 0))
+        if kept and all(kept_tokens(shorten(size, shift)) == kept for shift in (1, 2, size + 3)):
+            return part
+        size *= 2
+    return text
+
+
+def _first_window(limit: int) -> int:
+    return _CHARACTERS_A_TOKEN * (limit + _MARGIN)
+
+
+def _kept_edges(text: str, limit: int, side: Side, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """Return the token edges of a text. Only those that a cut to `limit` can use are exact."""
+    part = abridge(text, limit, tokenizer, side)
+    edges, dropped = _token_edges(part, tokenizer), len(text) - len(part)
+    head = {"start": 1, "middle": len(edges) // 2, "end": len(edges) - 1}[side]
+    return edges[:head] + [edge + dropped for edge in edges[head:]]
 
 
 def _token_edges(text: str, tokenizer: PreTrainedTokenizerBase) -> list[int]:

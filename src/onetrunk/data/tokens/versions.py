@@ -6,6 +6,7 @@ from onetrunk.core.types import Ids, Messages, Row
 from onetrunk.data.config import TextFormat
 from onetrunk.data.tokens.chat_writer import ChatWriter, Reply
 from onetrunk.data.tokens.conversation import Conversation
+from onetrunk.data.tokens.rendering import abridge
 from onetrunk.data.tokens.tokenise import BatchTokenizer
 
 
@@ -49,7 +50,7 @@ class _Version1Writer(ChatWriter):
         tokenizer = self._tokenizer
         prompt, whole = self.write_prompt(chat), self.write_whole(chat.answered(reply))
         text = whole[len(prompt) :].rstrip() if whole.startswith(prompt) else reply
-        ids = self._tokens.following_ids(text)
+        ids = self._tokens.following_ids(abridge(text, self._form.max_completion_tokens, tokenizer))
         last = tokenizer.added_tokens_decoder.get(ids[-1]) if ids else None
         is_ended = last is not None and last.special and ids[-1] != tokenizer.unk_token_id
         if is_ended or tokenizer.eos_token_id in (None, *ids[-1:]):

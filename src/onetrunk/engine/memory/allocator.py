@@ -37,6 +37,7 @@ def return_freed_memory() -> None:
 
 def _set_thresholds(trimming: int, mapping: int) -> None:
     is_tuned = any(name.startswith(("MALLOC_MMAP_", "MALLOC_TRIM_")) for name in os.environ)
+    is_tuned |= "glibc.malloc." in os.environ.get("GLIBC_TUNABLES", "")
     if _glibc is not None and not is_tuned:
         _glibc.mallopt(_M_TRIM_THRESHOLD, trimming)
         _glibc.mallopt(_M_MMAP_THRESHOLD, mapping)

@@ -24,6 +24,7 @@ import torch
 from torch.distributed import TCPStore
 
 from onetrunk.core.errors import TrainingError, UsageError, is_echo
+from onetrunk.core.user_code import claim_modules
 from onetrunk.engine.ranks.join import join
 from onetrunk.engine.ranks.watchdog import Failure, failure_key
 from onetrunk.engine.ranks.world import world
@@ -69,9 +70,10 @@ def serve() -> None:
     file, rank = Path(sys.argv[1]), int(os.environ["RANK"])
     store = TCPStore(_LOOPBACK, int(os.environ["MASTER_PORT"]))
     try:
-        timeout, work = pickle.loads(file.read_bytes())
-        join(timeout, store)
-        result = work()
+        with claim_modules().importable():
+            timeout, work = pickle.loads(file.read_bytes())
+            join(timeout, store)
+            result = work()
     except BaseException as error:
         if not is_echo(error):
             failure = Failure.of(rank, error)
@@ -111,6 +113,13 @@ def _build_environment(rank: int, count: int, port: int) -> dict[str, str]:
     return defaults | dict(os.environ) | {key: str(v) for key, v in (place | address).items()}
 
 
+def stop_signals() -> list[int]:
+    """List the signals that ask a run to stop. Under nohup, a closed terminal does not."""
+    hangups = [number for number in signal.Signals if number.name == "SIGHUP"]
+    heard = [number for number in hangups if signal.getsignal(number) != signal.SIG_IGN]
+    return [signal.SIGINT, signal.SIGTERM, *heard]
+
+
 @contextmanager
 def _forward_signals(children: list[subprocess.Popen[bytes]]) -> Iterator[None]:
     def pass_on(number: int, _frame: object) -> None:
@@ -118,7 +127,7 @@ def _forward_signals(children: list[subprocess.Popen[bytes]]) -> Iterator[None]:
             child.send_signal(number)
 
     listens = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if listens else ()
+    numbers = stop_signals() if listens else ()
     before = {number: signal.signal(number, pass_on) for number in numbers}
     try:
         yield
@@ -141,7 +150,7 @@ def _wait_for_failure(
             time.sleep(0.05)
     if store.check([failure_key()]):
         return Failure.parse(store.get(failure_key())).as_error()
-    if code in (-signal.SIGINT, -signal.SIGTERM):  # before the run listened for them
+    if -code in stop_signals():  # before the run listened for them
         return SystemExit(128 - code)
     how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with status {code}"
     hint = ", as happens for want of memory" * (code == -signal.SIGKILL)

@@ -14,7 +14,7 @@ from typing import NamedTuple, Self
 
 from torch.distributed import DistError, Store
 
-from onetrunk.core.errors import TrainingError, UsageError
+from onetrunk.core.errors import TrainingError, UsageError, harmless
 from onetrunk.engine.ranks.world import Pulse, Report
 
 _GRACE_SECONDS = 10  # for the process that failed to say why, before its launcher kills it
@@ -219,5 +219,5 @@ class Watchdog:
 
     def _exit(self, reason: str) -> None:
         if self._prints:
-            print(f"error: {reason}", file=sys.stderr, flush=True)
+            print(f"error: {harmless(reason)}", file=sys.stderr, flush=True)
         os._exit(1)

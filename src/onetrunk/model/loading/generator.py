@@ -52,12 +52,15 @@ class GeneratorSource(ModelSource):
         super().__init__(settings, key)
         self._require_language_model()
         self._contexts = {p: hub.context_length(self.config, p) for p in get_args(hub.Part)}
-        self.vocabulary: int = self.config.get_text_config(decoder=True).vocab_size
-        self.vocabulary += self._input_vocabulary - self._stored_rows
+        self._stored_outputs: int = self.config.get_text_config(decoder=True).vocab_size
         self.end_of_turn_ids: list[int] = []
 
     def record(self) -> dict[str, Any]:
         return super().record() | {"end_of_turn_ids": self.end_of_turn_ids}
+
+    @property
+    def vocabulary(self) -> int:
+        return self._stored_outputs + self.table.rows - self.table.stored_rows
 
     @property
     def response_continues_prompt(self) -> bool:

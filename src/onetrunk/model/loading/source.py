@@ -26,7 +26,7 @@ from onetrunk.model.loading.identity import ModelFiles
 from onetrunk.model.loading.lora import require_no_shared_table
 from onetrunk.model.loading.quantized import StoredQuantization, quantization_config
 from onetrunk.model.loading.trainable import find_trained_names, has_adapter, without_wrapper
-from onetrunk.model.loading.vocabulary import count_needed_rows, resize_vocabulary
+from onetrunk.model.loading.vocabulary import Vocabulary
 from onetrunk.model.patches.libraries import loading_in_fp32
 from onetrunk.model.patches.modules import keep_differentiable
 
@@ -81,8 +81,8 @@ class ModelSource:
             chosen = settings.load_kwargs.get("attn_implementation", "eager")
             self.config._attn_implementation = chosen
         self.tokenizer = self._load_tokenizer()
-        self._stored_rows: int = hub.part_config(self.config, "encoder").vocab_size
-        self._input_vocabulary = self._count_rows()
+        rows = hub.part_config(self.config, "encoder").vocab_size
+        self.table = Vocabulary(self.tokenizer, rows, self._find_fixed_rows(rows))
 
     @cached_property
     def added_ids(self) -> list[int]:
@@ -91,20 +91,8 @@ class ModelSource:
             return self.settings.recorded_added_ids
         if self.settings.is_legacy or self.settings.way_of_training == "full":
             return []
-        has_rows = self.adapter_files and self.adapter_files.vocabulary
-        grown = () if has_rows else range(self._stored_rows, self._input_vocabulary)
-        return sorted({*grown, *self._find_new_tokens()})
-
-    def _find_new_tokens(self) -> list[int]:
-        """Find the added tokens that have a row, and that the checkpoint's own tokenizer lacks."""
-        if self.settings.tokenizer is None or not self.name:
-            return []
-        try:
-            known = set(self._load_own_tokenizer().get_vocab().values())
-        except UsageError:  # it was saved without one
-            return []
-        new = self.tokenizer.added_tokens_decoder.keys() - known
-        return [token for token in new if token < self._input_vocabulary]
+        has_other_tokenizer = self.settings.tokenizer is not None and self.name
+        return self.table.find_new_ids(self._load_own_tokenizer if has_other_tokenizer else None)
 
     @property
     def whole_modules(self) -> list[str]:
@@ -129,7 +117,7 @@ class ModelSource:
         return {"is_legacy": self.settings.is_legacy, "added_ids": self.added_ids}
 
     def check_ids(self, ids: Ids, vocabulary: int | None = None) -> None:
-        vocabulary = vocabulary or self._input_vocabulary
+        vocabulary = vocabulary or self.table.rows
         if max(ids, default=0) >= vocabulary:
             raise UsageError(
                 f"the tokenizer gives id {max(ids)}, but the model has {vocabulary} tokens. "
@@ -184,7 +172,7 @@ class ModelSource:
         """Build the model on the meta device, without any adapter."""
         with torch.device("meta"):
             model = self._build_hollow(auto_class)
-            self._resize(model)
+            self.table.resize(model)
         if not (self.adapter or has_adapter(self.settings.name)):  # before the weights load
             require_no_shared_table(model, self.whole_modules)
         return model
@@ -209,7 +197,7 @@ class ModelSource:
     ) -> tuple[Any, set[str]]:
         """Load the model and any adapter onto the device. Also return its new weights' names."""
         if not isinstance(given := self.settings.name, str):
-            self._resize(given)
+            self.table.resize(given)
             keep_differentiable(given)
             # `mix_precision` moves it, once it is known what to round.
             if numerics.is_mixed or self._stored_quantization:
@@ -219,13 +207,13 @@ class ModelSource:
             options: dict[str, Any] = self._load_options | {"dtype": numerics.dtype} | self._trust
             with hub.loading(self.key, self.name):
                 model = auto_class.from_config(self.config, **options)
-            self._resize(model)
+            self.table.resize(model)
             return model.to(numerics.device), set(model.state_dict())
         if self.adapter and self._folder:
             require_same_base(self.key, self._folder, self.base_files)
         brings_head = bool(self.adapter_files and self.adapter_files.labels)
         model, new = self._load_base(auto_class, numerics, any_head or brings_head)
-        self._resize(model)
+        self.table.resize(model)
         keep_differentiable(model)
         if self.adapter is None:
             return model, new
@@ -263,18 +251,13 @@ class ModelSource:
             stored.finish_loading(model, numerics)
         return model, new
 
-    def _resize(self, model: Any) -> None:
-        if self._input_vocabulary != self._stored_rows:
-            resize_vocabulary(model, self._input_vocabulary)
-
-    def _count_rows(self) -> int:
-        """Count the rows that the embedding gets: an adapter's, or those for added tokens."""
+    def _find_fixed_rows(self, stored: int) -> int | None:
+        """Return the size of the embedding, if added tokens cannot change it."""
         if self.adapter_files and self.adapter_files.vocabulary:
             return self.adapter_files.vocabulary
-        is_one_table = hub.part_config(self.config, "decoder").vocab_size == self._stored_rows
-        if self.settings.is_legacy or has_adapter(self.settings.name) or not is_one_table:
-            return self._stored_rows
-        return count_needed_rows(self.tokenizer, self._stored_rows)
+        is_one_table = hub.part_config(self.config, "decoder").vocab_size == stored
+        is_fixed = self.settings.is_legacy or has_adapter(self.settings.name) or not is_one_table
+        return stored if is_fixed else None
 
     @cached_property
     def adapter_defaults(self) -> GenerationConfig | None:

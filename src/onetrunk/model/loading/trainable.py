@@ -118,6 +118,6 @@ def require_usable_adapter(model: Any) -> None:
         raise UsageError("model.name: a prompt-learning adapter can be neither merged nor trained.")
     if not has_adapter(model) and any(hasattr(part, "base_layer") for part in model.modules()):
         raise UsageError(
-            "model.name: this model already holds adapter layers, as after a LoRA run. Pass the "
-            "peft model around it (trainer.model), or load the model again."
+            "model.name: this model already holds adapter layers. Pass the peft model around "
+            "it, or load the model again."
         )

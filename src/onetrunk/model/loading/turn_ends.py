@@ -1,14 +1,12 @@
 """The tokens that end a turn: stopping at them, and training their rows if nothing has."""
 
-import logging
 from copy import deepcopy
 from typing import Any
 
+from onetrunk.core.errors import UsageError
 from onetrunk.model.loading.generator import GeneratorSource
 from onetrunk.model.loading.vocabulary import find_untrained
 from onetrunk.model.patches.undo import patch
-
-logger = logging.getLogger(__name__)
 
 
 def declared_ends(*owners: Any) -> list[int]:
@@ -37,9 +35,10 @@ def find_rows_to_train(model: Any, source: GeneratorSource) -> list[int]:
     if source.settings.way_of_training == "full":
         return []
     rows = sorted({*source.added_ids, *find_untrained(model, _turn_ends(source))})
-    if rows and not source.settings.lora:
-        names = ", ".join(source.tokenizer.convert_ids_to_tokens(rows[:5]))
-        logger.warning(
+    padding = {source.tokenizer.pad_token_id} - set(_turn_ends(source))  # never read or written
+    if (needed := sorted(set(rows) - padding)) and not source.settings.lora:
+        names = ", ".join(source.tokenizer.convert_ids_to_tokens(needed[:5]))
+        raise UsageError(
             f"model.top_layers freezes the embedding and the head, in which {names} never "
             "trained. Set model.lora as well, which trains such rows, or train the whole model."
         )

@@ -1,10 +1,13 @@
 """The rows of the embedding and the head: adding some, and finding those that never trained."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from onetrunk.core.errors import UsageError
 
 _MEDIA = ("image", "audio", "video")
 _ROWS_AT_ONCE = 8192
@@ -24,6 +27,38 @@ def is_tied(model: Any) -> bool:
     head = model.get_output_embeddings()
     embedding = plain_layer(model.get_input_embeddings())
     return head is not None and plain_layer(head).weight is embedding.weight
+
+
+class Vocabulary:
+    """The rows of a model's embedding: those that are stored, and those for added tokens."""
+
+    def __init__(self, tokenizer: Any, stored_rows: int, fixed_rows: int | None) -> None:
+        """`fixed_rows` is the size of a table that cannot grow, such as an adapter's."""
+        self.stored_rows = stored_rows
+        self.rows = fixed_rows or count_needed_rows(tokenizer, stored_rows)
+        self._tokenizer = tokenizer
+        self._fixed_rows = fixed_rows
+        self._markers: list[int] = []
+
+    def add_markers(self, markers: list[str]) -> bool:
+        """Make each a special token. Return whether the model can have rows for them."""
+        self._tokenizer.add_tokens(markers, special_tokens=True)
+        self._markers += self._tokenizer.convert_tokens_to_ids(markers)
+        self.rows = self._fixed_rows or count_needed_rows(self._tokenizer, self.stored_rows)
+        return max(self._markers) < self.rows
+
+    def find_new_ids(self, load_own_tokenizer: Callable[[], Any] | None) -> list[int]:
+        """Find the tokens in rows that the table grows by, or that its own tokenizer left spare."""
+        new = {*self._markers, *(() if self._fixed_rows else range(self.stored_rows, self.rows))}
+        if load_own_tokenizer is not None:
+            with suppress(UsageError):  # the model was saved without one
+                known = set(load_own_tokenizer().get_vocab().values())
+                new |= self._tokenizer.added_tokens_decoder.keys() - known
+        return sorted(token for token in new if token < self.rows)
+
+    def resize(self, model: Any) -> None:
+        if self.rows != self.stored_rows:
+            resize_vocabulary(model, self.rows)
 
 
 def count_needed_rows(tokenizer: Any, rows: int) -> int:

@@ -1,5 +1,7 @@
 """Every change that onetrunk makes to a model or to a library.
 
+`train` makes them to a stand-in for a model that it is given (`training/guest.py`).
+
 For a run, and undone when it ends (`undo`):
 
     modules           No dropout; a fused GELU, T5's bias without a copy, and an fp32 output layer

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from onetrunk.scoring.rewards.scorer import (
     MetricReward,
     Scorer,
     as_plain,
+    call_interruptibly,
     per_token_scores,
 )
 
@@ -75,7 +77,8 @@ class EvalScorers:
             scores = self.scorer(samples)
             found["reward"] = Measurement.mean(scores.total.tolist())
             found |= {f"reward/{n}": Measurement.mean(v) for n, v in scores.by_name.items()}
-        return found | ranks.on_rank_zero(lambda: self._measure_metrics(samples))
+        measure = partial(self._measure_metrics, samples)
+        return found | ranks.on_rank_zero(partial(call_interruptibly, measure))
 
     def _measure_metrics(self, samples: Samples) -> dict[str, Measurement]:
         found = {}

@@ -13,7 +13,9 @@ from importlib.resources import files
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from bert_score.utils import bert_cos_score_idf, model2layers
+from torch import Tensor
 from transformers import AutoConfig, AutoModel, GPT2Tokenizer, RobertaTokenizer
 from transformers.utils.hub import cached_file
 
@@ -32,7 +34,9 @@ _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_m
 
 
 class BertScore(EncoderMetric):
-    def __init__(self, key: str, config: MetricConfig, device: torch.device) -> None:
+    def __init__(
+        self, key: str, config: MetricConfig, device: torch.device, is_legacy: bool
+    ) -> None:
         name = _DEFAULT_MODEL if config.model is None else config.model
         layer = _default_layer(key, name) if config.layer is None else config.layer
         self._key = key
@@ -41,7 +45,7 @@ class BertScore(EncoderMetric):
         self._device = device
         self._tokenizer, self._config = encoder_source(key, name, layer)
         self.context = self._tokenizer.model_max_length
-        self._warned = False
+        self._is_legacy = is_legacy  # it then reads only the start of a long text
 
     def hollow(self) -> Any:
         config = deepcopy(self._config)
@@ -77,8 +81,14 @@ class BertScore(EncoderMetric):
             if self._has_tokens(reference)
         ]
         scores = defaultdict(list)
-        if pairs:
-            rows, completions, references = map(list, zip(*pairs, strict=True))
+        short = []
+        for row, completion, reference in pairs:
+            if self._is_long(completion) or self._is_long(reference):
+                scores[row].append(self._f1_in_windows(completion, reference))
+            else:
+                short.append((row, completion, reference))
+        if short:
+            rows, completions, references = map(list, zip(*short, strict=True))
             for row, score in zip(rows, self._f1(completions, references), strict=True):
                 scores[row].append(score)
         best = [max(scores[row], default=0.0) for row in range(len(texts.completions))]
@@ -96,12 +106,33 @@ class BertScore(EncoderMetric):
             device=self._model.device,
         )[:, 2].tolist()
 
+    def _f1_in_windows(self, completion: str, reference: str) -> float:
+        """Match all tokens of two texts, of which the encoder reads a context at a time."""
+        (ours, are_our_words), (theirs, are_their_words) = map(self._embed, (completion, reference))
+        similarity = ours @ theirs.T
+        precision = similarity.amax(1)[are_our_words].mean()
+        recall = similarity.amax(0)[are_their_words].mean()
+        return (2 * precision * recall / (precision + recall)).item()
+
+    @torch.no_grad()
+    def _embed(self, text: str) -> tuple[Tensor, Tensor]:
+        """Return each token's unit vector, and whether it is part of the text."""
+        options = {"truncation": True, "return_overflowing_tokens": True}
+        windows = self._tokenizer(text.strip(), max_length=self.context, **options)["input_ids"]
+        ids = [torch.tensor(window, device=self._device) for window in windows]
+        states = torch.cat([self._model(window[None])[0][0] for window in ids])
+        markers = (self._tokenizer.cls_token_id, self._tokenizer.sep_token_id)
+        are_words = [token not in markers for window in windows for token in window]
+        return F.normalize(states, dim=-1), torch.tensor(are_words, device=self._device)
+
+    def _is_long(self, text: str) -> bool:
+        return not self._is_legacy and self._count_tokens(text) > self.context
+
     def _has_tokens(self, text: str) -> bool:
-        length = len(self._tokenizer.encode(text.strip(), verbose=False))
-        if length > (limit := self._tokenizer.model_max_length) and not self._warned:
-            self._warned = True
-            logger.warning(f"{self._key}: reads the first {limit} tokens of longer texts.")
-        return length > self._tokenizer.num_special_tokens_to_add()
+        return self._count_tokens(text) > self._tokenizer.num_special_tokens_to_add()
+
+    def _count_tokens(self, text: str) -> int:
+        return len(self._tokenizer.encode(text.strip(), verbose=False))
 
 
 def _listed_name(name: str) -> str:

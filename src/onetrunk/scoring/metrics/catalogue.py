@@ -8,15 +8,27 @@ from onetrunk.core.versions import require_extra
 from onetrunk.scoring.metrics import simple
 from onetrunk.scoring.metrics.config import MetricConfig
 from onetrunk.scoring.metrics.measurement import Metric
+from onetrunk.scoring.metrics.words import measure_by_words, without_foreign_punctuation
 
 
-def build_metric(key: str, config: MetricConfig, device: torch.device) -> Metric:
-    """Build a metric, so that whatever it lacks is found before any training."""
+def build_metric(
+    key: str, config: MetricConfig, device: torch.device, is_legacy: bool = False
+) -> Metric:
+    """Build a metric, so that whatever it lacks is found before any training.
+
+    For a run that `is_legacy`, it scores as in the first release.
+    """
+    metric = _build(key, config, device, is_legacy)
+    splits_by_itself = config.metric in ("chrf", "bertscore") or config.tokenize is not None
+    return metric if splits_by_itself or is_legacy else partial(measure_by_words, metric)
+
+
+def _build(key: str, config: MetricConfig, device: torch.device, is_legacy: bool) -> Metric:
     match config.metric:
         case "rouge1" | "rouge2" | "rougeL" | "rougeLsum":
             from onetrunk.scoring.metrics.overlap import Rouge
 
-            return Rouge(key, config.metric, stem=config.stem is not False)
+            return Rouge(key, config.metric, config.stem is not False, is_legacy)
         case "bleu":
             from onetrunk.scoring.metrics.translation import bleu
 
@@ -37,9 +49,9 @@ def build_metric(key: str, config: MetricConfig, device: torch.device) -> Metric
             require_extra(f"{key}: bertscore", "bertscore")
             from onetrunk.scoring.metrics.bertscore import BertScore
 
-            return BertScore(key, config, device)
+            return BertScore(key, config, device, is_legacy)
         case "exact_match":
-            return simple.exact_match
+            return partial(simple.exact_match, str if is_legacy else without_foreign_punctuation)
         case "numeric_match":
             return simple.NumericMatch(key)
         case "length":

@@ -15,6 +15,7 @@ from rouge_score.tokenize import tokenize
 
 from onetrunk.core.errors import UsageError
 from onetrunk.scoring.metrics.measurement import Measurement, Texts
+from onetrunk.scoring.metrics.words import find_words
 
 logger = logging.getLogger(__name__)
 
@@ -22,6 +23,8 @@ logger = logging.getLogger(__name__)
 _STEMMER = SimpleNamespace(stem=lru_cache(maxsize=2**17)(PorterStemmer().stem))
 
 _SENTENCE_END = re.compile(r"""([.!?]["')\]\u2019\u201d]*)\s+""")
+# The full stops, question and exclamation marks of East Asian, Indic, Arabic and other scripts.
+_OTHER_SENTENCE_END = re.compile("[\u3002\uff01\uff1f\u0964\u061f\u06d4\u0589\u1362\u104b\u17d4]")
 
 
 def _one_sentence_a_line(text: str) -> str:
@@ -29,13 +32,21 @@ def _one_sentence_a_line(text: str) -> str:
     return _SENTENCE_END.sub("\\1\n", text)
 
 
+def _tokenize(text: str, stemmer: SimpleNamespace | None) -> list[str]:
+    """Split as rouge-score does, but keep the words that it would drop or break up."""
+    words = ([w] if not w.isascii() else tokenize(w, stemmer) for w in find_words(text))
+    return [token for tokens in words for token in tokens]
+
+
 class Rouge:
     """ROUGE F1, by the rouge-score package."""
 
-    def __init__(self, key: str, variant: str, stem: bool) -> None:
+    def __init__(self, key: str, variant: str, stem: bool, is_legacy: bool = False) -> None:
         self._key = key
         self._variant = variant
-        self._tokenize = partial(tokenize, stemmer=_STEMMER if stem else None)
+        self._is_legacy = is_legacy
+        split = tokenize if is_legacy else _tokenize
+        self._tokenize = partial(split, stemmer=_STEMMER if stem else None)
         # Given no tokenizer, the scorer logs through absl, which configures the root logger.
         self._scorer = RougeScorer([variant], tokenizer=SimpleNamespace(tokenize=self._tokenize))
         self._warned = False
@@ -47,17 +58,20 @@ class Rouge:
     def _score(self, completion: str, references: Sequence[str]) -> float:
         self._warn_if_unreadable(references)
         if self._variant == "rougeLsum":
-            completion = _one_sentence_a_line(completion)
-            references = [_one_sentence_a_line(text) for text in references]
+            completion, *references = map(self._split_sentences, (completion, *references))
         return self._scorer.score_multi(references, completion)[self._variant].fmeasure
+
+    def _split_sentences(self, text: str) -> str:
+        text = _one_sentence_a_line(text)
+        return text if self._is_legacy else _OTHER_SENTENCE_END.sub("\n", text)
 
     def _warn_if_unreadable(self, references: Sequence[str]) -> None:
         for text in references:
             if not self._warned and not self._tokenize(text):
                 self._warned = True
                 logger.warning(
-                    f"{self._key}: ROUGE reads only a-z and 0-9, so nothing can match the "
-                    f"reference {text!r:.60}. For other scripts, use chrf."
+                    f"{self._key}: ROUGE finds no word in the reference {text!r:.60}, so nothing "
+                    "can match it. For symbols, use chrf."
                 )
 
 

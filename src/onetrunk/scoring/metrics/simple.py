@@ -3,6 +3,7 @@
 import logging
 import re
 import string
+from collections.abc import Callable
 from decimal import Decimal
 from fractions import Fraction
 
@@ -23,9 +24,12 @@ _NUMBER = re.compile(
 )
 
 
-def exact_match(texts: Texts) -> Measurement:
+def exact_match(clean: Callable[[str], str], texts: Texts) -> Measurement:
+    def words(text: str) -> list[str]:
+        return _normalise(clean(text)) or text.split()
+
     rows = zip(texts.completions, texts.references, strict=True)
-    matches = [_normalise(text) in map(_normalise, answers) for text, answers in rows]
+    matches = [words(text) in map(words, answers) for text, answers in rows]
     return Measurement.mean(matches)
 
 

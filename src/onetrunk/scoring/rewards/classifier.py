@@ -65,12 +65,14 @@ class ClassifierReward:
         self.runs_elsewhere = ranks.all_gather(device_named(config.device, device) != device)[0]
         self._label = _label_index(f"{key}.label", config.label, model_config.id2label)
         self._is_multi_label = model_config.problem_type == "multi_label_classification"
-        self._form = form = _text_format(key, config, tokenizer, run_format or TextFormat())
+        run_format = run_format or TextFormat()
+        self._reads_whole = run_format.format_version > 1  # an earlier run goes on as it began
+        self._form = form = _text_format(key, config, tokenizer, run_format)
         self._as_in_training = partial(
             self._form.as_in_training, has_chat_template=bool(tokenizer.chat_template)
         )
         self._context = readable_length(model_config, tokenizer)
-        self._encoder = ClassifierEncoder(form, tokenizer, self._context)
+        self._encoder = ClassifierEncoder(form, tokenizer, self._context, self._reads_whole)
         # A prompt that is cut as in training is no news.
         self._noted: Notes = {PROMPT_CUT} if form.max_prompt_tokens else set()
         for rows in datasets:
@@ -80,6 +82,7 @@ class ClassifierReward:
                 )
             if config.subtract_reference:
                 require_references(f"{key}.subtract_reference", rows)
+                self._check_references(rows)
             self._check_chats(rows)
         self._prompt_tokens = max(map(self._longest_prompt, datasets), default=0)
 
@@ -147,6 +150,23 @@ class ClassifierReward:
             except UsageError as error:
                 raise UsageError(f"{self._key} cannot read {rows.place(index)}: {error}") from error
 
+    def _check_references(self, rows: Rows) -> None:
+        for index, row in enumerate(rows):
+            reference = references_of(row)[0]
+            try:
+                if "prompt" in row and 2 * len(reference.encode(errors="replace")) > self._context:
+                    self._encoder.ids(*self._as_in_training(row, reference), set())
+            except UsageError as error:
+                raise UsageError(f"{self._key} cannot read {rows.place(index)}: {error}") from error
+
+    def require_room(self, new_tokens: int) -> None:
+        if self._reads_whole and new_tokens >= self._context:
+            raise UsageError(
+                f"{self._key}: the model reads {self._context} tokens with the prompt, and "
+                f"generation.max_new_tokens is {new_tokens}, so it could not score a whole "
+                "response. Lower that, or use a model with a longer context."
+            )
+
     def _longest_prompt(self, rows: Rows) -> int:
         """Count the tokens of the data's longest prompt by characters, before the policy's cut."""
         names = {"prompt", *self._encoder.template.fields}
@@ -161,10 +181,18 @@ class ClassifierReward:
         if self._config.subtract_reference:
             rows, completions = rows * 2, completions + [references_of(row)[0] for row in rows]
         notes: Notes = set()
-        texts = [
-            tuple(self._encoder.ids(*self._as_in_training(row, completion), notes))
-            for row, completion in zip(rows, completions, strict=True)
-        ]
+
+        def encode() -> list[tuple[int, ...]]:
+            try:
+                return [
+                    tuple(self._encoder.ids(*self._as_in_training(row, completion), notes))
+                    for row, completion in zip(rows, completions, strict=True)
+                ]
+            except UsageError as error:
+                raise UsageError(f"{self._key}: {error}") from error
+
+        # An error that all processes share lets them save the run.
+        texts = ranks.on_rank_zero(encode) if self.is_divided else encode()
         for note in sorted(notes - self._noted):
             logger.warning(f"{self._key}: {note.format('some')}, so the rest is not scored.")
         self._noted |= notes

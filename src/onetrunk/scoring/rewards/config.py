@@ -132,7 +132,7 @@ class UrlRewardConfig(_Reward):
     url: Annotated[str, AfterValidator(_check_url)]
     """The address of a [reward server](rewards.md#reward-servers)."""
     timeout: Annotated[float, Field(gt=0, le=24 * 3600)] = 300.0
-    """Seconds to wait for the answer to one request."""
+    """Seconds to wait for the whole answer to one request."""
     retries: NonNegativeInt = 8
     """Further tries after a connection error, a time-out, or status 429 or 5xx."""
     token_env: Annotated[str, AfterValidator(_check_token_variable)] | None = None

@@ -1,12 +1,11 @@
 """Functions and metrics as rewards, and the scorer that sums all of a run's rewards by weight."""
 
 import inspect
-import threading
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future
+from contextvars import ContextVar
 from copy import deepcopy
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -33,9 +32,21 @@ from onetrunk.scoring.rewards.config import (
     entry_names,
 )
 from onetrunk.scoring.rewards.samples import LARGEST_SCORE, Samples, require_references
-from onetrunk.scoring.rewards.url import UrlReward
+from onetrunk.scoring.rewards.url import UrlReward, start_in_background
 
 _GIVEN = ("prompts", "completions", "completion_ids")
+
+Result = TypeVar("Result")
+
+# Raises if the run has been asked to stop.
+obey_stop: ContextVar[Callable[[], None]] = ContextVar("obey_stop", default=lambda: None)
+
+
+def call_interruptibly(work: Callable[[], Result]) -> Result:
+    """Call a reward or a metric, which a signal may abandon at any point."""
+    result = work()
+    obey_stop.get()()  # if it caught the interruption, its scores are not to be trusted
+    return result
 
 
 class FunctionReward:
@@ -92,6 +103,7 @@ class MetricReward:
     def __init__(
         self, key: str, config: MetricConfig, datasets: Sequence[Rows], device: torch.device
     ) -> None:
+        self._key = key
         self._config = config
         self._device = device
         for rows in datasets if config.needs_references else ():
@@ -104,7 +116,9 @@ class MetricReward:
         footprint = ReaderFootprint("", self._metric.hollow(), None, Numerics(self._device))
         return [ScorerFootprint(footprint, self._metric.context, self._device, can_move=False)]
 
-    def load(self, _budget: Budget, _precision: Precision, _is_legacy: bool = False) -> None:
+    def load(self, _budget: Budget, _precision: Precision, is_legacy: bool = False) -> None:
+        if is_legacy:
+            self._metric = build_metric(self._key, self._config, self._device, is_legacy)
         if isinstance(self._metric, EncoderMetric) and ranks.world.is_first:
             self._metric.load()
 
@@ -153,6 +167,12 @@ class Scorer:
         """The rewards that may hold a model. Each has to be loaded before it is called."""
         return [r for r in self._rewards.values() if isinstance(r, ClassifierReward | MetricReward)]
 
+    def require_room(self, new_tokens: int) -> None:
+        """Refuse a limit on responses that lets them outgrow a reward model's context."""
+        for reward in self._rewards.values():
+            if isinstance(reward, ClassifierReward):
+                reward.require_room(new_tokens)
+
     @property
     def names(self) -> list[str]:
         return list(self._configs)
@@ -173,7 +193,7 @@ class Scorer:
         other reward, which thus sees the whole step, whatever the number of processes.
         """
         elsewhere: dict[str, Callable[[], Any]] = {
-            name: _start_in_background(partial(reward, samples)) if ranks.world.is_first else list
+            name: start_in_background(partial(reward, samples)) if ranks.world.is_first else list
             for name, reward in self._rewards.items()
             if getattr(reward, "runs_elsewhere", False)
         }
@@ -197,25 +217,11 @@ class Scorer:
 
 
 def _collect_scores(name: str, ask: Callable[[], Any], samples: Samples) -> np.ndarray:
-    returned = ask()
+    returned = call_interruptibly(ask)
     try:
         return per_token_scores(returned, samples)
     except UsageError as error:
         raise UsageError(f"The reward {name!r} {error}") from None
-
-
-def _start_in_background(work: Callable[[], Any]) -> Callable[[], Any]:
-    """Start the work in a daemon thread, which a silent server cannot keep alive."""
-    future: Future[Any] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future.result
 
 
 def per_token_scores(returned: Any, samples: Samples) -> np.ndarray:

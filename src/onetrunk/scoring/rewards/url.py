@@ -3,10 +3,12 @@
 import json
 import logging
 import os
+import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import closing, suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import httpx2
@@ -47,6 +49,23 @@ class _Passing(Exception):
     def __init__(self, cause: str, asked_pause: float = 0) -> None:
         super().__init__(cause)
         self.asked_pause = asked_pause
+
+
+def start_in_background(work: Callable[[], Any]) -> Callable[..., Any]:
+    """Start the work, and return a function that waits for it, for at most the given seconds.
+
+    It runs in a daemon thread, so that a silent server cannot keep the process alive.
+    """
+    future: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future.result
 
 
 class Connection:
@@ -106,7 +125,11 @@ class Connection:
         return " ".join("".join(c if c.isprintable() else " " for c in start).split())
 
     def _ask_once(self, url: str, body: bytes | None) -> Any:
-        response, text = self._exchange(url, body)
+        timeout = self._config.timeout
+        try:  # the client itself times each read, and not the whole answer
+            response, text = start_in_background(partial(self._exchange, url, body))(timeout)
+        except (TimeoutError, httpx2.ReadTimeout, httpx2.WriteTimeout):
+            raise _Passing(f"no answer within {timeout:g} s") from None
         status = response.status_code
         if status == httpx2.codes.OK:
             try:
@@ -123,8 +146,7 @@ class Connection:
         raise self.fault(f"was refused by {url} with {cause}.{self._remedy(status)}")
 
     def _exchange(self, url: str, body: bytes | None) -> tuple[httpx2.Response, str]:
-        """Send a request and read its answer by a deadline, as the client times only each read."""
-        late = _Passing(f"no answer within {self._config.timeout:g} s")
+        """Send a request and read its answer, until nobody waits for it any more."""
         deadline, content = time.monotonic() + self._config.timeout, bytearray()
         method, headers = ("POST", {"Content-Type": "application/json"}) if body else ("GET", {})
         try:
@@ -134,9 +156,9 @@ class Connection:
                     if len(content) > _LARGEST_ANSWER:
                         raise self.fault(f"got an answer from {url} that is far too long.")
                     if time.monotonic() > deadline:
-                        raise late
+                        raise TimeoutError
         except (httpx2.ReadTimeout, httpx2.WriteTimeout):
-            raise late from None
+            raise
         except httpx2.TransportError as error:
             raise _Passing(self.sanitise(str(error)).rstrip(".") or type(error).__name__) from None
         except httpx2.DecodingError:

@@ -1,22 +1,27 @@
-"""SIGINT and SIGTERM as a request to stop, at a moment when the run can be saved."""
+"""SIGINT, SIGTERM and SIGHUP as a request to stop, at a moment when the run can be saved."""
 
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from traceback import walk_stack
+from types import FrameType
 from typing import Any
 
 import torch
 
 from onetrunk.engine import ranks
+from onetrunk.engine.ranks.launch import stop_signals
+from onetrunk.scoring.rewards.scorer import call_interruptibly, obey_stop
 from onetrunk.training.base import Training
 
 # Launchers pass a signal on, so that one press of Ctrl-C can arrive twice.
 _ECHO_SECONDS = 1.0
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_SECONDS_TO_CLEAN_UP = 2.0  # for an interrupted reward, before it is interrupted again
 
 _replaced: dict[int, Any] = {}  # the handlers from before the run
 _forking = threading.local()
@@ -35,13 +40,14 @@ class StopRequest:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        """Record SIGINT and SIGTERM during the block, which only the main thread can do."""
+        """Record the signals during the block, which only the main thread can do."""
         listens = threading.current_thread() is threading.main_thread() and not _replaced
         _install_fork_hooks()
         try:
-            for number in _SIGNALS if listens else ():
+            for number in stop_signals() if listens else ():
                 _replaced[number] = signal.signal(number, self._note) or signal.SIG_DFL
-            yield
+            with self._insisting():
+                yield
         finally:
             if listens:
                 _restore_handlers()
@@ -59,11 +65,37 @@ class StopRequest:
         with training.runner.network.register_forward_pre_hook(before_pass, prepend=True):
             yield
 
-    def _note(self, number: int, _frame: object) -> None:
+    @contextmanager
+    def _insisting(self) -> Iterator[None]:
+        """Keep interrupting a reward, which may catch the stop or wait for its workers."""
+        done, thread = threading.Event(), threading.get_ident()
+
+        def insist() -> None:
+            while not done.wait(_SECONDS_TO_CLEAN_UP):
+                if self._signal and _is_in_reward(sys._current_frames()[thread]):
+                    signal.pthread_kill(thread, signal.SIGTERM)
+
+        token = obey_stop.set(self.obey)
+        (insister := threading.Thread(target=insist, daemon=True)).start()
+        try:
+            yield
+        finally:
+            done.set()
+            insister.join()
+            obey_stop.reset(token)
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
         if self._signal is None:
             self._signal, self._since = number, time.monotonic()
         elif number == signal.SIGINT and time.monotonic() - self._since > _ECHO_SECONDS:
-            raise KeyboardInterrupt  # as for a reward function that hangs
+            raise KeyboardInterrupt  # the user will not wait for the update
+        if _is_in_reward(frame):
+            self.obey()
+
+
+def _is_in_reward(frame: FrameType | None) -> bool:
+    # The stack tells, since the handler's own exception could leave a flag set.
+    return any(caller.f_code is call_interruptibly.__code__ for caller, _ in walk_stack(frame))
 
 
 def _restore_handlers() -> None:
