@@ -12,7 +12,7 @@ from onetrunk.data.tokens.classifier_inputs import ClassifierEncoder
 from onetrunk.data.tokens.demonstrations import DemonstrationEncoder
 
 _DRAW = random.Random(0)
-WORDS = ["".join(_DRAW.choices("abcdé猫1", k=_DRAW.randint(1, 6))) for _ in range(1500)]
+WORDS = ["".join(_DRAW.choices("abcdé猫1", k=_DRAW.randint(1, 6))) for _ in range(1800)]
 PROSE = " ".join(WORDS)
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"

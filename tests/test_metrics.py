@@ -22,7 +22,7 @@ from onetrunk.scoring.metrics.catalogue import build_metric
 from onetrunk.scoring.metrics.config import METRICS, MetricConfig
 from onetrunk.scoring.metrics.measurement import Texts
 
-_WORDS = st.sampled_from(["the", "The", "cat", "cats", "running", "runs", "3.5", "é", ",", "\n"])
+_WORDS = st.sampled_from(["the", "The", "cat", "cats", "running", "runs", "3.5", "“", ",", "\n"])
 TEXT = st.lists(_WORDS, max_size=9).map(" ".join)
 SOME_ROWS = st.lists(
     st.tuples(TEXT, st.lists(TEXT, min_size=1, max_size=3)), min_size=1, max_size=4
