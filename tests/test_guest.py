@@ -112,9 +112,9 @@ def train_and_return(config):
 def test_a_model_comes_back_whole_from_several_processes(make_offline, engine):
     sections = {"run": ONE_STEP | {"dir": "run"}, "distributed": {"engine": engine}}
     config = make_offline("sft", model=given(tiny.model("llama")), **sections)
-    for weights in in_processes(2, train_and_return, config):
-        saved = load_file("run/model/model.safetensors")
-        assert_close({name: weights[name] for name in saved}, saved, atol=0, rtol=0)
+    weights = in_processes(2, train_and_return, config)
+    saved = load_file("run/model/model.safetensors")
+    assert_close({name: weights[name] for name in saved}, saved, atol=0, rtol=0)
 
 
 def test_a_new_trainer_takes_the_folder_from_an_earlier_one(make_offline):
