@@ -72,6 +72,13 @@ def _with_a_token_cache_of_its_own(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("ONETRUNK_CACHE", str(tmp_path_factory.mktemp("cache")))
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _as_an_account_that_trusts_no_run(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _without_a_network_on_the_fake_device(request, monkeypatch):
     if request.config.option.fake_cuda:  # as on a cluster's compute node

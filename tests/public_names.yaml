@@ -89,6 +89,7 @@ commands:
   eval: --checkpoint --config --data --json --metrics --samples --split
   generate: --chat --checkpoint --no-chat
   export: --checkpoint --merge
+  trust: ""
   serve-reward: --batch-tokens --device --host --label --max-request-size --memory-limit --port
     --precision --quantization --subtract-reference --template --token --trust-remote-code
   doctor: --json --quick

@@ -175,7 +175,7 @@ def test_any_checkpoint_is_evaluated_in_one_call(saved_model, capsys):
     assert model["metrics"]["loss"]["value"] == pytest.approx(metrics[3]["eval/loss"], rel=1e-5)
 
 
-def test_a_run_without_a_model_or_with_an_old_one_says_so(saved_model, capsys, caplog):
+def test_a_run_without_a_model_or_with_an_old_one_gives_its_newest_weights(saved_model, capsys):
     config = job("sft", saved_model("gpt2"))
     killed_after(2, config)
     run("generate", "run", "a")
@@ -183,8 +183,13 @@ def test_a_run_without_a_model_or_with_an_old_one_says_so(saved_model, capsys, c
         Trainer(in_folder(changed(config, model={"name": "run"}), "next"))
     onetrunk.train(changed(config, run={"steps": 3}), resume=True)
     killed_after(4, config, resume=True)
-    run("generate", "run", "a")
-    assert "is from step 3, and the run has since reached 4" in caplog.text
+    run("export", "run", "out")
+    run("export", "run", "newest", "--checkpoint", 4)
+    assert_close(tensors("out"), tensors("newest"), atol=0, rtol=0)
+    with pytest.raises(
+        onetrunk.UsageError, match="has reached step 4, but its model is from step 3"
+    ):
+        Trainer(in_folder(changed(config, model={"name": "run"}), "next"))
 
 
 def test_an_adapter_is_refused_on_a_base_that_has_trained_on(saved_model, capsys):

@@ -155,8 +155,8 @@ def test_a_loop_may_log_into_its_run_folder_and_a_save_loses_nothing(make_traine
     assert (trainer.save() / "config.json").is_file()
     assert Path("mine/tensorboard").is_dir() and "mine" in Path("mine/metrics.jsonl").read_text()
 
-    Path("job/critic").mkdir()
-    with pytest.raises(UsageError, match="job/critic is not part of a saved model"):
+    Path("job/config.json").write_text("{}")
+    with pytest.raises(UsageError, match=r"job/config\.json is in the way"):
         trainer.save("job")
 
 

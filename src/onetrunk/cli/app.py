@@ -5,7 +5,18 @@ from collections.abc import Sequence
 
 from cyclopts import App, CycloptsError
 
-from onetrunk.cli import convert, evaluate, export, generate, plan, recipes, report, serve, train
+from onetrunk.cli import (
+    convert,
+    evaluate,
+    export,
+    generate,
+    plan,
+    recipes,
+    report,
+    serve,
+    train,
+    trust,
+)
 from onetrunk.cli.arguments import AsJson, Switch, rewrite_config_flags
 from onetrunk.core.errors import UsageError
 
@@ -35,6 +46,7 @@ app.command(report.report)
 app.command(evaluate.evaluate, name="eval")
 app.command(generate.generate)
 app.command(export.export)
+app.command(trust.trust)
 app.command(serve.serve_reward)
 app.command(doctor)
 

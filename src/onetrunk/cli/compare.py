@@ -21,6 +21,8 @@ from onetrunk.cli.inference import (
     shared_sections,
     to_flags,
 )
+from onetrunk.config.save import plain
+from onetrunk.config.trust import require_trust
 from onetrunk.core.errors import UsageError
 from onetrunk.data.columns.held_out import spread_over
 from onetrunk.data.columns.reading import Purpose, read_rows
@@ -69,6 +71,11 @@ def _compare_candidates(
     if any(re.match(r"rewards\.0\.(model|function|metric|url)=", change) for change in changes):
         shared["rewards"] = []  # rather than mix the keys of two kinds of reward
     all_settings = [load_settings(candidate, shared, flags) for candidate in found]
+    first = all_settings[0]
+    used = {"rewards": first.rewards, "evaluation": first.evaluation, "data": first.data}
+    for candidate in found:
+        if candidate.run and candidate.run_folder:
+            require_trust(candidate.run_folder, candidate.run, plain(used))
 
     is_reward = [ModelSource(each.model, "MODEL").is_stored_classifier for each in all_settings]
     if all(is_reward):

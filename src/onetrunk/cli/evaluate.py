@@ -37,6 +37,7 @@ def evaluate(
         Names with commas between, such as `rougeL,bleu`.
     checkpoint
         Which of a run's models: `model`, `best`, the checkpoint of a step, or the `last` of those.
+        By default, its newest weights.
     samples
         Write every completion and its scores to this new JSON Lines file.
     as_json
@@ -46,6 +47,7 @@ def evaluate(
         raise UsageError("Name a run or a model: onetrunk eval MODEL... --data FILE.")
     if samples is not None and (samples.exists() or not samples.parent.is_dir()):
         raise UsageError(f"--samples: {samples} should be a new file in a folder that exists.")
+    samples = samples and samples.absolute()  # a reward may change the working directory
     from onetrunk.cli.compare import compare
     from onetrunk.engine.ranks.environment import require_one_process
     from onetrunk.monitoring.terminal import show_comparison

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from onetrunk.cli.arguments import Changes, Switch
 from onetrunk.core.errors import UsageError
-from onetrunk.core.files import holds_adapter
+from onetrunk.core.files import CARD, KEPT, holds_adapter
 
 if TYPE_CHECKING:
     from onetrunk.engine.checkpoint import Checkpoint
@@ -35,21 +35,23 @@ def export(
     run
         A run folder.
     destination
-        A new or empty folder.
+        A new or empty folder, or one that a killed export has left.
     checkpoint
         Which of a run's models: `model`, `best`, the checkpoint of a step, or the `last` of those.
+        By default, its newest weights.
     merge
         Add an adapter into its base, so that transformers loads the result without peft.
     """
     from onetrunk.cli.inference import to_flags
     from onetrunk.engine.ranks.environment import require_one_process
-    from onetrunk.model.loading.saving import name_own_base, staging
-    from onetrunk.training.run_folder.card import has_readme
+    from onetrunk.model.loading.manifest import write_manifest
+    from onetrunk.model.loading.saving import is_half_saved, name_own_base, staging
     from onetrunk.training.run_folder.rebuild import loading_flags, rebuild
 
     require_one_process("export")
     folder, stored = _find_weights(run, checkpoint)
-    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
+    is_taken = destination.exists() and (not destination.is_dir() or any(destination.iterdir()))
+    if is_taken and not is_half_saved(destination):
         raise UsageError(f"{destination} exists. Name a new or an empty folder.")
     flags = to_flags(changes, ("model.name", "model.revision", "model.load_kwargs"))
     loading = loading_flags(flags)
@@ -61,21 +63,21 @@ def export(
                 f"{unused[0].partition('=')[0]} says how to load the base of a checkpoint, and "
                 f"{stored} is a model already. Pass --checkpoint last, or a step."
             )
-    with staging(destination) as stage, TemporaryDirectory(dir=stage) as scratch:
-        model = stored if isinstance(stored, Path) else Path(scratch)
-        if not isinstance(stored, Path):
-            rebuild(folder, stored, model, flags)
-        if merge and holds_adapter(model):
-            _merge(model, stage, loading)
-        else:
-            if merge:
-                logger.warning("There is no adapter to merge: this model is whole already.")
-            transfer = shutil.copy2 if model is stored else shutil.move
-            hidden = shutil.ignore_patterns(".*")
-            shutil.copytree(model, stage, ignore=hidden, copy_function=transfer, dirs_exist_ok=True)
-            name_own_base(stage, destination)
-        if not has_readme(stage):  # otherwise it is a copy, with whatever the user has added
-            _write_card(stage, folder, stored)
+    with staging(destination) as stage:
+        users_files: set[str] = set()
+        with TemporaryDirectory(dir=stage, prefix=".") as scratch:
+            model = stored if isinstance(stored, Path) else Path(scratch)
+            if not isinstance(stored, Path):
+                rebuild(folder, stored, model, flags)
+            if merge and holds_adapter(model):
+                _merge(model, stage, loading)
+            else:
+                if merge:
+                    logger.warning("There is no adapter to merge: this model is whole already.")
+                users_files = _transfer(model, stage, is_temporary=model is not stored)
+                name_own_base(stage, destination)
+        _write_card(stage, folder, stored)
+        write_manifest(stage, without=users_files)
     source = stored if isinstance(stored, Path) else stored.folder
     print(f"Exported {source} to {destination}")
 
@@ -95,6 +97,20 @@ def _find_weights(name: str, choice: str | None) -> tuple[Path, "Path | Checkpoi
     if choice is not None:
         raise UsageError(f"--checkpoint chooses in a run folder, and {name} is a part of one.")
     return run, stored_weights(run, path.name)
+
+
+def _transfer(model: Path, stage: Path, is_temporary: bool) -> set[str]:
+    """Copy or move a saved model, and return the files that the user has added or edited."""
+    from onetrunk.model.loading.manifest import MANIFEST, find_own_files, list_files, require_whole
+
+    transfer = shutil.move if is_temporary else shutil.copy2
+    ignore = shutil.ignore_patterns(".*", f"{KEPT}*")
+    shutil.copytree(model, stage, ignore=ignore, copy_function=transfer, dirs_exist_ok=True)
+    if is_temporary:
+        return set()
+    require_whole(stage)  # the run may have saved meanwhile
+    files = set(list_files(stage))
+    return files - find_own_files(stage) if (stage / MANIFEST).exists() else files & {CARD}
 
 
 def _write_card(place: Path, run: Path, stored: "Path | Checkpoint") -> None:

@@ -33,6 +33,7 @@ def generate(
         Each is answered on its own. With none, standard input is the prompt.
     checkpoint
         Which of a run's models: `model`, `best`, the checkpoint of a step, or the `last` of those.
+        By default, its newest weights.
     chat
         Send each prompt as a user's message. Short for `--data.chat`.
     """

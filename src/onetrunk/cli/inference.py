@@ -57,6 +57,7 @@ class Candidate(NamedTuple):
     label: str  # as the user named it
     name: str
     run: dict[str, Any] | None  # the config of the run that made it
+    run_folder: Path | None
 
 
 def to_flags(
@@ -156,7 +157,7 @@ def open_candidates(
                 else:
                     name = temporary.enter_context(TemporaryDirectory(prefix="onetrunk-"))
                     rebuild(run, stored, Path(name), loading_flags(flags))
-            found.append(Candidate(label, name, sections_of(run) if run else None))
+            found.append(Candidate(label, name, sections_of(run) if run else None, run))
         if checkpoint is not None and all(one.name == one.label for one in found):
             raise UsageError("--checkpoint chooses among a run folder's models, and none is named.")
         yield found

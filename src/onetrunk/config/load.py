@@ -1,6 +1,7 @@
 """From a file, a recipe or a dict to a checked Config with absolute paths."""
 
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,9 +15,12 @@ from onetrunk.config.messages import explain
 from onetrunk.config.overrides import apply_overrides
 from onetrunk.config.save import refuse_placeholders
 from onetrunk.config.schema import Config
+from onetrunk.config.trust import require_trust
 from onetrunk.config.yaml_loader import read_sections
 from onetrunk.core.config_base import Section
 from onetrunk.core.errors import UsageError
+from onetrunk.core.files import CONFIG as RUN_CONFIG
+from onetrunk.core.files import is_run
 from onetrunk.data.config import is_dataset
 from onetrunk.data.sources.limits import CONFIG
 from onetrunk.data.sources.names import looks_like_hub_id
@@ -35,19 +39,36 @@ def load_config(source: ConfigLike, overrides: Sequence[str] = ()) -> Config:
     if isinstance(source, Config | Mapping):
         return load_sections(Config, source, overrides)
     path = _find_file(os.fspath(source))
-    raw = convert_if_foreign(os.fspath(source), read_sections(path))
+    stored = read_config_file(path, os.fspath(source))
+    raw = _apply_flags(stored, overrides)
+    if path.name == RUN_CONFIG and is_run(path.parent):
+        require_trust(path.parent, stored, raw)  # validating already imports a method's code
+    return _validate(Config, raw)
+
+
+def read_config_file(path: Path, name: str | None = None) -> dict[str, Any]:
+    raw = convert_if_foreign(name or str(path), read_sections(path))
     anchor_paths(raw, path.parent)
-    return load_sections(Config, raw, overrides)
+    return raw
 
 
 def load_sections(schema: type[Schema], sections: Any, overrides: Sequence[str]) -> Schema:
     """Apply the flags to a copy of the sections, and validate it against `schema`."""
+    return _validate(schema, _apply_flags(sections, overrides))
+
+
+def _apply_flags(sections: Any, overrides: Sequence[str]) -> dict[str, Any]:
     raw = _Copier().copy(sections)
     if overrides:
         anchor_paths(raw, Path.cwd())  # which also makes a section of `model: NAME`
         apply_overrides(raw, overrides)
         raw = _Copier().copy(raw)  # the limits are on the whole
     anchor_paths(raw, Path.cwd())
+    _anchor_outputs(raw)
+    return raw
+
+
+def _validate(schema: type[Schema], raw: dict[str, Any]) -> Schema:
     refuse_placeholders(raw)
     settle_marks(raw)
     try:
@@ -127,6 +148,18 @@ def anchor_paths(raw: dict[str, Any], base: Path) -> None:
         raw["model"] = {"name": raw["model"]}
     for key, is_path in _PATHS.items():
         _anchor(raw, key.split("."), is_path, base)
+
+
+def _anchor_outputs(raw: dict[str, Any]) -> None:
+    """Fix the places that trackers and downloads write to, from the present working directory."""
+    for key in ("trackers.*.dir", "model.load_kwargs.cache_dir"):
+        _anchor(raw, key.split("."), lambda *_: True, Path.cwd())
+    for entry in trackers if isinstance(trackers := raw.get("trackers"), list) else ():
+        uri = entry.get("uri") if isinstance(entry, dict) else None
+        if found := re.fullmatch(r"(sqlite:///|file:|)([^:]+)", str(uri or "")):
+            scheme, place = found.groups()
+            if scheme or place != "databricks":
+                entry["uri"] = scheme + (place if place[0] == "/" else str(Path(place).absolute()))
 
 
 def _anchor(holder: Any, path: list[str], is_path: _IsPath, base: Path) -> None:

@@ -8,6 +8,7 @@ from onetrunk.config.keys import all_keys, keys_under, types_at, types_under
 from onetrunk.config.schema import METHODS, OWN_METHOD, for_other_methods
 from onetrunk.core.errors import UsageError, suggest
 from onetrunk.data.columns.names import fold_name
+from onetrunk.monitoring.redact import HIDDEN, replace_secrets
 
 
 def explain(errors: list[ErrorDetails]) -> str:
@@ -68,8 +69,8 @@ def _describe(error: ErrorDetails) -> str:
     if error["type"] == "value_error":
         message = str(error["ctx"]["error"])
         return message if isinstance(error["ctx"]["error"], UsageError) else f"{message}."
+    found = replace_secrets(error["input"], lambda *_: HIDDEN, error["loc"][-1:])
     if error["type"] == "model_type":
-        return f"should be a section with keys, but is {error['input']!r:.60}."
-    found = error["input"]
+        return f"should be a section with keys, but is {found!r:.60}."
     shown = f"a {type(found).__name__}" if "\n" in repr(found) else f"{found!r:.60}"
     return f"{error['msg'].removeprefix('Input ')}, but is {shown}."

@@ -7,6 +7,7 @@ from typing import Any
 from onetrunk.config.keys import keys_under, takes_list, takes_text, types_at
 from onetrunk.config.yaml_loader import parse_yaml
 from onetrunk.core.errors import UsageError
+from onetrunk.core.user_code import function_entry
 from onetrunk.data.sources.limits import CONFIG
 
 
@@ -27,7 +28,26 @@ def apply_overrides(raw: dict[str, Any], arguments: Sequence[str]) -> None:
                 holder[slot] = [] if path[depth + 1].isdecimal() else {}
             elif isinstance(holder[slot], dict | list):
                 holder[slot] = copy(holder[slot])  # it may be the caller's own rows
+            else:
+                holder[slot] = _as_section(path[: depth + 1], holder[slot])
             holder = holder[slot]
+
+
+def _as_section(path: list[str], entry: Any) -> Any:
+    """Write out an entry that is given by its name alone, so that it can take more keys."""
+    match path:
+        case ["rewards", _] if isinstance(entry, str) and "://" in entry:
+            return {"url": entry}
+        case ["rewards", _] | ["evaluation", "metrics", _]:
+            entry = function_entry(entry)
+            return {"metric": entry} if isinstance(entry, str) else entry
+        case ["data", "prepare"]:
+            return function_entry(entry)
+        case ["callbacks", _]:
+            return {"callback": entry}
+        case ["trackers", _]:
+            return {"name": entry}
+    return entry
 
 
 def _split_flags(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:

@@ -2,9 +2,11 @@
 
 import inspect
 import json
+import logging
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import reduce
 from operator import getitem
 from pathlib import Path
@@ -15,10 +17,15 @@ import yaml
 from onetrunk.config.schema import Config
 from onetrunk.core.config_base import Section
 from onetrunk.core.errors import UsageError
-from onetrunk.core.files import CONFIG, write_text
+from onetrunk.core.files import CONFIG, set_aside, write_text
 from onetrunk.data.config import is_dataset
+from onetrunk.monitoring.redact import flatten, replace_secrets
+
+logger = logging.getLogger(__name__)
 
 ROW_FILES = {"train": "data/train.jsonl", "eval": "data/eval.jsonl"}
+
+LOGIN_OPTIONS = ("token", "use_auth_token", "proxies")  # of `load_kwargs`, and never written
 
 _PLACEHOLDER = "python_object"
 SECTIONS = (
@@ -48,7 +55,8 @@ def write_config(config: Config, folder: Path) -> None:
     """Write `config.yaml`, and beside it any rows that were given in Python."""
     written = {key: plain(getattr(config, key), _yaml_key) for key in SECTIONS}
     drop_unused_keys(config, written)
-    written["model"]["load_kwargs"].pop("token", None)  # run folders get shared
+    for name in LOGIN_OPTIONS:  # run folders get shared
+        written["model"]["load_kwargs"].pop(name, None)
     for split, file in ROW_FILES.items():
         if isinstance(rows := written["data"][split], list):
             lines = "".join(f"{json.dumps(row)}\n" for row in rows)
@@ -56,11 +64,68 @@ def write_config(config: Config, folder: Path) -> None:
                 written["data"][split] = {_PLACEHOLDER: "rows that JSON cannot express"}
                 continue
             written["data"][split] = file
+            is_unknown = (folder / file).exists() and file not in find_own_rows(folder)
+            if is_unknown and (folder / file).read_bytes() != lines.encode():
+                set_aside(folder, [file])
             write_text(folder / file, lines)
+    written = _keep_new_secrets_out(written, _read_written(folder))
     write_text(
         folder / CONFIG,
         yaml.dump(written, Dumper=QuotingDumper, sort_keys=False, allow_unicode=True),
     )
+
+
+def _read_written(folder: Path) -> dict[str, Any]:
+    """Read the settings of the `config.yaml` that a folder has now, by dotted key."""
+    with suppress(FileNotFoundError, yaml.YAMLError):
+        return dict(flatten(yaml.safe_load((folder / CONFIG).read_bytes())))
+    return {}
+
+
+def find_own_rows(folder: Path) -> list[str]:
+    """List the files of rows that `write_config` wrote. It names any other by its full path."""
+    written = _read_written(folder)
+    return [file for split, file in ROW_FILES.items() if written.get(f"data.{split}") == file]
+
+
+def refuse_secrets(config: Config) -> None:
+    """Refuse a secret among the arguments of a new run, since its config is stored and shared."""
+
+    def refuse(path: tuple[Any, ...], secret: Any) -> Any:
+        if not (_is_argument(path) or (path[0] == "method" and len(path) > 1)):
+            return secret
+        remedy = f"Put it in an environment variable, and write {{env: {_suggest_variable(path)}}}"
+        raise UsageError(
+            f"{'.'.join(map(str, path))}: this looks like a secret, and run folders get shared. "
+            f"{remedy if _is_argument(path) else 'Have the method read it from the environment'} "
+            "in its place."
+        )
+
+    data = {key: value for key, value in config.data if not isinstance(value, list)}  # less rows
+    keys = ("rewards", "evaluation", "callbacks", "method")
+    replace_secrets(plain({key: getattr(config, key) for key in keys} | {"data": data}), refuse)
+
+
+def _keep_new_secrets_out(written: dict[str, Any], earlier: dict[str, Any]) -> dict[str, Any]:
+    """Replace a resumed run's secrets by variables, unless its folder holds them already."""
+
+    def replace(path: tuple[Any, ...], secret: Any) -> Any:
+        key, name = ".".join(map(str, path)), _suggest_variable(path)
+        if not _is_argument(path) or dict(flatten(secret, key)).items() <= earlier.items():
+            return secret
+        logger.warning(f"{key} looks like a secret, so config.yaml has {{env: {name}}} there.")
+        return {"env": name}
+
+    return replace_secrets(written, replace)
+
+
+def _is_argument(path: tuple[Any, ...]) -> bool:
+    return "args" in path[:-1]
+
+
+def _suggest_variable(path: tuple[Any, ...]) -> str:
+    name = next(part for part in reversed(path) if isinstance(part, str))
+    return re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII).upper()
 
 
 def plain(value: Any, as_key: Callable[[Any], Any] = str) -> Any:

@@ -1,18 +1,22 @@
 """The file names of a run folder, and atomic writes that survive a kill or a full disk."""
 
 import json
+import logging
 import os
 import shutil
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from hashlib import file_digest
+from itertools import count
 from pathlib import Path
 from typing import Any
 
-from xxhash import xxh3_128
+from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from onetrunk.core.errors import TrainingError, UsageError
+
+logger = logging.getLogger(__name__)
 
 RUNS = "runs"  # where run folders go by default
 MARKER = "run.json"  # tells a run folder from any other
@@ -20,14 +24,17 @@ RUN_FORMAT = 1  # the version that the marker states
 CONFIG = "config.yaml"
 METRICS_LOG, SAMPLES_LOG = "metrics.jsonl", "samples.jsonl"
 SAVED_MODELS = ("model", "best")  # the folders in a run that hold a model
+RECORDS = {"model": "step.json", "best": "evaluation.json"}  # the step of each of those
 CHECKPOINTS = "checkpoints"
 REPORT = "report.html"
 
+CARD = "README.md"
 ADAPTER_CONFIG = "adapter_config.json"
 MODEL_CONFIGS = ("config.json", ADAPTER_CONFIG)  # saved last, so a folder with one is whole
 BASE_FOLDER = "adapter_base"
 BASE_CHECKSUMS = "adapter_base.json"
 
+KEPT = "kept-"  # with a number, a folder for files that may be the user's and were in the way
 _SCRATCH = ".unfinished-"
 
 
@@ -55,6 +62,17 @@ def checksum(path: Path) -> str:
     hasher: Any = xxh3_128
     with path.open("rb") as file:
         return file_digest(file, hasher).hexdigest()
+
+
+def checksum_of_text(text: str) -> str:
+    return xxh3_128_hexdigest(text.encode())
+
+
+def shorten(path: Path) -> Path:
+    """Name a path from the present working directory, if it is below that."""
+    with suppress(ValueError, OSError):
+        return path.relative_to(Path.cwd())
+    return path
 
 
 def sync(path: Path) -> None:
@@ -91,7 +109,7 @@ def atomic_write(target: Path) -> Iterator[Path]:
 
 def write_text(target: Path, text: str) -> None:
     with atomic_write(target) as scratch:
-        scratch.write_text(text, encoding="utf-8")
+        scratch.write_text(text, encoding="utf-8", newline="")
 
 
 def atomic_remove(path: Path) -> None:
@@ -110,6 +128,27 @@ def remove(path: Path) -> None:
     path.unlink(missing_ok=True)
 
 
+def remove_empty_folders(root: Path) -> None:
+    for folder, _, _ in os.walk(root, topdown=False):
+        with suppress(OSError):  # unless it is empty
+            Path(folder).rmdir()
+
+
+def name_kept_folder(folder: Path) -> Path:
+    return next(path for n in count(1) if not (path := folder / f"{KEPT}{n}").exists())
+
+
+def set_aside(folder: Path, names: Sequence[str]) -> None:
+    """Move files that are in the way, and that onetrunk may not have written, to a new folder."""
+    if not names:
+        return
+    kept = name_kept_folder(folder)
+    for name in names:
+        (kept / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).replace(kept / name)
+    logger.warning(f"Moved {', '.join(names)} to {shorten(kept)}, so that no change is lost.")
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     try:
@@ -121,5 +160,5 @@ def writing(path: Path) -> Iterator[None]:
             raise
         reason = getattr(error, "strerror", None) or error
         raise TrainingError(
-            f"Cannot write {path}: {reason}. What was saved before is whole."
+            f"Cannot write {shorten(path)}: {reason}. What was saved before is whole."
         ) from error

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 
 from pydantic import PlainValidator
 
-from onetrunk.core.config_base import Section
+from onetrunk.core.config_base import Section, read_variables
 from onetrunk.core.errors import UsageError, suggest
 
 # By path and content, so that a config's rewards, callbacks and method share their file's state.
@@ -124,7 +124,7 @@ class Call(Section):
             return function
         function = getattr(function, "forward", function)
         _require_accepted(key, function, self.args)
-        return partial(function, **self.args)
+        return partial(function, **read_variables(f"{key}.args", self.args))
 
 
 def instantiate(key: str, kind: Callable[..., Any], args: Mapping[str, Any]) -> Any:
@@ -133,7 +133,7 @@ def instantiate(key: str, kind: Callable[..., Any], args: Mapping[str, Any]) -> 
         inspect.signature(kind).bind(**args)
     except TypeError as error:
         raise UsageError(f"{key}.args: {kind.__name__} is {error}.") from None
-    return kind(**args)
+    return kind(**read_variables(f"{key}.args", args))
 
 
 def keywords_of(function: Callable[..., Any]) -> tuple[dict[str, inspect.Parameter], bool]:

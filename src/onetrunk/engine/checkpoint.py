@@ -1,6 +1,7 @@
 """Writing and reading checkpoints as safetensors and JSON. docs/checkpoints.md has the format."""
 
 import json
+import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -31,6 +32,10 @@ class State(NamedTuple):
 
 class DamagedError(Exception):
     pass
+
+
+def is_checkpoint_file(name: str) -> bool:
+    return name in (_MANIFEST, _VALUES) or bool(re.fullmatch(r"\w+-\d{5}\.safetensors", name))
 
 
 def write_checkpoint(folder: Path, state: State) -> None:

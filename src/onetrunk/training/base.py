@@ -78,6 +78,7 @@ class Training(ABC):
     def __init__(self, config: Config, device: torch.device) -> None:
         self.config = config
         self.device = device
+        self.start_dir = Path.cwd()  # before any of the user's functions can change it
         self.clock = Clock()
         self.step = 0  # updates that are done
         self.is_between_steps = True  # otherwise no checkpoint could continue it exactly

@@ -45,4 +45,5 @@ def _train(config: Config, resume: bool, overwrite: bool) -> Run:
             session.record(training.update(batch, scored))
             evaluation = training.evaluate() if session.is_evaluation_due else None
             session.save(evaluation)
-    return Run(session.folder.path, ranks.on_rank_zero(session.folder.metrics.records))
+    folder = session.folder
+    return Run(folder.as_given(folder.path), ranks.on_rank_zero(folder.metrics.records))

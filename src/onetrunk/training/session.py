@@ -19,8 +19,9 @@ from onetrunk.monitoring.trackers.group import Trackers, require_trackers
 from onetrunk.scoring.evaluation.result import Evaluation
 from onetrunk.training.base import StepResult
 from onetrunk.training.run_folder.checkpointer import Checkpointer, Unlogged
+from onetrunk.training.run_folder.replacing import remove_run
 from onetrunk.training.run_folder.signals import StopRequest
-from onetrunk.training.setup import open_run
+from onetrunk.training.setup import open_run, release_folder
 
 logger = logging.getLogger(__name__)
 
@@ -30,8 +31,9 @@ _SECONDS_BETWEEN_REPORTS = 60
 @contextmanager
 def open_session(config: Config, resume: bool, overwrite: bool) -> Iterator["Session"]:
     """Load the training into its run folder. However the block ends, save all that can be saved."""
+    start = Path.cwd()  # building a callback may change it
     events, stop = Events(config), StopRequest()
-    checkpointer = open_run(config, resume, overwrite)
+    checkpointer = open_run(config, resume, overwrite, start)
     training, folder = checkpointer.training, checkpointer.folder
     try:
         with stop.listening(), events.following(checkpointer):
@@ -41,14 +43,15 @@ def open_session(config: Config, resume: bool, overwrite: bool) -> Iterator["Ses
                     session.begin()
                     yield session
             checkpointer.finish()
-            display.finished(session.first_evaluation, session.last_evaluation, folder.model)
+            saved = folder.as_given(folder.model)
+            display.finished(session.first_evaluation, session.last_evaluation, saved)
     except BaseException:
         if training.step == 0 and not (resume or overwrite) and folder.is_claimed:
-            folder.discard()
+            remove_run(folder.path)  # so that the same command can run again
         raise
     finally:
         training.close()
-        folder.release()
+        release_folder(folder)
 
 
 class Session:
@@ -74,7 +77,7 @@ class Session:
             weights, runner.engine.running, runner.budget.forecast, runner.fast_paths
         )
         if training.step > 0:
-            self._display.resumed(training.step, self.folder.path)
+            self._display.resumed(training.step, self.folder.as_given(self.folder.path))
         elif training.best is not None and training.config.evaluation.before_training:
             self.first_evaluation = evaluation = training.evaluate()
             training.best.figure(evaluation)  # a wrong name should not wait for the end of training

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from onetrunk.config.importers.launchers.reconcile import reconcile_launcher
+from onetrunk.config.save import refuse_secrets
 from onetrunk.config.schema import Config
 from onetrunk.core.errors import UsageError
 from onetrunk.core.user_code import forgetting_files
@@ -40,13 +41,19 @@ from onetrunk.training.planning import plan_memory
 from onetrunk.training.run_folder.checkpointer import Checkpointer
 from onetrunk.training.run_folder.experiment import Experiment
 from onetrunk.training.run_folder.folder import (
+    REPLACED,
     RunFolder,
     latest_run,
     require_no_strangers,
     require_unused,
 )
-from onetrunk.training.run_folder.inputs import require_inputs_elsewhere, warn_of_unfinished_inputs
+from onetrunk.training.run_folder.inputs import (
+    require_inputs_elsewhere,
+    require_newest_inputs,
+    warn_of_unfinished_inputs,
+)
 from onetrunk.training.run_folder.rebuild import as_in_checkpoint
+from onetrunk.training.run_folder.replacing import move_old_run, settle_old_run
 from onetrunk.training.run_folder.resuming import (
     earlier_plan,
     find_checkpoint,
@@ -125,23 +132,29 @@ def _warn_of_unused_resources(placement: Placement | None) -> None:
             )
 
 
-def open_run(config: Config, resume: bool = False, overwrite: bool = False) -> Checkpointer:
-    """Claim the run folder and load the training. The folder changes only once that succeeds."""
+def open_run(
+    config: Config, resume: bool = False, overwrite: bool = False, start: Path | None = None
+) -> Checkpointer:
+    """Claim the run folder and load the training. The folder changes only once that succeeds.
+
+    `start` is the working directory in which the run began, if that is not the present one.
+    """
     if resume and overwrite:
         raise UsageError("--resume continues a run and --overwrite replaces it. Choose one.")
     if overwrite and config.run.dir is None:
         raise UsageError("--overwrite needs the folder to replace. Name it with --run.dir.")
-    path = config.run.dir or (latest_run(config.method.label) if resume else None)
-    with _claim_folder(path, config) as folder:
+    start = start or Path.cwd()
+    path = config.run.dir or (latest_run(config.method.label, start) if resume else None)
+    with _claim_folder(path, config, start) as folder:
         require_free = require_no_strangers if resume or overwrite else require_unused
         ranks.on_rank_zero(partial(require_free, folder.path))
         checkpoint = find_on_rank_zero(partial(find_checkpoint, folder)) if resume else None
-        if overwrite:
+        if checkpoint is None:
             ranks.on_rank_zero(partial(require_inputs_elsewhere, config, folder))
         training, experiment = load_training(config, checkpoint)
         try:
             if checkpoint is None:
-                ranks.on_rank_zero(folder.clear)
+                ranks.on_rank_zero(partial(move_old_run, folder.path))
             return _attach_folder(training, experiment, folder, checkpoint)
         except BaseException:
             training.close()
@@ -159,6 +172,9 @@ def load_training(
     _require_same_numbers(config)
     if checkpoint:
         config = config.model_copy(update={"model": as_in_checkpoint(config.model, checkpoint)})
+    else:
+        refuse_secrets(config)
+        ranks.on_rank_zero(partial(require_newest_inputs, config))
     config, setup = reconcile_launcher(config, ranks.world.count)
     if checkpoint and (record := checkpoint.state.values["experiment"]):
         config = carry_over(config, record["settings"])
@@ -211,19 +227,29 @@ def _check_reward_servers(training: Training) -> None:
 
 def open_new_folder(training: Training, experiment: Experiment | None) -> Checkpointer:
     """Give a loaded training its run folder, keeping any logs that the user has put there."""
-    with _claim_folder(training.config.run.dir, training.config) as folder:
+    with _claim_folder(training.config.run.dir, training.config, training.start_dir) as folder:
         ranks.on_rank_zero(partial(require_unused, folder.path, logs_may_stay=True))
         return _attach_folder(training, experiment, folder, None)
 
 
 @contextmanager
-def _claim_folder(path: Path | None, config: Config) -> Iterator[RunFolder]:
-    folder = ranks.on_rank_zero(partial(RunFolder.claim, path, config.method.label))
+def _claim_folder(path: Path | None, config: Config, start: Path) -> Iterator[RunFolder]:
+    folder = ranks.on_rank_zero(partial(RunFolder.claim, path, config.method.label, start))
     try:
+        ranks.on_rank_zero(partial(settle_old_run, folder.path))  # if a kill came between
         yield folder
     except BaseException:
-        folder.release()
+        release_folder(folder)
         raise
+
+
+def release_folder(folder: RunFolder) -> None:
+    """Unlock a folder, and put back the run that it held if the new one has saved nothing."""
+    try:
+        if folder.is_claimed and (folder.path / REPLACED).exists():
+            settle_old_run(folder.path)
+    finally:
+        folder.release()
 
 
 def _attach_folder(

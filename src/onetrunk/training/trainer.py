@@ -10,17 +10,20 @@ from typing import Any, ParamSpec, TypeVar
 from onetrunk.config.load import ConfigLike
 from onetrunk.config.runs import config_to_train
 from onetrunk.core.errors import UsageError
-from onetrunk.core.files import atomic_write
 from onetrunk.core.types import Metrics, Rollouts, Scores
 from onetrunk.engine import ranks
 from onetrunk.engine.ranks.collectives import require_same_call
-from onetrunk.model.loading.saving import require_replaceable
 from onetrunk.scoring.evaluation.result import Evaluation
 from onetrunk.training.online import OnlineTraining
-from onetrunk.training.run_folder.card import CARD, users_readme, write_card
-from onetrunk.training.run_folder.checkpointer import Checkpointer, model_record
+from onetrunk.training.run_folder.checkpointer import Checkpointer, save_elsewhere
 from onetrunk.training.run_folder.folder import require_unused
-from onetrunk.training.setup import join_run, load_training, open_new_folder, open_run
+from onetrunk.training.setup import (
+    join_run,
+    load_training,
+    open_new_folder,
+    open_run,
+    release_folder,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -136,10 +139,7 @@ class Trainer:
         """Write the model, its tokenizer, critic and card; by default to the run's `model/`."""
         if folder is None:
             return self._open_folder().save_model()
-        ranks.on_rank_zero(lambda: require_replaceable(Path(folder)))
-        readme = ranks.on_rank_zero(lambda: users_readme(Path(folder)))
-        self._training.save(Path(folder))
-        ranks.on_rank_zero(lambda: self._write_card(Path(folder), readme))
+        save_elsewhere(self._training, Path(folder), self._checkpointer is not None)
         return Path(folder)
 
     @_run_on_every_rank
@@ -153,14 +153,7 @@ class Trainer:
         """Let another run use the run folder, and undo the changes to the model's modules."""
         self._training.close()
         if self._checkpointer is not None:
-            self._checkpointer.folder.release()
-
-    def _write_card(self, folder: Path, readme: bytes | None) -> None:
-        if readme is None:
-            write_card(folder, self.config.resolved(self.device), model_record(self._training), [])
-        elif users_readme(folder) != readme:  # peft has put its blank form there
-            with atomic_write(folder / CARD) as scratch:
-                scratch.write_bytes(readme)
+            release_folder(self._checkpointer.folder)
 
     def _open_folder(self) -> Checkpointer:
         self._checkpointer = self._checkpointer or open_new_folder(self._training, self._experiment)

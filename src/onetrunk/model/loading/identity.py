@@ -43,7 +43,8 @@ class ModelFiles:
     def __init__(
         self, name: str, revision: str | None = None, load_kwargs: Mapping[str, Any] | None = None
     ) -> None:
-        self.name = hub.model_folder(name)
+        name = hub.model_folder(name)
+        self.name = str(Path(name).absolute()) if name and Path(name).is_dir() else name
         self._load_kwargs = load_kwargs or {}
         self._options = {k: v for k, v in self._load_kwargs.items() if k in _HUB_OPTIONS}
         self._revision = revision

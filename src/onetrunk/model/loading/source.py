@@ -24,6 +24,7 @@ from onetrunk.model.loading.adapter_base import require_same_base
 from onetrunk.model.loading.adapter_files import AdapterFiles
 from onetrunk.model.loading.identity import ModelFiles
 from onetrunk.model.loading.lora import require_no_shared_table
+from onetrunk.model.loading.manifest import MANIFEST, require_whole
 from onetrunk.model.loading.quantized import StoredQuantization, quantization_config
 from onetrunk.model.loading.trainable import find_trained_names, has_adapter, without_wrapper
 from onetrunk.model.loading.vocabulary import count_needed_rows, resize_vocabulary
@@ -221,6 +222,9 @@ class ModelSource:
                 model = auto_class.from_config(self.config, **options)
             self._resize(model)
             return model.to(numerics.device), set(model.state_dict())
+        for folder in map(Path, {self.name, self._base_name}):
+            if (folder / MANIFEST).is_file():
+                require_whole(folder)
         if self.adapter and self._folder:
             require_same_base(self.key, self._folder, self.base_files)
         brings_head = bool(self.adapter_files and self.adapter_files.labels)

@@ -89,11 +89,12 @@ class Trackers:
         try:
             for at, config in enumerate(configs):
                 start = Start(folder.resolve(), shared, last, identities.get(config.name, {}))
+                # Noted first, so that what a failed start leaves is known to be onetrunk's.
+                _write_identities(folder, identities, config.name, start.identity)
                 with _import_tracker(at, config) as kind:
                     tracker = kind(config, start)
                 self._feeds.append(_Feed(config.name, tracker))
-                identities[config.name] = tracker.identity
-                write_text(folder / _IDENTITIES, f"{json.dumps(identities, indent=2)}\n")
+                _write_identities(folder, identities, config.name, tracker.identity)
             for feed in self._feeds:
                 feed.add(steps)
         except BaseException:
@@ -163,6 +164,16 @@ def _import_tracker(at: int, config: TrackerConfig) -> Iterator[Any]:
 def _reason(error: Exception) -> str:
     first_line = str(error).strip().partition("\n")[0] or type(error).__name__
     return f"{without_logins(first_line).rstrip('.')}."
+
+
+def find_tracker_files(folder: Path) -> list[str]:
+    """List what trackers have stored in a run folder, and not a loop that logs there itself."""
+    return [*(name for name in _read_identities(folder) if name in KEPT), _IDENTITIES]
+
+
+def _write_identities(folder: Path, noted: dict[str, Any], name: str, identity: Any) -> None:
+    noted[name] = identity
+    write_text(folder / _IDENTITIES, f"{json.dumps(noted, indent=2)}\n")
 
 
 def _read_identities(folder: Path) -> dict[str, dict[str, Any]]:

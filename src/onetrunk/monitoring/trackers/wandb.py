@@ -38,8 +38,11 @@ class WandbTracker:
             mode=config.mode,
             config=dict(start.settings),
             allow_val_change=True,
-            # It would take over the terminal's streams, and upload every frame of the display.
-            settings=wandb.Settings(console="off", finish_timeout=_SECONDS_TO_UPLOAD),
+            settings=wandb.Settings(
+                console="off",  # it would take over the streams, and upload each frame of them
+                x_disable_meta=True,  # which has the command line, and so any secret in a flag
+                finish_timeout=_SECONDS_TO_UPLOAD,
+            ),
         )
         self.identity: dict[str, Any] = {"id": self._run.id, **place}
         has_server = not (self._run.offline or self._run.disabled)

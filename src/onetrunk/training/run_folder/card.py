@@ -11,13 +11,10 @@ import yaml
 from onetrunk.config.runs import trains_q_heads
 from onetrunk.config.save import drop_unused_keys, is_placeholder, plain
 from onetrunk.config.schema import METHODS, Config
-from onetrunk.core.files import SAVED_MODELS, write_text
+from onetrunk.core.files import CARD, SAVED_MODELS
 from onetrunk.data.sources.names import looks_like_hub_id
+from onetrunk.model.loading.manifest import add_file
 from onetrunk.training.run_folder.snippet import SavedModel
-
-CARD = "README.md"
-_OURS = "trained with onetrunk"
-_BLANK = b"[More Information Needed]"  # in the form that peft leaves
 
 _SETTINGS = (
     *("model.top_layers", "model.lora", "model.precision", "model.quantization", "method"),
@@ -37,7 +34,10 @@ def write_card(
     """Write the model card from the model's `record` and the `lines` of metrics.jsonl.
 
     `config` may be the sections of a run's config.yaml, which need none of the user's code.
+    A save removes the card that onetrunk wrote, so one that is there is the user's, and stays.
     """
+    if (place / CARD).exists():
+        return
     sections = _sections(config) if isinstance(config, Config) else config
     saved = SavedModel(place)
     lines = [line for line in lines if line.get("step", math.inf) <= record.get("step", math.inf)]
@@ -56,16 +56,7 @@ def write_card(
         *_table("Settings", ("Key", "Value"), _settings(sections)),
     ]
     text = "\n\n".join(parts).encode(errors="backslashreplace").decode()
-    write_text(place / CARD, f"{text}\n")
-
-
-def has_readme(place: Path) -> bool:
-    return (place / CARD).is_file() and _BLANK not in (place / CARD).read_bytes()
-
-
-def users_readme(place: Path) -> bytes | None:
-    content = (place / CARD).read_bytes() if has_readme(place) else None
-    return None if content is None or _OURS.encode() in content else content
+    add_file(place, CARD, f"{text}\n")
 
 
 def _sections(config: Config) -> Sections:
@@ -103,7 +94,7 @@ def _introduction(sections: Sections, saved: SavedModel, record: Mapping[str, An
     origin = _describe(model["name"], "model")
     origin = f"random weights in the shape of {origin}" if model.get("random_init") else origin
     data = _describe(_set_name(sections["data"]["train"]), "data")
-    sentences = [f"It started from {origin}, and was {_OURS} on {data}."]
+    sentences = [f"It started from {origin}, and was trained with onetrunk on {data}."]
     if (step := record.get("step")) is not None:
         total = f" of {record['steps']}" if "steps" in record else ""
         rest = ", and part of the next" if record.get("and_part_of_the_next") else ""

@@ -10,16 +10,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypedDict
 
-from onetrunk.core.errors import TrainingError
+from onetrunk.core.errors import TrainingError, UsageError
+from onetrunk.core.files import shorten
 from onetrunk.core.types import Metrics
 from onetrunk.engine import ranks
 from onetrunk.engine.checkpoint import Checkpoint, State, atomic_write_together, write_checkpoint
 from onetrunk.engine.memory.verdict import gib
+from onetrunk.model.loading.manifest import find_damage, write_manifest
 from onetrunk.scoring.evaluation.result import Evaluation, Sample
 from onetrunk.training.base import Training
 from onetrunk.training.run_folder.card import write_card
 from onetrunk.training.run_folder.experiment import Experiment
 from onetrunk.training.run_folder.folder import RunFolder
+from onetrunk.training.run_folder.replacing import settle_old_run
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +43,23 @@ def model_record(training: Training) -> dict[str, Any]:
         "steps": training.steps,
         "and_part_of_the_next": not training.is_between_steps,
     }
+
+
+def save_elsewhere(training: Training, place: Path, has_checkpoints: bool) -> None:
+    """Save the model and its card into a folder of the user's choice."""
+    source, config = training.runner.source, training.config.resolved(training.device)
+
+    def require_unneeded() -> None:
+        is_base = not source.is_given and Path(source.base_files.name).resolve() == place.resolve()
+        if is_base and (config.model.lora or has_checkpoints):
+            raise UsageError(
+                f"{place} holds the base model, which this run's "
+                f"{'adapter needs' if config.model.lora else 'checkpoints need'}. Save elsewhere."
+            )
+
+    ranks.on_rank_zero(require_unneeded)
+    training.save(place)
+    ranks.on_rank_zero(partial(write_card, place, config, model_record(training), []))
 
 
 class Checkpointer:
@@ -65,8 +85,7 @@ class Checkpointer:
         if self.unlogged:
             self._catch_up()
         ranks.on_rank_zero(self._rewind_folder)
-        marked = ranks.on_rank_zero(partial(folder.record_of, folder.best))
-        if self._is_best and marked.get("step") != training.step:
+        if self._is_best and self._record_if_whole(folder.best).get("step") != training.step:
             self._save_best()  # it was killed between the checkpoint and this
 
     def log_evaluation(self, evaluation: Evaluation) -> None:
@@ -101,32 +120,34 @@ class Checkpointer:
         if not ranks.on_rank_zero(checkpoints.shared.exists):
             with atomic_write_together(checkpoints.shared) as stage:
                 training.save_shared(stage)
+                ranks.on_rank_zero(partial(write_manifest, stage))
         if is_new := not ranks.on_rank_zero(folder.exists):
             for log in (self.folder.metrics, self.folder.samples):
                 ranks.on_rank_zero(log.sync)  # no checkpoint may be ahead of the logs
             with training.runner.budget.unsplittable("while saving"):
                 write_checkpoint(folder, self._collect_state())
+            ranks.on_rank_zero(partial(settle_old_run, self.folder.path))
         # The weights may be why steps are not finite, and then only an older checkpoint helps.
         if not training.non_finite_steps:
             ranks.on_rank_zero(partial(checkpoints.prune, self._keep, self._best_step))
         self._saved_at = time.monotonic()
         if is_new:
             self.after_saving(folder)
-        return folder
+        return self.folder.as_given(folder)
 
     def save_model(self) -> Path:
-        return self._save(self.folder.model, model_record(self.training))
+        return self.folder.as_given(self._save(self.folder.model, model_record(self.training)))
 
     def finish(self) -> None:
         """Write the last checkpoint and the model, the model even if the checkpoint fails."""
-        marked = ranks.on_rank_zero(partial(self.folder.record_of, self.folder.model))
         try:
             self.checkpoint()
         except BaseException as error:
             if ranks.is_shared(error):
                 self.save_model()
             raise
-        if marked != model_record(self.training) or self.training.step != self._first_step:
+        has_trained, record = self.training.step != self._first_step, model_record(self.training)
+        if has_trained or self._record_if_whole(self.folder.model) != record:
             self.save_model()
 
     @contextmanager
@@ -178,6 +199,15 @@ class Checkpointer:
     def _is_best(self) -> bool:
         return self._best_step == self.training.step
 
+    def _record_if_whole(self, saved: Path) -> dict[str, Any]:
+        def read() -> dict[str, Any]:
+            if (record := self.folder.record_of(saved)) and (damage := find_damage(saved)):
+                logger.warning(f"{shorten(saved)} is damaged, and is written again: {damage}.")
+                return {}
+            return record
+
+        return ranks.on_rank_zero(read)
+
     def _is_checkpoint_due(self) -> bool:
         training, every = self.training, self.training.config.run.save_every
         if every is None:
@@ -194,12 +224,13 @@ class Checkpointer:
             "settings": asdict(training.runner.budget.plan),
         }
         run = {"steps": training.steps, "unlogged": self.unlogged, "plan": plan}
-        experiment = self._experiment and self._experiment.record()
+        experiment = self._experiment and self._experiment.record(self.folder.path)
         return State(values | run | {"experiment": experiment}, tensors)
 
     def _rewind_folder(self) -> None:
         step = self.training.step
         self.folder.checkpoints.set_aside_after(step)
+        self.folder.checkpoints.set_aside_damaged_shared()
         for log in (self.folder.metrics, self.folder.samples):
             log.cut_after(step - (self.unlogged is not None))
 
@@ -219,6 +250,7 @@ class Checkpointer:
     def _save(self, place: Path, record: dict[str, Any]) -> Path:
         self.training.save(place)
         ranks.on_rank_zero(partial(self._write_card, place, record))
+        ranks.on_rank_zero(partial(settle_old_run, self.folder.path))
         self.after_saving(place)
         return place
 

@@ -1,17 +1,21 @@
 """What a run must still be when it is resumed, and how a config or its rows differ from that."""
 
+import inspect
 import json
+import os
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from xxhash import xxh3_64
 
-from onetrunk.config.save import plain
+from onetrunk.config.save import LOGIN_OPTIONS, plain
 from onetrunk.config.schema import Config
-from onetrunk.core.config_base import Section
-from onetrunk.core.user_code import Call
+from onetrunk.core.config_base import Section, read_variables, variable_named_by
+from onetrunk.core.files import checksum
+from onetrunk.core.user_code import Call, is_reference
 from onetrunk.data.columns.table import Rows
 from onetrunk.methods.base import MethodConfig
 from onetrunk.model.config import ModelConfig
@@ -23,6 +27,7 @@ from onetrunk.model.loading.identity import (
     differing,
     identity_of_object,
 )
+from onetrunk.monitoring.redact import HIDDEN, hide_secrets
 from onetrunk.training.text_format import read_chat_template
 
 # Keys that may change on resume.
@@ -30,9 +35,9 @@ _FREE = (
     *("memory", "distributed", "data.cache", "rewards.*.device", "evaluation.before_training"),
     *(f"run.{key}" for key in ("dir", "steps", "epochs", "eval_every", "max_non_finite_steps")),
     *("run.save_every", "run.keep_checkpoints", "*.trust_remote_code"),
-    *(f"model.load_kwargs.{key}" for key in ("token", "cache_dir", "local_files_only")),
+    *(f"model.load_kwargs.{key}" for key in (*LOGIN_OPTIONS, "cache_dir", "local_files_only")),
     *(f"rewards.*.{key}" for key in ("url", "timeout", "retries", "token_env")),
-    *("speed", "trackers", "callbacks"),
+    *("speed", "trackers", "callbacks", "data.encoding"),  # rows are compared as they are read
 )
 # Keys that name an input. What counts is its content, so it may move.
 _INPUTS = (
@@ -60,16 +65,32 @@ class Experiment:
             digest = xxh3_64(json.dumps(read_chat_template(name)[0]).encode()).hexdigest()
             self._models["data.chat_template"] = {"the chat template": digest}
         self._data = {key: RowDigest(rows) for key, rows in data.items()}
+        self._code = locate_code(config)
 
-    def record(self) -> dict[str, Any]:
-        data = {key: digest.record() for key, digest in self._data.items()}
-        return {"settings": _settings(self._config), "models": self._models, "data": data}
+    def record(self, run: Path = Path()) -> dict[str, Any]:
+        return {
+            "settings": _settings(self._config),
+            "models": self._models,
+            "data": {key: digest.record() for key, digest in self._data.items()},
+            "code": self._code_seen_from(run),
+        }
 
-    def differences(self, record: Mapping[str, Any]) -> list[str]:
+    def _code_seen_from(self, run: Path) -> dict[str, dict[str, str]]:
+        return {
+            key: signs | {"from_run": os.path.relpath(signs["place"], run.resolve())}
+            if Path(signs["place"]).is_absolute()
+            else signs
+            for key, signs in self._code.items()
+        }
+
+    def differences(self, record: Mapping[str, Any], run: Path = Path()) -> list[str]:
         then = record["settings"]
         then = then | {"data": {"format_version": 1} | then["data"]}  # which did not record itself
-        settings = _changed_settings("", then, self._config)
-        lines = [*settings, *changed_models(record["models"], self._models)]
+        lines = [
+            *_changed_settings("", then, self._config),
+            *changed_models(record["models"], self._models),
+            *_changed_code(record.get("code", {}), self._code_seen_from(run)),
+        ]
         for key in dict.fromkeys([*record["data"], *self._data]):
             if key not in record["data"] or key not in self._data:
                 what = "added" if key in self._data else "removed"
@@ -106,6 +127,47 @@ def changed_models(then: Mapping[str, Identity], now: Mapping[str, Identity]) ->
             yield f"{key}: is another model, which differs in {', '.join(parts[:5])}{origin}"
 
 
+def locate_code(config: Config | Mapping[str, Any]) -> dict[str, dict[str, str]]:
+    """Find the files of a config's rewards, metrics and method, with their checksums."""
+    sections = dict(config)
+    named = {"method.name": dict(sections["method"])["name"]}
+    metrics = dict(sections.get("evaluation", {})).get("metrics", [])
+    for key, entries in (("rewards", sections.get("rewards", [])), ("evaluation.metrics", metrics)):
+        for at, entry in enumerate(entries):
+            if isinstance(entry, Section | Mapping):
+                named[f"{key}.{at}.function"] = dict(entry).get("function")
+    return {key: signs for key, code in named.items() if (signs := _locate(code))}
+
+
+def _locate(code: Any) -> dict[str, str]:
+    """Return nothing for code without a home, such as a notebook's or a closure."""
+    if is_reference(code):
+        where = code.rpartition(":")[0]
+        file = Path(where if where.endswith(".py") else f"{where.replace('.', '/')}.py")
+        package = where if not where.endswith(".py") and "." in where else None
+        if not file.is_file():  # a module that is installed, or a file that has moved since
+            return {} if where.endswith(".py") else {"place": where, "module": where}
+    else:
+        code = getattr(code, "func", code)  # looks through a partial
+        home = inspect.getmodule(code) if callable(code) else None
+        if "<locals>" in getattr(code, "__qualname__", "") or not getattr(home, "__file__", None):
+            return {}
+        assert home is not None and home.__file__
+        file = Path(home.__file__)
+        package = home.__name__ if home.__package__ and home.__name__ != "__main__" else None
+    signs = {"place": str(file.resolve())} | ({"module": package} if package else {})
+    return signs | ({"xxh3_128": checksum(file)} if file.is_file() else {})
+
+
+def _changed_code(
+    then: Mapping[str, Mapping[str, str]], now: Mapping[str, Mapping[str, str]]
+) -> Iterator[str]:
+    """Describe code from another file. One that is mended in place or only moved is the same."""
+    for key in then:
+        if key in now and not then[key].items() & now[key].items():
+            yield f"{key}: came from {then[key]['place']}, and now from {now[key]['place']}"
+
+
 def _entries(key: str, value: Any) -> dict[str, Any] | None:
     """Return what there is to compare inside a section, a dict or a list of sections."""
     if isinstance(value, list) and any(isinstance(item, Section) for item in value):
@@ -113,24 +175,52 @@ def _entries(key: str, value: Any) -> dict[str, Any] | None:
     if not isinstance(value, Section | dict):
         return None
     entries = dict(value)
-    if isinstance(value, Call):  # its code may change: it may be why the run stopped
+    if isinstance(value, Call):  # its file is compared on its own
         entries["function"] = value.default_name
     if isinstance(value, MethodConfig):
         entries["name"] = value.label
-    return {
-        str(name): item
-        for name, item in entries.items()
-        if not any(fnmatchcase(_join_key(key, name), pattern) for pattern in (*_FREE, *_INPUTS))
-    }
+    return {str(name): item for name, item in entries.items() if _counts(_join_key(key, name))}
+
+
+def _counts(key: str) -> bool:
+    return not any(fnmatchcase(key, pattern) for pattern in (*_FREE, *_INPUTS))
 
 
 def _settings(value: Any, key: str = "") -> Any:
+    if key.endswith(".args"):
+        return hide_secrets(plain(value))
     if (entries := _entries(key, value)) is None:
         return plain(value)
     return {name: _settings(item, _join_key(key, name)) for name, item in entries.items()}
 
 
+def changed_model_settings(record: Mapping[str, Any], model: ModelConfig) -> Iterator[str]:
+    """Describe how the `model` section differs from a checkpoint's, apart from how it loads."""
+    then = record["settings"]["model"] | {"load_kwargs": {}}
+    return _changed_settings("model", then, model.model_copy(update={"load_kwargs": {}}))
+
+
+def _changed_args(key: str, then: Any, now: Any) -> Iterator[str]:
+    """Compare arguments whose secrets are hidden. A secret may change, or move to a variable."""
+    if variable_named_by(now) or now == HIDDEN:
+        is_same = variable_named_by(then) or then in (HIDDEN, read_variables(key, now))
+    elif isinstance(then, dict) and isinstance(now, dict):
+        for name in dict.fromkeys([*then, *now]):
+            yield from _changed_args(_join_key(key, name), then.get(name), now.get(name))
+        return
+    elif variable_named_by(then) or then == HIDDEN:
+        is_same = isinstance(now, list) and all(map(variable_named_by, now))
+        now = now and HIDDEN  # it stands where a secret stood
+    else:
+        is_same = then == now
+    if not is_same:
+        yield f"{key}: was {_format_value(then)}, and is now {_format_value(now)}"
+
+
 def _changed_settings(key: str, then: Any, value: Any) -> Iterator[str]:
+    if key.endswith(".args"):
+        yield from _changed_args(key, hide_secrets(then), _settings(value, key))
+        return
     entries = _entries(key, value)
     if entries is None or not isinstance(then, dict) or _is_another_kind(then, value):
         if (now := _settings(value, key)) != then:
@@ -141,7 +231,8 @@ def _changed_settings(key: str, then: Any, value: Any) -> Iterator[str]:
         inner = _join_key(key, name)
         # A key that a later version added is no difference while it has its default.
         default = _settings(fields[name].default, inner) if name in fields else None
-        yield from _changed_settings(inner, then.get(name, default), entries.get(name))
+        if _counts(inner):
+            yield from _changed_settings(inner, then.get(name, default), entries.get(name))
 
 
 def _is_another_kind(then: dict[str, Any], value: Any) -> bool:
@@ -153,7 +244,7 @@ def _join_key(key: str, name: object) -> str:
 
 
 def _format_value(value: Any) -> str:
-    return "not set" if value is None else f"{value!r:.100}"
+    return "not set" if value is None else f"{hide_secrets(value)!r:.100}"
 
 
 class RowDigest:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from onetrunk.config.schema import Config
 from onetrunk.core.errors import UsageError
-from onetrunk.core.files import is_run
+from onetrunk.core.files import is_run, shorten
 from onetrunk.data.config import SetConfig
 from onetrunk.model.loading import hub
 from onetrunk.model.loading.identity import ModelFiles
@@ -19,8 +19,8 @@ def require_inputs_elsewhere(config: Config, folder: RunFolder) -> None:
     for key, place in _places_read(config):
         if folder.would_clear(Path(place)):
             raise UsageError(
-                f"{key}: --overwrite would delete {place}, which this run reads. Choose another "
-                "--run.dir."
+                f"{key}: starting anew would replace {place}, which this run reads. Choose "
+                "another --run.dir."
             )
 
 
@@ -33,6 +33,20 @@ def _places_read(config: Config) -> Iterator[tuple[str, str]]:
             with hub.loading(key, hub.model_folder(name)):
                 base = (files := ModelFiles(name)).base()
             yield from ((key, each.name) for each in (files, base) if each)
+
+
+def require_newest_inputs(config: Config) -> None:
+    """Refuse a run folder as a model if its `model/` is behind its checkpoints."""
+    for key, name in config.models().items():
+        if isinstance(name, str) and is_run(run := Path(name)):
+            folder = RunFolder(run)
+            step, steps = folder.record_of(folder.model).get("step"), folder.checkpoints.steps()
+            if step is not None and steps and steps[-1] > step:
+                raise UsageError(
+                    f"{key}: {shorten(run)} has reached step {steps[-1]}, but its model is from "
+                    f"step {step}. Finish it with --resume, use `onetrunk export` for its newest "
+                    f"weights, or name {shorten(folder.model)} for the older ones."
+                )
 
 
 def warn_of_unfinished_inputs(config: Config) -> None:

@@ -1,6 +1,5 @@
 """Choosing among a run's weights, and turning a checkpoint into a plain model folder."""
 
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,12 +9,14 @@ import torch
 from onetrunk.config.load import load_sections
 from onetrunk.config.runs import saved_models, sections_of, trains_reward_model
 from onetrunk.config.save import is_placeholder
+from onetrunk.config.trust import is_risky_option
 from onetrunk.core.config_base import Section
 from onetrunk.core.errors import UsageError, suggest
 from onetrunk.engine.checkpoint import Checkpoint
 from onetrunk.engine.memory.hardware import default_device
 from onetrunk.model.config import ModelConfig
 from onetrunk.model.loading.generator import GeneratorSource
+from onetrunk.model.loading.manifest import find_damage, require_whole
 from onetrunk.model.loading.source import ModelSource
 from onetrunk.model.loading.weights import load_weights_into, unstored_weights
 from onetrunk.model.network.classifier import ClassifierPass
@@ -27,24 +28,27 @@ from onetrunk.model.network.reward_model import (
     using,
 )
 from onetrunk.model.network.trunk import CRITIC_PARTS, Roles, Trunk
-from onetrunk.training.run_folder.experiment import changed_models, identity_of
-from onetrunk.training.run_folder.folder import RunFolder
-
-logger = logging.getLogger(__name__)
+from onetrunk.training.run_folder.experiment import (
+    changed_model_settings,
+    changed_models,
+    identity_of,
+)
+from onetrunk.training.run_folder.folder import REPLACED, RunFolder
 
 
 def stored_weights(run: Path, choice: str | None) -> Path | Checkpoint:
-    """Find the weights that `--checkpoint` means: by default `model/`, or else the newest."""
+    """Find the weights that `--checkpoint` means: by default the newest that the run has."""
     folder = RunFolder(run)
     saved, steps = saved_models(run), folder.checkpoints.steps()
     if choice is None and "model" in saved:
-        if steps and steps[-1] > (step := folder.record_of(folder.model).get("step", steps[-1])):
-            logger.warning(
-                f"{folder.model} is from step {step}, and the run has since reached {steps[-1]}. "
-                "For that, pass --checkpoint last."
-            )
-        return folder.model
+        step = folder.record_of(folder.model).get("step", -1)
+        if steps and steps[-1] > step:
+            newest = folder.checkpoints.newest_whole()
+            if newest and newest.state.values["step"] > step:
+                return newest
+        choice = "model"
     if choice is not None and choice in saved:
+        require_whole(run / choice)
         return run / choice
     if choice in (None, "last") and (newest := folder.checkpoints.newest_whole()):
         return newest
@@ -52,7 +56,8 @@ def stored_weights(run: Path, choice: str | None) -> Path | Checkpoint:
     if number.isdecimal() and int(number) in steps:
         return folder.checkpoints.at(int(number))
     if not saved and not steps:
-        raise UsageError(f"{run} has saved neither a model nor a checkpoint yet.")
+        old = f" The run that it replaces is in {run / REPLACED}." * (run / REPLACED).is_dir()
+        raise UsageError(f"{run} has saved neither a model nor a checkpoint yet.{old}")
     known = [*saved, *map(str, steps), *["last"] * bool(steps)]
     raise UsageError(f"--checkpoint: {run} has no {choice!r}. {suggest(str(choice), known)}")
 
@@ -71,6 +76,8 @@ def rebuild(run: Path, checkpoint: Checkpoint, target: Path, flags: Sequence[str
     shared, sections = RunFolder(run).checkpoints.shared, sections_of(run)
     if not shared.is_dir():
         raise UsageError(f"{shared} is missing. Resuming the run writes it again.")
+    if damage := find_damage(shared, may_be_edited=False):
+        raise UsageError(f"{shared} is damaged: {damage}. Resuming the run writes it again.")
     settings = _base_settings(sections["model"], shared, checkpoint, flags)
     settings = as_in_checkpoint(settings, checkpoint)
     if trains_reward_model(sections):
@@ -92,8 +99,14 @@ def _base_settings(
     model = model | {"tokenizer": str(shared)}
     if was_object:
         model["name"] = str(shared / "model")
-    model["load_kwargs"].pop("trust_remote_code", None)  # a run folder may be someone else's
-    settings = load_sections(Base, {"model": model}, flags).model
+    # A run folder may be someone else's.
+    options = {k: v for k, v in model["load_kwargs"].items() if not is_risky_option(k, v)}
+    settings = load_sections(Base, {"model": model | {"load_kwargs": options}}, flags).model
+    for change in changed_model_settings(checkpoint.state.values["experiment"], settings):
+        raise UsageError(
+            f"{checkpoint.folder} was trained with other settings than the run's config.yaml "
+            f"has now.\n  {change}\nUndo that edit."
+        )
     if was_object and settings.name == str((shared / "model").absolute()):
         return settings
     ModelSource(settings)  # says why, if it cannot be loaded at all

@@ -3,13 +3,14 @@
 import logging
 from typing import Any
 
-from onetrunk.config.runs import saved_models
+from onetrunk.config.runs import saved_models, sections_of
 from onetrunk.core.errors import UsageError
+from onetrunk.core.files import CONFIG, shorten
 from onetrunk.engine import ranks
 from onetrunk.engine.checkpoint import Checkpoint
 from onetrunk.engine.memory.job import Plan
 from onetrunk.training.base import Training
-from onetrunk.training.run_folder.experiment import Experiment
+from onetrunk.training.run_folder.experiment import Experiment, locate_code
 from onetrunk.training.run_folder.folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -17,16 +18,14 @@ logger = logging.getLogger(__name__)
 
 def find_checkpoint(folder: RunFolder) -> Checkpoint | None:
     checkpoint = folder.checkpoints.newest_whole()
-    saved = saved_models(folder.path)
+    saved, name = saved_models(folder.path), shorten(folder.path)
     if checkpoint is None and saved:
         raise UsageError(
-            f"{folder.path} has no checkpoint, and starting again would replace its {saved[0]}/. "
+            f"{name} has no checkpoint, and starting again would replace its {saved[0]}/. "
             "Allow that with --overwrite, or train on from that model with --model.name."
         )
     if checkpoint is None and folder.metrics.records():
-        logger.warning(
-            f"{folder.path} has no checkpoint yet, so its run starts from the beginning."
-        )
+        logger.warning(f"{name} has no checkpoint yet, so its run starts from the beginning.")
     return checkpoint
 
 
@@ -34,16 +33,19 @@ def require_same_experiment(
     training: Training, experiment: Experiment, checkpoint: Checkpoint
 ) -> None:
     values = checkpoint.state.values
-    if differences := experiment.differences(values["experiment"]):
+    record, run = values["experiment"], checkpoint.folder.parents[1]
+    if "code" not in record and (run / CONFIG).exists():  # the first release has it only there
+        record = record | {"code": locate_code(sections_of(run))}
+    if differences := experiment.differences(record, run):
         listed = "".join(f"\n  {line}" for line in differences)
         raise UsageError(
-            f"Cannot resume from {checkpoint.folder}, since the experiment has changed:{listed}\n"
-            "Undo this, or start a new run in another --run.dir."
+            f"Cannot resume from {shorten(checkpoint.folder)}, since the experiment has changed:"
+            f"{listed}\nUndo this, or start a new run in another --run.dir."
         )
     if training.steps < values["step"]:
         raise UsageError(
-            f"run.steps: the run would end at step {training.steps}, and {checkpoint.folder} is "
-            "already beyond that."
+            f"run.steps: the run would end at step {training.steps}, and "
+            f"{shorten(checkpoint.folder)} is already beyond that."
         )
 
 
