@@ -10,6 +10,7 @@ import pytest
 import onetrunk
 from jobs import changed, checkpoints, job, snapshot
 from onetrunk import Trainer, UsageError, cli
+from onetrunk.cli.inference import require_whole_measures
 from onetrunk.config.load import load_config
 from onetrunk.model.loading.manifest import MANIFEST, find_damage
 from onetrunk.model.loading.saving import staging
@@ -203,3 +204,14 @@ def test_a_flag_adds_a_key_to_an_entry_that_is_only_a_name(entry):
     config = job("ppo", "a/b", rewards=[entry])
     expected = load_config(config).rewards[0].model_copy(update={"weight": 2})
     assert load_config(config, ["--rewards.0.weight", "2"]).rewards == [expected]
+
+
+def test_eval_does_not_leave_out_a_part_of_the_reward_or_the_rows_preparation():
+    lost = {"function": {"python_object": "<lambda>"}}
+    for run, change in [
+        ({"rewards": [{"metric": "length"}, lost]}, "rewards=[]"),
+        ({"data": {"prepare": lost}}, "data.prepare=null"),
+    ]:
+        with pytest.raises(UsageError, match="got it as a Python object"):
+            require_whole_measures([run], [])
+        require_whole_measures([run], [change])

@@ -1,6 +1,5 @@
 """The work of `onetrunk eval`: several models on the same rows, with the same measures."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,6 +17,8 @@ from onetrunk.cli.inference import (
     open_candidates,
     plan_budget,
     policy_job,
+    replaces_rewards,
+    require_whole_measures,
     shared_sections,
     to_flags,
 )
@@ -66,9 +67,10 @@ def _compare_candidates(
     """Check everything before any weights load, and then evaluate one model at a time."""
     models = [candidate.label for candidate in found]
     runs = [candidate.run for candidate in found if candidate.run]
+    require_whole_measures(runs, changes)
     shared = shared_sections(runs, data)
     shared["rewards"], shared["evaluation"]["metrics"] = collect_measures(runs)
-    if any(re.match(r"rewards\.0\.(model|function|metric|url)=", change) for change in changes):
+    if replaces_rewards(changes):
         shared["rewards"] = []  # rather than mix the keys of two kinds of reward
     all_settings = [load_settings(candidate, shared, flags) for candidate in found]
     first = all_settings[0]

@@ -1,6 +1,7 @@
 """What `eval`, `generate` and `export` share: finding a model and its settings, and loading it."""
 
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -95,9 +96,7 @@ def shared_sections(runs: Sequence[dict[str, Any]], data: Any) -> dict[str, Any]
     sections["data"] |= {key: v for key, v in theirs.items() if key in TextFormat.model_fields}
     if theirs and sections["data"].pop("format_version", 1) == 1:
         sections["data"]["chat"] = False  # such a run sent text prompts as they were
-    if (prepare := theirs.get("prepare")) and holds_placeholder(prepare):
-        logger.warning("data.prepare, which the run got as a Python object, is left out.")
-    else:
+    if (prepare := theirs.get("prepare")) and not holds_placeholder(prepare):
         sections["data"]["prepare"] = prepare
     return sections | {"evaluation": {}}
 
@@ -123,6 +122,28 @@ def collect_measures(runs: Sequence[dict[str, Any]]) -> tuple[list[Any], list[An
         [entry for entry in rewards if not holds_placeholder(entry)],
         [entry for entry in metrics if not holds_placeholder(entry)],
     )
+
+
+def require_whole_measures(runs: Sequence[dict[str, Any]], changes: Sequence[str]) -> None:
+    """Refuse to evaluate without a Python object on which the run's figures depend."""
+    prepare = runs[0].get("data", {}).get("prepare") if runs else None
+    names_prepare = any(change.startswith("data.prepare") for change in changes)
+    if prepare and holds_placeholder(prepare) and not names_prepare:
+        raise UsageError(
+            "data.prepare: the run got it as a Python object. Name it with --data.prepare "
+            "file.py:function, or pass --data.prepare null if these rows need none."
+        )
+    rewards: list[Any] = next((run["rewards"] for run in runs if run.get("rewards")), [])
+    is_lost = [holds_placeholder(entry) for entry in rewards]
+    if any(is_lost) and not all(is_lost) and not replaces_rewards(changes):
+        raise UsageError(
+            f"rewards.{is_lost.index(True)}: the run got it as a Python object, and the sum would "
+            "lack it. Name the rewards with --rewards, or pass --rewards [] for none."
+        )
+
+
+def replaces_rewards(changes: Sequence[str]) -> bool:
+    return any(re.match(r"rewards(\.0\.(model|function|metric|url))?=", each) for each in changes)
 
 
 def load_settings(
