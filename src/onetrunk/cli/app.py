@@ -6,7 +6,18 @@ from contextlib import ExitStack
 
 from cyclopts import App, CycloptsError
 
-from onetrunk.cli import convert, evaluate, export, generate, plan, recipes, report, serve, train
+from onetrunk.cli import (
+    convert,
+    evaluate,
+    export,
+    generate,
+    plan,
+    recipes,
+    report,
+    serve,
+    train,
+    trust,
+)
 from onetrunk.cli.arguments import AsJson, Switch, rewrite_config_flags
 from onetrunk.core.errors import UsageError
 
@@ -36,6 +47,7 @@ app.command(report.report)
 app.command(evaluate.evaluate, name="eval")
 app.command(generate.generate)
 app.command(export.export)
+app.command(trust.trust)
 app.command(serve.serve_reward)
 app.command(doctor)
 

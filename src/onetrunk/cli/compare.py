@@ -1,6 +1,5 @@
 """The work of `onetrunk eval`: several models on the same rows, with the same measures."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,9 +17,13 @@ from onetrunk.cli.inference import (
     open_candidates,
     plan_budget,
     policy_job,
+    replaces_rewards,
+    require_whole_measures,
     shared_sections,
     to_flags,
 )
+from onetrunk.config.save import plain
+from onetrunk.config.trust import require_trust
 from onetrunk.core.errors import UsageError
 from onetrunk.data.columns.held_out import spread_over
 from onetrunk.data.columns.reading import Purpose, read_rows
@@ -64,11 +67,17 @@ def _compare_candidates(
     """Check everything before any weights load, and then evaluate one model at a time."""
     models = [candidate.label for candidate in found]
     runs = [candidate.run for candidate in found if candidate.run]
+    require_whole_measures(runs, changes)
     shared = shared_sections(runs, data)
     shared["rewards"], shared["evaluation"]["metrics"] = collect_measures(runs)
-    if any(re.match(r"rewards\.0\.(model|function|metric|url)=", change) for change in changes):
+    if replaces_rewards(changes):
         shared["rewards"] = []  # rather than mix the keys of two kinds of reward
     all_settings = [load_settings(candidate, shared, flags) for candidate in found]
+    first = all_settings[0]
+    used = {"rewards": first.rewards, "evaluation": first.evaluation, "data": first.data}
+    for candidate in found:
+        if candidate.run and candidate.run_folder:
+            require_trust(candidate.run_folder, candidate.run, plain(used))
 
     is_reward = [ModelSource(each.model, "MODEL").is_stored_classifier for each in all_settings]
     if all(is_reward):
