@@ -28,7 +28,8 @@ classes:
   Metric: __init__(wraps,args,template)
 
 keys:
-  data: chat chat_template chat_template_kwargs date format_version system
+  data: encoding eval.encoding eval.label eval.weight max_rows train.encoding train.label
+    train.weight chat chat_template chat_template_kwargs date format_version system
     cache columns eval eval.args eval.config eval.function eval.name eval.revision eval.split
     held_out max_completion_tokens max_prompt_tokens prepare prepare.args prepare.function strip
     template train train.args train.config train.function train.name train.revision train.split

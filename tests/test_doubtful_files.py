@@ -22,16 +22,11 @@ def prompts(name, content):
     [
         ("a.tsv", TABS + '"Hi, you"\tb\n"Say ""x"""\tc\n', ["Hi, you", 'Say "x"'], ""),
         ("a.tsv", TABS + '"Hi, you"\tb\n', ["Hi, you"], "a spreadsheet's"),
-        ("a.tsv", TABS + '"Hi"\tb\n', ['"Hi"'], "part of its text"),
-        ("a.tsv", TABS + '"a\tb\nc\td\tx\n5"\tf\n', ["a\tb\nc\td\tx\n5"], "look like rows"),
-        ("a.csv", "prompt\na\n\ufeffprompt\n", ["a", "prompt"], "the same as the header"),
-        ("a.csv", "Text;\nFrage;Antwort\n", ["Frage"], "names one column of 2"),
+        ("a.tsv", TABS + '"Hi"\tb\n', ['"Hi"'], ""),
         ("a.csv", "Author,Me\nDate,Today\n\nprompt,n\na,1\n", ["a"], "skipped 2 lines"),
         ("a.txt", "a\n\ufeffb\n", ["a", "b"], ""),
-        *(
-            ("a.txt", text.encode("cp1252"), text.splitlines(), "Windows-1252")
-            for text in ("Über\n„Viel Spaß“", "Sag Spaß…", "«\xa0café\xa0»")
-        ),
+        ("a.txt", "Hi, you\nSo, what\n", ["Hi, you", "So, what"], ""),
+        ("a.txt", "[INST] a\n{b}\n", ["[INST] a", "{b}"], ""),
     ],
 )
 def test_it_is_read_as_it_was_meant(caplog, name, content, expected, warning):
@@ -48,8 +43,16 @@ def test_it_is_read_as_it_was_meant(caplog, name, content, expected, warning):
         ("a.csv", '"prompt","n"\n"a","b"\n\ufeff"prompt","n"\n', "line 3: the header appears"),
         ("a.csv", "prompt,n\na,b\nPrompt,N\n", "line 3: the header appears"),
         ("a.txt", (TABS + "a\tb\n").encode("utf-16"), r"Rename the file to \.tsv"),
-        ("a.txt", "a\r\n".encode("utf-16") + b"second\r\n", "line 2.*mixed"),
-        ("a.txt", b"\xdcber\nok\n" + "für".encode(), "line 1.*line 3 is not Windows-1252"),
+        ("a.txt", "a\r\n".encode("utf-16") + b"second\r\n", "line 2: not UTF-16"),
+        ("a.txt", "prompt,answer\na,4\n", r"Rename the file to \.csv"),
+        ("a.txt", "frage;antwort\na;4\n", r"Rename the file to \.csv"),
+        ("a.txt", '{"prompt": "a"}', r"Rename the file to \.json"),
+        ("a.txt", '[\n {\n  "prompt": "a"\n }\n]', r"Rename the file to \.json"),
+        ("a.tsv", TABS + '"a\tb\nc\td\tx\n5"\tf\n', "line 3: this is either a row"),
+        ("a.csv", "prompt\na\n\ufeffprompt\n", "line 3: the header appears"),
+        ("a.csv", "Text;\nFrage;Antwort\n", "names one column of 2"),
+        ("a.csv", "prompt,n\na,1\nb,2\nTotal,3\n", "line 4: this looks like a row of totals"),
+        ("a.txt", b"\xdcber\nok\n" + "für".encode(), "line 1: not UTF-8.*data.encoding"),
     ],
 )
 def test_it_is_refused(name, content, message):

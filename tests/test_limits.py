@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from onetrunk import UsageError
 from onetrunk.config.load import load_config
-from onetrunk.data.sources.decoding import decode_text, whole_lines
+from onetrunk.data.sources.decoding import decode_lines
 from onetrunk.data.sources.limits import CONFIG, ROW
 from reading import rows_of
 
@@ -50,7 +50,7 @@ def holding_itself():
         ("a.jsonl", f'"a"\n"{LONG}"', "line 2"),
         ("a.json", json.dumps(["a", LONG]), "row 2"),
         ("a.json", json.dumps(["a", LONG[:101]]), "row 2"),
-        ("a.json", json.dumps(["a", {"prompt": "b", "c": [1] * 500}], indent=1), "row 2"),
+        ("a.json", json.dumps(["a", {"prompt": "b", "c": ["d"] * 500}], indent=1), "row 2"),
         ("a.csv", f"prompt,b\n{LONG},b", "line 2"),
         ("a.csv", 'prompt,b\n"open\n' + "a,b\n" * 99, "line 2"),
         ("a.tsv", f"prompt\tb\n{LONG}\tb", "line 2"),
@@ -92,7 +92,7 @@ def test_an_endless_line_is_not_read_to_its_end():
             return len(buffer)
 
     with pytest.raises(UsageError, match=r"line 1: .*16,000,000 characters"):
-        next(whole_lines("a", decode_text("a", io.BufferedReader(Endless()), ROW.characters)))
+        next(ROW.check_lines("a", decode_lines("a", io.BufferedReader(Endless()), 16**6, "")))
 
 
 def test_a_gzip_bomb_of_short_lines():
@@ -103,7 +103,9 @@ def test_a_gzip_bomb_of_short_lines():
 @pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
 @pytest.mark.parametrize("depth", [ROW.depth, 100_000])
 def test_deep_json(name, depth):
-    with pytest.raises(UsageError, match=r" 1: the row is nested deeper than the limit of 64"):
+    with pytest.raises(
+        UsageError, match=f"{name}.*: the row is nested deeper than the limit of 64"
+    ):
         read(name, f'{{"prompt": "a", "b": {"[" * depth}{"]" * depth}}}')
 
 

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onetrunk import UsageError
+from onetrunk.data.columns.purposes import demonstration_kind
 from onetrunk.data.columns.reading import read_rows
-from onetrunk.data.columns.standardise import demonstration_kind
 from onetrunk.data.columns.table import references_of
 from onetrunk.data.config import DataConfig, RowsConfig
 from reading import chat

@@ -108,11 +108,11 @@ def test_each_line_of_text_is_a_row():
         ("a.csv", "prompt\n", "a.csv has no rows"),
         ("a.jsonl", '{"prompt": "a"}\n\n{"prompt": "b"', "a.jsonl, line 3: not JSON"),
         ("a.jsonl", '{"prompt": "a", "prompt": "b"}', "line 1: the key 'prompt' appears twice"),
-        ("a.json", '["a", {"b": {"c": 1, "c": 2}}]', "row 2: the key 'c' appears twice"),
+        ("a.json", '["a", {"b": {"c": 1, "c": 2}}]', "a.json: the key 'c' appears twice in"),
         ("a.json", '[\n"a",\n]', "a.json, line 3: not JSON"),
         ("a.json", '["a", {"prompt": 7}]', "a.json, row 2: a prompt should be text"),
         ("a.json", '["a"] ["b"]', "line 1: not JSON .Extra data, column 7"),
-        ("a.json", '{"data": ["a" "b"]}', "line 1: not JSON .Expecting ',', column 15"),
+        ("a.json", '{"data": ["a" "b"]}', "line 1: not JSON .Expecting ',' delimiter, column 15"),
         ("a.csv", "Title,,\nquestion,b,c\n1,2,3", "line 1: several columns have no name"),
         ("a.csv", 'prompt,id\n"a\nb",1\nc', "line 4: 1 cells, but the header"),
         ("a.tsv", "prompt\tid\na\t1\t2", "line 2: 3 cells"),
@@ -121,9 +121,10 @@ def test_each_line_of_text_is_a_row():
         ("a.csv", "prompt,prompt\na,b", "line 1: the column 'prompt' appears twice"),
         ("a.csv", "prompt,id\na,1\nprompt,id\nb,2", "line 3: the header appears again"),
         ("a.csv", "Promt;ID\na;1", "line 2: no column 'prompt'.* are: Promt, ID. Did you mean"),
-        ("a.txt.gz", gzip.compress(b"a", mtime=0)[:-4], "not a whole gzip file"),
+        ("a.txt.gz", gzip.compress(b"a", mtime=0)[:-4], "not a whole .gz file"),
         ("a.parquet", "prompt", "cannot load 'a.parquet' as Parquet"),
-        ("a.xlsx", "PK", "cannot tell the format of a.xlsx"),
+        ("a.xlsx", "PK", "cannot load 'a.xlsx' as an Excel workbook"),
+        ("a.xls", "", "cannot tell the format of a.xls"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -140,7 +141,7 @@ def test_parquet_and_saved_sets_stay_on_disk():
         rows = read(name)
         assert list(rows) == ROWS
         assert rows.place(1) == f"{name}, row 2"
-    assert list(Path("cache").rglob("*.arrow"))
+    assert not list(Path("cache").rglob("*.arrow"))
 
 
 def test_a_dataset_is_read_in_batches_also_after_select(monkeypatch):
@@ -231,6 +232,8 @@ def test_the_cells_of_a_csv_set_on_the_hub_are_text(monkeypatch):
     write("copy/train.csv", table(ROWS))
     load = datasets.load_dataset
     monkeypatch.setattr(datasets, "load_dataset", lambda _, *args, **kw: load("copy", *args, **kw))
+    build = datasets.load_dataset_builder
+    monkeypatch.setattr(datasets, "load_dataset_builder", lambda _, *a, **k: build("copy", *a, **k))
     assert list(read("owner/set")) == ROWS
 
 

@@ -19,7 +19,7 @@ from onetrunk.data.sources import stores
 from onetrunk.scoring.rewards.samples import Samples
 from onetrunk.scoring.rewards.scorer import FunctionReward
 
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 
 
 def read(content, name="a.csv", **options):
@@ -89,9 +89,8 @@ def test_joined_files_and_a_lone_row():
 
 
 def test_what_is_skipped_or_assumed_is_reported(caplog):
-    rows = read("Export;\nby Zoë;\n;\nprompt;id\na;1\n;\nb;2\n".encode("cp1252"))
+    rows = read("Export;\nby Zoë;\n;\nprompt;id\na;1\n;\nb;2\n")
     assert column(rows) == ["a", "b"] and rows.place(1) == "a.csv, line 7"
-    assert "a.csv: read as Windows-1252, since line 2 is not UTF-8" in caplog.text
     assert "a.csv: skipped 2 lines of text above the header on line 4" in caplog.text
     assert "a.csv: skipped 1 empty rows, from line 6" in caplog.text
 
@@ -106,10 +105,9 @@ def test_a_name_may_be_wrapped_in_its_cell():
     assert list(rows.as_given()) == [{"gold_answer": "b", "prompt": "a"}]
 
 
-def test_a_lone_column_keeps_its_commas(caplog):
+def test_a_lone_column_keeps_its_commas():
     rows = read('prompt\nYes, no\n"a;b"\nSum up, text\nx; prompt\n')
     assert column(rows) == ["Yes, no", "a;b", "Sum up, text", "x; prompt"]
-    assert "line 2: commas are text" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -121,13 +119,14 @@ def test_a_lone_column_keeps_its_commas(caplog):
         ("prompt\na\n".encode("utf-8-sig") + b"\xe9\n", "line 3: not UTF-8"),
         ("prompt\n\u0434\u043e\u043c\u0430\n".encode("cp1251"), "line 2: not UTF-8"),
         (b"prompt\na\x81\n", "line 2: not UTF-8"),
-        (b"prompt\na\n\0\0\0", "line 3: .*zero byte"),
-        ("prompt\na\n".encode("utf-16")[:-1], "its utf-16 breaks"),
+        (b"prompt\na\n\0\0\0", "line 3: not UTF-8"),
+        ("prompt\na\n".encode("utf-16")[:-1], "line 2: not UTF-16"),
         ("Text\nprompt;id\na;1\n", "line 1: this is either the header or a title"),
         ("question,kind\nWhy?,text\nHow?,code\n", "line 2: no column 'prompt'"),
         ("\n" * 50 + "prompt\na\n", "among the first 50 lines"),
         ("prompt;id\na;b;1\n", "line 2: 3 cells.* holds semicolons"),
         ("prompt;reward\na;1,234\n", "line 2: '1,234' .* decimals or thousands"),
+        ("prompt;reward\na;950\nb;1.234\n", "line 3: '1.234' .* decimals or thousands"),
         ("prompt;reward\na;0,5\nb;0.5\n", "line 2: '0,5' .* line 3 has '0.5'"),
     ],
     ids=lambda value: ascii(value)[:20],
@@ -141,11 +140,11 @@ def test_a_file_that_leaves_doubt_is_refused(content, cause):
     ("cells", "expected", "report"),
     [
         (["0,5", "-2", "", "NA", "007"], ["0.5", "-2", "", "NA", "007"], "is read as '0.5'"),
-        (["1,234", "1,5E-05"], ["1.234", "1.5E-05"], "is read as '1.234'"),
+        (["1,234", "1,5E-05"], ["1.234", "1.5E-05"], "is read as '1.5E-05'"),
         (["1.234,5", "1\xa0234,5"], ["1234.5", "1234.5"], "is read as '1234.5'"),
-        (["1,234", "7"], None, "line 2: '1,234' in the column 'x' is left as it is"),
-        (["0,5", "1.234"], None, "line 3 has '1.234'"),
-        (["1,2", "1,2,3"], None, "line 3 has '1,2,3'"),
+        (["1,234", "7"], None, ""),
+        (["0,5", "1.234"], None, ""),
+        (["1,2", "1,2,3"], None, ""),
         (["add 0,5 l", "0.5"], None, ""),
     ],
 )
@@ -155,10 +154,9 @@ def test_decimal_commas(cells, expected, report, caplog):
     assert report in caplog.text and bool(report) == bool(caplog.text)
 
 
-def test_without_semicolons_only_a_reward_has_decimal_commas(caplog):
+def test_without_semicolons_only_a_reward_has_decimal_commas():
     (row,) = read("prompt\tlabels\tReward\na\t8,20\t0,5\n", "a.tsv")
     assert (row["labels"], row["reward"]) == ("8,20", "0.5")
-    assert "'8,20' in the column 'labels' is left as it is" in caplog.text
 
 
 def test_a_reward_function_takes_a_column_by_either_name():

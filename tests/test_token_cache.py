@@ -100,6 +100,14 @@ def test_a_damaged_entry_is_made_again(kept_bytes):
     assert list(table()) == expected and file.read_bytes() == whole
 
 
+@pytest.mark.parametrize("name", ["ids.npy", "part_edges.npy", "row_indices.npy"])
+def test_an_entry_is_checked_by_its_content(name):
+    expected = list(table())
+    whole = (file := entries()[0] / name).read_bytes()
+    file.write_bytes(whole[:128] + bytes(len(whole) - 128))
+    assert list(table()) == expected and file.read_bytes() == whole
+
+
 def test_a_cache_that_cannot_be_written_costs_a_warning(monkeypatch, caplog):
     Path("file").touch()
     monkeypatch.setenv("ONETRUNK_CACHE", "file")

@@ -17,7 +17,7 @@ from onetrunk.config.schema import Config
 from onetrunk.config.yaml_loader import read_sections
 from onetrunk.core.config_base import Section
 from onetrunk.core.errors import UsageError
-from onetrunk.data.config import is_dataset
+from onetrunk.data.config import is_dataset, lists_sources
 from onetrunk.data.sources.limits import CONFIG
 from onetrunk.data.sources.names import looks_like_hub_id
 from onetrunk.methods.own import by_reference
@@ -77,7 +77,10 @@ class _Copier:
             CONFIG.check_counts(self._characters, self._values, len(path))
         except UsageError as error:
             raise UsageError(f"{'.'.join(map(str, path[:2]))}: {error}") from None
-        if is_dataset(value) or (path in _SOURCES and isinstance(value, list | tuple)):
+        is_list = path in _SOURCES and isinstance(value, list | tuple)
+        if is_list and lists_sources(value):
+            value = list(value)
+        elif is_list or is_dataset(value):
             return value
         value = by_reference(value) if path == ("method",) else value  # a copy loses the class
         if isinstance(value, Section | Mapping):
@@ -127,6 +130,11 @@ def anchor_paths(raw: dict[str, Any], base: Path) -> None:
         raw["model"] = {"name": raw["model"]}
     for key, is_path in _PATHS.items():
         _anchor(raw, key.split("."), is_path, base)
+    for key in ("train", "eval") if isinstance(raw.get("data"), dict) else ():
+        if isinstance(entries := raw["data"].get(key), list) and lists_sources(entries, base):
+            for at, entry in enumerate(entries):
+                anchor_paths(alone := {"data": {key: entry}}, base)
+                entries[at] = alone["data"][key]
 
 
 def _anchor(holder: Any, path: list[str], is_path: _IsPath, base: Path) -> None:

@@ -61,6 +61,7 @@ def _parse_value(key: str, path: list[str], text: str) -> Any:
     """Parse a flag's value as YAML. A text key gets it as typed, so that `007` survives."""
     types = types_at(path)
     is_list = takes_list(types) and text.startswith("[")
+    is_list |= key in ("data.train", "data.eval") and text.startswith("[") and text.endswith("]")
     is_section = keys_under(path) and text.startswith("{")
     is_null = text == "null" and not path[-1].isdecimal()  # an entry of a list cannot be cleared
     if takes_text(types) and not (is_list or is_section or is_null):

@@ -50,7 +50,8 @@ def write_config(config: Config, folder: Path) -> None:
     drop_unused_keys(config, written)
     written["model"]["load_kwargs"].pop("token", None)  # run folders get shared
     for split, file in ROW_FILES.items():
-        if isinstance(rows := written["data"][split], list):
+        if isinstance(getattr(config.data, split), list):
+            rows = written["data"][split]
             lines = "".join(f"{json.dumps(row)}\n" for row in rows)
             if f'"{_PLACEHOLDER}":' in lines:
                 written["data"][split] = {_PLACEHOLDER: "rows that JSON cannot express"}

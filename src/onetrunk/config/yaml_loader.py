@@ -6,7 +6,6 @@ So PyYAML only parses, and the schema decides what each plain scalar is.
 
 import re
 from collections.abc import Sequence
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ import yaml
 
 from onetrunk.config.keys import RowValue, takes_text, types_at, types_under
 from onetrunk.core.errors import UsageError
-from onetrunk.data.sources.decoding import decode_text
+from onetrunk.data.sources.decoding import decode_lines
 from onetrunk.data.sources.limits import CONFIG
 
 PLAIN = "?"  # the tag of a scalar that has neither quotes nor a tag of its own
@@ -120,11 +119,8 @@ def _fault(node: yaml.Node, problem: str) -> yaml.MarkedYAMLError:
 def read_sections(path: Path) -> dict[str, Any]:
     text = ""
     try:
-        with (
-            path.open("rb") as file,
-            closing(decode_text(str(path), file, CONFIG.characters)) as lines,
-        ):
-            for line in lines:
+        with path.open("rb") as file:
+            for line in decode_lines(str(path), file, CONFIG.characters, "Save it as UTF-8."):
                 text += line
                 if len(text) > CONFIG.characters:
                     break

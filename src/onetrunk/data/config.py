@@ -1,9 +1,11 @@
 """The `data` section."""
 
 import os
+import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import date as Day
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -21,6 +23,7 @@ from onetrunk.core.config_base import PathText, Section
 from onetrunk.core.template import Template
 from onetrunk.core.user_code import Call, function_entry
 from onetrunk.data.columns.names import Standard
+from onetrunk.data.sources.names import has_data_suffix
 
 # The hub's own export of a set whose main branch holds a script, which `datasets` no longer runs.
 PARQUET_EXPORT = "refs/convert/parquet"
@@ -36,26 +39,93 @@ _NOT_VARIABLES = (
 )
 
 
+# A path, a hub id with its owner, or a function in a file.
+_SOURCE_NAME = re.compile(r"[.~]{0,2}/[\w.*]\S*|[A-Za-z][\w.-]*/[\w.*/-]*|\S+\.py:\w+")
+
+
+def _check_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ValueError("is no encoding that Python knows, such as cp1252 or shift_jis") from None
+    return name
+
+
+Encoding = Annotated[str, AfterValidator(_check_encoding)]
+Weight = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
 class SetConfig(Section):
     name: PathText = Field(min_length=1)
-    """The hub id or folder of a data set."""
+    """A file, a glob, a folder or a hub id."""
     config: str | None = None
     """One of the configs that the set declares."""
     split: str | None = None
-    """Such as `test`, `train[:1000]`, `train[10%:]` or `train+validation`."""
+    """Such as `test`, `train[:1000]`, `train[10%:]` or `train+validation`, or a workbook's
+    sheet."""
     revision: str | None = None
     """A hub branch, tag or commit."""
+    encoding: Encoding | None = None
+    """In place of `data.encoding`, for this source."""
+    weight: Weight | None = None
+    """In a list of sources, this one's share of the rows that are drawn. By default 1, or with no
+    weights at all, its size."""
+    label: str | None = Field(default=None, min_length=1)
+    """What rewards get as this source's `data_source`. By default, its name."""
 
 
 class LoaderConfig(Call):
     split: str | None = None
     """Passed to a function that takes `split`. Otherwise it chooses from what is returned."""
+    weight: Weight | None = None
+    """In a list of sources, this one's share of the rows that are drawn."""
+    label: str | None = Field(default=None, min_length=1)
+    """What rewards get as this source's `data_source`. By default, the function's name."""
+
+
+class Mixture(tuple[Any, ...]):
+    """A list of sources, where a plain list is one of rows."""
 
 
 def is_dataset(value: Any) -> bool:
     """Tell whether this is a Dataset or a DatasetDict, without importing `datasets`."""
     datasets = sys.modules.get("datasets")
     return datasets is not None and isinstance(value, datasets.Dataset | datasets.DatasetDict)
+
+
+def lists_sources(items: Sequence[Any], base: Path = Path()) -> bool:
+    """Tell a list of sources from one of rows: each item may be a source, and one has to be."""
+    is_certain, all_exist = isinstance(items, Mixture), bool(items)
+    for item in items:
+        if isinstance(item, Mapping) and not is_dataset(item):
+            section = LoaderConfig if "function" in item else SetConfig
+            if not {"name", "function"} & item.keys() or item.keys() - section.model_fields:
+                return False
+            is_certain = is_certain or item.keys() != {"name"}
+            item = item.get("name", "")
+        if isinstance(item, str):
+            exists = os.path.exists(base / item)  # noqa: PTH110 (never raises)
+            is_word = len(item.split()) == 1
+            if item and not (exists or is_word or has_data_suffix(item)):
+                return False
+            is_name = has_data_suffix(item) or _SOURCE_NAME.fullmatch(item)
+            is_certain = is_certain or bool(is_name and (is_word or exists))
+            all_exist = all_exist and exists and any(map(str.isalnum, item))
+        elif isinstance(item, os.PathLike | Section) or is_dataset(item) or callable(item):
+            is_certain = True
+        else:
+            return False
+    return is_certain or all_exist
+
+
+def _parse_sources(value: Any) -> Any:
+    if isinstance(value, list | tuple) and lists_sources(value):
+        entries = map(_parse_source, value)
+        return Mixture(SetConfig(name=one) if isinstance(one, str) else one for one in entries)
+    source = _parse_source(value)
+    if isinstance(source, SetConfig | LoaderConfig) and source.weight is not None:
+        raise ValueError("has a weight, which only means something in a list of sources")
+    return source
 
 
 def _parse_source(value: Any) -> Any:
@@ -78,17 +148,21 @@ def _parse_source(value: Any) -> Any:
 
 Source = Annotated[
     str | SetConfig | LoaderConfig | Iterable[Any],
-    PlainValidator(_parse_source),
+    PlainValidator(_parse_sources),
     PlainSerializer(lambda source: source),
 ]
 
 
 class RowsConfig(Section):
     train: Source
-    """A file, a folder, a hub id, a list of rows, or a section with either `name` or
-    `function`."""
+    """A file, a glob, a folder, a hub id, a section with either `name` or `function`, a list of
+    those, or a list of rows."""
     eval: Source | None = None
     """The rows to evaluate on, with the keys of `train`. By default, see `held_out`."""
+    encoding: Encoding | None = None
+    """The encoding of text files without a byte-order mark, such as `cp1250`. By default UTF-8."""
+    max_rows: PositiveInt | None = None
+    """Keep at most this many rows of `train`, evenly spread. Rows are held out from among them."""
     prepare: Annotated[Call, BeforeValidator(function_entry)] | None = None
     """A function of your own that rewrites, splits or drops each row."""
     columns: dict[Standard, str | Annotated[list[str], Field(min_length=1)]] = {}
@@ -105,8 +179,8 @@ class RowsConfig(Section):
         return None
 
     @property
-    def keeps_whole_messages(self) -> bool:
-        return True
+    def is_version_1(self) -> bool:
+        return False
 
     @field_validator("strip")
     @classmethod
@@ -140,8 +214,8 @@ class TextFormat(Section):
     """How a row is written out for a model. A reward model keeps its own."""
 
     template: str | None = None
-    """Such as `"{prompt} TL;DR: {completion}"`. Any column can be a place, and rows then need no
-    `prompt`. Write a brace as `{{` or `}}`."""
+    """Such as `"{prompt} TL;DR: {completion}"`. Any column or dotted path can be a place, and rows
+    then need no `prompt`. Write a brace as `{{` or `}}`."""
     max_prompt_tokens: PositiveInt | None = None
     """The longest prompt, with its template, chat markers and special tokens."""
     max_completion_tokens: PositiveInt | None = None
@@ -204,5 +278,5 @@ class DataConfig(TextFormat, RowsConfig):
         return None if self.template is None else Template(self.template).fields
 
     @property
-    def keeps_whole_messages(self) -> bool:
-        return self.format_version > 1
+    def is_version_1(self) -> bool:
+        return self.format_version == 1

@@ -11,7 +11,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 from onetrunk.core.errors import UsageError
 from onetrunk.core.ops.advantages import last_token, masked, ratio_of
 from onetrunk.core.types import ActionValues, Example, Mask, Row, Terms, Text
-from onetrunk.data.columns.standardise import rewards_of
+from onetrunk.data.columns.purposes import rewards_of
 from onetrunk.methods.base import Fraction, OfflineConfig, OfflineMethod, Targets
 
 

@@ -1,18 +1,22 @@
 """Reading chats, and taking the prompt out of two responses that each begin with it."""
 
+import ast
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from os.path import commonprefix
 from typing import Any
 from unicodedata import normalize
 
 from onetrunk.core.errors import UsageError, suggest
-from onetrunk.data.columns.messages import read_content, reasoning_of
+from onetrunk.data.columns.messages import parse_json, read_content, reasoning_of
 from onetrunk.data.columns.names import Messages, Row, as_text
 
 _ROLES = ("system", "user", "assistant")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"} | {role: role for role in (*_ROLES, "tool")}
 
+_WRITTEN_CHAT = re.compile(r"""\[\s*\{\s*['"](role|content|from|value)['"]\s*:""")
+_WRITTEN_TEXTS = re.compile(r"""\[\s*['"].*['"]\s*\]\s*$""", re.DOTALL)
 _HUMAN = re.compile(r"(^|\n\n)Human:")
 _ASSISTANT = "\n\nAssistant:"
 
@@ -25,6 +29,25 @@ def as_chat(what: str, value: Any, *, or_text: bool = False) -> Messages:
             f"a text 'role' and 'content'; found {_culprit(value, chat)!r:.80}."
         )
     return chat
+
+
+def parse_cell(name: str, cell: Any) -> Any:
+    """Parse a chat, or a list of references, that pandas or JSON wrote into a table's cell."""
+    pattern = _WRITTEN_TEXTS if name == "references" else _WRITTEN_CHAT
+    if not isinstance(cell, str) or not pattern.match(cell):
+        return cell
+    if name != "references" and not re.search(r"""['"](role|from)['"]\s*:""", cell):
+        return cell
+    if isinstance(parsed := parse_json(cell), list):
+        return parsed
+    # NumPy prints an array without commas, and Python would join its texts into one.
+    if name != "references" or not re.search(r"""['"]\s+['"]""", cell):
+        with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+            return ast.literal_eval(cell)
+    raise UsageError(
+        f"{name!r} looks like a list that was printed into a cell, and cannot be read back: "
+        f"{cell!r:.80}. Save the rows as JSON Lines."
+    )
 
 
 def as_reply(name: str, value: Any) -> str | Messages:

@@ -13,6 +13,7 @@ import numpy as np
 from onetrunk.core.errors import UsageError
 from onetrunk.data.columns.names import Row
 from onetrunk.data.columns.table import Rows
+from onetrunk.data.sources.mixtures import spread
 
 logger = logging.getLogger(__name__)
 
@@ -101,4 +102,4 @@ def spread_over(rows: Rows, most: int | None) -> Rows:
     """Select at most `most` rows, evenly spread, since files are often sorted."""
     if most is None or most >= len(rows):
         return rows
-    return rows.select(index * len(rows) // most for index in range(most))
+    return rows.select(spread(len(rows), most))

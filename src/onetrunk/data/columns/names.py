@@ -20,7 +20,7 @@ _Textual = Literal["prompt", "completion", "references", "chosen", "rejected", "
 Standard = Literal[_Textual, "reward"]
 STANDARD_COLUMNS: tuple[str, ...] = get_args(_Textual)  # those that hold text
 REPLIES = ("completion", "chosen", "rejected")
-
+SOURCE_COLUMN = "data_source"
 
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b"))
 ABSENT: Any = object()
@@ -83,9 +83,13 @@ def _find_spelling(names: Container[str], name: str) -> str | None:
     return fold_name(name) if fold_name(name) in names else None
 
 
+def as_list(names: str | list[str]) -> list[str]:
+    return [names] if isinstance(names, str) else names
+
+
 def first_present(item: Row, standard: str, candidates: str | list[str]) -> Any:
     """Return the first candidate column that is not null, as Arrow makes missing ones."""
-    paths = [candidates] if isinstance(candidates, str) else candidates
+    paths = as_list(candidates)
     present = [value for path in paths if (value := look_up(item, path)) is not ABSENT]
     if not present and standard in paths[1:]:
         return ABSENT  # "or else as usual", so whatever stands in for the column still can

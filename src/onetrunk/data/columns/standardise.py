@@ -1,11 +1,9 @@
-"""Recognising the shape of a row, and giving it the standard columns that its purpose needs."""
+"""Recognising the shape of a row, and giving it the standard columns."""
 
-from collections.abc import Container, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
-from typing import Any, Literal
+from typing import Any
 
 from onetrunk.core.errors import UsageError
 from onetrunk.data.columns import chats
@@ -14,31 +12,33 @@ from onetrunk.data.columns.messages import turns_column, with_standard_tool_turn
 from onetrunk.data.columns.names import (
     ABSENT,
     REPLIES,
+    SOURCE_COLUMN,
     STANDARD_COLUMNS,
     Messages,
     Purpose,
     Row,
     Standard,
     add_folded_names,
+    as_list,
     as_text,
     as_texts,
     first_present,
-    fold_name,
-    missing_column,
-    null_column,
+    look_up,
     strip_markers,
 )
+from onetrunk.data.columns.purposes import complete_for
 
 _RECOGNISED = frozenset([*STANDARD_COLUMNS, "instruction", "conversations"])
 _CHATS = ("prompt", "messages", "conversations", *REPLIES, "rejected_response", "rejected_messages")
+_LISTS = frozenset([*_CHATS, "references"])
 _TEXTS = (*STANDARD_COLUMNS, *map(turns_column, REPLIES))
 _PLAIN_TEXTS: dict[Purpose, tuple[str, ...]] = {
     "prompts": ("prompt",),
     "demonstrations": ("prompt", "completion"),
     "pairs": ("prompt", "chosen", "rejected"),
 }
-
-_LARGEST_REWARD = 1e38
+# The other columns from which some shape takes text.
+SHAPE_COLUMNS = frozenset([*_CHATS, "input", "output", "history", "question", "system", "tools"])
 
 
 @dataclass(frozen=True)
@@ -49,20 +49,20 @@ class Normaliser:
     template_fields: list[str] | None
     keeps_whole_messages: bool = True  # version 1 of the text format read only a reply's text
     is_padded: bool = False  # with Arrow's null keys
+    is_table: bool = False  # whose cells may hold lists as text
+    label: str | None = None  # of the source, if rows are to carry it
 
     @property
     def templated(self) -> bool:
         return self.template_fields is not None
 
-    @property
-    def known_columns(self) -> set[str]:
-        """The folded names of the columns that a row's text can come from."""
-        named = [[paths] if isinstance(paths, str) else paths for paths in self.columns.values()]
-        names = chain(STANDARD_COLUMNS, ["instruction"], self.template_fields or [], *named)
-        return set(map(fold_name, names))
-
     def __call__(self, item: Any) -> Row:
         original = self._with_named_columns(item)
+        if self.label is not None and original.get(SOURCE_COLUMN) is None:
+            original[SOURCE_COLUMN] = self.label
+        if self.is_table and self.keeps_whole_messages:
+            for name in _LISTS.intersection(original):
+                original[name] = chats.parse_cell(name, original[name])
         if self._is_complete(original):
             return original
         # Arrow pads rows with null, so recognition takes null for absent.
@@ -106,8 +106,8 @@ class Normaliser:
             row = dict(item)
             add_folded_names(row)
             for name in self.template_fields or ():
-                if name not in row and fold_name(name) in row:
-                    row[name] = row[fold_name(name)]
+                if name not in row and (value := look_up(row, name)) is not ABSENT:
+                    row[name] = value
             if not self.columns:
                 return row
             found = {
@@ -128,8 +128,7 @@ class Normaliser:
         paths = self.columns.get("reward")
         if paths is None or self.purpose == "rewarded":
             return self.columns
-        candidates = [paths] if isinstance(paths, str) else paths
-        return {**self.columns, "reward": [*candidates, "reward"]}
+        return {**self.columns, "reward": [*as_list(paths), "reward"]}
 
     def _fill_from_template(self, row: Row) -> None:
         """Give rewards and logs a `prompt` where the template reads only other columns."""
@@ -280,13 +279,6 @@ class Normaliser:
         return value
 
 
-def demonstration_kind(row: Row) -> Literal["messages", "completion", "text"]:
-    """Name the column to learn from, in a row that was read for "demonstrations"."""
-    if "messages" in row:
-        return "messages"
-    return "completion" if "prompt" in row and "completion" in row else "text"
-
-
 def _open_chat(row: Row) -> Messages | None:
     """Return the row's chat if it waits for a reply."""
     if not isinstance(given := row.get("messages") or row.get("conversations"), list):
@@ -298,105 +290,3 @@ def _open_chat(row: Row) -> Messages | None:
 def _split_text_pair(row: Row) -> None:
     if "prompt" not in row and "chosen" in row and "rejected" in row:
         row["prompt"], row["chosen"], row["rejected"] = split_texts(row["chosen"], row["rejected"])
-
-
-def complete_for(purpose: Purpose, row: Row, original: Row, named: Container[str]) -> None:
-    """Fill in the columns that the purpose needs from their stand-ins, or refuse the row.
-
-    `row` has no nulls. `original` is the row as given, which tells a null column from a missing
-    one. `named` holds the standard columns that the config names.
-    """
-    if purpose == "rewarded":
-        purpose = "pairs" if is_pair(row) else "demonstrations"
-        if purpose == "demonstrations":
-            _require(row, original, "reward")
-            row["reward"] = _as_reward(row["reward"])
-        elif "reward" in named and "reward" in row:
-            raise UsageError(
-                "data.columns.reward does not apply to a pair, whose sides get 1 and -1. To rate "
-                "one text, name it in data.columns.completion."
-            )
-    if purpose == "demonstrations" and "text" in named and "text" in row:
-        row["text"] = as_text("text", row["text"])
-        for outranking in ("messages", "completion"):
-            row.pop(outranking, None)
-        return
-    if purpose == "demonstrations":
-        _complete_demonstration(row, original, named)
-    elif purpose == "pairs":
-        _require(row, original, "chosen", "rejected", "prompt")
-    elif "prompt" not in row and "prompt" not in original and "text" in original:
-        _require(row, original, "text")
-        row["prompt"] = row["text"] = as_text("text", row["text"])
-    else:
-        _require(row, original, "prompt")
-    if "prompt" in row:
-        _require(row, original, *_nulls(original, *REPLIES))
-
-
-def is_labelled_bad(row: Row) -> bool:
-    """Tell whether a row is an example of what not to write, as in unpaired preference data."""
-    label = row.get("label")
-    is_false = label is False or (isinstance(label, str) and label.lower() == "false")
-    return is_false and str(row.get("completion")).strip().lower() != "false"
-
-
-def is_pair(row: Row) -> bool:
-    """Tell a preference pair from a single text with its own reward."""
-    has_own_reward = "reward" in row and ("completion" in row or "text" in row)
-    return ("chosen" in row or "rejected" in row) and not has_own_reward
-
-
-def rewards_of(row: Row) -> list[float]:
-    """Return the reward of each text in a row that was read for "rewarded"."""
-    return [1.0, -1.0] if is_pair(row) else [row["reward"]]
-
-
-def _as_reward(value: object) -> float:
-    with suppress(TypeError, ValueError, OverflowError):
-        if abs(number := float(value)) < _LARGEST_REWARD:  # type: ignore[arg-type]
-            return number
-    raise UsageError(f"'reward' should be a finite number, but is {value!r:.60}.")
-
-
-def _complete_demonstration(row: Row, original: Row, named: Container[str]) -> None:
-    if "messages" in row:
-        if _is_named_exchange(row, original, named):
-            del row["messages"]
-        return
-    if "prompt" in row:
-        for stand_in in (*row.get("references", ()), row.get("chosen")):
-            if stand_in is not None and "completion" not in original:
-                row.setdefault("completion", stand_in)
-        is_chosen = "completion" not in original and not row.get("references")
-        if is_chosen and turns_column("chosen") in row:
-            row[turns_column("completion")] = row[turns_column("chosen")]
-        if "completion" in row:
-            return
-        if "instruction" in row:
-            _require(row, original, *_nulls(original, "output"))
-    # Naming either half says that the rows are not plain text, whatever else they hold.
-    if "text" in row and "prompt" not in named and "completion" not in named:
-        row["text"] = as_text("text", row["text"])
-        return
-    _require(row, original, *_nulls(original, "prompt", "completion", "messages", "text"))
-    missing = missing_column(original, "completion" if "prompt" in row else "prompt")
-    raise UsageError(f"{missing} To train on whole texts, set data.columns.text.")
-
-
-def _is_named_exchange(row: Row, original: Row, named: Container[str]) -> bool:
-    """Tell whether the config asks for a prompt and one reply, in spite of `messages`."""
-    is_named = ("prompt" in named or "completion" in named) and "messages" not in named
-    reply = original.get("completion")
-    is_several = isinstance(reply, list) and len(reply) > 1  # then `messages` was made of it
-    return is_named and "completion" in row and not is_several
-
-
-def _nulls(original: Row, *names: str) -> list[str]:
-    return [name for name in names if name in original and original[name] is None]
-
-
-def _require(row: Row, original: Row, *names: str) -> None:
-    for name in names:
-        if name not in row:
-            raise null_column(repr(name)) if name in original else missing_column(original, name)

@@ -2,6 +2,8 @@
 
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
+from operator import is_
 from typing import Any, Literal, NamedTuple, overload
 
 from onetrunk.core.errors import UsageError, suggest
@@ -14,9 +16,10 @@ from onetrunk.data.columns.names import (
     look_up,
     with_folded_names,
 )
-from onetrunk.data.columns.standardise import Normaliser, demonstration_kind
+from onetrunk.data.columns.purposes import demonstration_kind
+from onetrunk.data.columns.standardise import Normaliser
 from onetrunk.data.sources.limits import ROW
-from onetrunk.data.sources.stores import Store
+from onetrunk.data.sources.stores import Joined
 
 PromptKind = Literal["text", "chat", "none"]  # a whole text has none
 
@@ -32,15 +35,15 @@ class Layout(NamedTuple):
 class Rows(Sequence[Row]):
     """A view of a store. Rows are normalised on access, so a large set is never held twice."""
 
-    def __init__(
-        self, key: str, store: Store, normalise: Normaliser, indices: Sequence[int] | None = None
-    ) -> None:
+    def __init__(self, key: str, store: Joined, normalisers: Sequence[Normaliser]) -> None:
+        """Take a normaliser for each part of the store."""
         self.key = key
-        self.purpose = normalise.purpose
+        self.purpose = normalisers[0].purpose
         self._store = store
-        self._normalise = normalise
-        self._indices = range(len(store)) if indices is None else indices
+        self._normalisers = normalisers
+        self._indices: Sequence[int] = range(len(store))
         self._layouts: list[Layout] = []  # of each row, once checked; equal ones are one object
+        self._is_standard = False  # whether the check found that normalising changes no row
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -60,8 +63,16 @@ class Rows(Sequence[Row]):
         return self._read(self._indices)
 
     def as_given(self) -> Iterator[Any]:
-        """Yield the items as their source has them, but with folded column names."""
-        return map(with_folded_names, self._store.read(self._indices))
+        """Yield the items as their source has them, with folded names and any source label."""
+        items = map(with_folded_names, self._store.read(self._indices))
+        first = self._normalisers[0]
+        if first.label is None or not first.keeps_whole_messages:
+            return items
+        return zip((self._normalisers[part].label for part in self.parts()), items, strict=True)
+
+    def parts(self) -> Iterator[int]:
+        """Yield the number of the source, or of the file of a glob, that each row came from."""
+        return map(self._store.part_of, self._indices)
 
     def place(self, index: int) -> str:
         """Name the file and line of a row, for messages."""
@@ -69,8 +80,9 @@ class Rows(Sequence[Row]):
 
     def select(self, indices: Iterable[int], key: str | None = None) -> "Rows":
         wanted = array("q", indices)
-        chosen = array("q", map(self._indices.__getitem__, wanted))
-        rows = Rows(key or self.key, self._store, self._normalise, chosen)
+        rows = copy(self)
+        rows.key = key or self.key
+        rows._indices = array("q", map(self._indices.__getitem__, wanted))
         if self._layouts:
             rows._layouts = list(map(self._layouts.__getitem__, wanted))
         return rows
@@ -92,23 +104,36 @@ class Rows(Sequence[Row]):
 
     @property
     def prompts_are_inferred(self) -> bool:
-        return self._normalise.infers_prompt(next(iter(self._store.read(self._indices[:1]))))
+        normalise = self._normalisers[next(self.parts())]
+        return normalise.infers_prompt(next(self._store.read(self._indices[:1])))
 
     def check(self) -> None:
         """Read every row, so that a broken one is found before any work is done."""
         distinct: dict[Layout, Layout] = {}
-        found = (_layout(row, self.purpose) for row in self._read(self._indices, measured=True))
-        self._layouts = [distinct.setdefault(layout, layout) for layout in found]
+        layouts, is_standard = [], True
+        for index, item in zip(self._indices, self._store.read(self._indices), strict=True):
+            row = self._normalise(index, item, measured=True)
+            is_standard = is_standard and _is_same(row, item)
+            layout = _layout(row, self.purpose)
+            layouts.append(distinct.setdefault(layout, layout))
+        self._layouts, self._is_standard = layouts, is_standard
 
-    def _read(self, indices: Sequence[int], measured: bool = False) -> Iterator[Row]:
-        for index, item in zip(indices, self._store.read(indices), strict=True):
-            try:
-                if measured:
-                    ROW.check(item)
-                row = self._normalise(item)
-            except UsageError as error:
-                raise UsageError(f"{self._store.place(index)}: {error}") from error
-            yield row
+    def _read(self, indices: Sequence[int]) -> Iterator[Row]:
+        items = self._store.read(indices)
+        return map(dict, items) if self._is_standard else map(self._normalise, indices, items)
+
+    def _normalise(self, index: int, item: Any, measured: bool = False) -> Row:
+        try:
+            if measured:
+                ROW.check(item)
+            return self._normalisers[self._store.part_of(index)](item)
+        except UsageError as error:
+            raise UsageError(f"{self._store.place(index)}: {error}") from error
+
+
+def _is_same(row: Row, item: Any) -> bool:
+    is_alike = isinstance(item, dict) and list(row) == list(item)
+    return is_alike and all(map(is_, row.values(), item.values()))
 
 
 def _layout(row: Row, purpose: Purpose) -> Layout:

@@ -3,17 +3,21 @@
 import logging
 import re
 
-from onetrunk.core.errors import UsageError
 from onetrunk.data.columns.names import fold_name
+from onetrunk.data.sources.rules import Rules
+from onetrunk.data.sources.stores import Spool
 
 logger = logging.getLogger(__name__)
 
 _GROUP_MARKS = ". \u00a0\u202f"
-_NUMBER = re.compile(
-    rf"[-+]?(\d+|[1-9]\d{{0,2}}([{_GROUP_MARKS}]\d{{3}})+(?=,))(,\d+)?([eE][-+]?\d+)?"
+_GROUPED = rf"[1-9]\d{{0,2}}([{_GROUP_MARKS}]\d{{3}})+(?=,)"
+_EXPONENT = r"([eE][-+]?\d+)?"
+_KINDS = re.compile(
+    r"(?P<comma_or_thousands>[-+]?[1-9]\d{0,2},\d{3})"
+    r"|(?P<point_or_thousands>[-+]?[1-9]\d{0,2}\.\d{3})"
+    rf"|(?P<comma>[-+]?(\d+|{_GROUPED}),\d+{_EXPONENT})"
+    rf"|(?P<neutral>[-+]?\d+{_EXPONENT}|(?i:-|#?n/a|na|nan|null|none|))"
 )
-_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
-_NO_VALUE = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none"}
 _TO_POINT = str.maketrans(",", ".", _GROUP_MARKS)
 
 
@@ -21,42 +25,39 @@ def with_point(cell: str) -> str:
     return cell.translate(_TO_POINT) if "," in cell else cell
 
 
-class CommaColumn:
-    """Is shown every cell of a column, and then tells whether its commas are decimal ones."""
-
-    def __init__(self, name: str, has_semicolons: bool) -> None:
-        self._name = name
-        self._holds_numbers = fold_name(name) == "reward"  # so doubt is an error
-        self._has_semicolons = has_semicolons
-        self._is_certain = False
-        self._comma: tuple[int, str] | None = None  # the first number that has one, and its line
-        self._other: tuple[int, str] | None = None  # the first cell that is no such number
-
-    def see(self, line: int, cell: str) -> None:
-        cell = cell.strip()
-        if not _NUMBER.fullmatch(cell):
-            if self._other is None and cell.lower() not in _NO_VALUE:
-                self._other = line, cell
-        elif "," in cell:
-            self._comma = self._comma or (line, cell)
-            self._is_certain = self._is_certain or not _THOUSANDS.fullmatch(cell)
-
-    def settle(self, origin: str) -> bool:
-        is_expected = self._has_semicolons or self._holds_numbers
-        if self._comma is None or not (is_expected or (self._is_certain and self._other is None)):
-            return False
-        line, cell = self._comma
-        found = f"{origin}, line {line}: {cell!r} in the column {self._name!r}"
-        if self._other is not None:
-            doubt = f"line {self._other[0]} has {self._other[1]!r:.40} there"
-        elif not self._is_certain:
-            doubt = "its comma could mark decimals or thousands"
-        elif not is_expected:
-            doubt = "in a file without semicolons it could be a list"
-        else:
+def find_decimal_commas(
+    cells: Spool, names: list[str], has_semicolons: bool, rules: Rules
+) -> set[int]:
+    """Choose the columns whose commas become points. Text that a model reads keeps them."""
+    folded = dict(enumerate(map(fold_name, names)))
+    rewards = {at for at, name in folded.items() if name in rules.rewards}
+    others = {at for at, name in folded.items() if rules.is_version_1 or not rules.is_text(name)}
+    columns = _classify(cells, rewards | others if has_semicolons else rewards)
+    chosen = set()
+    for at, kinds in sorted(columns.items()):
+        other = kinds.get("other") or kinds.get("point_or_thousands")
+        comma = kinds.get("comma") or kinds.get("comma_or_thousands")
+        line, cell = comma or other or (0, "")
+        found = f"{cells.origin}, line {line}: {cell!r} in the column {names[at]!r}"
+        doubt = None
+        if comma and other:
+            doubt = f"line {other[0]} has {other[1]!r:.40} there"
+        elif "comma" in kinds:
             logger.warning(f"{found} is read as {with_point(cell)!r}, and its other numbers alike.")
-            return True
-        if self._holds_numbers:
-            raise UsageError(f"{found} is in doubt, since {doubt}. Write decimals with a point.")
-        logger.warning(f"{found} is left as it is, since {doubt}. Write decimals with a point.")
-        return False
+            chosen.add(at)
+        elif comma or (has_semicolons and other and "other" not in kinds):
+            doubt = "it could have decimals or thousands"
+        if doubt and at in rewards:
+            remedy = "Write decimals as in 1.2340, and no mark for thousands"
+            rules.refuse(f"{found} is in doubt, since {doubt}. {remedy}.")
+    return chosen
+
+
+def _classify(cells: Spool, wanted: set[int]) -> dict[int, dict[str, tuple[int, str]]]:
+    """Find, for each wanted column, the first cell of each kind and its line."""
+    columns: dict[int, dict[str, tuple[int, str]]] = {at: {} for at in wanted}
+    for line, row in zip(cells.numbers, cells, strict=True) if wanted else ():
+        for at, kinds in columns.items():
+            match = _KINDS.fullmatch(cell := row[at].strip())
+            kinds.setdefault(str(match.lastgroup) if match else "other", (line, cell))
+    return columns

@@ -1,137 +1,123 @@
-"""CSV and TSV. A header names the columns, and every cell is text."""
+"""Splitting the lines of CSV and TSV into cells."""
 
 import csv
 import logging
-from collections import Counter
-from collections.abc import Container, Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import chain, islice
+from typing import Any
 
 from onetrunk.core.errors import UsageError
-from onetrunk.data.columns.names import Row, tidy_name
-from onetrunk.data.sources.cells import Record, is_quoted_tsv, records
-from onetrunk.data.sources.decimals import CommaColumn, with_point
-from onetrunk.data.sources.header import HEAD_LINES, SEPARATORS, Header, find_header
-from onetrunk.data.sources.stores import Listed, Spool, Store
+from onetrunk.data.sources.header import HEAD_LINES, Header, Records, find_header
+from onetrunk.data.sources.limits import ROW
+from onetrunk.data.sources.rules import Rules
+from onetrunk.data.sources.stores import Spool, Store
+from onetrunk.data.sources.tables import SEPARATORS, read_table
 
 logger = logging.getLogger(__name__)
 
+_EXCEL_HINT = re.compile(r'"?sep=([,;\t|])"?[,;\s]*', re.IGNORECASE)
 _NO_SEPARATOR = "\0"  # decoding refuses it
 
 
-def read_table(origin: str, lines: Iterator[str], usual: str, known: Container[str]) -> Store:
-    """`usual` is the separator that the file's suffix names."""
+def read_delimited(origin: str, lines: Iterator[str], usual: str, rules: Rules) -> Store:
+    """Read a table whose suffix names the separator `usual`, though it may have another."""
     head = list(islice(lines, HEAD_LINES))
-    header = find_header(origin, head, usual, known)
+    separators = list(dict.fromkeys([usual, *SEPARATORS]))
+    if head and (hint := _EXCEL_HINT.fullmatch(head[0])):
+        head[0], separators = "", [hint[1]]
+    header = find_header(origin, {one: _split_head(head, one) for one in separators}, rules.known)
     if header is None:
         if any(map(str.strip, lines)):
             raise UsageError(f"{origin}: the header should be among the first {HEAD_LINES} lines.")
-        return Listed(origin, [])
-    if header.titles:
-        skipped = f"skipped {header.titles} lines of text"
-        logger.warning(f"{origin}: {skipped} above the header on line {header.line}.")
-    return _Table(
-        origin, header.separator, _records(origin, header, head[header.line - 1 :], lines)
-    )
+        return Spool(origin, [])
+    usual_limit = csv.field_size_limit(ROW.characters + 1)  # that is less than a long article
+    try:
+        records = _split_body(origin, header, head[header.line - 1 :], lines, rules)
+        return read_table(origin, header, records, rules)
+    finally:
+        csv.field_size_limit(usual_limit)
 
 
-def _records(origin: str, header: Header, head: list[str], rest: Iterator[str]) -> Iterator[Record]:
+def _split_head(head: list[str], separator: str) -> dict[int, list[str]]:
+    rows: dict[int, list[str]] = {}
+    with suppress(UsageError):  # a long cell, which is no header's
+        lines = (line[:100_000] for line in head)
+        rows.update(_split("", lines, 1, delimiter=separator, skipinitialspace=True, strict=False))
+    return rows
+
+
+def _split_body(
+    origin: str, header: Header, head: list[str], rest: Iterator[str], rules: Rules
+) -> Records:
     lines: Iterable[str] = chain(head, rest)
-    separator, start, written = header.separator, header.line, head[0]
-    if separator != "\t":
-        if len(header.cells) == 1 and separator == ",":
-            return _lone_cells(origin, records(origin, lines, start, delimiter=_NO_SEPARATOR))
+    separator, dialect = header.separator, dict[str, Any]()
+    if separator == "," and len(header.cells) == 1:
+        separator = _NO_SEPARATOR  # a spreadsheet that separates by semicolons quotes no comma
+    elif separator != "\t":
         # Only a header typed as "a, b" says that a space after a comma is not part of the cell.
-        names = written.rstrip(f"{separator} \n")
-        is_spaced = 0 < names.count(f"{separator} ") == names.count(separator)
-        return records(origin, lines, start, delimiter=separator, skipinitialspace=is_spaced)
-    is_quoted = written.startswith('"')
-    if not is_quoted:
-        kept = Spool(origin, enumerate(lines, start))
-        lines, once, twice = (kept.read(range(len(kept))) for _ in range(3))
-        is_quoted = is_quoted_tsv(origin, once, twice, start)
-    quoting = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
-    return records(origin, lines, start, delimiter="\t", quoting=quoting)
+        names = head[0].rstrip(f"{separator} \n")
+        dialect["skipinitialspace"] = 0 < names.count(f"{separator} ") == names.count(separator)
+    elif not head[0].startswith('"'):
+        lines = Spool(origin, enumerate(lines, header.line))
+        if not _is_quoted_tsv(lines, header.line, rules):
+            dialect["quoting"] = csv.QUOTE_NONE
+    return _split(origin, lines, header.line, delimiter=separator, **dialect)
 
 
-def _lone_cells(origin: str, found: Iterable[Record]) -> Iterator[Record]:
-    """A spreadsheet that separates by semicolons puts no quotes around a comma."""
-    has_warned = False
-    for line, cells, written in found:
-        if not has_warned and "," in cells[0] and not written[0].startswith('"'):
-            has_warned = True
-            logger.warning(f"{origin}, line {line}: commas are text, as the header has one column.")
-        yield line, cells, written
+def _split(origin: str, lines: Iterable[str], first: int, **dialect: Any) -> Records:
+    """Yield each row's cells with the number of its first line, counting from `first`."""
+    reader, start = csv.reader(lines, **{"strict": True, **dialect}), first
+    try:
+        for cells in reader:
+            yield start, cells
+            start = first + reader.line_num
+    except csv.Error as error:
+        cause = f"a quoted cell does not end where it should ({error})."
+        raise UsageError(
+            f"{origin}, line {start}: {ROW.too_long if 'field limit' in cause else cause} Close a "
+            'quoted cell with a quote, and write a quote inside it as "".'
+        ) from error
 
 
-class _Table:
-    pads_with_nulls = False
+def _is_quoted_tsv(lines: Spool, first: int, rules: Rules) -> bool:
+    """Tell whether cells are quoted as by spreadsheets. In most other files a quote is text."""
+    widths: set[int] = set()
+    seen: dict[str, int] = {}  # each use of quotes, and the first line that shows it
+    try:
+        for line, cells in _split(lines.origin, lines, first, delimiter="\t"):
+            if len(cells) > 1 or "".join(cells).strip():
+                widths.add(len(cells))
+                for use in _uses_of_quotes(cells, next(lines.read([line - first]))):
+                    seen.setdefault(use, line)
+    except UsageError:
+        return False
+    is_ragged = len({line.count("\t") for line in lines if "\t" in line or line.strip()}) > 1
+    doubtful = seen.get("around rows" if is_ragged else "around lines")
+    if doubtful and (is_ragged or len(widths) == 1):
+        rules.refuse(
+            f"{lines.origin}, line {doubtful + 1}: this is either a row or the rest of a quoted "
+            "cell from the line above. Save the file as CSV or JSON Lines, which leave no doubt."
+        )
+    if is_ragged:
+        return True
+    is_quoted = len(widths) == 1 and not seen.keys() & {"bare", "needless"}
+    if is_quoted and "around a comma" in seen and "escaping" not in seen:
+        place = f"{lines.origin}, line {seen['around a comma']}"
+        logger.warning(f"{place}: the quotes around a cell are read as a spreadsheet's.")
+    return is_quoted
 
-    def __init__(self, origin: str, separator: str, found: Iterator[Record]) -> None:
-        self._origin, self._separator = origin, separator
-        self._header_line, header, _ = next(found)
-        self._header = names = list(map(tidy_name, header))
-        self._refuse_repeats(filter(None, names))
-        # Spreadsheets save columns that were once used, with neither a name nor cells.
-        self._unused = {at for at, name in enumerate(names) if not name}
-        self._columns = [CommaColumn(name, has_semicolons=separator == ";") for name in names]
-        self._cells = Spool(origin, self._checked(found))
-        self._used = [(at, name) for at, name in enumerate(names) if at not in self._unused]
-        self._refuse_repeats(name for _, name in self._used)
-        if [bool(name) for _, name in self._used] == [True, False]:
-            place = f"{origin}, line {self._header_line}"
-            logger.warning(f"{place}: this is read as the header, though it names one column of 2.")
-        self._decimals = [at for at, column in enumerate(self._columns) if column.settle(origin)]
 
-    def __len__(self) -> int:
-        return len(self._cells)
-
-    def place(self, index: int) -> str:
-        return self._cells.place(index)
-
-    def read(self, indices: Sequence[int]) -> Iterator[Row]:
-        for cells in self._cells.read(indices):
-            for at in self._decimals:
-                cells[at] = with_point(cells[at])
-            yield {name: cells[at] for at, name in self._used}
-
-    def _checked(self, found: Iterable[Record]) -> Iterator[tuple[int, list[str]]]:
-        origin, header, empty, first_empty = self._origin, self._header, 0, 0
-        for line, cells, _ in found:
-            if not any(map(str.strip, cells)):
-                empty, first_empty = empty + 1, first_empty or line
-                continue
-            if len(cells) != len(header):
-                raise UsageError(
-                    f"{origin}, line {line}: {len(cells)} cells, but the header on line "
-                    f"{self._header_line} has {len(header)}. It should name every column, and a "
-                    f"cell that holds {SEPARATORS[self._separator]} or line breaks needs double "
-                    "quotes around it."
-                )
-            if cells[-1].strip().lower() == header[-1].lower():
-                self._check_for_header(line, cells)
-            if self._unused:
-                self._unused -= {at for at in self._unused if cells[at].strip()}
-            for column, cell in zip(self._columns, cells, strict=True):
-                column.see(line, cell)
-            yield line, cells
-        if empty:
-            logger.warning(f"{origin}: skipped {empty} empty rows, from line {first_empty} on.")
-
-    def _check_for_header(self, line: int, cells: list[str]) -> None:
-        """As files that were joined have it."""
-        if [tidy_name(cell).lower() for cell in cells] != [name.lower() for name in self._header]:
-            return
-        place = f"{self._origin}, line {line}"
-        if len(cells) > 1:
-            raise UsageError(f"{place}: the header appears again. Remove it.")
-        logger.warning(f"{place}: this is read as a row, though it is the same as the header.")
-
-    def _refuse_repeats(self, names: Iterable[str]) -> None:
-        place = f"{self._origin}, line {self._header_line}"
-        for name in (name for name, count in Counter(names).items() if count > 1):
-            if name:
-                raise UsageError(f"{place}: the column {name!r} appears twice. Rename one of them.")
-            raise UsageError(
-                f"{place}: several columns have no name. If this line is a title, the header is "
-                "found once data.columns names one of its columns."
-            )
+def _uses_of_quotes(cells: list[str], first_line: str) -> Iterator[str]:
+    if len(lines := "\t".join(cells).split("\n")) > 1:
+        yield "around lines"
+        ends = lines[0], lines[-1].lstrip("\t")  # as a stray quote joins two whole rows
+        if all(line.count("\t") == len(cells) - 1 > 0 for line in ends):
+            yield "around rows"
+    elif '"' in first_line:
+        for cell, raw in zip(cells, first_line.removesuffix("\n").split("\t"), strict=False):
+            if '"' in cell:
+                yield "bare" if cell == raw else "escaping"
+            elif cell != raw:  # Excel quotes for its list separator even between tabs
+                yield "around a comma" if "," in cell or ";" in cell else "needless"

@@ -1,86 +1,111 @@
 """Reading one data file, in the format that its suffix names."""
 
+import bz2
 import gzip
+import io
+import lzma
+import re
 import zlib
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Iterable
+from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 from onetrunk.core.errors import UsageError
 from onetrunk.data.columns.names import fold_name
 from onetrunk.data.sources.datasets import load_parquet
-from onetrunk.data.sources.decoding import decode_text, whole_lines
-from onetrunk.data.sources.delimited import read_table
+from onetrunk.data.sources.decoding import decode_lines
+from onetrunk.data.sources.delimited import read_delimited
 from onetrunk.data.sources.json_text import read_json, read_json_lines
-from onetrunk.data.sources.limits import ROW
-from onetrunk.data.sources.names import FORMATS, format_of
-from onetrunk.data.sources.stores import Spool, Store
+from onetrunk.data.sources.limits import ROW, check_unpacked_size
+from onetrunk.data.sources.names import COMPRESSIONS, FORMATS, TEXT_FORMATS, format_of
+from onetrunk.data.sources.rules import Rules
+from onetrunk.data.sources.stores import Joined, Spool, Store
+from onetrunk.data.sources.workbooks import read_only_sheet
 
-# Text packs about 4 to 1, and one byte over and over about 1,000 to 1.
-_MOST_PACKED = 500
-_ALWAYS_UNPACKED = 4_000_000  # bytes
+_ENCODING_REMEDY = (
+    "Name the file's encoding in data.encoding, such as cp1252 for Western Europe, or save it as "
+    "UTF-8."
+)
+_JSON_OPENING = re.compile(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:|\s*\[\s*"[^"]*"\s*[,\]]')
+_PLAIN_NAMES = re.compile(r'"?[^\W\d]\w*"?([,;\t|]"?[^\W\d]\w*"?)+\s*')
 
 
-def read_file(key: str, path: Path, known: Container[str]) -> Store:
-    """`known` holds the folded names of the columns by which a table's header is found."""
-    suffix = format_of(path)
+def read_files(paths: Iterable[Path], rules: Rules) -> Store:
+    return Joined.of([read_file(path, rules) for path in paths])
+
+
+def read_file(path: Path, rules: Rules) -> Store:
     try:
         path.stat()  # a missing file is the first thing to say
         if path.suffix.lower() == ".parquet":
-            return load_parquet(key, path)
-        if suffix in FORMATS and suffix != ".parquet":
-            return _read_text(str(path), suffix, _pieces(path), known)
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise UsageError(f"{key}: {path} is not a whole gzip file: {error}.") from error
-    except OSError as error:
-        raise UsageError(f"{key}: cannot read {path}: {error.strerror}.") from error
+            return load_parquet(rules.key, path)
+        if path.suffix.lower() == ".xlsx":
+            return read_only_sheet(path, rules)
+        if format_of(path) in TEXT_FORMATS:
+            return _read_text(path, rules)
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        cause = getattr(error, "strerror", None) or f"it is not a whole {path.suffix} file: {error}"
+        raise UsageError(f"{rules.key}: cannot read {path}: {cause}.") from error
     raise UsageError(
-        f"{key}: cannot tell the format of {path}. Its name should end in one of "
-        f"{', '.join(FORMATS)}; all but the last may be followed by .gz."
+        f"{rules.key}: cannot tell the format of {path}. Its name should end in one of "
+        f"{', '.join(FORMATS)}. Text may be compressed as {', '.join(COMPRESSIONS)}."
     )
 
 
-def _read_text(origin: str, suffix: str, pieces: Iterator[str], known: Container[str]) -> Store:
-    if suffix == ".json":
-        return read_json(origin, pieces)
-    lines = whole_lines(origin, pieces)
-    if suffix in (".csv", ".tsv"):
-        return read_table(origin, lines, "," if suffix == ".csv" else "\t", known)
-    if suffix == ".txt":
-        return Spool(origin, _filled_lines(origin, lines, known))
-    return read_json_lines(origin, lines)
+def _open_zstandard(path: Path) -> Any:
+    import pyarrow
+
+    return io.BufferedReader(pyarrow.input_stream(str(path), compression="zstd"))
 
 
-def _filled_lines(
-    origin: str, lines: Iterator[str], known: Container[str]
-) -> Iterator[tuple[int, str]]:
-    for number, line in enumerate(lines, 1):
-        if (
-            number == 1
-            and "\t" in line
-            and any(fold_name(name) in known for name in line.split("\t"))
+_UNPACKERS: dict[str, Callable[[Path], Any]] = dict(
+    zip(COMPRESSIONS, (gzip.open, _open_zstandard, bz2.open, lzma.open), strict=True)
+)
+
+
+def _read_text(path: Path, rules: Rules) -> Store:
+    origin, suffix = str(path), format_of(path)
+    unpack = _UNPACKERS.get(path.suffix.lower())
+    if unpack:  # a pass of its own, since unpacking is far quicker than parsing many short lines
+        with unpack(path) as file:
+            size = 0
+            while block := file.read(2**20):
+                check_unpacked_size(path, size := size + len(block))
+    with unpack(path) if unpack else path.open("rb") as file:
+        pieces = decode_lines(origin, file, ROW.characters, _ENCODING_REMEDY, rules.encoding)
+        if suffix == ".json":
+            return read_json(origin, pieces, rules)
+        lines = ROW.check_lines(origin, pieces)
+        if suffix in (".csv", ".tsv"):
+            return read_delimited(origin, lines, "," if suffix == ".csv" else "\t", rules)
+        if suffix == ".txt":
+            return _read_plain_lines(origin, lines, rules)
+        return read_json_lines(origin, lines, rules)
+
+
+def _read_plain_lines(origin: str, lines: Iterable[str], rules: Rules) -> Store:
+    filled = ((at, line.removesuffix("\n")) for at, line in enumerate(lines, 1) if line.strip())
+    head = list(islice(filled, 3))
+    if suffix := _true_suffix([line for _, line in head], rules):
+        rules.refuse(
+            f"{origin}, line {head[0][0]}: each line of a .txt file is one text, and this looks "
+            f"like something else. Rename the file to {suffix}, or write its texts as JSON Lines."
+        )
+    return Spool(origin, chain(head, filled))
+
+
+def _true_suffix(head: list[str], rules: Rules) -> str | None:
+    """Name the format that the first lines of a .txt file show, unless they are plain text."""
+    if _JSON_OPENING.match("\n".join(head)):
+        return ".json"
+    if len(head) < 2:
+        return None
+    for separator in "\t,;|":
+        names = head[0].split(separator)
+        names_column = any(fold_name(name.strip(' "')) in rules.known for name in names)
+        if head[1].count(separator) >= len(names) - 1 and (
+            names_column or (len(names) > 1 and _PLAIN_NAMES.fullmatch(head[0]))
         ):
-            raise UsageError(
-                f"{origin}, line 1: this is the header of a table, and each line of a .txt file "
-                "is one text. Rename the file to .tsv."
-            )
-        if line.strip():
-            yield number, line.removesuffix("\n")
-
-
-def _pieces(path: Path) -> Iterator[str]:
-    is_packed = path.suffix.lower() == ".gz"
-    if is_packed:
-        _refuse_bomb(path)
-    with gzip.open(path) if is_packed else path.open("rb") as file:
-        yield from decode_text(str(path), file, ROW.characters)
-
-
-def _refuse_bomb(path: Path) -> None:
-    """In a pass of its own, since unpacking is far quicker than parsing many short lines."""
-    with path.open("rb") as packed, gzip.open(packed) as unpacked:
-        while unpacked.read(2**20):
-            if unpacked.tell() > max(_ALWAYS_UNPACKED, _MOST_PACKED * packed.tell()):
-                raise UsageError(
-                    f"{path} unpacks to more than the limit of {_MOST_PACKED} times its size. "
-                    "If that is right, unpack it first."
-                )
+            return ".tsv" if "\t" in head[0] else ".csv"
+    return None

@@ -1,20 +1,14 @@
 """Finding a table's header and its separator, from the first lines."""
 
-import csv
-import re
-from collections.abc import Container
-from contextlib import suppress
+from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 from onetrunk.core.errors import UsageError
 from onetrunk.data.columns.names import fold_name
 
-SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 HEAD_LINES = 50
 
-_LONGEST_HEADER = 100_000  # characters; the csv module's own limit for a cell is above it
-_EXCEL_HINT = re.compile(r'"?sep=([,;\t|])"?[,;\s]*', re.IGNORECASE)
-
+Records = Iterator[tuple[int, list[str]]]  # each row's first line, and its cells
 _Rows = dict[int, list[str]]  # cells, by the line on which they start
 
 
@@ -25,12 +19,11 @@ class Header(NamedTuple):
     titles: int  # lines of text above it
 
 
-def find_header(origin: str, head: list[str], usual: str, known: Container[str]) -> Header | None:
-    """The first line that names a known column. Without one, the first that is not empty."""
-    separators = list(dict.fromkeys([usual, *SEPARATORS]))
-    if head and (hint := _EXCEL_HINT.fullmatch(head[0])):
-        head, separators = ["", *head[1:]], [hint[1]]
-    tables = {separator: _rows(head, separator) for separator in separators}
+def find_header(origin: str, tables: dict[str, _Rows], known: Container[str]) -> Header | None:
+    """Find the first line that names a known column, or else the first that is not empty.
+
+    `tables` has the first lines as each separator splits them, the likeliest first.
+    """
     found = [_naming(known, separator, rows) for separator, rows in tables.items()]
     is_known = any(found)
     if not is_known:
@@ -50,18 +43,8 @@ def _may_be_title(header: Header, rows: _Rows, known: Container[str]) -> bool:
     return _width(below) > 1 and len(_named(below, known)) > to_beat
 
 
-def _rows(head: list[str], separator: str) -> _Rows:
-    lines = (line[:_LONGEST_HEADER] for line in head)
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    rows, start = {}, 1
-    with suppress(csv.Error):  # a long cell, which is no header's
-        for cells in reader:
-            rows[start], start = cells, reader.line_num + 1
-    return rows
-
-
 def _width(cells: list[str]) -> int:
-    """Up to the last cell that is filled: pandas leaves the name of its index empty."""
+    """Count up to the last cell that is filled: pandas leaves the name of its index empty."""
     return max((at for at, cell in enumerate(cells, 1) if cell.strip()), default=0)
 
 
@@ -83,9 +66,9 @@ def _naming(known: Container[str], separator: str, rows: _Rows) -> Header | None
 
 
 def _stands_apart(above: list[int], width: int, names: set[str]) -> bool:
-    """Under lines as wide as itself, a line is a row that happens to hold a column's name.
+    """Tell a header from a row that holds a column's name, under lines as wide as itself.
 
-    A gap sets it apart all the same, unless that name is `text`, which many cells hold.
+    A gap sets a header apart all the same, unless that name is `text`, which many cells hold.
     """
     filled = list(filter(None, above))
     if filled in ([], [1]) or max(filled) < width:

@@ -1,10 +1,15 @@
 """Bounds far above real use, so that a damaged or hostile input is refused at once."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from onetrunk.core.errors import UsageError
+
+# Text packs about 4 to 1, and one byte over and over about 1,000 to 1.
+_MOST_PACKED = 500
+_ALWAYS_UNPACKED = 4_000_000  # bytes
 
 
 @dataclass(frozen=True)
@@ -30,8 +35,15 @@ class Limits:
         if depth > self.depth:
             raise UsageError(self.too_deep)
 
+    def check_lines(self, origin: str, pieces: Iterable[str]) -> Iterator[str]:
+        """Pass lines on, and refuse one that had to be read in pieces."""
+        for number, line in enumerate(pieces, 1):
+            if len(line) > self.characters and not line.endswith("\n"):
+                raise UsageError(f"{origin}, line {number}: {self.too_long}")
+            yield line
+
     def check(self, whole: Any) -> None:
-        """Depth first, so that a value which holds itself soon reaches the limit."""
+        """Measure a value, depth first so that one which holds itself soon reaches the limit."""
         characters = values = 0
         waiting: list[tuple[Any, int]] = [((whole,), 0)]
         while waiting:
@@ -49,3 +61,11 @@ class Limits:
 
 ROW = Limits("the row", characters=16_000_000, values=2_000_000, depth=64)
 CONFIG = Limits("the config", characters=1_000_000, values=50_000, depth=32)
+
+
+def check_unpacked_size(path: Path, size: int) -> None:
+    if size > max(_ALWAYS_UNPACKED, _MOST_PACKED * path.stat().st_size):
+        raise UsageError(
+            f"{path} unpacks to more than the limit of {_MOST_PACKED} times its size. "
+            "If that is right, unpack it first."
+        )

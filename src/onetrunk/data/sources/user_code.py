@@ -3,7 +3,6 @@
 Its random draws are seeded, so that every process, and a resumed run, gets the same rows.
 """
 
-import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
@@ -11,11 +10,10 @@ from typing import Any
 
 from onetrunk.core.errors import UsageError
 from onetrunk.core.user_code import keywords_of
-from onetrunk.data.columns.names import add_folded_names, column_paths
+from onetrunk.data.columns.names import SOURCE_COLUMN, add_folded_names, column_paths
 from onetrunk.data.config import LoaderConfig, is_dataset
-from onetrunk.data.sources.datasets import splits_of
-from onetrunk.data.sources.splits import Splits
-from onetrunk.data.sources.stores import Listed, Spool, Store
+from onetrunk.data.sources.splits import WHOLE, Splits
+from onetrunk.data.sources.stores import Listed, Mapped, Spool, Store
 
 PREPARE = "data.prepare"
 
@@ -43,13 +41,13 @@ def _seed_globals() -> AbstractContextManager[None]:
 
 def _as_splits(key: str, returned: Any) -> Splits:
     if not isinstance(returned, Mapping):
-        return {"train": _opener(key, returned)}
+        return {WHOLE: _opener(key, returned)}
     return {str(name): _opener(f"{key}, split {name}", rows) for name, rows in returned.items()}
 
 
 def _opener(origin: str, rows: Any) -> Callable[[], Store]:
     if is_dataset(rows):
-        return splits_of(origin, rows)["train"]
+        return partial(Mapped, origin, rows)
     if hasattr(rows, "columns") and hasattr(rows, "to_dict"):  # it would yield its column names
         rows = rows.to_dict("records")
     if not isinstance(rows, Iterable) or isinstance(rows, str | bytes):
@@ -63,19 +61,20 @@ def _opener(origin: str, rows: Any) -> Callable[[], Store]:
 class PreparedRows(Spool):
     """The rows that `data.prepare` makes, any number from each row of a source."""
 
-    def __init__(self, source: Store, function: Callable[[Any], Any]) -> None:
+    def __init__(self, source: Store, function: Callable[[Any], Any], label: str | None) -> None:
         self._source, self._function = source, function
-        self.pads_with_nulls = source.pads_with_nulls
+        self._labelled = {} if label is None else {SOURCE_COLUMN: label}
+        self.pads_with_nulls, self.is_table = source.pads_with_nulls, source.is_table
         with _seed_globals():
-            super().__init__(PREPARE, self._prepare_all(), codec=pickle)
+            super().__init__(PREPARE, self._prepare_all())
 
     def place(self, index: int) -> str:
-        return f"{self._source.place(self._numbers[index])}, after {PREPARE}"
+        return f"{self._source.place(self.numbers[index])}, after {PREPARE}"
 
     def _prepare_all(self) -> Iterator[tuple[int, Any]]:
-        for index, item in enumerate(self._source.read(range(len(self._source)))):
+        for index, item in enumerate(self._source):
             if isinstance(item, Mapping):
-                add_folded_names(item := dict(item))
+                add_folded_names(item := {**self._labelled, **item})
             for row in self._prepare(item, partial(self._source.place, index)):
                 yield index, dict(row) if isinstance(row, Mapping) else row
 

@@ -15,7 +15,7 @@ from onetrunk.data.columns.messages import (
     says_anything,
     turns_column,
 )
-from onetrunk.data.columns.standardise import demonstration_kind, is_labelled_bad, is_pair
+from onetrunk.data.columns.purposes import demonstration_kind, is_labelled_bad, is_pair
 from onetrunk.data.columns.table import references_of
 from onetrunk.data.config import TextFormat
 from onetrunk.data.tokens.chat_writer import Reply

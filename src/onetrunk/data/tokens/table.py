@@ -20,6 +20,7 @@ import numpy as np
 import transformers
 from transformers import PreTrainedTokenizerBase
 
+from onetrunk.core.files import checksum
 from onetrunk.core.types import Example, Extent, Text
 
 logger = logging.getLogger(__name__)
@@ -30,6 +31,7 @@ _HELD_IDS = 2**18
 
 
 _INDICES = ("part_edges", "largest_ids", "example_edges", "row_indices")
+_CHECKSUMS = "checksums.txt"
 _JSON = json.JSONEncoder(default=str)
 
 
@@ -114,9 +116,11 @@ class TokenTable:
 
 
 def load_table(name: str) -> TokenTable | None:
-    """Memory-map a cache entry. Return None if it is absent or damaged."""
+    """Memory-map a cache entry. Return None if it is absent, or not as it was written."""
     folder = _cache_folder() / name
     try:
+        if (folder / _CHECKSUMS).read_text() != _list_checksums(folder):
+            return None
         arrays = {key: np.load(folder / f"{key}.npy", mmap_mode="r") for key in ("ids", *_INDICES)}
         return TokenTable(**arrays, notes=json.loads((folder / "notes.json").read_text()))
     except (OSError, ValueError, EOFError):
@@ -152,6 +156,12 @@ def _write(folder: Path, table: TokenTable, ids: IO[bytes]) -> None:
     for key in _INDICES:
         np.save(folder / f"{key}.npy", getattr(table, key))
     (folder / "notes.json").write_text(json.dumps(table.notes))
+    (folder / _CHECKSUMS).write_text(_list_checksums(folder))
+
+
+def _list_checksums(folder: Path) -> str:
+    files = ["ids.npy", *(f"{key}.npy" for key in _INDICES), "notes.json"]
+    return "\n".join([folder.name, *(f"{checksum(folder / file)} {file}" for file in files)])
 
 
 def fingerprint(
@@ -159,7 +169,7 @@ def fingerprint(
 ) -> str:
     digest = hashlib.sha256(_read_encoder_code())
     for content in contents:
-        digest.update(_serialise(content))
+        digest.update(f"{content!r}\n".encode(errors="surrogatepass"))  # 19.90 is not 19.9
     digest.update(_serialise([settings, transformers.__version__, _behaviour(tokenizer)]))
     return digest.hexdigest()[:32]
 

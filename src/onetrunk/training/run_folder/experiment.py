@@ -41,6 +41,7 @@ _INPUTS = (
         "data.train",
         "data.eval",
         "data.prepare",
+        "data.encoding",
         "data.chat_template",
         "rewards.*.model",
         "evaluation.metrics.*.model",

@@ -8,6 +8,7 @@ from onetrunk.config.schema import Config
 from onetrunk.core.errors import UsageError
 from onetrunk.core.files import is_run
 from onetrunk.data.config import SetConfig
+from onetrunk.data.sources.mixtures import list_entries
 from onetrunk.model.loading import hub
 from onetrunk.model.loading.identity import ModelFiles
 from onetrunk.training.run_folder.folder import RunFolder
@@ -26,8 +27,8 @@ def require_inputs_elsewhere(config: Config, folder: RunFolder) -> None:
 
 def _places_read(config: Config) -> Iterator[tuple[str, str]]:
     for key, source in (("data.train", config.data.train), ("data.eval", config.data.eval)):
-        if isinstance(source, str | SetConfig):
-            yield key, source if isinstance(source, str) else source.name
+        entries = [] if source is None else list_entries(source)
+        yield from ((key, entry.name) for entry in entries if isinstance(entry, SetConfig))
     for key, name in config.models().items():
         if isinstance(name, str) and Path(name).is_dir():
             with hub.loading(key, hub.model_folder(name)):
