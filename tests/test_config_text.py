@@ -33,9 +33,14 @@ def loaded(content, *flags):
     return load_config("a.yaml", flags)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-16-le"])
 def test_encodings_and_line_ends(encoding):
     assert loaded(CLEAN.replace("\n", "\r\n").encode(encoding)) == loaded(CLEAN)
+
+
+def test_another_encoding_is_refused_with_its_line():
+    with pytest.raises(UsageError, match="line 3: not UTF-8 text"):
+        loaded(CLEAN.encode("cp1252"))
 
 
 @pytest.mark.parametrize(

@@ -20,8 +20,8 @@ pytestmark = pytest.mark.usefixtures("offline_datasets")
         (["test", "val", "train"], True, "val"),
         (["train", "test"], True, "test"),
         (["train_prefs", "test_prefs"], True, "test_prefs"),
-        (["test"], False, "test"),
-        (["train"], True, "train"),
+        (["all"], False, "all"),
+        (["all"], True, "all"),
     ],
 )
 def test_the_split_that_is_used_when_none_is_named(names, held_out, used):

@@ -43,7 +43,10 @@ GENERATING_KEYS = (
 )
 EVALUATING_KEYS = (
     *GENERATING_KEYS,
-    *(f"data.{key}" for key in ("prepare", "columns", "strip", "max_completion_tokens", "cache")),
+    *(
+        f"data.{key}"
+        for key in ("prepare", "columns", "strip", "encoding", "max_completion_tokens", "cache")
+    ),
     *("rewards", "evaluation.metrics", "evaluation.max_rows"),
 )
 

@@ -62,6 +62,8 @@ def _take_prompts(counts: list[int], room: int) -> list[int]:
         if count <= room:
             taken.append(prompt)
             room -= count
+        if not room:
+            break
     return taken
 
 

@@ -1,14 +1,17 @@
 """What each kind of training needs of a row, and which columns may stand in for that."""
 
+import re
 from collections.abc import Container
 from contextlib import suppress
 from typing import Literal
+from unicodedata import normalize
 
 from onetrunk.core.errors import UsageError
 from onetrunk.data.columns.messages import turns_column
 from onetrunk.data.columns.names import REPLIES, Purpose, Row, as_text, missing_column, null_column
 
 _LARGEST_REWARD = 1e38
+_GROUPED = re.compile(r"[-+]?\d{1,3}(,\d{3})+\.\d+")
 
 
 def complete_for(purpose: Purpose, row: Row, original: Row, named: Container[str]) -> None:
@@ -71,8 +74,12 @@ def rewards_of(row: Row) -> list[float]:
 
 
 def _as_reward(value: object) -> float:
+    written = value
+    if isinstance(value, str):  # with the minus sign and the thousands that spreadsheets show
+        text = normalize("NFKC", value).replace("\u2212", "-").strip()
+        written = text.replace(",", "") if _GROUPED.fullmatch(text) else text
     with suppress(TypeError, ValueError, OverflowError):
-        if abs(number := float(value)) < _LARGEST_REWARD:  # type: ignore[arg-type]
+        if abs(number := float(written)) < _LARGEST_REWARD:  # type: ignore[arg-type]
             return number
     raise UsageError(f"'reward' should be a finite number, but is {value!r:.60}.")
 

@@ -32,7 +32,7 @@ def find_decimal_commas(
     folded = dict(enumerate(map(fold_name, names)))
     rewards = {at for at, name in folded.items() if name in rules.rewards}
     others = {at for at, name in folded.items() if rules.is_version_1 or not rules.is_text(name)}
-    columns = _classify(cells, rewards | others if has_semicolons else rewards)
+    columns = _classify(cells, (rewards | others) if has_semicolons else rewards)
     chosen = set()
     for at, kinds in sorted(columns.items()):
         other = kinds.get("other") or kinds.get("point_or_thousands")

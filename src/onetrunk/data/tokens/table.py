@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from io import BytesIO
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 from shutil import copyfileobj, rmtree
 from tempfile import TemporaryDirectory, TemporaryFile
@@ -168,8 +168,9 @@ def fingerprint(
     contents: Iterable[object], settings: object, tokenizer: PreTrainedTokenizerBase
 ) -> str:
     digest = hashlib.sha256(_read_encoder_code())
-    for content in contents:
-        digest.update(f"{content!r}\n".encode(errors="surrogatepass"))  # 19.90 is not 19.9
+    remaining = iter(contents)
+    while block := list(islice(remaining, 64)):
+        digest.update(repr(block).encode(errors="surrogatepass"))  # in JSON, 19.90 would be 19.9
     digest.update(_serialise([settings, transformers.__version__, _behaviour(tokenizer)]))
     return digest.hexdigest()[:32]
 

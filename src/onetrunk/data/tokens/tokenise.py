@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import Literal, Protocol
 
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
@@ -10,6 +11,7 @@ from onetrunk.core.errors import UsageError
 from onetrunk.core.types import Example, Ids, Row, Text
 from onetrunk.data.columns.table import Rows
 from onetrunk.data.tokens.table import Encoded, TokenTable, fingerprint, load_table, store_table
+from onetrunk.data.tokens.word_cache import WordCache
 
 logger = logging.getLogger(__name__)
 
@@ -82,9 +84,11 @@ class BatchTokenizer:
         if way == "target":
             return self.tokenizer(text_target=texts, verbose=False)["input_ids"]
         self._encode_one(way, "")  # clears the backend of the padding and truncation of other calls
-        backend = self.tokenizer.backend_tokenizer
-        encodings = backend.encode_batch_fast(texts, add_special_tokens=way == "wrapped")
-        return [encoding.ids for encoding in encodings]
+        return self._words.encode(texts, wrapped=way == "wrapped")
+
+    @cached_property
+    def _words(self) -> WordCache:
+        return WordCache(self.tokenizer.backend_tokenizer)
 
 
 def require_encodable(text: str) -> str:
@@ -129,6 +133,7 @@ def table_name(rows: Rows, encoder: Encoder) -> str:
 def tokenise(rows: Rows, encoder: Encoder, cache: bool, name: str | None = None) -> TokenTable:
     """Encode the rows, or load their ids from the cache, and report what was cut or dropped."""
     table = _load_or_encode(name or table_name(rows, encoder), rows, encoder, cache)
+    _check_extremes(rows, encoder, table)
     report = [note.format(f"{count} of {len(rows)}") for note, count in sorted(table.notes.items())]
     if not table:
         raise UsageError(f"{rows.key}: no row is left: {'; '.join(report)}.")
@@ -139,7 +144,6 @@ def tokenise(rows: Rows, encoder: Encoder, cache: bool, name: str | None = None)
 
 def _load_or_encode(name: str, rows: Rows, encoder: Encoder, cache: bool) -> TokenTable:
     if cache and (table := load_table(name)) is not None:
-        _check_cached(rows, encoder, table)
         return table
     if len(rows) >= _MANY_ROWS:
         logger.warning(f"{rows.key}: tokenising {len(rows):,} rows.")
@@ -152,7 +156,8 @@ def _encode_rows(rows: Rows, encoder: Encoder) -> Iterator[Encoded]:
         notes: Notes = set()
         try:
             example = encoder.encode(row, notes)
-            for text in example:
+            # A misfit shows early. The table's extremes stand for the other rows.
+            for text in example if index < _BATCH_ROWS else ():
                 encoder.check(text)
         except UsageError as error:
             raise UsageError(f"{rows.place(index)}: {error}") from error
@@ -179,8 +184,8 @@ def _prefetch(rows: Rows, encoder: Encoder) -> Iterator[Row]:
     encoder.tokens.prepare(())
 
 
-def _check_cached(rows: Rows, encoder: Encoder, table: TokenTable) -> None:
-    """Check a cached table's extremes against the model, which is no part of its name."""
+def _check_extremes(rows: Rows, encoder: Encoder, table: TokenTable) -> None:
+    """Check a table's extremes against the model, which is no part of a cache entry's name."""
     for index in table.extremes:
         try:
             for text in table[index]:
