@@ -11,7 +11,7 @@ from onetrunk.core.errors import UsageError
 
 # Bytes that cannot be decoded become a zero, which no text holds, so that their line is known.
 _AS_ZERO = "onetrunk-zero"
-codecs.register_error(_AS_ZERO, lambda error: ("\0", error.end))  # type: ignore[attr-defined]
+codecs.register_error(_AS_ZERO, lambda error: ("\0", error.end))
 _BYTES_AS_UTF_16 = "\u0a0d"  # no character, but an 8-bit line end that was appended to UTF-16
 
 
