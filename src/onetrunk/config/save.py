@@ -58,7 +58,8 @@ def write_config(config: Config, folder: Path) -> None:
     for name in LOGIN_OPTIONS:  # run folders get shared
         written["model"]["load_kwargs"].pop(name, None)
     for split, file in ROW_FILES.items():
-        if isinstance(rows := written["data"][split], list):
+        if isinstance(getattr(config.data, split), list):
+            rows = written["data"][split]
             lines = "".join(f"{json.dumps(row)}\n" for row in rows)
             if f'"{_PLACEHOLDER}":' in lines:
                 written["data"][split] = {_PLACEHOLDER: "rows that JSON cannot express"}

@@ -46,6 +46,7 @@ _INPUTS = (
         "data.train",
         "data.eval",
         "data.prepare",
+        "data.encoding",
         "data.chat_template",
         "rewards.*.model",
         "evaluation.metrics.*.model",
