@@ -22,6 +22,7 @@ def prompts(name, content):
     [
         ("a.tsv", TABS + '"Hi, you"\tb\n"Say ""x"""\tc\n', ["Hi, you", 'Say "x"'], ""),
         ("a.tsv", TABS + '"Hi, you"\tb\n', ["Hi, you"], "a spreadsheet's"),
+        ("a.tsv", TABS + '"Hi, you"\tb\nWell, no\tc\n', ['"Hi, you"', "Well, no"], ""),
         ("a.tsv", TABS + '"Hi"\tb\n', ['"Hi"'], ""),
         ("a.csv", "Author,Me\nDate,Today\n\nprompt,n\na,1\n", ["a"], "skipped 2 lines"),
         ("a.txt", "a\n\ufeffb\n", ["a", "b"], ""),

@@ -154,6 +154,11 @@ def test_decimal_commas(cells, expected, report, caplog):
     assert report in caplog.text and bool(report) == bool(caplog.text)
 
 
+def test_what_may_be_a_list_stays_as_typed_and_still_gives_its_number():
+    cells = column(read("prompt;answer\na;1,2\nb;11,13\nc;7\n"), "answer")
+    assert cells == ["1,2", "11,13", "7"] and list(map(float, cells)) == [1.2, 11.13, 7]
+
+
 def test_without_semicolons_only_a_reward_has_decimal_commas():
     (row,) = read("prompt\tlabels\tReward\na\t8,20\t0,5\n", "a.tsv")
     assert (row["labels"], row["reward"]) == ("8,20", "0.5")

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Callable
 
 from onetrunk.data.columns.names import fold_name
 from onetrunk.data.sources.rules import Rules
@@ -19,21 +20,31 @@ _KINDS = re.compile(
     rf"|(?P<neutral>[-+]?\d+{_EXPONENT}|(?i:-|#?n/a|na|nan|null|none|))"
 )
 _TO_POINT = str.maketrans(",", ".", _GROUP_MARKS)
+_LIST = re.compile(r"[^,]*|\s*[1-9]\d*,[1-9]\d*\s*")
 
 
-def with_point(cell: str) -> str:
+class NumberOrList(str):
+    """A cell such as `1,2`. It stays as it was typed, and `float` reads it as a decimal."""
+
+    __slots__ = ()
+
+    def __float__(self) -> float:
+        return float(self.replace(",", "."))
+
+
+def _with_point(cell: str) -> str:
     return cell.translate(_TO_POINT) if "," in cell else cell
 
 
 def find_decimal_commas(
     cells: Spool, names: list[str], has_semicolons: bool, rules: Rules
-) -> set[int]:
-    """Choose the columns whose commas become points. Text that a model reads keeps them."""
+) -> dict[int, Callable[[str], str]]:
+    """Choose the columns with decimal commas, and how each is read. Text for a model has none."""
     folded = dict(enumerate(map(fold_name, names)))
     rewards = {at for at, name in folded.items() if name in rules.rewards}
     others = {at for at, name in folded.items() if rules.is_version_1 or not rules.is_text(name)}
     columns = _classify(cells, (rewards | others) if has_semicolons else rewards)
-    chosen = set()
+    chosen: dict[int, Callable[[str], str]] = {}
     for at, kinds in sorted(columns.items()):
         other = kinds.get("other") or kinds.get("point_or_thousands")
         comma = kinds.get("comma") or kinds.get("comma_or_thousands")
@@ -43,8 +54,12 @@ def find_decimal_commas(
         if comma and other:
             doubt = f"line {other[0]} has {other[1]!r:.40} there"
         elif "comma" in kinds:
-            logger.warning(f"{found} is read as {with_point(cell)!r}, and its other numbers alike.")
-            chosen.add(at)
+            is_open = at not in rewards and not rules.is_version_1
+            if is_open and all(_LIST.fullmatch(row[at]) for row in cells):
+                chosen[at] = NumberOrList
+            else:
+                logger.warning(f"{found} is read as {_with_point(cell)!r}, and the others alike.")
+                chosen[at] = _with_point
         elif comma or (has_semicolons and other and "other" not in kinds):
             doubt = "it could have decimals or thousands"
         if doubt and at in rewards:

@@ -103,8 +103,12 @@ def _is_quoted_tsv(lines: Spool, first: int, rules: Rules) -> bool:
     if is_ragged:
         return True
     is_quoted = len(widths) == 1 and not seen.keys() & {"bare", "needless"}
-    if is_quoted and "around a comma" in seen and "escaping" not in seen:
-        place = f"{lines.origin}, line {seen['around a comma']}"
+    # A spreadsheet that quotes one cell for its comma quotes them all.
+    if seen.keys() >= {"around a comma", "bare comma"} and "escaping" not in seen:
+        is_quoted &= rules.is_version_1
+    line = seen.get("around a comma") or seen.get("around a semicolon") or 0
+    if is_quoted and line and "escaping" not in seen:
+        place = f"{lines.origin}, line {line}"
         logger.warning(f"{place}: the quotes around a cell are read as a spreadsheet's.")
     return is_quoted
 
@@ -115,9 +119,13 @@ def _uses_of_quotes(cells: list[str], first_line: str) -> Iterator[str]:
         ends = lines[0], lines[-1].lstrip("\t")  # as a stray quote joins two whole rows
         if all(line.count("\t") == len(cells) - 1 > 0 for line in ends):
             yield "around rows"
-    elif '"' in first_line:
+    elif '"' in first_line or "," in first_line:
         for cell, raw in zip(cells, first_line.removesuffix("\n").split("\t"), strict=False):
             if '"' in cell:
                 yield "bare" if cell == raw else "escaping"
-            elif cell != raw:  # Excel quotes for its list separator even between tabs
-                yield "around a comma" if "," in cell or ";" in cell else "needless"
+            elif cell != raw and ";" in cell:  # Excel quotes for its list separator even here
+                yield "around a semicolon"
+            elif cell != raw:
+                yield "around a comma" if "," in cell else "needless"
+            elif "," in cell:
+                yield "bare comma"

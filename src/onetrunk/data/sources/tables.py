@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from onetrunk.core.errors import UsageError
 from onetrunk.data.columns.names import Row, tidy_name
-from onetrunk.data.sources.decimals import find_decimal_commas, with_point
+from onetrunk.data.sources.decimals import find_decimal_commas
 from onetrunk.data.sources.header import Header, Records
 from onetrunk.data.sources.rules import Rules
 from onetrunk.data.sources.stores import Spool, Store
@@ -38,7 +38,7 @@ def read_table(origin: str, header: Header, records: Records, rules: Rules) -> S
     decimals = find_decimal_commas(cells, names, header.separator == ";", rules)
 
     def name_cells(row: list[str]) -> Row:
-        return {names[at]: with_point(row[at]) if at in decimals else row[at] for at in used}
+        return {names[at]: decimals.get(at, str)(row[at]) for at in used}
 
     table = Spool(origin, zip(cells.numbers, map(name_cells, cells), strict=True))
     table.is_table = True

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from decimal import Decimal
 from fractions import Fraction
 
+from onetrunk.data.sources.decimals import NumberOrList
 from onetrunk.scoring.metrics.measurement import Measurement, Texts
 
 logger = logging.getLogger(__name__)
@@ -64,6 +65,8 @@ def _normalise(text: str) -> list[str]:
 
 
 def _last_number(text: str) -> Fraction | None:
+    if isinstance(text, NumberOrList):  # this metric asks for the number
+        text = text.replace(",", ".")
     if not (numbers := _NUMBER.findall(_plain(text))):
         return None
     sign, digits, denominator = numbers[-1]
