@@ -2,10 +2,22 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 from cyclopts import App, CycloptsError
 
-from onetrunk.cli import convert, evaluate, export, generate, plan, recipes, report, serve, train
+from onetrunk.cli import (
+    convert,
+    evaluate,
+    export,
+    generate,
+    plan,
+    recipes,
+    report,
+    serve,
+    train,
+    trust,
+)
 from onetrunk.cli.arguments import AsJson, Switch, rewrite_config_flags
 from onetrunk.core.errors import UsageError
 
@@ -35,6 +47,7 @@ app.command(report.report)
 app.command(evaluate.evaluate, name="eval")
 app.command(generate.generate)
 app.command(export.export)
+app.command(trust.trust)
 app.command(serve.serve_reward)
 app.command(doctor)
 
@@ -46,6 +59,12 @@ def parseable(arguments: Sequence[str]) -> list[str]:
 
 def run(arguments: Sequence[str]) -> None:
     try:
-        app(parseable(arguments), exit_on_error=False, print_error=False)
+        with ExitStack() as stack:
+            if list(arguments[:1]) in (["train"], ["plan"], ["eval"], ["generate"]):
+                from onetrunk.core.user_code import claim_modules, refusing_early_success
+
+                stack.enter_context(refusing_early_success())
+                stack.enter_context(claim_modules().importable())
+            app(parseable(arguments), exit_on_error=False, print_error=False)
     except CycloptsError as error:
         raise UsageError(str(error)) from None

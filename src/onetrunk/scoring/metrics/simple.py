@@ -3,9 +3,11 @@
 import logging
 import re
 import string
+from collections.abc import Callable
 from decimal import Decimal
 from fractions import Fraction
 
+from onetrunk.data.sources.decimals import NumberOrList
 from onetrunk.scoring.metrics.measurement import Measurement, Texts
 
 logger = logging.getLogger(__name__)
@@ -23,9 +25,12 @@ _NUMBER = re.compile(
 )
 
 
-def exact_match(texts: Texts) -> Measurement:
+def exact_match(clean: Callable[[str], str], texts: Texts) -> Measurement:
+    def words(text: str) -> list[str]:
+        return _normalise(clean(text)) or text.split()
+
     rows = zip(texts.completions, texts.references, strict=True)
-    matches = [_normalise(text) in map(_normalise, answers) for text, answers in rows]
+    matches = [words(text) in map(words, answers) for text, answers in rows]
     return Measurement.mean(matches)
 
 
@@ -60,6 +65,8 @@ def _normalise(text: str) -> list[str]:
 
 
 def _last_number(text: str) -> Fraction | None:
+    if isinstance(text, NumberOrList):  # this metric asks for the number
+        text = text.replace(",", ".")
     if not (numbers := _NUMBER.findall(_plain(text))):
         return None
     sign, digits, denominator = numbers[-1]
