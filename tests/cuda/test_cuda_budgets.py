@@ -20,16 +20,21 @@ def sample(make_trainer, saved_model):
     return count
 
 
-@pytest.mark.parametrize("way", ["full", "lora"])
-def test_a_token_keeps_to_its_budget(sample, way):
+def test_a_token_keeps_to_its_budget_and_lora_adds_nothing(sample):
+    assert count_operators(sample, "lora") <= count_operators(sample, "full")
+
+
+def count_operators(sample, way):
+    """Those of a token in a model of 28 blocks."""
     short, long, deeper_short, deeper = (sample(way, b, t) for b in (1, 2) for t in (9, 17))
     one, two = (
         (long.operators - short.operators) / 8,
         (deeper.operators - deeper_short.operators) / 8,
     )
-    assert two - one <= 65 and one - (two - one) <= 120, (one, two)
+    assert two - one <= 65 and one - (two - one) <= 120
     assert long.replays - short.replays == 8 and long.captures == 1
     assert long.waits - short.waits == 1
+    return one + 27 * (two - one)
 
 
 @pytest.mark.rotated(at_most=1)

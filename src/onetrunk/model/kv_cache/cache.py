@@ -5,12 +5,13 @@ In a slot, the prompt ends at a column that all slots have in common, and the re
 
 import inspect
 from collections.abc import Sequence
-from copy import copy, deepcopy
+from copy import copy
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 from transformers.cache_utils import (
     Cache,
     DynamicCache,
@@ -235,8 +236,11 @@ class SlotCache:
 
 
 def _make_layer(read: Any, kind: Any, layout: Layout) -> Any:
+    if type(read) is LinearAttentionLayer:
+        vars(own := copy(read)).update(tree_map_only(Tensor, Tensor.clone, vars(read)))
+        return own
     if type(read) is not DynamicLayer:
-        return deepcopy(read) if type(read) is LinearAttentionLayer else read
+        return read
     if layout.prompt_slots and not layout.encoder_width:
         return _SharingLayer(layout)
     return _SlotLayer(layout, getattr(kind, "sliding_window", None))

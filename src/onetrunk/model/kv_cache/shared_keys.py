@@ -46,7 +46,9 @@ class Groups(NamedTuple):
         """Reuse the old tensors if they have the right shapes, since a graph may read them."""
         if old is None or [part.shape for part in old] != [part.shape for part in self]:
             return self
-        return self._make(own.copy_(new) for own, new in zip(old, self, strict=True))
+        for own, new in zip(old, self, strict=True):
+            own.copy_(new)
+        return old
 
     def by_prompt(self, of_rows: Annotated[Tensor, "B H Q X"]) -> Annotated[Tensor, "P H G*Q X"]:
         return of_rows[self.rows].transpose(1, 2).flatten(2, 3)
