@@ -9,6 +9,7 @@ from torch import Tensor
 
 from onetrunk.core.config_base import Section
 from onetrunk.core.types import Example, Row, Terms
+from onetrunk.core.user_code import is_reference
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
@@ -34,6 +35,11 @@ class MethodConfig(Section):
         """The name without a path: that of `file.py:MyConfig` is `my`."""
         name = self.name.rpartition(":")[2]
         return (name.removesuffix("Config") or name).lower()
+
+    @property
+    def is_bundled(self) -> bool:
+        """Whether the loss is known. A user's subclass may read anything, and add any term."""
+        return not is_reference(self.name)
 
     @classmethod
     def takes(cls, key: str) -> bool:

@@ -48,6 +48,8 @@ class GRPO(PolicyGradient[GRPOConfig]):
         if self.config.scale_advantages:
             advantages = advantages / (advantages.std(-1, keepdim=True) + _LEAST_DEVIATION)
         advantages = advantages.view(-1, 1)
+        if experience.reference_logprobs is None:
+            return {"advantages": advantages}
         return {
             "advantages": advantages,
             "reference": experience.reference_logprobs,

@@ -85,9 +85,9 @@ class Experience(NamedTuple):
 
     rollouts: Rollouts
     scores: Scores
-    reference_logprobs: PerToken
+    reference_logprobs: PerToken | None  # if the method needs a reference
     values: PerToken | None  # if the method has a critic
-    kl: float  # nats a sequence, as logged
+    kl: float | None  # from the reference, in nats a sequence, as logged
 
 
 class Reads(NamedTuple):
@@ -103,6 +103,15 @@ class OnlineMethod(ABC):
     # Then the rounding gaps between sampling and training add up over a response.
     multiplies_ratios = False
 
+    @property
+    def needs_reference(self) -> bool:
+        return True
+
+    @property
+    def is_tokenwise(self) -> bool:
+        """Whether each token's term of the loss depends on that token's outputs alone."""
+        return False
+
     @abstractmethod
     def targets(self, experience: Experience) -> tuple[Targets, Metrics]:
         """Compute the loss's targets and their metrics, once a step and before any update."""
@@ -112,6 +121,13 @@ class OnlineMethod(ABC):
 
     def chosen(self, targets: Targets, epoch: int) -> list[bool] | None:
         """Return which rollouts an epoch learns from, or None for all."""
+        return None
+
+    def has_gradient(self, targets: Targets) -> list[bool] | None:
+        """Return which rollouts can have a loss or a gradient other than 0, or None for all.
+
+        The others stay in their batches and count in the divisor, but skip the model.
+        """
         return None
 
     def divisor(self, mask: Mask, max_new_tokens: int) -> Tensor | int:

@@ -26,7 +26,8 @@ _EARLY_STOP_MARGIN = 1.5
 
 class KLConfig(Section):
     coef: NonNegativeFloat = 0.05
-    """β. The higher it is, the nearer the policy stays to the reference."""
+    """β. The higher it is, the nearer the policy stays to the reference. At 0 there is no
+    reference, and `kl` is not logged."""
     target: PositiveFloat | None = None
     """In nats a sequence. With it, β adapts."""
 
@@ -37,8 +38,8 @@ class KLConfig(Section):
         return self
 
 
-def adapt_kl_coef(coef: float, kl: float, target: float | None) -> float:
-    if target is None or math.isnan(kl):
+def adapt_kl_coef(coef: float, kl: float | None, target: float | None) -> float:
+    if target is None or kl is None or math.isnan(kl):
         return coef
     error = min(max(kl / target - 1, -_KL_ERROR_LIMIT), _KL_ERROR_LIMIT)
     return coef * (1 + _KL_GAIN * error)
@@ -112,11 +113,25 @@ class PolicyGradient(OnlineMethod, Generic[Config]):
         self._kl_coef = config.kl.coef
         self._moments = ScoreMoments()
 
+    @property
+    def needs_reference(self) -> bool:
+        return self.config.kl.coef > 0 or not self.config.is_bundled
+
+    @property
+    def is_tokenwise(self) -> bool:
+        return self.config.is_bundled and not self.multiplies_ratios
+
     def targets(self, experience: Experience) -> tuple[Targets, Metrics]:
         own = self._targets(experience, self._shape_scores(experience))
         metrics = {"kl_coef": self._kl_coef}
         self._kl_coef = adapt_kl_coef(self._kl_coef, experience.kl, self.config.kl.target)
         return {"logprobs": experience.rollouts.logprobs, **own}, metrics
+
+    def has_gradient(self, targets: Targets) -> list[bool] | None:
+        # Whatever else a loss reads is a term without an advantage, and stopping goes by all rows.
+        if any(self.reads) or self.config.update_kl_target or not self.config.is_bundled:
+            return None
+        return targets["advantages"].ne(0).any(-1).tolist()
 
     def should_stop(self, logged: Metrics) -> bool:
         target = self.config.update_kl_target
@@ -133,6 +148,8 @@ class PolicyGradient(OnlineMethod, Generic[Config]):
     def _targets(self, experience: Experience, scores: PerToken) -> Targets: ...
 
     def _kl_penalty(self, experience: Experience) -> PerToken:
+        if experience.reference_logprobs is None:
+            return torch.zeros_like(experience.rollouts.logprobs)
         log_ratio = experience.rollouts.logprobs - experience.reference_logprobs
         return masked(self._kl_coef * log_ratio, experience.rollouts.mask)
 

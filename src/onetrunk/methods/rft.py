@@ -45,6 +45,10 @@ class RFT(OnlineMethod):
     def __init__(self, config: RFTConfig) -> None:
         self.config = config
 
+    @property
+    def is_tokenwise(self) -> bool:
+        return self.config.is_bundled
+
     def targets(self, experience: Experience) -> tuple[Targets, Metrics]:
         config, rollouts = self.config, experience.rollouts
         scores = config.shaped(experience.scores, rollouts)

@@ -55,7 +55,7 @@ class Health:
     def _check_kl(self, metrics: Metrics) -> str | None:
         if not (isinstance(self._method, PolicyGradientConfig) and self._method.kl.coef):
             return None  # nothing is meant to hold it back
-        kl, target = metrics["kl"], self._method.kl.target
+        kl, target = metrics.get("kl", 0.0), self._method.kl.target
         if target is None:
             limit = _RUNAWAY_NATS_A_TOKEN * metrics["response_tokens"]
         else:

@@ -167,7 +167,7 @@ class SupervisedTraining(OfflineTraining):
         numerics, roles = model.numerics(self.device), self._roles
         policy = GeneratorFootprint(self._source, model, numerics, roles.q_heads)
         batch = self._describe_batch(shares_prompts=self._purpose != "demonstrations")
-        job = Job(policy, batch, reference=policy.reference * roles.reference)
+        job = Job(policy, batch, reference=policy.reference if roles.reference else None)
         job = job if self.best is None else self._evaluator.added_to(job)
         return job if self._loss_evaluator is None else self._loss_evaluator.added_to(job)
 

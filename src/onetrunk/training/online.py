@@ -110,7 +110,7 @@ class OnlineTraining(Training):
             policy,
             Texts(method.batch_size, rollouts.texts.extent, samples=samples),
             rollouts,
-            reference=policy.reference,
+            reference=policy.reference if self._algorithm.needs_reference else None,
             mask_policy=policy.weights.snapshot if self._mask else 0,
             critic=critic,
             head_extras=reads.entropy + (reads.unrestricted and rollouts.set_bytes > 0),
@@ -119,7 +119,11 @@ class OnlineTraining(Training):
 
     def _load(self, budget: Budget) -> None:
         config, method = self.config, self._method
-        roles = Roles(reference=True, mask_policy=self._mask is not None, critic=self._critic)
+        roles = Roles(
+            reference=self._algorithm.needs_reference,
+            mask_policy=self._mask is not None,
+            critic=self._critic,
+        )
         self.runner = Policy(self._source, roles, config.optimizer, budget)
         local = LocalSampler(self.runner, config.generation, self._mask, budget.job.rollouts)
         self.sampler: Sampler = local
@@ -164,13 +168,15 @@ class OnlineTraining(Training):
         wait_for_scores = (
             self.start_rewards(batch) if scores is None else partial(_move_onto_mask, scores, batch)
         )
-        with self.clock.timing("reference"):
-            reference = policy.reference_logprobs(
-                batch.sequences, self.config.generation.temperature
-            )
-            if values is None and self._algorithm.reads.values:
+        reference = kl = None
+        if self._algorithm.needs_reference:
+            with self.clock.timing("reference"):
+                temperature = self.config.generation.temperature
+                reference = policy.reference_logprobs(batch.sequences, temperature)
+                kl = sequence_kl(batch, reference).mean().item()
+        if values is None and self._algorithm.reads.values:
+            with self.clock.timing("reference"):
                 values = policy.critic_values(batch.sequences)
-            kl = sequence_kl(batch, reference).mean().item()
         return Experience(batch, wait_for_scores(), reference, values, kl)
 
     def update(self, batch: Rollouts, scored: Experience) -> StepResult:
@@ -279,7 +285,7 @@ def summarise(experience: Experience, method: OnlineConfig) -> Metrics:
         "reward_std": pstdev(totals) if math.isfinite(sum(totals)) else math.nan,
         **(tied if method.samples_per_prompt > 1 else {}),
         **{f"reward/{name}": fmean(own) for name, own in scores.by_name.items()},
-        "kl": experience.kl,
+        **({} if experience.kl is None else {"kl": experience.kl}),
         "entropy": masked_mean(rollouts.entropy, rollouts.mask).item(),
         "response_tokens": fmean(map(len, rollouts.completion_ids)),
         "truncated": fmean((~rollouts.finished).tolist()),

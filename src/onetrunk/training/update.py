@@ -47,10 +47,10 @@ class PolicyUpdater:
         metrics = {name: as_plain(figure) for name, figure in figures.items()}
         history: defaultdict[str, list[float]] = defaultdict(list)
         updates = skipped = 0
+        rollouts, has_gradient = experience.rollouts, self._method.has_gradient(targets)
         for batch in self._iter_batches(epochs, targets):
-            logged = self._engine.gather(
-                partial(self._accumulate, experience.rollouts, targets, batch)
-            )
+            read = _drop_idle_rows(rollouts, batch, has_gradient)
+            logged = self._engine.gather(partial(self._accumulate, rollouts, targets, batch, read))
             metrics.setdefault("sampler_gap", logged.pop("sampler_gap"))  # before any update
             if self._method.should_stop(logged):
                 self._engine.discard_gradient()
@@ -63,7 +63,7 @@ class PolicyUpdater:
             for name, value in logged.items():
                 history[name].append(value)
         self._check_gap(metrics.setdefault("sampler_gap", 0.0))
-        if not (updates or skipped or math.isfinite(experience.kl)):
+        if not (updates or skipped or rollouts.logprobs.isfinite().all()):
             skipped = 1  # a broken model may sample nothing that is chosen to learn from
         if skipped and not updates:
             self._method.load_state_dict(before)  # such a step must not move the KL coefficient
@@ -89,16 +89,19 @@ class PolicyUpdater:
                 yield order[start : start + self._batch_size]
 
     @torch.enable_grad()
-    def _accumulate(self, rollouts: Rollouts, targets: Targets, batch: list[int]) -> Metrics:
-        """Sum the gradient of one optimizer batch over micro-batches of similar length."""
-        whole = rollouts.sequences.select(batch)
-        divisor = self._method.divisor(whole.mask, self._generation.max_new_tokens)
+    def _accumulate(
+        self, rollouts: Rollouts, targets: Targets, batch: list[int], read: list[int]
+    ) -> Metrics:
+        """Sum the gradient of one optimizer batch over micro-batches of the rows that are read."""
+        whole = rollouts.sequences.select(read)
+        mask = take_rows(rollouts.mask, batch)
+        divisor = self._method.divisor(mask, self._generation.max_new_tokens)
         gradient = GradientAccumulator(self._policy, whole.examples, divisor, whole.owner_ranks)
         whole = fetch_share(whole, gradient.shares)
         temperature, reads, gaps = self._generation.temperature, self._method.reads._asdict(), []
 
         def terms_of(part: list[int]) -> Terms:
-            indices, sequences = [batch[at] for at in part], whole.select(part)
+            indices, sequences = [read[at] for at in part], whole.select(part)
             outputs = self._engine.forward(
                 self._policy.logprob_pass(sequences, temperature, **reads)
             )
@@ -107,6 +110,10 @@ class PolicyUpdater:
             return self._method.loss(outputs, take_targets(targets, indices), sequences.mask)
 
         logged = gradient.gather(terms_of, whole.frozen)
+        slots = rollouts.sequences.slots
+        share = sum(len(slots[at]) for at in read) / sum(len(slots[at]) for at in batch)
+        # The other rows' losses are known to be 0. Their other figures are not known.
+        logged |= {name: mean * share for name, mean in logged.items() if name.endswith("_loss")}
         largest = float(np.max(ranks.all_gather(torch.stack(gaps).max().item())))  # NaN if any is
         return logged | {"sampler_gap": largest}
 
@@ -118,3 +125,15 @@ class PolicyUpdater:
                 "The rollouts are stale, or the model's output depends on the length of its batch "
                 "(as with RoPE that is rescaled beyond some length)."
             )
+
+
+def _drop_idle_rows(
+    rollouts: Rollouts, batch: list[int], has_gradient: list[bool] | None
+) -> list[int]:
+    """Leave out the rows without a gradient, but keep the shortest if that is all of them.
+
+    Its pass gives every engine the gradient of zeros on which the optimizer's moments still step.
+    """
+    learning = [index for index in batch if has_gradient is None or has_gradient[index]]
+    prompts, responses = rollouts.sequences.prompts, rollouts.completion_ids
+    return learning or [min(batch, key=lambda at: len(prompts[at]) + len(responses[at]))]

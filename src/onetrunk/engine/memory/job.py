@@ -108,7 +108,7 @@ class Job:
     held_out_responses: Sampling | None = None
     held_out_texts: Texts | None = None
     scorer_footprints: Sequence[ScorerFootprint] = ()
-    reference: int = 0  # bytes
+    reference: int | None = None  # bytes, which are 0 beside a new adapter. None: there is none.
     mask_policy: int = 0
     critic: GeneratorFootprint | None = None  # a separate one; a twin has the model's own
     head_extras: int = 0  # how many of entropy and unrestricted log-probs the loss reads

@@ -72,8 +72,9 @@ class Peaks:
             held = self._kept_bytes(job.rollouts)
             phases["sampling"] = self._peak(held + self._sampling_bytes(job.rollouts))
             phases["rewards"] = self._peak(held + self._reward_bytes(job.rollouts.texts))
-            phases["reference"] = self._peak(held + self._reference_bytes(job.rollouts.texts))
-        elif job.batch and job.reference:
+            if job.reference is not None or job.critic:
+                phases["reference"] = self._peak(held + self._reference_bytes(job.rollouts.texts))
+        elif job.batch and job.reference is not None:
             phases["reference"] = self._peak(self._reference_bytes(job.batch))
         if job.batch:
             held = self._kept_bytes(job.rollouts) if job.rollouts else 0
@@ -115,7 +116,7 @@ class Peaks:
             "frozen weights": job.model.weights.frozen,
             "trainable weights": job.model.weights.trainable,
             "critic": critic.trainable + critic.frozen * (not is_twin) if critic else 0,
-            "reference": job.reference,
+            "reference": job.reference or 0,
             "mask_policy": job.mask_policy,
         }
 
@@ -304,7 +305,7 @@ class Peaks:
         job, peaks = self._job, [0.0]
         if (sampling := job.held_out_responses) is not None:
             work = [self._sampling_bytes(sampling), self._reward_bytes(sampling.texts)]
-            if job.rollouts or job.reference:
+            if job.reference is not None:
                 work.append(self._reference_bytes(sampling.texts))
             peaks.append(self._kept_bytes(sampling) + max(work))
         if (texts := job.held_out_texts) is not None:
