@@ -12,7 +12,7 @@ from onetrunk.core.types import Sequences
 from onetrunk.model.network.anatomy import examine
 from onetrunk.model.network.language_model import FastPaths, LanguageModel
 from onetrunk.model.network.network import Network
-from onetrunk.model.patches import cpu_attention
+from onetrunk.model.patches import attention
 from onetrunk.model.patches.modules import use_fast_modules
 from onetrunk.model.patches.output_layer import InPlaceSums, OutputLayer
 from onetrunk.model.patches.reroute import blocks_in, checkpoint_blocks
@@ -41,7 +41,7 @@ def test_a_model_is_unchanged_by_them(trains_head):
 def test_trimming_and_summing_in_place_give_the_plain_gradient(
     family, checkpointing, prompt_tokens, monkeypatch
 ):
-    monkeypatch.setattr(cpu_attention, "_WORTH_HALVING", range(4, 100))
+    monkeypatch.setattr(attention, "_WORTH_HALVING", range(4, 100))
     own, fast = (tiny.model(family) for _ in range(2))
     use_fast_modules(fast)
     model = LanguageModel(

@@ -72,7 +72,10 @@ class ModelRunner(ABC):
         """Write the model. A skeleton is one that a checkpoint's weights can be loaded into."""
 
     def pieces(self, examples: Sequence[Example]) -> list[Piece]:
-        return make_pieces(examples, self.fast_paths.get("shared_prompts", False))
+        paths = self.fast_paths
+        return make_pieces(
+            examples, paths.get("shared_prompts", False), paths.get("packing", False)
+        )
 
     def read(
         self,
@@ -128,6 +131,7 @@ class GradientAccumulator:
         self._runner = runner
         self._engine = runner.engine
         self._divisor = divisor
+        self._counts = True  # whether the present micro-batch is more than a dummy row
         self._sums: defaultdict[str, list[Tensor]] = defaultdict(list)
         self._pieces = pieces = runner.pieces(examples)
         # One process may have run out of memory.
@@ -156,8 +160,17 @@ class GradientAccumulator:
             with self._sharing_prompts(opening, closes, ends):
                 for at, batch in enumerate(batches):
                     self._engine.next_pass(is_last=ends and not closes and at + 1 == len(own))
-                    self._backward(terms_of(batch), counts=bool(own[at]))
+                    self._counts = bool(own[at])
+                    self._backward(terms_of(batch))
         return self._reduce_metrics()
+
+    def weigh(self, terms: Terms) -> Tensor:
+        """Return the number from which the present micro-batch's backward pass would start."""
+        return self._engine.scale_loss(self._sum_loss(terms)[0])
+
+    def _sum_loss(self, terms: Terms) -> tuple[Tensor, Tensor]:
+        mask = terms.mask if self._counts else torch.zeros_like(terms.mask)
+        return masked(terms.loss, mask).sum() / self._divisor, mask
 
     def _fill_empty(self, batches: list[list[int]]) -> list[list[int]]:
         """Give each empty micro-batch a dummy row, since all ranks must make as many passes."""
@@ -176,7 +189,7 @@ class GradientAccumulator:
         read = engine.forward(opening) if keeps_graph else engine.look_ahead(opening)
         for prefixes in read:
             prefixes.drop_last()
-        leaves = [prefixes.detached() for prefixes in read]
+        leaves = [prefixes.detached(keeps_graph or not closes) for prefixes in read]
         with use_prefixes(opening.readers, leaves):
             yield
         if closes:
@@ -185,9 +198,8 @@ class GradientAccumulator:
                 engine.forward(PromptBackwardPass(read if keeps_graph else opening, leaves))
             )
 
-    def _backward(self, terms: Terms, counts: bool) -> None:
-        mask = terms.mask if counts else torch.zeros_like(terms.mask)
-        loss = masked(terms.loss, mask).sum() / self._divisor
+    def _backward(self, terms: Terms) -> None:
+        loss, mask = self._sum_loss(terms)
         self._engine.backward(loss)
         self._sums["loss"].append(loss.detach())
         self._sums["count"].append(mask.sum().float())

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -21,6 +21,7 @@ from onetrunk.core.types import (
     Outputs,
     PerToken,
     Sequences,
+    Terms,
     Text,
 )
 from onetrunk.engine import ranks
@@ -79,8 +80,9 @@ class Policy(ModelRunner):
             name: exact and (self.plan.cache_frozen or not name.startswith("frozen"))
             for name, exact in self._trunk.fast_paths.items()
         }
-        if "shared_prompts" in paths:  # a critic that began as a reward model has its own
-            paths["shared_prompts"] = all(m.fast_paths.shared_prompts for m in self.learners)
+        for name in paths.keys() & {"shared_prompts", "packing"}:
+            # A critic that began as a reward model has its own.
+            paths[name] = all(getattr(model.fast_paths, name) for model in self.learners)
         return paths | self.engine.fast_paths
 
     @property
@@ -139,10 +141,26 @@ class Policy(ModelRunner):
         logprobs, mask = self.logprobs([text for texts in examples for text in texts], reference)
         return masked(logprobs, mask).sum(-1).view(len(examples), -1)
 
-    def logprob_pass(self, sequences: Sequences, temperature: float, **reads: bool) -> LogProbPass:
+    def compute_terms(
+        self,
+        sequences: Sequences,
+        temperature: float,
+        loss: Callable[[Outputs], Terms],
+        weigh: Callable[[Terms], Tensor] | None,
+        **reads: bool,
+    ) -> tuple[Outputs, Terms]:
+        """Compute a loss. If it is a sum over tokens, `weigh` spares the head a second product."""
+        # DeepSpeed would reduce each gradient of the head as if it were the last.
+        is_early = self.plan.engine in ("none", "ddp")
+        objective = (lambda outputs: weigh(loss(outputs))) if weigh and is_early else None
+        work = self.logprob_pass(sequences, temperature, objective=objective, **reads)
+        outputs = self.engine.forward(work)
+        return outputs, loss(outputs)
+
+    def logprob_pass(self, sequences: Sequences, temperature: float, **options: Any) -> LogProbPass:
         plan = self.plan
         return LogProbPass(
-            sequences, temperature, plan.head_tokens, is_unsharded=not plan.is_sharded, **reads
+            sequences, temperature, plan.head_tokens, is_unsharded=not plan.is_sharded, **options
         )
 
     # Any number of texts, without gradients.

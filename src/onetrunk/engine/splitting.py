@@ -1,7 +1,7 @@
 """Splitting a batch: among the processes, into rounds of shared prompts, and into micro-batches.
 
-A round reads some prompts, and then their rows in micro-batches of similar length. Rows that share
-nothing make a single round, which has no prompts.
+A round reads some prompts, and then their rows in micro-batches: packed, or else of similar length.
+Rows that share nothing make a single round, which has no prompts.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
-from onetrunk.core.ops.batching import token_batches
+from onetrunk.core.ops.batching import packed_batches, token_batches
 from onetrunk.core.ops.transfer import on_device
 from onetrunk.core.types import Example
 from onetrunk.engine.ranks.world import world
@@ -30,24 +30,31 @@ class Piece(NamedTuple):
     tokens: int  # of the longest row, beyond a shared prompt
     num_rows: int = 1
     prompt: tuple[int, ...] | None = None  # None: each row is read whole
+    packed: int | None = None  # the tokens of all its rows, if they are read without padding
 
     @property
     def shared(self) -> int:
         return len(self.prompt or ())
 
     def size(self, prompt_width: int) -> int:
-        return self.num_rows * (self.tokens + int(prompt_width * PROMPT_COPY))
+        own = self.num_rows * self.tokens if self.packed is None else self.packed
+        return own + self.num_rows * int(prompt_width * PROMPT_COPY)
 
 
-def make_pieces(examples: Sequence[Example], share: bool) -> list[Piece]:
+def make_pieces(examples: Sequence[Example], share: bool, pack: bool = False) -> list[Piece]:
     """Make a piece of each example. Prompts are shared only if any of them comes twice."""
-    prompts = [tuple(texts[0].prompt) for texts in examples] if share else []
-    if share and len(set(prompts)) < sum(map(len, examples)):
-        return [
-            Piece(max(len(text.response) for text in texts), len(texts), prompt)
-            for texts, prompt in zip(examples, prompts, strict=True)
-        ]
-    return [Piece(max(text.length for text in texts), len(texts)) for texts in examples]
+    share = share and len({tuple(texts[0].prompt) for texts in examples}) < sum(map(len, examples))
+
+    def make(texts: Example) -> Piece:
+        lengths = [len(text.response) if share else text.length for text in texts]
+        prompt = tuple(texts[0].prompt) if share else None
+        return Piece(max(lengths), len(texts), prompt, sum(lengths) if pack else None)
+
+    return list(map(make, examples))
+
+
+def _fill_batches(pieces: Sequence[Piece], sizes: Sequence[int], budget: int) -> list[list[int]]:
+    return (token_batches if pieces[0].packed is None else packed_batches)(sizes, budget)
 
 
 def group_by_prompt(pieces: Sequence[Piece], indices: Iterable[int]) -> list[Group]:
@@ -72,7 +79,7 @@ def split_rounds(pieces: Sequence[Piece], indices: list[int], budget: int) -> li
     longest = max(piece.shared + piece.tokens for piece in pieces)
     return [
         narrow
-        for batch in token_batches(prompts, int(budget * min(share, 1)))
+        for batch in _fill_batches(pieces, prompts, int(budget * min(share, 1)))
         for narrow in _limit_width(pieces, [groups[at] for at in batch], longest)
     ]
 
@@ -92,7 +99,9 @@ def split_batches(pieces: Sequence[Piece], groups: list[Group], budget: int) -> 
     indices = [index for group in groups for index in group]
     width = max((pieces[index].shared for index in indices), default=0)
     sizes = [pieces[index].size(width) for index in indices]
-    batches = token_batches(sizes, budget - width * len(groups))
+    is_packed = pieces[0].packed is not None
+    prompts = sum(pieces[group[0]].shared if is_packed else width for group in groups)
+    batches = _fill_batches(pieces, sizes, budget - prompts)
     return [[indices[at] for at in batch] for batch in batches]
 
 

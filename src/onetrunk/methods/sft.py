@@ -23,5 +23,7 @@ class Predicts(Protocol):
 
 class SFT(OfflineMethod):
     def terms(self, model: Predicts, pieces: Sequence[Example], targets: Targets) -> Terms:
-        logprobs, mask = model.logprobs([text for (text,) in pieces])
+        return self.terms_of(*model.logprobs([text for (text,) in pieces]))
+
+    def terms_of(self, logprobs: PerToken, mask: Mask) -> Terms:
         return Terms(-logprobs, mask, {})

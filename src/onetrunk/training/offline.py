@@ -12,7 +12,7 @@ from torch import Tensor
 
 from onetrunk.config.schema import Config
 from onetrunk.core.ops.randomness import Stream, permutation
-from onetrunk.core.types import Example, Metrics, Terms
+from onetrunk.core.types import Example, Metrics, Outputs, Sequences, Terms
 from onetrunk.data.columns.reading import HeldOutPurpose, Purpose
 from onetrunk.data.columns.table import Rows
 from onetrunk.data.order import rows_for_step
@@ -32,6 +32,7 @@ from onetrunk.engine.reward_model import RewardModelRunner, pair_encoder, reward
 from onetrunk.methods.base import OfflineConfig, Targets
 from onetrunk.methods.ilql import ILQLConfig
 from onetrunk.methods.reward import RewardModellingConfig
+from onetrunk.methods.sft import SFT
 from onetrunk.model.config import ModelConfig
 from onetrunk.model.footprint.generator import GeneratorFootprint
 from onetrunk.model.loading.generator import GeneratorSource
@@ -106,14 +107,18 @@ class OfflineTraining(Training):
 
     @torch.enable_grad()
     def _accumulate(self, batch: list[Example], targets: Targets) -> Metrics:
-        method, pieces = self._method, self._method.pieces(batch)
+        pieces = self._method.pieces(batch)
+        gradient = GradientAccumulator(self.runner, pieces, self._method.divisor(batch))
 
         def terms_of(part: list[int]) -> Terms:
-            return method.terms(
-                self.runner, [pieces[at] for at in part], take_targets(targets, part)
-            )
+            return self._terms([pieces[at] for at in part], take_targets(targets, part), gradient)
 
-        return GradientAccumulator(self.runner, pieces, method.divisor(batch)).gather(terms_of)
+        return gradient.gather(terms_of)
+
+    def _terms(
+        self, pieces: list[Example], targets: Targets, gradient: GradientAccumulator
+    ) -> Terms:
+        return self._method.terms(self.runner, pieces, targets)
 
 
 class SupervisedTraining(OfflineTraining):
@@ -173,6 +178,19 @@ class SupervisedTraining(OfflineTraining):
 
     def _load(self, budget: Budget) -> None:
         self.runner = Policy(self._source, self._roles, self.config.optimizer, budget)
+
+    def _terms(
+        self, pieces: list[Example], targets: Targets, gradient: GradientAccumulator
+    ) -> Terms:
+        method = self._method
+        if type(method) is not SFT:  # whose loss alone is known to be a sum over tokens
+            return super()._terms(pieces, targets, gradient)
+        sequences = Sequences.of_texts([text for (text,) in pieces], self.runner.device)
+
+        def loss(outputs: Outputs) -> Terms:
+            return method.terms_of(outputs.logprobs, sequences.mask)
+
+        return self.runner.compute_terms(sequences, 1.0, loss, gradient.weigh)[1]
 
     def _evaluate(self) -> Evaluation:
         evaluation = self._evaluator(self.runner)

@@ -102,12 +102,17 @@ class PolicyUpdater:
 
         def terms_of(part: list[int]) -> Terms:
             indices, sequences = [read[at] for at in part], whole.select(part)
-            outputs = self._engine.forward(
-                self._policy.logprob_pass(sequences, temperature, **reads)
+            own = take_targets(targets, indices)
+            outputs, terms = self._policy.compute_terms(
+                sequences,
+                temperature,
+                lambda outputs: self._method.loss(outputs, own, sequences.mask),
+                gradient.weigh if self._method.is_tokenwise else None,
+                **reads,
             )
             gap = outputs.logprobs.detach() - take_rows(rollouts.logprobs, indices)
             gaps.append(masked(gap, sequences.mask).abs().max())
-            return self._method.loss(outputs, take_targets(targets, indices), sequences.mask)
+            return terms
 
         logged = gradient.gather(terms_of, whole.frozen)
         slots = rollouts.sequences.slots

@@ -1,9 +1,10 @@
-"""Splitting work by length, padding it, and masking the padding."""
+"""Splitting work by length, packing or padding it, and masking the padding."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Sequence
+from itertools import accumulate
 from math import ceil
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +14,13 @@ from onetrunk.core.types import Ids
 
 # One more pass costs about as much as this share of a full one.
 _PADDING_SHARE = 1 / 8
+
+# One more call of attention costs about as much as so many scores of a query with a key.
+_SCORES_A_CPU_CALL, _SCORES_A_GPU_CALL = 2**11, 2**20
+# The padding that a bucket may have: a share of its own tokens, or else of the pack's.
+BUCKET_PADDING, _SMALL_BUCKET_PADDING = 1 / 4, 1 / 32
+
+Item = TypeVar("Item")
 
 
 def length_mask(lengths: Sequence[int], device: torch.device) -> Tensor:
@@ -77,6 +85,100 @@ def token_batches(lengths: Sequence[int], budget: int, tight: bool = True) -> li
         batches.append([index])
         padding = 0
     return batches
+
+
+def packed_batches(lengths: Sequence[int], budget: int) -> list[list[int]]:
+    """Group indices into few batches of at most `budget` tokens, by best fit and longest first."""
+    batches: list[list[int]] = []
+    rooms: list[tuple[int, int]] = []  # what is free in which batch, in order
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        if (at := bisect_left(rooms, (lengths[index], 0))) == len(rooms):
+            rooms.append((budget, len(batches)))
+            batches.append([])
+        room, batch = rooms.pop(at)
+        batches[batch].append(index)
+        insort(rooms, (room - lengths[index], batch))
+    return batches
+
+
+class Bucket(NamedTuple):
+    """Rows of a pack that attend in one call: left-padded prefixes, then right-padded rows."""
+
+    rows: list[int]
+    before: list[int]  # the lengths of their prefixes
+    width: int
+
+    @property
+    def keys(self) -> int:
+        return max(self.before) + self.width
+
+
+class Pack:
+    """Rows that are laid end to end, and the buckets of similar rows in which they attend.
+
+    A row may continue a prefix: a range of the `known` keys, which come before the pack's own.
+    """
+
+    def __init__(
+        self,
+        lengths: Sequence[int],
+        device: torch.device,
+        prefixes: Sequence[range] = (),
+        known: int = 0,
+    ) -> None:
+        self.device, self.tokens = device, sum(lengths)
+        prefixes = prefixes or [range(0)] * len(lengths)
+        self.buckets = self._fill_buckets(lengths, list(map(len, prefixes)))
+        self._order = [row for bucket in self.buckets for row in bucket.rows]
+        starts = accumulate((lengths[row] for row in self._order), initial=0)
+        self.starts = dict(zip(self._order, starts, strict=False))
+        spans = [range(len(p), len(p) + n) for p, n in zip(prefixes, lengths, strict=True)]
+        self.positions = self.join(spans)
+
+        queries: list[int] = []
+        keys: list[int] = []
+        outputs: list[int] = []
+        for bucket in self.buckets:
+            before = max(bucket.before)
+            for row in bucket.rows:
+                start, length, prefix = self.starts[row], lengths[row], prefixes[row]
+                # Any token can stand in for padding, since no real one attends to it.
+                own = [*range(start, start + length), *[start] * (bucket.width - length)]
+                outputs += range(len(queries), len(queries) + length)
+                queries += own
+                keys += [*[0] * (before - len(prefix)), *prefix, *(known + at for at in own)]
+        # Where the buckets' tokens are in the pack, and the reverse. None: in the same places.
+        is_padded = len(queries) > self.tokens
+        self.queries = on_device(queries, device) if is_padded else None
+        self.outputs = on_device(outputs, device) if is_padded else None
+        self.keys = on_device(keys, device) if known else self.queries
+
+    def ordered(self, rows: Sequence[Item]) -> list[Item]:
+        return [rows[row] for row in self._order]
+
+    def join(self, rows: Sequence[Sequence[int]]) -> Annotated[Tensor, "1 L"]:
+        return on_device([value for row in self.ordered(rows) for value in row], self.device)[None]
+
+    def _fill_buckets(self, lengths: Sequence[int], before: Sequence[int]) -> list[Bucket]:
+        """Fill buckets, longest row first, until padding would cost more than another call."""
+        spare = _SCORES_A_CPU_CALL if self.device.type == "cpu" else _SCORES_A_GPU_CALL
+        buckets: list[Bucket] = []
+        tokens = scores = 0  # those that the last bucket's rows need
+        for row in sorted(range(len(lengths)), key=lambda row: (-lengths[row], -before[row])):
+            length, needed = lengths[row], lengths[row] * (before[row] + lengths[row])
+            tokens, scores = tokens + length, scores + needed
+            if buckets:
+                last = buckets[-1]
+                slots = (len(last.rows) + 1) * last.width
+                room = max(BUCKET_PADDING * tokens, _SMALL_BUCKET_PADDING * self.tokens)
+                keys = max(last.keys, before[row] + last.width)
+                if slots - tokens <= room and slots * keys - scores <= spare:
+                    last.rows.append(row)
+                    last.before.append(before[row])
+                    continue
+            buckets.append(Bucket([row], [before[row]], length))
+            tokens, scores = length, needed
+        return buckets
 
 
 def cached_tokens(rows: int, prompt: int, response: int, sharers: int) -> int:

@@ -75,9 +75,12 @@ class Engine:
 
     def backward(self, loss: Tensor) -> None:
         self._pulse.count_meeting()
+        self._backward(self.scale_loss(loss))
+
+    def scale_loss(self, loss: Tensor) -> Tensor:
         # Engines take the mean over the processes, and the loss is already divided for them all.
         factor = ranks.world.count * self._scale_value
-        self._backward(loss if factor == 1 else loss * factor)
+        return loss if factor == 1 else loss * factor
 
     def next_pass(self, is_last: bool) -> None:
         """Announce a pass. The last one reduces the gradients, and all ranks must make as many."""

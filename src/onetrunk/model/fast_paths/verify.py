@@ -3,10 +3,12 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding
 
 from onetrunk.core.errors import UsageError, try_or_none
 from onetrunk.core.ops.batching import length_mask, pad
@@ -16,7 +18,7 @@ from onetrunk.core.types import FrozenStates, Ids, Sequences
 from onetrunk.model.kv_cache.decoding import Decoding, StaticDecoding
 from onetrunk.model.kv_cache.prefixes import use_prefixes
 from onetrunk.model.loading.trainable import trains
-from onetrunk.model.network.anatomy import Anatomy, first_ordinary_id
+from onetrunk.model.network.anatomy import Anatomy, first_ordinary_id, may_pack
 from onetrunk.model.network.language_model import FastPaths, LanguageModel
 from onetrunk.model.patches.mixed_precision import overflow
 from onetrunk.model.patches.modules import use_fast_modules
@@ -25,6 +27,8 @@ from onetrunk.model.patches.modules import use_fast_modules
 _PROMPTS = [[5, 9, 4, 7, 6, 8, 3], [5, 9, 4, 7, 6, 8, 3], [8, 4, 6]]
 _RESPONSES = [[7, 3], [4, 8, 5], [9, 5, 6, 4]]
 _PASS_TOKENS = 6  # the short row is then all padding in the first piece
+_IDS = 10  # those above are below it
+_GRADIENT_TOLERANCE = 0.15  # it allows for bf16, and a gradient that is cut off is further away
 
 
 # A way to get the logits of every response token of the probe, or a stack of such.
@@ -42,6 +46,7 @@ _PLAIN_PATHS = {
     "frozen_blocks": "the frozen blocks run in every pass",
     "twin_decoding": "the mask policy runs the frozen blocks again",
     "shared_prompts": "a prompt is read again for each response to it",
+    "packing": "rows are padded to the longest of their micro-batch",
     "shared_cache": "each row holds a copy of its prompt, so fewer are sampled together",
 }
 
@@ -177,10 +182,46 @@ def score_from_frozen(model: LanguageModel) -> Tensor:
 
 
 def score_after_prompts(model: LanguageModel) -> Tensor:
-    frozen = _decode(model)[1]
+    if model.anatomy.is_recurrent:
+        _check_gradient_through_prompts(model)
+    return _continue_prompts(model, _decode(model)[1] if _reuses_frozen(model) else [])
+
+
+def _reuses_frozen(model: LanguageModel) -> bool:
+    return bool(model.fast_paths.frozen_blocks or model.fast_paths.frozen_encoder)
+
+
+def _continue_prompts(model: LanguageModel, frozen: list[FrozenStates]) -> Tensor:
     prompts, _ = _texts(model.model)
     with use_prefixes([model], [model.read_prompts(prompts[1:], frozen[1:])]):
         return score_plainly(model, frozen)
+
+
+@torch.enable_grad()
+def _check_gradient_through_prompts(model: LanguageModel) -> None:
+    """Fail if a recurrent layer hands on the values of its state, but not their gradient."""
+    table, gradients = model.model.get_input_embeddings(), []
+    first = first_ordinary_id(model.model)
+    for score in (score_plainly, partial(_continue_prompts, frozen=[])):
+        nudges = torch.zeros(_IDS, table.weight.shape[1], device=model.device, requires_grad=True)
+
+        def nudge(_table: Any, ids: Any, rows: Tensor, nudges: Tensor = nudges) -> Tensor:
+            return rows + embedding((ids[0] - first) % _IDS, nudges).to(rows.dtype)
+
+        with table.register_forward_hook(nudge):
+            gradients += torch.autograd.grad(score(model).float().logsumexp(-1).sum(), nudges)
+    plain, shared = gradients
+    if not (shared - plain).norm() <= _GRADIENT_TOLERANCE * plain.norm():
+        raise ArithmeticError("the gradient does not reach the prompt")
+
+
+def score_in_every_way(model: LanguageModel) -> Tensor:
+    ways = {
+        score_plainly: True,
+        score_from_frozen: _reuses_frozen(model),
+        score_after_prompts: model.fast_paths.shared_prompts,
+    }
+    return torch.stack([way(model) for way, is_on in ways.items() if is_on])
 
 
 @torch.no_grad()
@@ -223,6 +264,8 @@ def enable_fast_paths(
             options["twin_decoding"] = (decode_as_twin, [True])
     if shares:
         options["shared_prompts"] = (score_after_prompts, [True])
+    if may_pack(model, anatomy):
+        options["packing"] = (score_in_every_way, [True])
     if graphs:
         options["cuda_graphs"] = (decode_with_graph, [True])
     if shares_cache:  # last, so that those before it are checked without it too

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+from transformers.cache_utils import DynamicCache, LinearAttentionLayer
 
-from onetrunk.core.errors import UsageError
+from onetrunk.core.errors import UsageError, try_or_none
 from onetrunk.model.kv_cache.cache import Caching
 
 _PAST_SPECIAL_TOKENS = 2000
@@ -37,6 +38,7 @@ class Anatomy:
     caching: Caching
     width: int
     long_ropes: tuple[str, ...] = ()
+    is_recurrent: bool = False  # some layer keeps a state that is not keys and values
 
 
 def examine(model: Any) -> Anatomy:
@@ -74,6 +76,25 @@ def examine(model: Any) -> Anatomy:
         caching=Caching.of(model),
         width=output[0].shape[-1],
         long_ropes=find_long_ropes(model),
+        is_recurrent=_is_recurrent(model.config),
+    )
+
+
+def _is_recurrent(config: Any) -> bool:
+    layers = try_or_none(lambda: DynamicCache(config=config).layers, "The cache") or []
+    return any(isinstance(layer, LinearAttentionLayer) for layer in layers)
+
+
+def may_pack(model: Any, anatomy: Anatomy) -> bool:
+    """Return whether only transformers' attention functions mix tokens, at given positions."""
+    config = model.config.get_text_config(decoder=True)
+    return (
+        anatomy.caching.takes_positions
+        and not anatomy.is_recurrent
+        and getattr(model.get_submodule(anatomy.decoder), "_can_set_attn_implementation", bool)()
+        and config._attn_implementation in ("sdpa", "eager")
+        # Llama 4 scales late queries by their place in the input, which no short probe can show.
+        and not getattr(config, "attn_temperature_tuning", False)
     )
 
 

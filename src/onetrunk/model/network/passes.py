@@ -1,6 +1,7 @@
 """The forward passes of the network: decoding, log-probs, values and Q values."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from onetrunk.model.network.network import Network
 Results = tuple[Tensor | None, ...]
 Head = Callable[[Tensor, slice], Results]  # of some rows of the states, and which those are
 Way = Callable[[Head, Tensor, slice], Results]
+Objective = Callable[[Outputs], Tensor]  # the number that the real backward pass will start from
 
 
 class Prediction(NamedTuple):
@@ -59,7 +61,8 @@ class CriticPass:
 class LogProbPass:
     """Log-probs of given responses: the policy's over the allowed set, or the reference's over all.
 
-    The head sees `head_tokens` response positions at a time.
+    The head sees `head_tokens` response positions at a time. With an `objective` that is a sum
+    over tokens, a head that trains gets each chunk's gradient at once.
     """
 
     def __init__(
@@ -73,6 +76,7 @@ class LogProbPass:
         values: bool = False,
         unrestricted: bool = False,
         is_unsharded: bool = False,
+        objective: Objective | None = None,
     ) -> None:
         self._sequences = sequences
         self._temperature = temperature
@@ -82,6 +86,7 @@ class LogProbPass:
         self._values = values
         self._unrestricted = unrestricted
         self._is_unsharded = is_unsharded
+        self._objective = objective
 
     def run(self, network: Network) -> Outputs:
         sequences = self._sequences
@@ -96,7 +101,7 @@ class LogProbPass:
             )
 
         tokens, sets = _tokens(sequences), None if self._reference else sequences.allowed
-        places = _slots(sequences) if sets else (tokens, tokens)
+        places = _slots(sequences)
         has_two_logprobs = self._unrestricted and sets is not None
 
         def head(own: Tensor, rows: slice) -> tuple[Tensor | None, ...]:
@@ -107,19 +112,26 @@ class LogProbPass:
                 return logprobs, entropy, None
             return logprobs, entropy, token_logprobs(logits, tokens[rows], None, False)[0]
 
+        def to_outputs(results: Results, rows: slice, values: Tensor | None) -> Outputs:
+            own = places[0][rows], places[1][rows]
+            logprobs, entropy, unrestricted = _align_all(results, sequences, own)
+            if self._unrestricted and not has_two_logprobs:
+                unrestricted = logprobs
+            return Outputs(logprobs, entropy, values, unrestricted)
+
+        def loss_of(results: Results, rows: slice) -> Tensor:
+            assert self._objective is not None
+            fixed = None if values is None else values.detach()
+            return self._objective(to_outputs(results, rows, fixed))
+
+        way: Way = recompute
         # Sharding engines would take a backward pass through the head for the real one.
-        may_use_slopes = self._is_unsharded and not (self._entropy or has_two_logprobs)
-        has_chunks = states.requires_grad and len(states) > self._head_tokens
-        way = (
-            run_with_slopes
-            if may_use_slopes and has_chunks and model.has_frozen_head(states)
-            else recompute
-        )
-        logprobs, entropy, unrestricted = run_in_chunks(head, states, self._head_tokens, way)
-        if self._unrestricted and not has_two_logprobs:
-            unrestricted = logprobs
-        logprobs, entropy, unrestricted = _align_all([logprobs, entropy, unrestricted], sequences)
-        return Outputs(logprobs, entropy, values, unrestricted)
+        if self._is_unsharded and states.requires_grad and len(states) > self._head_tokens:
+            if not (self._entropy or has_two_logprobs) and model.has_frozen_head(states):
+                way = run_with_slopes
+            elif self._objective is not None:
+                way = partial(run_with_backward, loss_of)
+        return to_outputs(run_in_chunks(head, states, self._head_tokens, way), slice(None), values)
 
 
 class QPass:
@@ -139,7 +151,7 @@ class QPass:
             return logprobs, *heads.of_tokens(policy.hidden(own), tokens[rows])
 
         outputs = run_in_chunks(head, states, self._head_tokens, recompute)
-        return ActionValues(*_align_all(outputs, self._sequences))
+        return ActionValues(*_align_all(outputs, self._sequences, _slots(self._sequences)))
 
 
 def _tokens(sequences: Sequences) -> Tensor:
@@ -153,15 +165,20 @@ def _slots(sequences: Sequences) -> tuple[Tensor, Tensor]:
 
 
 def _align(values: Tensor, sequences: Sequences) -> PerToken:
-    shape = sequences.mask.shape + values.shape[1:]
-    return values.new_zeros(shape).index_put(_slots(sequences), values)
+    return _align_all((values,), sequences, _slots(sequences))[0]
 
 
-def _align_all(outputs: list[Tensor | None], sequences: Sequences) -> list[Any]:
-    return [None if values is None else _align(values, sequences) for values in outputs]
+def _align_all(results: Results, sequences: Sequences, places: tuple[Tensor, Tensor]) -> list[Any]:
+    shape = sequences.mask.shape
+    return [
+        None
+        if values is None
+        else values.new_zeros(shape + values.shape[1:]).index_put(places, values)
+        for values in results
+    ]
 
 
-def run_in_chunks(head: Head, states: Tensor, size: int, way: Way) -> list[Tensor | None]:
+def run_in_chunks(head: Head, states: Tensor, size: int, way: Way) -> Results:
     """Apply the head to `size` states at a time, and concatenate each of its results."""
     count, chunks = len(states), []
     for end in reversed(range(count, 0, -size)):
@@ -169,7 +186,7 @@ def run_in_chunks(head: Head, states: Tensor, size: int, way: Way) -> list[Tenso
         # Backward begins with the last chunk, so that one is full, and is simply kept.
         is_kept = end == count or not torch.is_grad_enabled()
         chunks.append(head(states[rows], rows) if is_kept else way(head, states[rows], rows))
-    return [None if parts[0] is None else torch.cat(parts) for parts in zip(*chunks, strict=True)]
+    return tuple(None if own[0] is None else torch.cat(own) for own in zip(*chunks, strict=True))
 
 
 def recompute(head: Head, states: Tensor, rows: slice) -> Results:
@@ -187,3 +204,30 @@ def run_with_slopes(head: Head, states: Tensor, rows: slice) -> Results:
     (slopes,) = torch.autograd.grad(numbers.sum(), leaves)
     zeros = ((states - states.detach()).float() * slopes).sum(-1)
     return numbers.detach() + zeros, *others
+
+
+def run_with_backward(
+    loss_of: Callable[[Results, slice], Tensor], head: Head, states: Tensor, rows: slice
+) -> Results:
+    """Run the head, and backpropagate these positions' part of the loss through it at once.
+
+    The head's weights then have their gradient, and that of the states waits for the real pass.
+    """
+    leaves = states.detach().requires_grad_()
+    results = head(leaves, rows)
+    loss_of(results, rows).backward()
+    numbers = (None if result is None else result.detach() for result in results)
+    return _WithKnownGradient.apply(states, leaves.grad, *numbers)
+
+
+class _WithKnownGradient(torch.autograd.Function):
+    """Ties numbers to the states that they came from, whose gradient is known already."""
+
+    @staticmethod
+    def forward(ctx: Any, _states: Tensor, gradient: Tensor, *numbers: Tensor | None) -> Results:
+        ctx.save_for_backward(gradient)
+        return numbers
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor | None) -> Results:
+        return *ctx.saved_tensors, None, *(None for _ in incoming)

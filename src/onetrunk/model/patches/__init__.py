@@ -2,7 +2,7 @@
 
 For a run, and undone when it ends (`undo`):
 
-    modules           No dropout; a fused GELU, T5's bias without a copy, and an fp32 output layer
+    modules           No dropout; a fused GELU and LoRA sum, T5's bias without a copy, an fp32 head
     mixed_precision   Experts that multiply in 16 bits. Autocast stays, as the rounded weights do
     experts           Adapters on experts, without a second copy of those
     token_rows        Trainable rows of an embedding or a head, without a copy of the table
@@ -13,7 +13,7 @@ For one pass or one load:
     reroute           Modules that are skipped, trimmed to some positions, or checkpointed
     output_layer      Gradients of the vocabulary's size, added straight to their sum
     long_rope         LongRoPE's factors, chosen for each row
-    cpu_attention     Less work in a CPU's attention
+    attention         Attention within the rows of a pack, and less work in a CPU's
     compiling         `torch.compile` for feed-forward layers and norms
     libraries         Switches that torch, transformers and bitsandbytes lack, or set otherwise
 """

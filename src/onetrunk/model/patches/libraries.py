@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
@@ -10,8 +11,8 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from transformers import modeling_utils
-from transformers.integrations import hub_kernels
+from transformers import masking_utils, modeling_utils
+from transformers.integrations import hub_kernels, sdpa_attention
 from transformers.utils import logging as transformers_logging
 
 from onetrunk.model.kv_cache.shared_keys import attend_to_either
@@ -93,6 +94,61 @@ def accepting_shared_keys() -> Iterator[None]:
     yield
     del functions["sdpa"]
     functions.update({"sdpa": own} if own else {})
+
+
+class OwnMask(ABC):
+    """Stands in for an attention mask, and takes over each call of attention that is given it."""
+
+    @abstractmethod
+    def attend(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any: ...
+
+
+_build_mask: ContextVar[Callable[..., OwnMask] | None] = ContextVar("build_mask", default=None)
+
+
+@contextmanager
+def building_own_masks(build: Callable[..., OwnMask]) -> Iterator[None]:
+    """Have `build(function, **options)` answer for transformers' mask functions, in this thread."""
+    token = _build_mask.set(build)
+    try:
+        with _asking_for_masks():
+            yield
+    finally:
+        _build_mask.reset(token)
+
+
+@_process_wide
+def _asking_for_masks() -> Iterator[None]:
+    def ask(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        build = _build_mask.get()
+        return function(*args, **options) if build is None else build(function, **options)
+
+    functions = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS
+    own = functions._local_mapping
+    functions._local_mapping = own | {name: partial(ask, functions[name]) for name in functions}
+    yield
+    functions._local_mapping = own
+
+
+@_process_wide
+def accepting_own_masks() -> Iterator[None]:
+    """Hand a call of any attention function to its mask, if that is an `OwnMask`."""
+
+    def attend(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        mask = args[4] if len(args) > 4 else kwargs.get("attention_mask")
+        run = partial(mask.attend, function) if isinstance(mask, OwnMask) else function
+        return run(*args, **kwargs)
+
+    functions: Any = modeling_utils.ALL_ATTENTION_FUNCTIONS
+    find, takes_groups = functions.get_interface, sdpa_attention.use_gqa_in_sdpa
+    functions.get_interface = lambda *args, **kwargs: partial(attend, find(*args, **kwargs))
+
+    def needs_no_copies(mask: Any, key: torch.Tensor, *others: Any) -> bool:
+        """Unlike CUDA's, the CPU's fused kernel takes grouped queries together with a mask."""
+        return key.is_cpu or takes_groups(mask, key, *others)
+
+    yield from _replace(vars(sdpa_attention), "use_gqa_in_sdpa", needs_no_copies)
+    del functions.get_interface
 
 
 @_process_wide

@@ -44,5 +44,5 @@ def _encode(
     # The module chooses by the largest position that it is given.
     short = forward(x, position_ids.clamp(max=limit - 1))
     long = forward(x, nn.functional.pad(position_ids, (0, 1), value=limit))
-    is_long = (lengths[: len(x)] > limit)[:, None, None]
+    is_long = (lengths[: len(x)] > limit).view(len(x), -1, 1)  # a pack has one for each token
     return tuple(torch.where(is_long, a[:, :-1], b) for a, b in zip(long, short, strict=True))

@@ -1,9 +1,11 @@
 """Changes to a model's own modules that keep its weights and its results."""
 
+from functools import cache
 from typing import Any
 
 from torch import Tensor, nn
 from transformers.activations import FastGELUActivation, NewGELUActivation
+from transformers.pytorch_utils import Conv1D
 
 from onetrunk.model.footprint.tracing import is_hollow
 from onetrunk.model.loading.vocabulary import plain_layer
@@ -30,6 +32,8 @@ def use_fast_modules(model: Any) -> None:
                 patch(parent, name, nn.GELU(approximate="tanh"))
             if name.endswith("relative_attention_bias") and type(module) is nn.Embedding:
                 patch(module, "__class__", _HeadsFirst)
+            if _is_plain_lora(module):
+                patch(module, "__class__", _with_fused_sum(type(module)))
     head = model.get_output_embeddings()
     if type(head := head and plain_layer(head)) is nn.Linear and not is_hollow(model):
         patch(head, "__class__", OutputLayer)
@@ -47,3 +51,36 @@ class _HeadsFirst(nn.Embedding):
 
     def forward(self, input: Tensor) -> Tensor:
         return super().forward(input).movedim(-1, 0).contiguous().movedim(0, -1)
+
+
+def _is_plain_lora(module: Any) -> bool:
+    """Recognise peft's linear layer with one trainable adapter, and no variant such as DoRA."""
+    if (type(module).__module__, type(module).__name__) != ("peft.tuners.lora.layer", "Linear"):
+        return False
+    weights = list(module.lora_B.parameters())
+    is_plain = type(module.base_layer) in (nn.Linear, Conv1D) and not module.lora_variant
+    return is_plain and len(weights) == 1 and weights[0].requires_grad
+
+
+@cache
+def _with_fused_sum(kind: Any) -> type:
+    """Subclass peft's layer, which takes seconds to import, to scale and add within the product.
+
+    That saves two tensors of the output's size, and a third in the backward pass.
+    """
+
+    class FusedLora(kind):
+        def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            ((name, up),), base = self.lora_B.items(), self.base_layer
+            is_off = self.disable_adapters or self.merged or name not in self.active_adapters
+            if is_off or args or kwargs:
+                return super().forward(x, *args, **kwargs)
+            rows, down = x.flatten(0, -2), self.lora_A[name]
+            output = base(rows)
+            low = down(self._cast_input_dtype(rows, down.weight.dtype)).to(output.dtype)
+            # Conv1D returns a view, which autograd would copy twice if it changed.
+            add = output.addmm if isinstance(base, Conv1D) else output.addmm_
+            output = add(low, up.weight.to(output.dtype).T, alpha=self.scaling[name])
+            return output.unflatten(0, x.shape[:-1])
+
+    return FusedLora
