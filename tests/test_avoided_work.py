@@ -179,10 +179,9 @@ def test_every_pass_goes_through_the_root_module(make_trainer):
 
 
 @pytest.mark.parametrize(
-    ("way", "entropy_coef", "again"),
-    [("top_layers", 0, 0), ("top_layers", 0.1, 50), ("full", 0, 50)],
+    ("way", "entropy_coef"), [("top_layers", 0), ("top_layers", 0.1), ("full", 0)]
 )
-def test_a_frozen_heads_logits_are_computed_once(make_trainer, way, entropy_coef, again):
+def test_the_logits_are_computed_once(make_trainer, way, entropy_coef):
     method = {"batch_size": 6, "update_epochs": 1, "entropy_coef": entropy_coef}
     sections = {"data": {"train": ["abc"]}, "generation": FORCED, "memory": {"head_tokens": 10}}
     trainer = make_trainer("llama", way, method=method, **sections)
@@ -193,4 +192,4 @@ def test_a_frozen_heads_logits_are_computed_once(make_trainer, way, entropy_coef
 
     trainer.model.lm_head.register_forward_pre_hook(count)
     trainer.update(rollouts)
-    assert sum(positions) == 60 + again
+    assert sum(positions) == 60

@@ -1,4 +1,4 @@
-"""Packed rows, shared recurrent states and early gradients give what one plain row at a time does."""
+"""Packs, shared recurrent states and early gradients give what one plain row at a time does."""
 
 import random
 from collections import Counter
@@ -20,14 +20,16 @@ from onetrunk.core.types import Sequences
 from onetrunk.model.fast_paths.verify import enable_fast_paths
 from onetrunk.model.kv_cache import prefixes
 from onetrunk.model.network.anatomy import examine
+from onetrunk.model.patches import attention
 from onetrunk.model.patches.reroute import blocks_in, checkpoint_blocks
 
 CPU = torch.device("cpu")
-UNPACKED = ["gptj", "gpt_neo", "bloom", "falcon"]  # their attention is their own
-HYBRIDS = ["qwen3_5_text", "lfm2", "qwen3_5", "bamba", "falcon_h1", "nemotron_h", "jamba"]
+UNPACKED = ["gpt_neo", "bloom"]  # their attention is their own
+HYBRIDS = ["qwen3_5_text", "lfm2", "qwen3_5", "bamba", "falcon_h1", "nemotron_h"]
 EVERY = {**tiny.FAMILIES, **tiny.OTHER_FAMILIES, **tiny.RECENT_FAMILIES, **tiny.WRAPPERS}
-CAUSAL = [f for f in EVERY | tiny.MIXED_FAMILIES if f not in ("t5", "bart", "mt5", "pegasus")]
-QUICK = ("gpt2", "qwen2", "gemma2", "gptj", "qwen3_5_text", "lfm2")
+OTHERS = ("t5", "bart", "mt5", "pegasus", "jamba")  # Jamba's scan cannot start from a state
+CAUSAL = [family for family in EVERY | tiny.MIXED_FAMILIES if family not in OTHERS]
+QUICK = ("gpt2", "qwen2", "gemma2", "gpt_neo", "qwen3_5_text", "lfm2")
 
 
 def load(family, **changes):
@@ -62,8 +64,10 @@ def assert_plain_gradient(model, shares, checkpointing, rows=None):
 )
 def test_each_row_has_its_plain_logits_and_gradient(family, monkeypatch):
     model, active = load(family)
-    assert active.get("packing") == (None if family in UNPACKED + HYBRIDS else True)
+    if family not in ("gptj", "falcon"):  # which left theirs within the supported versions
+        assert active.get("packing") == (None if family in UNPACKED + HYBRIDS else True)
     assert active["shared_prompts"]
+    monkeypatch.setattr(attention, "_LEAST_TILE", 3)
     for scores_a_call in (0, 2**20):  # a bucket for each row, and padded ones as on a GPU
         monkeypatch.setattr(batching, "_SCORES_A_CPU_CALL", scores_a_call)
         for shares in (False, True):

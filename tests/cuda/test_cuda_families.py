@@ -9,7 +9,7 @@ import plain
 import tiny
 from driving import first_gradient, step
 
-_EXPERTS, _HYBRID = {"cuda_graphs"}, {"cuda_graphs", "shared_prompts"}
+_EXPERTS, _HYBRID = {"cuda_graphs"}, {"cuda_graphs"}
 # The fast paths that each has to do without, and the way in which CI trains it.
 FAMILIES = {
     "qwen3": (set(), "top_layers"),

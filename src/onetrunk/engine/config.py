@@ -73,8 +73,8 @@ class MemoryConfig(Section):
     """Prompt and new tokens of the rows that are sampled together. It sizes the cache. A prompt
     counts once for the samples or beams that share it."""
     micro_batch_tokens: PositiveInt | Literal["auto"] = "auto"
-    """Padded tokens in one pass. A longer sequence or pair goes alone. A shared prompt counts once,
-    and an eighth of it for each row."""
+    """Tokens in one pass, with any padding. A longer sequence or pair goes alone. A shared prompt
+    counts once, and an eighth of it for each row."""
     head_tokens: PositiveInt | Literal["auto"] = "auto"
     """Positions whose logits exist at once, outside sampling."""
     share_prompts: bool | Literal["auto"] = "auto"

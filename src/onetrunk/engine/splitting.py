@@ -70,18 +70,27 @@ def group_size(pieces: Sequence[Piece], group: Group) -> int:
 
 
 def split_rounds(pieces: Sequence[Piece], indices: list[int], budget: int) -> list[list[Group]]:
-    """Split pieces into rounds. Prompts get at least half of the budget, as rows can take turns."""
+    """Split pieces into rounds, giving prompts the share of the budget that takes fewest passes."""
     groups = group_by_prompt(pieces, indices)
     if not groups or pieces[0].prompt is None:
         return [groups] if groups else []
     prompts = [max(pieces[group[0]].shared, 1) for group in groups]
-    share = max(sum(prompts) / sum(group_size(pieces, group) or 1 for group in groups), 1 / 2)
+    own = min(sum(prompts) / sum(group_size(pieces, group) or 1 for group in groups), 1)
     longest = max(piece.shared + piece.tokens for piece in pieces)
-    return [
-        narrow
-        for batch in _fill_batches(pieces, prompts, int(budget * min(share, 1)))
-        for narrow in _limit_width(pieces, [groups[at] for at in batch], longest)
-    ]
+
+    def split(share: float) -> list[list[Group]]:
+        return [
+            narrow
+            for batch in _fill_batches(pieces, prompts, int(budget * share))
+            for narrow in _limit_width(pieces, [groups[at] for at in batch], longest)
+        ]
+
+    def count_passes(rounds: list[list[Group]]) -> int:
+        return sum(1 + len(split_batches(pieces, together, budget)) for together in rounds)
+
+    # Rows can take turns, so short prompts may have more than their own share.
+    shares = dict.fromkeys(max(own, least) for least in (1 / 2, 1 / 4, 1 / 8))
+    return min(map(split, shares), key=count_passes)
 
 
 def _limit_width(pieces: Sequence[Piece], groups: list[Group], most: int) -> Iterator[list[Group]]:

@@ -24,7 +24,8 @@ Work = Literal["sampling", "scoring", "the update"]
 
 # Pages that are handed back must be faulted in again, which can cost a tenth of a step. So under a
 # limit of at least `_ROOMY` times the plan, the heap may grow to `_SLACK` times the plan first.
-_ROOMY, _SLACK = 1.5, 1.12
+# A heap that fragments, as under LoRA, does reach that size, so the plan is low by as much.
+_ROOMY, _SLACK = 1.5, 1.04
 
 
 class Budget:

@@ -336,7 +336,13 @@ class Peaks:
         return positions * 4 * model.vocabulary * copies
 
     def _prefix_bytes(self, texts: Texts) -> int:
-        return self._split.round_prompt_tokens(texts) * self._job.model.prefix
+        model, split = self._job.model, self._split
+        # A recurrent state is there for each prompt, and for each row of a micro-batch.
+        rows = split.positions(texts) // max(texts.extent.response, 1)
+        states = (rows + ceil(split.own_rows(texts.rows) / texts.samples)) * model.recurrent_state
+        return split.round_prompt_tokens(texts) * model.prefix + states * split.shares_prompts(
+            texts
+        )
 
     @property
     def _generator(self) -> GeneratorFootprint:

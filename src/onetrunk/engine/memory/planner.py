@@ -227,7 +227,8 @@ def _useful_sizes(job: Job, hardware: Hardware) -> _Useful:
     # the step goes to reading prompts.
     _, extent, _, samples = job.samplings[0].texts if job.samplings else job.texts[0]
     share = samples * extent.response / extent.longest * (1 if job.rollouts else _PASSES_A_STEP)
-    return _Useful(1152, 256, ceil(48 * min(share, 1)))
+    # Each pass adds a whole gradient to the sum of those that train. An adapter's is next to none.
+    return _Useful(768 if job.model.weights.merged else 1152, 256, ceil(48 * min(share, 1)))
 
 
 def _count_down(most: int, least: int, ratio: float = 3 / 4) -> list[int]:

@@ -47,6 +47,7 @@ class Footprint(ABC):
     weights: Weights
     trainable_head = 0  # a vocabulary-wide one
     head_sum = 0  # adding up its gradient over several chunks
+    recurrent_state = 0  # of one sequence
 
     def __init__(
         self, key: str, model: Any, numerics: Numerics, whole_modules: Sequence[str]

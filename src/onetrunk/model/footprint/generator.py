@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from onetrunk.core.ops.batching import length_mask
+from onetrunk.core.ops.batching import BUCKET_PADDING, Bucket, Pack, length_mask
 from onetrunk.core.ops.precision import Numerics
 from onetrunk.core.types import Extent, Sequences
 from onetrunk.model.config import ModelConfig
@@ -21,10 +21,26 @@ from onetrunk.model.loading.lora import is_named
 from onetrunk.model.loading.prepare import prepare_generator
 from onetrunk.model.loading.trainable import has_adapter
 from onetrunk.model.loading.vocabulary import plain_layer
+from onetrunk.model.network.anatomy import may_pack
 from onetrunk.model.network.language_model import WORTH_TRIMMING, FastPaths, LanguageModel
 from onetrunk.model.network.q_heads import add_q_heads
 from onetrunk.model.patches.modules import use_fast_modules
 from onetrunk.model.patches.reroute import blocks_in
+
+_ATTENTION_SHARE = 1 / 4  # of what a block keeps: queries, keys, values and their result
+
+
+class _Traced(LanguageModel):
+    """Packs equal rows as it would ragged ones, since a trace can scale only equal lengths."""
+
+    packs = False
+
+    def _pack(self, prefixes: Any, prompts: Any, lengths: list[int]) -> tuple[None, Pack] | None:
+        if not self.packs or len(lengths) == 1:
+            return None
+        pack = Pack(lengths, CPU)
+        pack.buckets = [Bucket([row], [0], length) for row, length in enumerate(lengths)]
+        return None, pack
 
 
 class GeneratorFootprint(Footprint):
@@ -70,10 +86,15 @@ class GeneratorFootprint(Footprint):
             self.head_sum += 2 * 4 * anatomy.width * self.vocabulary * trains
         self._attention = source.attention or model.config._attn_implementation
         self._frozen_parts = frozen_parts(model, anatomy)
-        self._policy = LanguageModel(model, anatomy, FastPaths())
+        self._policy = _Traced(model, anatomy, FastPaths())
         self._decoding = self._record_decoding_trace()
         self.cache = cache(self._estimate_cache)
         self._trimmed_trace = cache(self._record_trimmed_trace)
+        if anatomy.is_recurrent:
+            self.recurrent_state = self.cache(Extent(0, 0, 0, 0))
+        if may_pack(model, anatomy):
+            self._policy.packs = True
+            self._policy.packs = self._watch(lambda: self._run_pass(padded=True)) is not None
 
     def _estimate_cache(self, extent: Extent) -> int:
         """Estimate the memory that decoding holds for one sequence."""
@@ -102,6 +123,14 @@ class GeneratorFootprint(Footprint):
         return positions * self._policy.anatomy.width * self.numerics.dtype.itemsize
 
     def _usage(self, extent: Extent, padded: bool, learns: bool, recomputed: Recomputed) -> Usage:
+        usage = self._trimmed_usage(extent, padded, learns, recomputed)
+        has_buckets = padded and self._policy.packs and self.numerics.device.type == "cuda"
+        padding = _ATTENTION_SHARE * BUCKET_PADDING * (has_buckets and recomputed != "blocks")
+        return usage._replace(kept=round(usage.kept * (1 + padding)))
+
+    def _trimmed_usage(
+        self, extent: Extent, padded: bool, learns: bool, recomputed: Recomputed
+    ) -> Usage:
         """Estimate memory use, scaling a trimmed last block up from one traced response token."""
         whole = super()._usage(extent, padded, learns, recomputed)
         responses = extent.longest // extent.shortest  # in the room of the longest sequence
@@ -132,7 +161,8 @@ class GeneratorFootprint(Footprint):
 
     def _run_pass(self, padded: bool) -> Any:
         (prompt, response), rows = self._shape(), range(1 + padded)
-        prompts, responses = [[1] * (prompt - row) for row in rows], [[1] * response for _ in rows]
+        prompts = [[1] * (prompt if self._policy.packs else prompt - row) for row in rows]
+        responses = [[1] * response for _ in rows]
         mask = length_mask([response for _ in rows], CPU)
         return self._policy.response_states(Sequences(prompts, responses, mask))
 

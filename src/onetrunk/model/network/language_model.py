@@ -1,6 +1,6 @@
 """A transformers model of either kind, as two halves: ids to states, and states to logits."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import chain
@@ -93,7 +93,7 @@ class LanguageModel(nn.Module):
         assert self.anatomy.encoder is not None
         ids, mask = pad(prompts, self.device)
         encoder = self.model.get_submodule(self.anatomy.encoder)
-        with self._attending(()):
+        with self._attending({}):
             return Encoded(encoder(input_ids=ids, attention_mask=mask)[0], mask)
 
     @property
@@ -201,10 +201,10 @@ class LanguageModel(nn.Module):
         options = {"use_cache": False} if cache is None else self.anatomy.caching.options(cache)
         seen = pack.tokens + (0 if cache is None else cache.get_seq_length())
         places = [pack.starts[row] + at for row, chosen in enumerate(columns) for at in chosen]
-        firsts = [
-            min((at for row in bucket.rows for at in columns[row][:1]), default=0)
-            for bucket in pack.buckets
-        ]
+        firsts: dict[int, int] = {}
+        for bucket in pack.buckets:
+            first = min((at for row in bucket.rows for at in columns[row][:1]), default=0)
+            firsts[bucket.width] = min(first, firsts.get(bucket.width, first))
         with (
             self._above_frozen(torch.cat(pack.ordered(frozen))[None] if frozen else None),
             self._read_only_at(places, pack.tokens, firsts),
@@ -218,24 +218,26 @@ class LanguageModel(nn.Module):
         """Run the last block fully only at `columns`, and elsewhere just for keys and values."""
         places = [row * width + at for row, chosen in enumerate(columns) for at in chosen]
         first = min((chosen[0] for chosen in columns if chosen), default=0)
-        return self._read_only_at(places, len(columns) * width, [first] if width > 1 else [])
+        return self._read_only_at(places, len(columns) * width, {width: first} if width > 1 else {})
 
     @contextmanager
-    def _read_only_at(self, places: list[int], count: int, firsts: list[int]) -> Iterator[None]:
-        """`firsts` has the first column that is read in each call of a block's attention."""
+    def _read_only_at(
+        self, places: list[int], count: int, firsts: dict[int, int]
+    ) -> Iterator[None]:
+        """`firsts` has the first column that is read in the rows of each width."""
         trims = self.fast_paths.trimmed_last_block and 0 < len(places) <= WORTH_TRIMMING * count
         with ExitStack() as routes:
             if trims:
                 parts = list(map(self.model.get_submodule, self.anatomy.positionwise))
                 routes.enter_context(run_at(parts, on_device(places, self.device), count))
             if firsts:
-                routes.enter_context(self._attending(firsts if trims else ()))
+                routes.enter_context(self._attending(firsts if trims else {}))
             yield
 
-    def _attending(self, firsts: Sequence[int]) -> AbstractContextManager[None]:
+    def _attending(self, firsts: dict[int, int]) -> AbstractContextManager[None]:
         last_block = f"{self.anatomy.blocks}.{self.depth - 1}."
         return speed_up_attention(
-            (self.model.get_submodule(path), firsts if path.startswith(last_block) else ())
+            (self.model.get_submodule(path), firsts if path.startswith(last_block) else {})
             for path in self.anatomy.attentions
             if self.device.type == "cpu"
         )

@@ -1,10 +1,10 @@
 """Calling attention with less work: within each row of a pack, and in ways that suit a CPU."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from math import inf
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +18,7 @@ from onetrunk.model.patches.reroute import Function, reroute
 
 # The kernel skips later keys only in blocks of 512, which is enough beyond these lengths.
 _WORTH_HALVING = range(256, 1025)
+_LEAST_TILE, _MOST_TILES = 80, 4  # queries, and tiles, beyond which the calls cost what they save
 
 
 @contextmanager
@@ -39,6 +40,12 @@ class _BucketMasks(OwnMask):
         self._pack = pack
         self._masks = [_build_mask(bucket, pack.device, build, options) for bucket in pack.buckets]
 
+    def __getitem__(self, index: tuple[slice, ...]) -> Self:
+        """Allow a slice of the whole, which Gemma 4 takes for the blocks that share keys."""
+        if any(part not in (slice(None), slice(0, None)) for part in index):
+            raise IndexError("a pack has no mask to take a part of")
+        return self
+
     def attend(self, function: Function, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
         module, query, key, value, *_ = args
         pack, outputs = self._pack, []
@@ -54,11 +61,11 @@ class _BucketMasks(OwnMask):
             self._masks,
             strict=True,
         ):
-            outputs.append(function(module, *inputs, *args[5:], **kwargs)[0].flatten(0, 1))
-        joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-        return (joined if pack.outputs is None else joined.index_select(0, pack.outputs))[
-            None
-        ], None
+            tiles = [function(module, *tile, *args[5:], **kwargs)[0] for tile in _tile(*inputs)]
+            outputs.append((torch.cat(tiles, 1) if tiles[1:] else tiles[0]).flatten(0, 1))
+        joined = torch.cat(outputs) if outputs[1:] else outputs[0]
+        joined = joined if pack.outputs is None else joined.index_select(0, pack.outputs)
+        return joined[None], None
 
 
 def _build_mask(
@@ -95,12 +102,26 @@ def _regroup(
     return [p.unflatten(0, shape).transpose(1, 2) for p, shape in zip(parts, shapes, strict=True)]
 
 
-def speed_up_attention(
-    attentions: Iterable[tuple[nn.Module, Sequence[int]]],
-) -> AbstractContextManager[None]:
-    """Speed up a CPU's attention modules, each given with the first position read in each call."""
+def _tile(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
+) -> Iterator[tuple[Any, ...]]:
+    """Split a CPU's queries so that early ones skip late keys, which a mask would only hide."""
+    count = min(query.shape[2] // _LEAST_TILE, _MOST_TILES)
+    if mask is None or count < 2 or not query.is_cpu:
+        yield query, key, value, mask
+        return
+    end = key.shape[2] - query.shape[2]
+    for queries, masks in zip(query.chunk(count, 2), mask.chunk(count, 2), strict=True):
+        end += queries.shape[2]
+        yield queries, key[:, :, :end], value[:, :, :end], masks[..., :end]
 
-    def route(firsts: Sequence[int], forward: Function, *args: Any, **kwargs: Any) -> Any:
+
+def speed_up_attention(
+    attentions: Iterable[tuple[nn.Module, Mapping[int, int]]],
+) -> AbstractContextManager[None]:
+    """Speed up a CPU's attention modules, each with the first position read at each length."""
+
+    def route(firsts: Mapping[int, int], forward: Function, *args: Any, **kwargs: Any) -> Any:
         with _Rewriting(firsts):
             return forward(*args, **kwargs)
 
@@ -108,9 +129,9 @@ def speed_up_attention(
 
 
 class _Rewriting(TorchFunctionMode):
-    def __init__(self, firsts: Sequence[int]) -> None:
+    def __init__(self, firsts: Mapping[int, int]) -> None:
         super().__init__()
-        self._firsts = iter(firsts)
+        self._firsts = firsts
 
     def __torch_function__(
         self, function: Any, _types: Any, args: Any = (), kwargs: Any = None
@@ -118,9 +139,8 @@ class _Rewriting(TorchFunctionMode):
         kwargs = kwargs or {}
         if function is F.scaled_dot_product_attention and len(args) == 3:
             length, mask = args[0].shape[2], kwargs.get("attn_mask")
-            first = next(self._firsts, 0)
             if kwargs.get("is_causal") and length == args[1].shape[2] and length in _WORTH_HALVING:
-                return _attend_in_halves(args, kwargs, first)
+                return _attend_in_halves(args, kwargs, self._firsts.get(length, 0))
             if mask is not None and mask.requires_grad and not kwargs.get("enable_gqa"):
                 return _attend_with_bias(args, mask, kwargs.get("scale"))
         return function(*args, **kwargs)

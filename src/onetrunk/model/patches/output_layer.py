@@ -108,6 +108,7 @@ class InPlaceSums:
             and module.weight.requires_grad
         ]
         self._layers = [module for module in network.modules() if isinstance(module, OutputLayer)]
+        self._head_weights = {layer.weight for layer in self._layers}
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -121,7 +122,8 @@ class InPlaceSums:
             for layer in self._layers:
                 change(layer, "sums_in_place", True)
             for table in self._tables:
-                if table.weight.grad is None:  # a sum of sparse ones would grow with the batch
+                # A sum of sparse ones would grow with the batch. A tied head starts a dense one.
+                if table.weight.grad is None and table.weight not in self._head_weights:
                     table.weight.grad = torch.zeros_like(table.weight)
                 change(table, "sparse", True)
                 if table.padding_idx is not None:
