@@ -60,7 +60,7 @@ def test_skipping_tied_groups_changes_no_weight(make_trainer, monkeypatch, metho
     def train():
         trainer, read = make_trainer("llama", rewards=[half_tied], **sections), Counter()
         rollouts = trainer.generate()
-        count_tokens(trainer.model.model.embed_tokens, read, "tokens")
+        count_tokens(trainer.model.model.layers[0].mlp, read, "tokens")
         return trainer.update(rollouts), weights(trainer), read["tokens"]
 
     # With a group in each batch, some steps move the weights by their moments alone.
@@ -87,6 +87,14 @@ def test_a_users_subclass_keeps_its_reference_and_its_tied_rows(make_trainer):
     assert "kl" in metrics and metrics["grad_norm"] > 0
 
 
+def test_a_subclass_without_a_reference_refuses_a_penalty():
+    class Free(GRPO):
+        needs_reference = False
+
+    with pytest.raises(onetrunk.UsageError, match="no reference, so set it to 0"):
+        Free(GRPOConfig(name="grpo"))
+
+
 @pytest.mark.full
 def test_a_checkpoint_that_holds_a_reference_resumes_without_one(saved_model, monkeypatch):
     changes = {"method": {"kl": {"coef": 0}}, "run": {"steps": 4, "save_every": 2}}
@@ -104,5 +112,6 @@ def test_a_checkpoint_that_holds_a_reference_resumes_without_one(saved_model, mo
 @pytest.mark.parametrize("engine", together.ENGINES)
 def test_processes_skip_rows_and_whole_batches_as_one_does(saved_model, engine):
     method = {"kl": {"coef": 0}, "batch_size": 3}
-    config = together.job("grpo", saved_model("llama"), method=method, rewards=[half_tied])
+    way = "lora" if engine in ("fsdp", "zero3") else "full"
+    config = together.job("grpo", saved_model("llama"), way, method=method, rewards=[half_tied])
     together.assert_as_alone([engine], {"tied": config})

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
@@ -103,11 +104,11 @@ class OnlineMethod(ABC):
     # Then the rounding gaps between sampling and training add up over a response.
     multiplies_ratios = False
 
-    @property
+    @cached_property
     def needs_reference(self) -> bool:
         return True
 
-    @property
+    @cached_property
     def is_tokenwise(self) -> bool:
         """Whether each token's term of the loss depends on that token's outputs alone."""
         return False

@@ -4,6 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any, Generic, Literal, Self, TypeVar
 
 import torch
@@ -11,6 +12,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, model_validator
 from torch import Tensor
 
 from onetrunk.core.config_base import Section
+from onetrunk.core.errors import UsageError
 from onetrunk.core.ops.advantages import k3, masked, ratio_of
 from onetrunk.core.types import Mask, Metrics, Outputs, PerSequence, PerToken, Scores, Terms
 from onetrunk.methods.base import Targets
@@ -112,12 +114,14 @@ class PolicyGradient(OnlineMethod, Generic[Config]):
         self.reads = Reads(entropy=config.entropy_coef > 0)
         self._kl_coef = config.kl.coef
         self._moments = ScoreMoments()
+        if config.kl.coef and not self.needs_reference:
+            raise UsageError(f"method.kl.coef: {config.label} has no reference, so set it to 0.")
 
-    @property
+    @cached_property
     def needs_reference(self) -> bool:
         return self.config.kl.coef > 0 or not self.config.is_bundled
 
-    @property
+    @cached_property
     def is_tokenwise(self) -> bool:
         return self.config.is_bundled and not self.multiplies_ratios
 

@@ -1,5 +1,6 @@
 """Rejection fine-tuning: cross-entropy on each prompt's best samples, fewer in each epoch."""
 
+from functools import cached_property
 from typing import Literal, Self
 
 import torch
@@ -45,7 +46,7 @@ class RFT(OnlineMethod):
     def __init__(self, config: RFTConfig) -> None:
         self.config = config
 
-    @property
+    @cached_property
     def is_tokenwise(self) -> bool:
         return self.config.is_bundled
 

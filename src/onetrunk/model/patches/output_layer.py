@@ -108,7 +108,8 @@ class InPlaceSums:
             and module.weight.requires_grad
         ]
         self._layers = [module for module in network.modules() if isinstance(module, OutputLayer)]
-        self._head_weights = {layer.weight for layer in self._layers}
+        head = network.model.get_output_embeddings()
+        self._head_weight = head.weight if isinstance(head, OutputLayer) else None
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -123,7 +124,7 @@ class InPlaceSums:
                 change(layer, "sums_in_place", True)
             for table in self._tables:
                 # A sum of sparse ones would grow with the batch. A tied head starts a dense one.
-                if table.weight.grad is None and table.weight not in self._head_weights:
+                if table.weight.grad is None and table.weight is not self._head_weight:
                     table.weight.grad = torch.zeros_like(table.weight)
                 change(table, "sparse", True)
                 if table.padding_idx is not None:
