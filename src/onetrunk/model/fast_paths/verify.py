@@ -200,8 +200,8 @@ def _continue_prompts(model: LanguageModel, frozen: list[FrozenStates]) -> Tenso
 @torch.enable_grad()
 def _check_gradient_through_prompts(model: LanguageModel) -> None:
     """Fail if a recurrent layer hands on the values of its state, but not their gradient."""
-    table, gradients = model.model.get_input_embeddings(), []
-    first = first_ordinary_id(model.model)
+    table, first = model.model.get_input_embeddings(), first_ordinary_id(model.model)
+    gradients: list[Tensor] = []
     for score in (score_plainly, partial(_continue_prompts, frozen=[])):
         nudges = torch.zeros(_IDS, table.weight.shape[1], device=model.device, requires_grad=True)
 

@@ -33,7 +33,8 @@ def use_fast_modules(model: Any) -> None:
             if name.endswith("relative_attention_bias") and type(module) is nn.Embedding:
                 patch(module, "__class__", _HeadsFirst)
             if _is_plain_lora(module):
-                patch(module, "__class__", _with_fused_sum(type(module)))
+                kind: Any = type(module)
+                patch(module, "__class__", _with_fused_sum(kind))
     head = model.get_output_embeddings()
     if type(head := head and plain_layer(head)) is nn.Linear and not is_hollow(model):
         patch(head, "__class__", OutputLayer)
@@ -72,7 +73,7 @@ def _with_fused_sum(kind: Any) -> type:
     That saves two tensors of the output's size, and a third in the backward pass.
     """
 
-    class FusedLora(kind):
+    class FusedLora(kind):  # type: ignore[misc]
         def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             ((name, up),), base = self.lora_B.items(), self.base_layer
             is_off = self.disable_adapters or self.merged or name not in self.active_adapters
