@@ -13,7 +13,6 @@ import tiny
 from driving import assert_same_rollouts, perturb, step
 from onetrunk.model.kv_cache import cache, decoding
 from onetrunk.model.kv_cache.slots import Slots, Wave, plan_waves
-from onetrunk.model.patches import libraries
 from onetrunk.sampling import token_loop
 from replaying import use_traces_as_graphs
 
@@ -114,12 +113,10 @@ def test_no_slot_is_idle_while_rows_wait(make_trainer):
 
 
 def test_masks_that_ignore_a_rows_position_are_noticed(make_trainer, monkeypatch, warnings):
-    wrap = libraries._wrap_entries
-
     def as_the_last_row(build, **options):
         return build(**options | {"q_offset": options["kv_length"] - 1})
 
-    monkeypatch.setattr(libraries, "_wrap_entries", lambda a, b, _: wrap(a, b, as_the_last_row))
+    monkeypatch.setattr(decoding, "_mask_by_row", as_the_last_row)
     trainer = make_trainer("qwen2", data=ROWS, method=SINGLES, memory={"sampling_tokens": 70})
     assert trainer.fast_paths["continuous_batching"] is False
     assert any("continuous_batching is not exact" in text for text in warnings())

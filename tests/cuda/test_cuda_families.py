@@ -9,17 +9,17 @@ import plain
 import tiny
 from driving import first_gradient, step
 
-_EXPERTS, _HYBRID = {"cuda_graphs"}, {"shared_prompts"}
+_EXPERTS = {"cuda_graphs"}
 # The fast paths that each has to do without, and the way in which CI trains it.
 FAMILIES = {
     "qwen3": (set(), "top_layers"),
     "qwen3_moe": (_EXPERTS, "full"),
-    "qwen3_5_text": (_HYBRID, "lora"),
+    "qwen3_5_text": (set(), "lora"),
     "gemma3_text": (set(), "full"),
     "gemma4_text": (set(), None),
     "gemma4": (set(), "full"),
     "gpt_oss": (_EXPERTS, "lora"),
-    "lfm2": (_HYBRID, "top_layers"),
+    "lfm2": (set(), "top_layers"),
 }
 GROUPS = {"name": "grpo", "samples_per_prompt": 3}
 

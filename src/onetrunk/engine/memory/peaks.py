@@ -72,8 +72,9 @@ class Peaks:
             held = self._kept_bytes(job.rollouts)
             phases["sampling"] = self._peak(held + self._sampling_bytes(job.rollouts))
             phases["rewards"] = self._peak(held + self._reward_bytes(job.rollouts.texts))
-            phases["reference"] = self._peak(held + self._reference_bytes(job.rollouts.texts))
-        elif job.batch and job.reference:
+            if job.reference is not None or job.critic:
+                phases["reference"] = self._peak(held + self._reference_bytes(job.rollouts.texts))
+        elif job.batch and job.reference is not None:
             phases["reference"] = self._peak(self._reference_bytes(job.batch))
         if job.batch:
             held = self._kept_bytes(job.rollouts) if job.rollouts else 0
@@ -115,7 +116,7 @@ class Peaks:
             "frozen weights": job.model.weights.frozen,
             "trainable weights": job.model.weights.trainable,
             "critic": critic.trainable + critic.frozen * (not is_twin) if critic else 0,
-            "reference": job.reference,
+            "reference": job.reference or 0,
             "mask_policy": job.mask_policy,
         }
 
@@ -310,7 +311,7 @@ class Peaks:
         job, peaks = self._job, [0.0]
         if (sampling := job.held_out_responses) is not None:
             work = [self._sampling_bytes(sampling), self._reward_bytes(sampling.texts)]
-            if job.rollouts or job.reference:
+            if job.reference is not None:
                 work.append(self._reference_bytes(sampling.texts))
             peaks.append(self._kept_bytes(sampling) + max(work))
         if (texts := job.held_out_texts) is not None:
@@ -341,7 +342,12 @@ class Peaks:
         return positions * 4 * model.vocabulary * copies
 
     def _prefix_bytes(self, texts: Texts) -> int:
-        return self._split.round_prompt_tokens(texts) * self._job.model.prefix
+        model, split = self._job.model, self._split
+        # A recurrent state is there for each prompt, and for each row of a micro-batch.
+        rows = split.positions(texts) // max(texts.extent.response, 1)
+        states = (rows + ceil(split.own_rows(texts.rows) / texts.samples)) * model.recurrent_state
+        keys = split.round_prompt_tokens(texts) * model.prefix
+        return keys + states * split.shares_prompts(texts)
 
     @property
     def _generator(self) -> GeneratorFootprint:

@@ -1,6 +1,6 @@
 """Decoding a wave of rows one token at a time. A waiting row takes the slot of one that ends."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import zip_longest
 from math import ceil
@@ -24,7 +24,7 @@ from onetrunk.model.kv_cache.prefill import (
 from onetrunk.model.kv_cache.shared_keys import Groups
 from onetrunk.model.kv_cache.slots import Seat, Slots, Wave
 from onetrunk.model.network.language_model import Encoded, LanguageModel, States
-from onetrunk.model.patches.libraries import accepting_row_offsets, accepting_shared_keys
+from onetrunk.model.patches.libraries import accepting_shared_keys, building_own_masks
 
 # Under graphs, attention widens in at most so many stages, each of at least so many columns.
 _STAGES, _STAGE_COLUMNS = 8, 256
@@ -161,7 +161,7 @@ class Decoding:
             if self._wave.prompt_slots:
                 changes.enter_context(accepting_shared_keys())
             if self._wave.refills:
-                changes.enter_context(accepting_row_offsets())
+                changes.enter_context(building_own_masks(_mask_by_row))
             states, hidden = read_window([Reader(m, encoded, c.cache) for m, c in readers], window)
         if self._record and hidden is not None:
             self._blocks.write([hidden[:, None]], layout.columns)
@@ -242,6 +242,15 @@ class Decoding:
             start = width + 1 - len(self._policy.context(self._prompts[row]))
             blocks = self._blocks.tensors[0][slot, 0, start : width + length].clone()
         return FrozenStates(self._encoder_states.pop(row, None), blocks)
+
+
+def _mask_by_row(build: Callable[..., Any], q_offset: Any = 0, **options: Any) -> Any:
+    """Have transformers build a mask, windows included, for rows at different positions."""
+    if not (isinstance(q_offset, Tensor) and q_offset.ndim):
+        return build(q_offset=q_offset, **options)
+    sees = options["mask_function"]
+    options["mask_function"] = lambda row, head, query, key: sees(row, head, q_offset[row], key)
+    return build(q_offset=0, **options | {"allow_is_causal_skip": False})
 
 
 class UncachedDecoding(Decoding):
