@@ -88,10 +88,10 @@ def test_an_idle_slot_never_runs_out_of_its_window(make_trainer, monkeypatch):
     policy = make_trainer("qwen2", data=ROWS, method=GROUPS)._training.runner
     batch = policy.start_decoding([[7, 8]] * 9, Wave([*range(9)], 3, 1, 2), 60, False, static=True)
     for _ in range(4):  # two rows at a time share the one prompt, so the third slot stays idle
-        policy.admit(batch)
+        batch.admit()
         batch.prepare(4)
         for _ in range(4):
-            assert policy.predict(batch, 0).logits.isfinite().all()
+            assert batch.next_states()[0].isfinite().all()
             batch.append(torch.tensor([9, 9, 9]))
         batch.release(dict.fromkeys(batch.slots.live, 4))
 

@@ -38,10 +38,7 @@ from onetrunk.model.network.language_model import LanguageModel
 from onetrunk.model.network.network import Network, Pass
 from onetrunk.model.network.passes import (
     CriticPass,
-    DecodePass,
     LogProbPass,
-    Prediction,
-    PrefillPass,
     QPass,
 )
 from onetrunk.model.network.trunk import Roles, Trunk
@@ -134,7 +131,8 @@ class Policy(ModelRunner):
         with ExitStack() as held:
             if is_masked:
                 held.enter_context(self._mask_policy.visiting())
-            held.enter_context(keeping_casts(self.network, self.numerics))
+            if self.numerics.is_mixed:
+                held.enter_context(keeping_casts(self.network, self.numerics))
             blocks = self.network.model.get_submodule(self.network.policy.anatomy.blocks)
             if self.numerics.is_mixed and self.engine.fast_paths.get("compile"):
                 held.enter_context(use_casts(blocks, self.numerics.dtype))
@@ -153,15 +151,6 @@ class Policy(ModelRunner):
     ) -> Decoding:
         models, tokens = self._decoders(is_masked), self.plan.micro_batch_tokens
         return decoding_class(models[0])(models, prompts, wave, new_tokens, tokens, record, static)
-
-    def admit(self, decoding: Decoding) -> None:
-        """Give any free slots to the rows that wait."""
-        if decoding.slots.can_seat:
-            self.engine.forward(PrefillPass(decoding))
-
-    def predict(self, decoding: Decoding, guidance: float) -> Prediction:
-        with self.engine.compiled():
-            return self.engine.forward(DecodePass(decoding, guidance))
 
     def _decoders(self, is_masked: bool) -> list[LanguageModel]:
         twin = self.network.mask_policy

@@ -11,6 +11,7 @@ from onetrunk.core.types import Ids
 from onetrunk.engine.policy import Policy
 from onetrunk.model.kv_cache.decoding import Decoding
 from onetrunk.model.kv_cache.slots import whole_wave
+from onetrunk.model.network.passes import DecodePass, PrefillPass
 from onetrunk.sampling.config import GenerationConfig
 from onetrunk.sampling.restrictions import Restrictions
 from onetrunk.sampling.stops import ResponseReader
@@ -66,7 +67,7 @@ class BeamSearch:
             wave = whole_wave(repeated, list(range(len(repeated))), sharers)
             is_masked = self._restrictions.mask is not None
             decoding = policy.start_decoding(repeated, wave, new_tokens, is_masked)
-            policy.admit(decoding)
+            policy.engine.forward(PrefillPass(decoding))
             active = [searches[index] for index in batch]
             while active:
                 active = self._step(decoding, active)
@@ -74,7 +75,7 @@ class BeamSearch:
 
     def _step(self, decoding: Decoding, active: list[_Search]) -> list[_Search]:
         decoding.prepare(1)
-        prediction = self._policy.predict(decoding, self._config.guidance)
+        prediction = self._policy.engine.decode(DecodePass(decoding, self._config.guidance))
         logprobs = prediction.logits.float().log_softmax(-1)
         logprobs = self._restrictions(logprobs, prediction.mask_logits, len(active[0].beams[0]))
         keep, going_on = [], []

@@ -77,15 +77,14 @@ class LocalSampler:
         with policy.decoding(self._is_masked):
             if policy.fast_paths.get("cuda_graphs"):
                 try:
-                    return self._draw(own, static=True)
+                    return self._make_token_loop(own, static=True).run(self._sharers)
                 except NotReplayableError as error:
                     logger.warning(f"cuda_graphs: sampling goes on without them: {error}")
                     policy.switch_off("cuda_graphs")
-            return self._draw(own, static=False)
+            return self._make_token_loop(own, static=False).run(self._sharers)
 
-    def _draw(self, requests: Sequence[Request], static: bool) -> Generations:
-        loop = TokenLoop(self._policy, self.reader, self._make_restrictions(static), requests)
-        return loop.run(self._sharers)
+    def _make_token_loop(self, requests: Sequence[Request], static: bool) -> TokenLoop:
+        return TokenLoop(self._policy, self.reader, self._make_restrictions(static), requests)
 
 
 def _strip_local(own: Generations) -> Generations:

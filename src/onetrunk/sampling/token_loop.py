@@ -16,7 +16,7 @@ from onetrunk.engine import ranks
 from onetrunk.engine.policy import Policy
 from onetrunk.model.kv_cache.decoding import Decoding
 from onetrunk.model.kv_cache.slots import plan_waves
-from onetrunk.model.network.passes import Prediction
+from onetrunk.model.network.passes import DecodePass, Prediction, PrefillPass
 from onetrunk.sampling.base import Generations, PolicyCache, Request
 from onetrunk.sampling.restrictions import Restrictions
 from onetrunk.sampling.stops import ResponseReader
@@ -117,7 +117,8 @@ class TokenLoop:
         next_token = draw_token
         recorded: Hashable = None
         while decoding.slots.waiting or decoding.slots.live:
-            self._policy.admit(decoding)
+            if decoding.slots.can_seat:
+                self._policy.engine.forward(PrefillPass(decoding))
             if self._should_drop_idle(decoding):
                 decoding.drop_idle()
             steps = min(_STRIDE if self._graphs else 1, decoding.steps_left)
@@ -148,7 +149,7 @@ class TokenLoop:
             self._frozen |= decoding.release(lengths)
 
     def _draw(self, decoding: Decoding) -> None:
-        prediction = self._policy.predict(decoding, self._config.guidance)
+        prediction = self._policy.engine.decode(DecodePass(decoding, self._config.guidance))
         outputs = self._choose(prediction, self._keys[decoding.rows], decoding.positions)
         self._draws.write(decoding.rows, decoding.positions, outputs)
         decoding.append(outputs["tokens"])

@@ -64,11 +64,16 @@ class Engine:
             return self._network(work)
         self._pulse.count_meeting()
         recomputed = self._blocks if self._budget.plan.checkpointing else ()
-        with self.compiled(), checkpoint_blocks(recomputed):
+        with self._compiled(), checkpoint_blocks(recomputed):
             return self._training_forward(work)
 
-    def compiled(self) -> AbstractContextManager[None]:
-        """Use the compiled parts of the blocks for one pass, if there are any."""
+    def decode(self, step: Pass[Result]) -> Result:
+        """Run a step of decoding. It repeats so often that it is worth compiling."""
+        self._pulse.count_pass()
+        with self._compiled():
+            return self._network(step)
+
+    def _compiled(self) -> AbstractContextManager[None]:
         return self._compiler.in_use() if self._compiler else nullcontext()
 
     @torch.no_grad()

@@ -92,7 +92,9 @@ class Decoding:
     def admit(self) -> None:
         """Give slots to the rows that wait. This reads their prompts, so it belongs in a pass."""
         while self.slots.can_seat:
-            self._prefill = self._prefill or self._read_next_prompts()
+            if self._prefill is None and (prompts := self._choose_prompts()):
+                new_tokens = self._layout.new_tokens
+                self._prefill = Prefill(self.models, prompts, new_tokens, self._pass_tokens)
             seats = [self.slots.seat()]
             while self.slots.can_seat and self._is_next_read():
                 seats.append(self.slots.seat())
@@ -173,8 +175,8 @@ class Decoding:
         last = min(self._layout.new_tokens - 1, self._layout.end - self._layout.prompt_width)
         self.positions.add_(1).clamp_(max=last)
 
-    def _read_next_prompts(self) -> Prefill | None:
-        """Read the next row's prompt, and as many of those after it as fill the pass."""
+    def _choose_prompts(self) -> list[Ids]:
+        """Choose the next row's prompt, and as many of those after it as fill the pass."""
         distinct: dict[tuple[int, ...], Ids] = {}
         for row in self.slots.waiting:
             if len(distinct) * self._wave.sharers >= self._wave.slots:
@@ -184,7 +186,7 @@ class Decoding:
         if has_slots(self._policy.model.config):  # otherwise its rows come in all at once
             batches = token_batches(list(map(len, prompts)), self._pass_tokens)
             prompts = [prompts[at] for batch in batches if 0 in batch for at in batch]
-        return Prefill(self.models, prompts, self._layout.new_tokens, self._pass_tokens)
+        return prompts
 
     def _is_next_read(self) -> bool:
         waiting, read = self.slots.waiting, self._prefill.places if self._prefill else {}
@@ -288,8 +290,8 @@ class UncachedDecoding(Decoding):
         for response, token in zip(self._responses, tokens.tolist(), strict=True):
             response.append(token)
 
-    def _read_next_prompts(self) -> None:
-        return None
+    def _choose_prompts(self) -> list[Ids]:
+        return []
 
 
 def decoding_class(model: LanguageModel) -> type[Decoding]:

@@ -1,7 +1,7 @@
 """Reading prompts before their rows are decoded, and one pass of a policy with its twins."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import pairwise, repeat
 from typing import NamedTuple
 
 import torch
@@ -41,7 +41,7 @@ def read_window(readers: Sequence[Reader], window: Window) -> tuple[list[States]
     first, *twins = readers
     model, frozen = first.model, first.model.fast_paths.frozen_blocks
     if not frozen:
-        return [_decode(reader, window) for reader in readers], None
+        return list(map(_decode, readers, repeat(window))), None
     with record_outputs(model.model.get_submodule(f"{model.anatomy.blocks}.{frozen[-1]}")) as found:
         states = _decode(first, window)
     hidden = hidden_in(found[0])
@@ -96,12 +96,11 @@ class Prefill:
 
         most = pass_tokens // len(prompts) if policy.fast_paths.chunked_prefill else width
         edges = [*range(0, max(width - 1, 1), max(most, LEAST_COLUMNS)), width]
-        windows = (
-            Window(ids[:, start:end], mask[:, :end], positions[:, start:end], totals)
-            for start, end in pairwise(edges)
-        )
-        outputs = (read_window(self.readers, window)[1] for window in windows)
-        frozen = [hidden for hidden in outputs if hidden is not None]
+        frozen = []
+        for start, end in pairwise(edges):
+            window = Window(ids[:, start:end], mask[:, :end], positions[:, start:end], totals)
+            if (hidden := read_window(self.readers, window)[1]) is not None:
+                frozen.append(hidden)
         self.frozen = torch.cat(frozen, 1) if frozen else None  # the frozen blocks' output
 
 
