@@ -1,5 +1,6 @@
 """Packs, shared recurrent states and early gradients give what one plain row at a time does."""
 
+import pickle
 import random
 from collections import Counter
 
@@ -8,6 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
+from transformers import JambaConfig, JambaForCausalLM
 
 import plain
 import tiny
@@ -17,6 +19,7 @@ from onetrunk.core.ops import batching
 from onetrunk.core.ops.batching import Pack, packed_batches, token_batches
 from onetrunk.core.ops.precision import Numerics
 from onetrunk.core.types import Sequences
+from onetrunk.model.fast_paths import verify
 from onetrunk.model.fast_paths.verify import enable_fast_paths
 from onetrunk.model.kv_cache import prefixes
 from onetrunk.model.network.anatomy import examine
@@ -98,11 +101,25 @@ def test_a_recurrent_state_without_a_gradient_is_not_shared(monkeypatch):
 
     monkeypatch.setattr(prefixes._Recording, "_record", cut_off)
     model = tiny.model("qwen3_5_text")
-    for name, weight in model.named_parameters():
-        if name.endswith("A_log"):  # a state that lasts
-            weight.data.fill_(-4)
     _, active = enable_fast_paths(model, examine(model), Numerics(CPU), shares=True)
     assert not active["shared_prompts"]
+
+
+def test_a_scan_that_starts_from_no_state_is_noticed_at_any_tolerance(monkeypatch):
+    monkeypatch.setattr(Numerics, "tolerance", 9.0)
+    monkeypatch.setattr(verify, "_GRADIENT_TOLERANCE", 9.0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_experts": 1}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "use_mamba_kernels": False}
+    config = JambaConfig(vocab_size=20, attn_layer_period=2, attn_layer_offset=1, **sizes, **heads)
+    model = JambaForCausalLM(config).eval()
+    _, active = enable_fast_paths(model, examine(model), Numerics(CPU), shares=True)
+    assert active["kv_cache"] and not active["shared_prompts"] and not active["chunked_prefill"]
+
+
+def test_a_model_in_training_can_be_pickled(make_trainer):
+    layer = make_trainer("llama", "lora").model.base_model.model.model.layers[0].mlp
+    states = torch.ones(1, 2, 32)
+    assert torch.equal(pickle.loads(pickle.dumps(layer))(states), layer(states))
 
 
 @pytest.mark.rotated(at_most=1)

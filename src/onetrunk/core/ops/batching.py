@@ -126,7 +126,7 @@ class Pack:
         prefixes: Sequence[range] = (),
         known: int = 0,
     ) -> None:
-        self.device, self.tokens = device, sum(lengths)
+        self.device, self.tokens, self.known = device, sum(lengths), known
         prefixes = prefixes or [range(0)] * len(lengths)
         self.buckets = self._fill_buckets(lengths, list(map(len, prefixes)))
         self._order = [row for bucket in self.buckets for row in bucket.rows]

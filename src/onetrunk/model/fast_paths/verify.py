@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -149,6 +148,8 @@ def decode_plainly(model: LanguageModel) -> Tensor:
 
 
 def decode_after_pieces(model: LanguageModel) -> Tensor:
+    if model.anatomy.is_recurrent:  # so few tokens might not show that a state is dropped
+        _check_gradient_through_prompts(model)
     return _decode(model, most=_SMALL_PASSES)[0]
 
 
@@ -197,33 +198,32 @@ def score_from_frozen(model: LanguageModel) -> Tensor:
 def score_after_prompts(model: LanguageModel) -> Tensor:
     if model.anatomy.is_recurrent:
         _check_gradient_through_prompts(model)
-    return _continue_prompts(model, _decode(model)[1] if _reuses_frozen(model) else [])
+    frozen = _decode(model)[1] if _reuses_frozen(model) else []
+    with use_prefixes([model], [model.read_prompts(_texts(model.model)[0][1:], frozen[1:])]):
+        return score_plainly(model, frozen)
 
 
 def _reuses_frozen(model: LanguageModel) -> bool:
     return bool(model.fast_paths.frozen_blocks or model.fast_paths.frozen_encoder)
 
 
-def _continue_prompts(model: LanguageModel, frozen: list[FrozenStates]) -> Tensor:
-    prompts, _ = _texts(model.model)
-    with use_prefixes([model], [model.read_prompts(prompts[1:], frozen[1:])]):
-        return score_plainly(model, frozen)
-
-
 @torch.enable_grad()
 def _check_gradient_through_prompts(model: LanguageModel) -> None:
-    """Fail if a recurrent layer hands on the values of its state, but not their gradient."""
+    """Fail if a recurrent layer ignores the state that it is given, or cuts off its gradient."""
     table, first = model.model.get_input_embeddings(), first_ordinary_id(model.model)
-    gradients: list[Tensor] = []
-    for score in (score_plainly, partial(_continue_prompts, frozen=[])):
-        nudges = torch.zeros(_IDS, table.weight.shape[1], device=model.device, requires_grad=True)
+    nudges = torch.zeros(_IDS, table.weight.shape[1], device=model.device, requires_grad=True)
 
-        def nudge(_table: Any, ids: Any, rows: Tensor, nudges: Tensor = nudges) -> Tensor:
-            return rows + embedding((ids[0] - first) % _IDS, nudges).to(rows.dtype)
+    def nudge(_table: Any, ids: Any, rows: Tensor) -> Tensor:
+        return rows + embedding((ids[0] - first) % _IDS, nudges).to(rows.dtype)
 
-        with table.register_forward_hook(nudge):
-            gradients += torch.autograd.grad(score(model).float().logsumexp(-1).sum(), nudges)
-    plain, shared = gradients
+    def differentiate(*states: Tensor) -> Tensor:
+        loss = score_plainly(model).float().logsumexp(-1).sum()
+        return torch.autograd.grad(loss, [nudges, *states])[0]  # it raises if one has no part
+
+    with table.register_forward_hook(nudge):
+        plain, read = differentiate(), model.read_prompts(_texts(model.model)[0][1:], [])
+        with use_prefixes([model], [read]):
+            shared = differentiate(*(own for key, own in read.states.items() if "recurrent" in key))
     if not (shared - plain).norm() <= _GRADIENT_TOLERANCE * plain.norm():
         raise ArithmeticError("the gradient does not reach the prompt")
 

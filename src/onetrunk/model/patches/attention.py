@@ -49,6 +49,8 @@ class _BucketMasks(OwnMask):
     def attend(self, function: Function, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
         module, query, key, value, *_ = args
         pack, outputs = self._pack, []
+        if key.shape[2] != pack.known + pack.tokens:
+            raise TypeError("the model attends to keys that belong to no token")
         kwargs = {k: v for k, v in kwargs.items() if k not in ("attention_mask", "position_ids")}
         # Torch would convert a mask in every layer, and keep each copy for the backward pass.
         self._masks = [_to_additive(mask, value) for mask in self._masks]

@@ -75,9 +75,9 @@ def _with_fused_sum(kind: Any) -> type:
 
     class FusedLora(kind):  # type: ignore[misc]
         def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            ((name, up),), base = self.lora_B.items(), self.base_layer
+            ((name, up), *others), base = self.lora_B.items(), self.base_layer
             is_off = self.disable_adapters or self.merged or name not in self.active_adapters
-            if is_off or args or kwargs:
+            if is_off or others or args or kwargs:
                 return super().forward(x, *args, **kwargs)
             rows, down = x.flatten(0, -2), self.lora_A[name]
             output = base(rows)
@@ -87,4 +87,14 @@ def _with_fused_sum(kind: Any) -> type:
             output = add(low, up.weight.to(output.dtype).T, alpha=self.scaling[name])
             return output.unflatten(0, x.shape[:-1])
 
+    FusedLora.__qualname__ = FusedLora.__name__
     return FusedLora
+
+
+def __getattr__(name: str) -> type:
+    """Let pickle find that class."""
+    if name != "FusedLora":
+        raise AttributeError(name)
+    from peft.tuners.lora import Linear
+
+    return _with_fused_sum(Linear)
