@@ -1,5 +1,6 @@
 """A run leaves its caller's generators, imports and model as they were."""
 
+import os
 import random
 import sys
 from copy import deepcopy
@@ -125,3 +126,14 @@ def test_a_new_trainer_takes_the_folder_from_an_earlier_one(make_offline):
     assert Trainer(config, resume=True).step == 1
     with pytest.raises(UsageError, match="is closed"):
         first.save()
+
+
+@pytest.mark.parametrize("engine", ["fsdp", pytest.param("deepspeed", marks=pytest.mark.full)])
+def test_a_process_that_is_alone_ends_its_group(make_offline, engine):
+    if engine == "deepspeed":
+        pytest.importorskip(engine)
+    config = make_offline("sft", run=ONE_STEP, distributed={"engine": engine})
+    before = torch.distributed.is_initialized(), os.environ.get("LOCAL_RANK")
+    first, second = (onetrunk.train(config).metrics[0]["loss"] for _ in range(2))
+    assert first == second
+    assert (torch.distributed.is_initialized(), os.environ.get("LOCAL_RANK")) == before

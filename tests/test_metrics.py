@@ -101,8 +101,8 @@ def test_a_decimal_point_ends_no_sentence():
     assert score("rougeLsum", "a 1.2 b", "2 b a 1") == 0.5
 
 
-@pytest.mark.parametrize(("metric", "reference"), [("rouge1", "?!"), ("numeric_match", "many")])
-def test_a_reference_that_nothing_can_match_is_reported_once(metric, reference, caplog):
+def test_a_reference_without_a_word_is_reported_once(caplog):
+    metric, reference = "rouge1", "?!"
     measure(metric, [("1", ["1"])])
     assert not caplog.messages
     assert measure(metric, [(reference, [reference])] * 2).value == 0
@@ -115,6 +115,9 @@ def test_a_reference_that_nothing_can_match_is_reported_once(metric, reference, 
     [
         ("Кошка спит.", "кошка ест рыбу", 2 / 5),
         ("żółć", "żółw", 0),
+        ("kot żółć", "kot", 2 / 3),
+        ("die Grüße", "die Größe", 1 / 2),
+        ("Группа поёт", "Группа The Who поёт нам", 4 / 7),
         ("cafe\u0301 noir", "café", 2 / 3),
         ("बिल्ली सोती", "बिल्ली खाती", 1 / 2),
         ("القط نائم", "القط", 2 / 3),
@@ -126,6 +129,19 @@ def test_a_reference_that_nothing_can_match_is_reported_once(metric, reference, 
 )
 def test_rouge_scores_every_script(completion, reference, expected):
     assert score("rouge1", completion, reference) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("completion", "reference"),
+    [
+        ("A naïve résumé", "A naive résumé, in cafés"),
+        ("Beyoncé sang in São Paulo", "The crowd of Sao Paulo heard Beyonce"),
+        ("It is 5 \u03bcm wide", "The hair is 5 m wide, said José"),
+    ],
+)
+def test_english_with_other_letters_keeps_the_values_of_rouge_score(completion, reference):
+    expected = RougeScorer(["rouge1"], use_stemmer=True).score(reference, completion)["rouge1"]
+    assert score("rouge1", completion, reference) == expected.fmeasure
 
 
 def test_the_other_metrics_find_words_without_spaces():

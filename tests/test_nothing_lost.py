@@ -14,6 +14,7 @@ from onetrunk.cli.inference import require_whole_measures
 from onetrunk.config.load import load_config
 from onetrunk.model.loading.manifest import MANIFEST, find_damage
 from onetrunk.model.loading.saving import staging
+from onetrunk.training.run_folder.rebuild import stored_weights
 from onetrunk.training.run_folder.replacing import move_old_run, settle_old_run
 
 
@@ -124,6 +125,19 @@ def test_a_resume_keeps_an_edited_card_and_repairs_damage(config, capsys):
     assert find_damage(Path("run/checkpoints/shared"), may_be_edited=False) is None
 
 
+def test_changed_weights_outlast_a_save_once_their_manifest_is_deleted(config):
+    put({"run/model/model.safetensors": "mine"})
+    Path("run/model", MANIFEST).unlink()
+    save("run/model", {"config.json": "2", "model.safetensors": "2"})
+    assert Path("run/model/kept-1/model.safetensors").read_text() == "mine"
+
+
+def test_the_best_model_is_the_newest_of_a_run_that_has_no_other(config):
+    shutil.rmtree("run/checkpoints")
+    Path("run/model").rename("run/best")
+    assert stored_weights(Path("run"), None) == Path("run/best")
+
+
 def test_a_checkpoint_is_not_exported_under_an_edited_config(config, capsys):
     written = Path("run/config.yaml")
     written.write_text(written.read_text().replace("top_layers: null", "top_layers: 1"))
@@ -175,7 +189,7 @@ def test_a_kill_while_a_run_is_moved_or_put_back_loses_nothing(config, monkeypat
         assert files(state) == before, state
 
 
-def test_a_run_stays_in_its_folder_when_the_working_directory_changes(config):
+def test_a_run_stays_in_its_folder_when_the_working_directory_changes(config, monkeypatch):
     class Leaving(onetrunk.Callback):
         def __init__(self):
             os.chdir("away")
@@ -183,7 +197,9 @@ def test_a_run_stays_in_its_folder_when_the_working_directory_changes(config):
     home = Path.cwd()
     Path("away").mkdir()
     trainer = Trainer(changed(config, run={"dir": None}))
+    monkeypatch.setenv("ONETRUNK_CACHE", "cache")
     run = onetrunk.train(changed(config, run={"dir": "second"}, callbacks=[Leaving]))
+    assert (home / "cache/tokens").is_dir() and os.environ["ONETRUNK_CACHE"] == "cache"
     assert run.dir == home / "second" and (run.dir / "model/config.json").is_file()
     assert trainer.save() == home / "runs/sft-1/model" and not any(Path().iterdir())
 

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForSequenceClassification, BertConfig, RobertaConfig
 
 import tiny
-from onetrunk import UsageError
+from onetrunk import Trainer, UsageError
 from onetrunk.scoring.rewards.config import RewardConfig
 from onetrunk.scoring.rewards.samples import Samples
 from reading import loaded_scorer
@@ -204,3 +204,9 @@ def test_a_label_may_be_an_index():
 def test_a_language_model_is_not_taken_for_a_classifier(saved_model):
     with pytest.raises(UsageError, match=r"no weights for score\.weight"):
         scorer({"model": saved_model("gpt2"), "label": 0})
+
+
+def test_numeric_match_refuses_a_reference_without_a_number(make_config):
+    rows = [{"prompt": "a", "references": ["0"]}, {"prompt": "b", "references": ["many"]}]
+    with pytest.raises(UsageError, match=r"rewards\.0 cannot use .*'many' has no number"):
+        Trainer(make_config(rewards=["numeric_match"], data={"train": rows}))

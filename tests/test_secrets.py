@@ -34,6 +34,8 @@ def judged(base, file="own.py", **args):
     [
         {"api_key": "MADEUP"},
         {"key": "MADEUP2"},
+        {"token": "550e8400-e29b-41d4-a716-446655440000"},
+        {"token": "my-secret-token"},
         {"api_keys": ["MADEUP"]},
         {"judge": "https://judge.invalid/v1?key=MADEUP"},
         {"db": "postgresql://me:MADEUP@db.invalid/x"},
@@ -55,6 +57,8 @@ def test_a_literal_secret_is_refused_and_not_shown(args):
 def test_names_of_columns_and_tokens_are_no_secrets():
     args = {"key": "gold_answer_2", "metric_key": "rouge1", "eos_token": "</s>", "token": "END"}
     args |= {"max_api_tokens": 4096, "credentials": "gcp.json", "url": "http://a:80/b@c?n=1"}
+    args |= {"answer_key": "ground-truth", "score_key": "eval/rougeL", "start_token": "Answer:"}
+    args |= {"split_token": "-----", "judge": "/models/hf_Llama-3.1-8B-Instruct"}
     refuse_secrets(load_config(judged("a/b", **args, api_key={"env": "JUDGE_KEY"})))
 
 

@@ -146,7 +146,7 @@ def test_a_reward_model_leaves_a_text_prompt_to_its_encoder():
 def test_a_flag_gives_a_model_that_learned_text_a_chat_template(saved_model):
     run = onetrunk.train(sft(saved_model("gpt2")))
     Path("own.jinja").write_text(TEMPLATE)
-    candidate = Candidate("it", str(run.dir / "model"), None)
+    candidate = Candidate("it", str(run.dir / "model"), None, None)
     settings = load_settings(
         candidate, {"data": {"train": ["-"]}}, ["--data.chat_template=own.jinja"]
     )
@@ -179,3 +179,14 @@ def test_a_borrowed_templates_markers_become_tokens(make_offline, way):
 def test_top_layers_alone_are_refused_tokens_that_they_cannot_learn(make_offline):
     with pytest.raises(UsageError, match=r"<\|end\|>.* never trained\. Set model\.lora"):
         Trainer(borrowing_a_template(make_offline, "top_layers"))
+
+
+def test_the_tag_that_ends_a_turn_in_a_file_becomes_a_token(make_offline):
+    Path("own.jinja").write_text(
+        "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+    )
+    data = {"train": [{"prompt": "q", "completion": "a"}], "chat_template": "own.jinja"}
+    trainer = Trainer(make_offline("sft", "llama", data=data))
+    assert trainer._training._examples[0][0].response == [*tiny.ids_of("a"), tiny.VOCABULARY]
+    assert tiny.VOCABULARY in trainer.model.generation_config.eos_token_id

@@ -19,7 +19,7 @@ from onetrunk.cli import (
     trust,
 )
 from onetrunk.cli.arguments import AsJson, Switch, rewrite_config_flags
-from onetrunk.core.errors import UsageError
+from onetrunk.core.errors import UsageError, refusing_early_success
 
 
 def doctor(*, as_json: AsJson = False, quick: Switch = False) -> None:
@@ -61,9 +61,11 @@ def run(arguments: Sequence[str]) -> None:
     try:
         with ExitStack() as stack:
             if list(arguments[:1]) in (["train"], ["plan"], ["eval"], ["generate"]):
-                from onetrunk.core.user_code import claim_modules, refusing_early_success
+                from onetrunk.core.files import fixing_cache_folder
+                from onetrunk.core.user_modules import claim_modules
 
                 stack.enter_context(refusing_early_success())
+                stack.enter_context(fixing_cache_folder())
                 stack.enter_context(claim_modules().importable())
             app(parseable(arguments), exit_on_error=False, print_error=False)
     except CycloptsError as error:

@@ -2,7 +2,8 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from typing import TypeVar
 
@@ -63,3 +64,17 @@ def as_echo(error: BaseException) -> BaseException:
 
 def is_echo(error: BaseException) -> bool:
     return hasattr(error, _ECHO)
+
+
+@contextmanager
+def refusing_early_success() -> Iterator[None]:
+    """Turn a `sys.exit()` in the user's code into an error, since its status would be 0."""
+    try:
+        yield
+    except SystemExit as stop:
+        if stop.code is None or (isinstance(stop.code, int) and stop.code % 256 == 0):
+            raise TrainingError(
+                "A reward, callback or other code of yours called sys.exit() before the work was "
+                "done. To end a run early, call run.stop() in a callback."
+            ) from stop
+        raise

@@ -75,6 +75,17 @@ def shorten(path: Path) -> Path:
     return path
 
 
+@contextmanager
+def fixing_cache_folder() -> Iterator[None]:
+    """Make the variables that place the cache absolute for the block, which may change folder."""
+    given = {n: v for n in ("ONETRUNK_CACHE", "XDG_CACHE_HOME") if (v := os.environ.get(n))}
+    os.environ.update({n: str(Path(v).expanduser().absolute()) for n, v in given.items()})
+    try:
+        yield
+    finally:
+        os.environ.update(given)
+
+
 def sync(path: Path) -> None:
     """Waits until a file, or a folder's list of names, is on the disk."""
     if sys.platform == "win32" and path.is_dir():

@@ -15,7 +15,9 @@ _SECRET_NAME = re.compile(
 )
 # These also name columns and words, as in `answer_key` and `eos_token`, so the value decides.
 _DOUBTFUL_NAME = re.compile(r"(^|_)(key|token)s?$")
-_WORDS = re.compile(r"[^\W\d]{,24}|.{,4}|(([A-Z]?[a-z]{1,24}|[A-Z]?[a-z]{,12}\d{1,2})([_./]|$))+")
+_WORD = re.compile(r"[A-Z]?[a-z]{,24}([A-Z][a-z]{2,12})*[A-Z]?\d{,2}")
+_NAME = re.compile(r"[^\W\d]{,24}|.{,4}")
+_CALLS_ITSELF_SECRET = re.compile(r"secret|-(key|token)")
 _KEY_LIKE = re.compile(r"[\w.+/=:~-]+", re.ASCII)
 _NEVER_SHOWN = re.compile(r"(^|_)(token|headers|proxies)$|_key$")
 _FILE = re.compile(r"\S*\.(json|ya?ml|txt|pem|env)")
@@ -24,7 +26,8 @@ _IN_TEXT = re.compile(
     rf"(?<=://)[^/\s]*:(?!\d+/)\S*@|(?:(?<=http://)|(?<=https://))[^/\s]+@"
     rf"|(?<=[?&;]){_PARAMETER}=[^&;\s]+|\b(?i:password)=\S+"
     r"|(?<=hooks\.slack\.com/)\S+|(?<=/api/webhooks/)\S+"
-    r"|\b(Bearer |sk-|hf_|gsk_|gh[pos]_|xox[abp]-|AKIA|AIza)(?=[a-z_-]*[A-Z\d])[\w.-]{16,}"
+    r"|\b(Bearer |sk-|hf_(?=[^\W_]{12})|gsk_|gh[pos]_|xox[abp]-|AKIA|AIza)"
+    r"(?=[a-z_-]*[A-Z\d])[\w.-]{16,}"
 )
 
 
@@ -41,7 +44,13 @@ def is_secret(name: Any, value: Any) -> bool:
     if not isinstance(value, str):
         return False
     is_key = _DOUBTFUL_NAME.search(words) and _KEY_LIKE.fullmatch(value)
-    return bool((is_key and not _WORDS.fullmatch(value)) or _IN_TEXT.search(value))
+    return bool((is_key and not _is_wording(value)) or _IN_TEXT.search(value))
+
+
+def _is_wording(value: str) -> bool:
+    """Tell a column's name or a marker, such as `gold-answer` or `Answer:`, from a random text."""
+    are_words = all(map(_WORD.fullmatch, re.split(r"[_./:=-]", value)))
+    return bool(_NAME.fullmatch(value) or (are_words and not _CALLS_ITSELF_SECRET.search(value)))
 
 
 def _snake_case(name: Any) -> str:

@@ -7,10 +7,12 @@ from pathlib import Path
 from onetrunk.config.load import ConfigLike
 from onetrunk.config.runs import config_to_train
 from onetrunk.config.schema import Config
+from onetrunk.core.errors import refusing_early_success
+from onetrunk.core.files import fixing_cache_folder
 from onetrunk.core.types import Metrics
-from onetrunk.core.user_code import claim_modules, refusing_early_success
+from onetrunk.core.user_modules import claim_modules
 from onetrunk.engine import ranks
-from onetrunk.engine.ranks.join import launched_count
+from onetrunk.engine.ranks.join import ending_lone_group, launched_count
 from onetrunk.engine.ranks.launch import launch
 from onetrunk.training.guest import handing_back, restoring_generators, with_stand_in
 from onetrunk.training.session import open_session
@@ -31,7 +33,7 @@ def train(config: ConfigLike, *, resume: bool = False, overwrite: bool = False) 
     With `distributed.processes` and no launcher, the training runs in new processes.
     """
     modules = claim_modules()
-    with refusing_early_success(), modules.importable():
+    with refusing_early_success(), fixing_cache_folder(), modules.importable():
         checked = config_to_train(config, in_place=resume or overwrite)
         modules.add_folder_of(checked.method.name)
         if resume or overwrite:
@@ -40,7 +42,7 @@ def train(config: ConfigLike, *, resume: bool = False, overwrite: bool = False) 
         if distributed.processes > 1 and launched_count() is None:
             return launch(distributed.processes, distributed.timeout, work)
         join_run(distributed)
-        with restoring_generators():
+        with restoring_generators(), ending_lone_group():
             return work()
 
 

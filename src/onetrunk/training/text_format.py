@@ -12,6 +12,7 @@ from onetrunk.config.schema import Config
 from onetrunk.core.errors import UsageError
 from onetrunk.data.columns.table import Rows
 from onetrunk.data.config import DataConfig, TextFormat
+from onetrunk.data.tokens.markers import TAG
 from onetrunk.data.tokens.prompts import PromptEncoder
 from onetrunk.data.tokens.text_format import StoredFormat
 from onetrunk.engine import ranks
@@ -142,16 +143,24 @@ def _install_chat_template(name: str, source: ModelSource, trains: bool) -> None
         raise UsageError(f"{_KEY}: {name} is no chat template, since it does not read `messages`.")
     tokenizer.chat_template = template
     try:
-        tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False)
+        special += _find_closing_tags(tokenizer)
     except TemplateSyntaxError as error:
         raise UsageError(f"{_KEY}: {name}, line {error.lineno}: {error.message}") from error
     except Exception:  # it may need other messages, and the rows will tell
         pass
     vocabulary = tokenizer.get_vocab()
-    missing = [text for text in special if text not in vocabulary]
+    missing = [text for text in dict.fromkeys(special) if text not in vocabulary]
     # A model that does not train could make nothing of a new token, so it reads them as text.
     if missing and trains and not source.table.add_markers(missing):
         raise UsageError(
             f"{_KEY}: the tokenizer lacks {', '.join(missing[:5])}, and this model's embedding "
             "cannot grow. Merge its adapter, if it has one, or choose another template."
         )
+
+
+def _find_closing_tags(tokenizer: Any) -> list[str]:
+    """Find the tags after an answer, if no token ends it. As text, the model would spell them."""
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Zq"}]
+    closing = tokenizer.apply_chat_template(turns, tokenize=False).partition("Zq")[2]
+    tokens = (token.content.strip() for token in tokenizer.added_tokens_decoder.values())
+    return [] if any(text and text in closing for text in tokens) else TAG.findall(closing)

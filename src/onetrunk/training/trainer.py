@@ -12,8 +12,9 @@ from onetrunk.config.load import ConfigLike
 from onetrunk.config.runs import config_to_train
 from onetrunk.config.schema import Config
 from onetrunk.core.errors import UsageError
+from onetrunk.core.files import fixing_cache_folder
 from onetrunk.core.types import Metrics, Rollouts, Scores
-from onetrunk.core.user_code import claim_modules
+from onetrunk.core.user_modules import claim_modules
 from onetrunk.engine import ranks
 from onetrunk.engine.ranks.collectives import require_same_call
 from onetrunk.scoring.evaluation.result import Evaluation
@@ -83,7 +84,12 @@ class Trainer:
             if getattr(self.config, key):
                 logger.warning(f"{key} has no effect in a Trainer, where your own loop logs.")
         join_run(self.config.distributed)
-        with self._modules.importable(), restoring_generators(), ranks.supervised():
+        with (
+            self._modules.importable(),
+            fixing_cache_folder(),
+            restoring_generators(),
+            ranks.supervised(),
+        ):
             if resume or overwrite:
                 close_trainers_in_folder(self.config)
                 self._checkpointer = open_run(self.config, resume, overwrite)

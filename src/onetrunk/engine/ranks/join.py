@@ -5,9 +5,10 @@ import json
 import logging
 import os
 import socket
+import sys
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
 from typing import NamedTuple
@@ -90,6 +91,25 @@ def require_group(device: torch.device) -> None:
         os.environ["LOCAL_RANK"] = str(device.index or 0)
     if "OMPI_COMM_WORLD_LOCAL_RANK" in os.environ:
         os.environ["OMPI_COMM_WORLD_LOCAL_RANK"] = os.environ["LOCAL_RANK"]
+
+
+@contextmanager
+def ending_lone_group() -> Iterator[None]:
+    """Undo what `require_group` does within the block, in a process that is alone."""
+    had_group, device = dist.is_initialized(), world.device
+    names = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK")
+    variables = {name: os.environ[name] for name in names if name in os.environ}
+    try:
+        yield
+    finally:
+        if world.is_alone:
+            world.device = device
+            os.environ.pop("LOCAL_RANK", None)
+            os.environ.update(variables)
+            if not had_group and dist.is_initialized():
+                dist.destroy_process_group()
+                if deepspeed := sys.modules.get("deepspeed"):  # it would use the dead group again
+                    deepspeed.comm.comm.cdb = deepspeed.utils.groups._WORLD_GROUP = None
 
 
 class Claim(NamedTuple):

@@ -24,7 +24,7 @@ import torch
 from torch.distributed import TCPStore
 
 from onetrunk.core.errors import TrainingError, UsageError, is_echo
-from onetrunk.core.user_code import claim_modules
+from onetrunk.core.user_modules import claim_modules
 from onetrunk.engine.ranks.join import join
 from onetrunk.engine.ranks.watchdog import Failure, failure_key
 from onetrunk.engine.ranks.world import world

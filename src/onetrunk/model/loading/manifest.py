@@ -67,12 +67,22 @@ def is_runs_model(folder: Path) -> bool:
 
 def find_own_files(folder: Path) -> set[str]:
     """Find the files that are still as onetrunk wrote them."""
-    if is_runs_model(folder) and not (folder / MANIFEST).exists():  # the first release had none
+    if is_runs_model(folder) and _is_of_first_release(folder):
         shards = "model-?????-of-?????.safetensors"
         patterns = (*WEIGHT_FILES, shards, f"{BASE_FOLDER}/*", *RECORDS.values())
         return {path.relative_to(folder).as_posix() for p in patterns for path in folder.glob(p)}
     listed = read_manifest(folder)
     return {k for k in listed if (folder / k).is_file() and checksum(folder / k) == listed[k]}
+
+
+def _is_of_first_release(folder: Path) -> bool:
+    """Tell a model that never had a manifest from one whose user changed it and deleted that."""
+    if (folder / MANIFEST).exists():
+        return False
+    with suppress(FileNotFoundError, ValueError, KeyError):
+        settings = json.loads((folder / "tokenizer_config.json").read_bytes())
+        return settings["onetrunk_text_format"]["format_version"] == 1
+    return True
 
 
 def find_damage(folder: Path, may_be_edited: bool = True) -> str | None:

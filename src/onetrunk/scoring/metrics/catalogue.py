@@ -53,7 +53,7 @@ def _build(key: str, config: MetricConfig, device: torch.device, is_legacy: bool
         case "exact_match":
             return partial(simple.exact_match, str if is_legacy else without_foreign_punctuation)
         case "numeric_match":
-            return simple.NumericMatch(key)
+            return simple.numeric_match
         case "length":
             return simple.length
         case "repetition":

@@ -15,7 +15,7 @@ from rouge_score.tokenize import tokenize
 
 from onetrunk.core.errors import UsageError
 from onetrunk.scoring.metrics.measurement import Measurement, Texts
-from onetrunk.scoring.metrics.words import find_words
+from onetrunk.scoring.metrics.words import find_words, is_english
 
 logger = logging.getLogger(__name__)
 
@@ -45,10 +45,12 @@ class Rouge:
         self._key = key
         self._variant = variant
         self._is_legacy = is_legacy
-        split = tokenize if is_legacy else _tokenize
-        self._tokenize = partial(split, stemmer=_STEMMER if stem else None)
+        stemmer = _STEMMER if stem else None
         # Given no tokenizer, the scorer logs through absl, which configures the root logger.
-        self._scorer = RougeScorer([variant], tokenizer=SimpleNamespace(tokenize=self._tokenize))
+        self._for_english, self._for_any_script = (
+            RougeScorer([variant], tokenizer=SimpleNamespace(tokenize=partial(f, stemmer=stemmer)))
+            for f in (tokenize, _tokenize)
+        )
         self._warned = False
 
     def __call__(self, texts: Texts) -> Measurement:
@@ -59,7 +61,9 @@ class Rouge:
         self._warn_if_unreadable(references)
         if self._variant == "rougeLsum":
             completion, *references = map(self._split_sentences, (completion, *references))
-        return self._scorer.score_multi(references, completion)[self._variant].fmeasure
+        is_plain = self._is_legacy or is_english(completion, references)
+        scorer = self._for_english if is_plain else self._for_any_script
+        return scorer.score_multi(references, completion)[self._variant].fmeasure
 
     def _split_sentences(self, text: str) -> str:
         text = _one_sentence_a_line(text)
@@ -67,7 +71,7 @@ class Rouge:
 
     def _warn_if_unreadable(self, references: Sequence[str]) -> None:
         for text in references:
-            if not self._warned and not self._tokenize(text):
+            if not self._warned and not (tokenize if self._is_legacy else _tokenize)(text, None):
                 self._warned = True
                 logger.warning(
                     f"{self._key}: ROUGE finds no word in the reference {text!r:.60}, so nothing "

@@ -1,6 +1,5 @@
 """Metrics that need no package: matching answers, length, repetition and variety."""
 
-import logging
 import re
 import string
 from collections.abc import Callable
@@ -8,8 +7,6 @@ from decimal import Decimal
 from fractions import Fraction
 
 from onetrunk.scoring.metrics.measurement import Measurement, Texts
-
-logger = logging.getLogger(__name__)
 
 _SIGN = r"(?<![\w)-])-(?=[$€£]?\.?\d)"  # not the hyphen of 10-5 or of covid-19
 _LEADING_POINT = r"(?<![\w.])\.(?=\d)"
@@ -33,23 +30,10 @@ def exact_match(clean: Callable[[str], str], texts: Texts) -> Measurement:
     return Measurement.mean(matches)
 
 
-class NumericMatch:
-    def __init__(self, key: str) -> None:
-        self._key = key
-        self._warned = False
-
-    def __call__(self, texts: Texts) -> Measurement:
-        matches = []
-        for completion, references in zip(texts.completions, texts.references, strict=True):
-            answers = {_last_number(text) for text in references} - {None}
-            if not answers and not self._warned:
-                self._warned = True
-                logger.warning(
-                    f"{self._key}: there is no number in the reference {references[0]!r:.60}, "
-                    "so nothing can match it."
-                )
-            matches.append(_last_number(completion) in answers)
-        return Measurement.mean(matches)
+def numeric_match(texts: Texts) -> Measurement:
+    rows = zip(texts.completions, texts.references, strict=True)
+    matches = [last_number(text) in {*map(last_number, answers)} - {None} for text, answers in rows]
+    return Measurement.mean(matches)
 
 
 def _plain(text: str) -> str:
@@ -63,7 +47,7 @@ def _normalise(text: str) -> list[str]:
     return _ARTICLE.sub(" ", bare).split() or bare.split() or text.split()
 
 
-def _last_number(text: str) -> Fraction | None:
+def last_number(text: str) -> Fraction | None:
     if not (numbers := _NUMBER.findall(_plain(text))):
         return None
     sign, digits, denominator = numbers[-1]

@@ -1,5 +1,6 @@
 """Finding the words of any script, for the metrics that count them."""
 
+from collections.abc import Sequence
 from unicodedata import normalize
 
 import regex
@@ -12,6 +13,24 @@ _CHARACTER = regex.compile(rf"(?=\p{{L}})[{_UNSPACED}]\p{{M}}*|\u3007")
 # An apostrophe that Unicode counts as a letter, and the marks that make an emoji, are left out.
 _WORD = regex.compile(r"(?:[[\p{L}\p{Nd}\u3007]--\u02bc][[\p{Mn}\p{Mc}]--\ufe0f]*)+", regex.V1)
 _FOREIGN_PUNCTUATION = regex.compile(r"(?<!\d(?=.\d))[\p{P}--[\x00-\x7f\u2000-\u206f]]", regex.V1)
+# Common English words that other languages hardly have, and those that English writes with accents.
+_ENGLISH = regex.compile(
+    "the|and|of|with|that|this|these|from|she|they|you|your|their|his|were|been|have|would|not"
+    "|what|which|who|when|how|there|about|said"
+)
+_LOANWORD = regex.compile(
+    "(café|naïve(ly|té)?|résumé|cliché|fiancée?|façade|décor|entrée|protégée?|sauté(ed)?|purée"
+    "|soufflé|exposé|touché|déjà|crêpe|jalapeño|piñata|pokémon)s?"
+)
+
+
+def is_english(completion: str, references: Sequence[str]) -> bool:
+    """Tell whether these texts are English, in which any other letters are of names or loans."""
+    words = find_words(" ".join(references))
+    others = [word for word in words if not word.isascii()]
+    if any(map(_ENGLISH.fullmatch, words)):
+        return 2 * len(others) < len(words)
+    return all(w.isascii() or _LOANWORD.fullmatch(w) for w in (*others, *find_words(completion)))
 
 
 def find_words(text: str) -> list[str]:

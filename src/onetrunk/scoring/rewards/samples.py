@@ -8,6 +8,7 @@ import numpy as np
 from onetrunk.core.errors import UsageError
 from onetrunk.core.types import Ids, Row
 from onetrunk.data.columns.table import Rows, references_of
+from onetrunk.scoring.metrics.simple import last_number
 
 LARGEST_SCORE = float(np.finfo(np.float32).max)
 
@@ -30,3 +31,13 @@ def require_references(key: str, rows: Rows, column: str | None = None) -> None:
                 )
         except UsageError as error:
             raise UsageError(f"{key} cannot use {rows.place(index)}: {error}") from error
+
+
+def require_numbers(key: str, rows: Rows, column: str | None) -> None:
+    for index, row in enumerate(rows):
+        if all(last_number(text) is None for text in references_of(row, column)):
+            raise UsageError(
+                f"{key} cannot use {rows.place(index)}: its reference "
+                f"{references_of(row, column)[0]!r:.60} has no number, so even a right answer "
+                "would score 0. Leave such rows out, or use exact_match."
+            )

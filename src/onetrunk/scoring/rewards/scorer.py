@@ -31,7 +31,12 @@ from onetrunk.scoring.rewards.config import (
     UrlRewardConfig,
     entry_names,
 )
-from onetrunk.scoring.rewards.samples import LARGEST_SCORE, Samples, require_references
+from onetrunk.scoring.rewards.samples import (
+    LARGEST_SCORE,
+    Samples,
+    require_numbers,
+    require_references,
+)
 from onetrunk.scoring.rewards.url import UrlReward, start_in_background
 
 _GIVEN = ("prompts", "completions", "completion_ids")
@@ -106,6 +111,7 @@ class MetricReward:
         self._key = key
         self._config = config
         self._device = device
+        self._datasets = datasets
         for rows in datasets if config.needs_references else ():
             require_references(key, rows, config.column)
         self._metric = build_metric(key, config, device)
@@ -119,6 +125,9 @@ class MetricReward:
     def load(self, _budget: Budget, _precision: Precision, is_legacy: bool = False) -> None:
         if is_legacy:
             self._metric = build_metric(self._key, self._config, self._device, is_legacy)
+        elif self._config.metric == "numeric_match":
+            for rows in self._datasets:
+                require_numbers(self._key, rows, self._config.column)
         if isinstance(self._metric, EncoderMetric) and ranks.world.is_first:
             self._metric.load()
 

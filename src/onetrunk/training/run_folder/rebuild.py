@@ -47,6 +47,8 @@ def stored_weights(run: Path, choice: str | None) -> Path | Checkpoint:
             if newest and newest.state.values["step"] > step:
                 return newest
         choice = "model"
+    elif choice is None and saved and not steps:  # it keeps no checkpoints, and was killed
+        choice = "best"
     if choice is not None and choice in saved:
         require_whole(run / choice)
         return run / choice
