@@ -87,7 +87,7 @@ commands:
   plan: --device --json --processes
   train: --overwrite --resume
   report: --output
-  eval: --checkpoint --config --data --json --metrics --samples --split
+  eval: --checkpoint --config --data --json --label --metrics --samples --split
   generate: --chat --checkpoint --no-chat
   export: --checkpoint --merge
   trust: ""

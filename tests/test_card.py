@@ -141,6 +141,12 @@ def written(saved_model, lines=(), **changes):
     return card("out")
 
 
+def test_each_source_of_a_list_is_named(saved_model):
+    found = written(saved_model, data={"train": ["org/set", {"name": "org/other", "weight": 2}]})
+    assert found.data.datasets == ["org/set", "org/other"]
+    assert "on `org/set` and `org/other`." in found.text
+
+
 def test_hub_ids_go_into_the_front_matter(saved_model):
     data = {"train": {"name": "org/set", "split": "train"}, "eval": "org/other"}
     assert written(saved_model, data=data).data.to_dict() == {

@@ -11,13 +11,16 @@ import datasets
 import openpyxl
 import pyarrow
 import pytest
+from hypothesis import example, given, strategies
 from pydantic import ValidationError
 
 from onetrunk import UsageError
 from onetrunk.config.load import load_config
-from onetrunk.config.save import write_config
+from onetrunk.config.save import plain, write_config
 from onetrunk.data.columns.reading import read_splits
 from onetrunk.data.config import DataConfig
+from onetrunk.data.sources import mixtures
+from onetrunk.monitoring.trackers.group import _without_rows
 from sources import numbered, prompts
 
 pytestmark = pytest.mark.usefixtures("offline_datasets")
@@ -216,7 +219,9 @@ def test_a_list_or_a_glob_gives_every_row_with_its_source():
     assert "data_source" not in both("x/a.jsonl")[0].columns
 
 
-@pytest.mark.parametrize("rows", [["a", "1/2"], ["Sum up a.txt"], [{"name": "Al"}, {"name": "Bo"}]])
+@pytest.mark.parametrize(
+    "rows", [["a", "1/2"], ["Sum up a.txt"], [{"name": "Al"}], [{"name": "Bo", "label": "x"}]]
+)
 def test_a_list_of_rows_is_no_list_of_sources(rows):
     assert DataConfig(train=rows).train == rows
 
@@ -227,7 +232,13 @@ def test_a_list_of_rows_is_no_list_of_sources(rows):
         (["a.jsonl", "b.jsonl"], {}, "cannot read b.jsonl"),
         ("*.csv", {}, "no data file matches"),
         ("*.jsonl", {}, "mixes test.jsonl"),
-        ("a*.jsonl", {"eval": "a.jsonl"}, "also matches a.jsonl"),
+        ("a*.jsonl", {"eval": "a.jsonl"}, "both trained and evaluated"),
+        ("a.jsonl", {"eval": "a*.jsonl"}, "both trained and evaluated"),
+        ("set", {"eval": "set/../set/train.jsonl"}, "both trained and evaluated"),
+        (["a*.jsonl", "a.jsonl"], {}, "count twice"),
+        ("s/train-*-of-3.jsonl", {}, "lack shard 1"),
+        ("t/*.jsonl", {}, "named for another split"),
+        ("a.jsonl", {"eval": "set/*.jsonl"}, "named for another split"),
         ({"name": "a.jsonl", "weight": 2}, {}, "only means something in a list"),
         ([{"name": "a.jsonl", "weight": 0}], {}, "greater than 0"),
         (["a.jsonl", {"name": "test.jsonl", "weight": 1e9}], {}, "make an epoch of"),
@@ -235,7 +246,8 @@ def test_a_list_of_rows_is_no_list_of_sources(rows):
     ],
 )
 def test_bad_sources_are_refused(train, keys, cause):
-    write({"a.jsonl": ["a"], "test.jsonl": ["t"]})
+    names = "a test set/train s/train-0-of-3 s/train-2-of-3 t/test t/validation"
+    write({f"{name}.jsonl": [name] for name in names.split()})
     with pytest.raises((UsageError, ValidationError), match=cause):
         both(train, **keys)
 
@@ -267,3 +279,72 @@ def test_sources_are_relative_to_their_config_and_are_written_back():
     assert load_config(config).data.train == config.data.train
     flagged = load_config(config, ["--data.train", "[x.csv, y.csv]"])
     assert [Path(source.name).name for source in flagged.data.train] == ["x.csv", "y.csv"]
+
+
+def job_on(train):
+    return {"model": "a/b", "data": {"train": train}, "method": {"name": "sft"}}
+
+
+@pytest.mark.parametrize("first", ["maths/*", "l.py:load"])
+def test_sources_stay_sources_in_a_folder_with_a_space(first):
+    files = {"maths/m.jsonl": ["m"], "l.py": "def load(): return ['m']", "a.jsonl": ["a"]}
+    files["job.yaml"] = json.dumps(job_on([first, "a.jsonl"]))
+    write({f"my work/{name}": content for name, content in files.items()})
+    assert prompts(read_splits(load_config("my work/job.yaml").data, "prompts")[0]) == ["m", "a"]
+
+
+def test_the_runs_encoding_garbles_no_other_source(hub):
+    table = "prompt\né\n"
+    write({"a.csv": table.encode("cp1252"), "b.csv": table, "c.jsonl": ["c"]})
+    write({"copy/train.jsonl": '{"prompt": "é"}'})
+    assert column("prompt", ["a.csv", "owner/set", "c.jsonl"], encoding="cp1252") == ["é", "é", "c"]
+    with pytest.raises(UsageError, match=r"both .*a\.csv and .*b\.csv.*source's own"):
+        both("a.csv", eval="b.csv", encoding="cp1252")
+    for version in (1, 2):
+        rows = both({"name": "a.csv", "encoding": "cp1252"}, eval="b.csv", format_version=version)
+        assert list(map(prompts, rows)) == [["é"], ["é"]]
+
+
+def test_a_source_may_be_named_twice_and_a_glob_may_choose():
+    write({f"set/train-{at}-of-3.jsonl": [f"row {at}"] for at in range(3)} | {"test.txt": "t"})
+    assert prompts(both("set/train*", eval="set/train*")[1]) == ["row 0", "row 1", "row 2"]
+    start, end = ({"name": "set", "split": split} for split in ("train[:2]", "train[2:]"))
+    assert list(map(prompts, both(start, eval=end))) == [["row 0", "row 1"], ["row 2"]]
+    assert column("prompt", "set/train-[02]*") == ["row 0", "row 2"]
+    assert column("prompt", "test*") == ["t"]
+
+
+def test_each_source_has_its_prompts_given_or_inferred():
+    texts = [{"chosen": f"Q? {word} yes", "rejected": f"Q? {word} no"} for word in "abcd"]
+    asked = [{"prompt": f"P: {word}", "chosen": "yes", "rejected": "no"} for word in "abcd"]
+    write({"texts.jsonl": texts, "asked.jsonl": asked})
+    for train in (["texts.jsonl", "asked.jsonl"], ["asked.jsonl", "texts.jsonl"]):
+        rows, held = read_splits(DataConfig(train=train, held_out=0.375), "pairs")
+        assert [row["data_source"] for row in held] == ["asked.jsonl"] * 3
+        with pytest.raises(UsageError, match=r"asked\.jsonl.*texts\.jsonl.*data\.chat"):
+            assert rows.prompts_are_inferred
+
+
+_WEIGHTS = strategies.sampled_from([0.1, 0.3, 1 / 3, 1.0, 2.0, 7.0])
+
+
+@given(
+    strategies.lists(
+        strategies.tuples(strategies.integers(1, 300), _WEIGHTS), min_size=1, max_size=4
+    )
+)
+@example([(100, 1.0), (1003, 2.0), (100, 1.0)])
+def test_an_epoch_uses_every_row(sources):
+    sizes, weights = zip(*sources, strict=True)
+    counts = mixtures.share_out(total := mixtures.count_epoch(sizes, weights), weights)
+    assert sum(counts) == total
+    for size, count in zip(sizes, counts, strict=True):
+        assert set(mixtures.spread(size, count)) == set(range(size))
+
+
+def test_a_saved_list_of_sources_is_not_taken_for_rows():
+    config = load_config(job_on(["org/set", datasets.Dataset.from_dict({"prompt": ["a"]})]))
+    assert _without_rows(plain(config))["data"]["train"][0]["name"] == "org/set"
+    write_config(config, Path("run"))
+    with pytest.raises(UsageError, match=r"data\.train\.1: this run was given a dataset"):
+        load_config("run/config.yaml")

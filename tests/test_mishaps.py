@@ -210,7 +210,8 @@ def test_overwriting_spares_the_original_of_a_copy_and_what_the_run_reads(saved_
     shutil.copytree("run", "copy")
     files = snapshot("run")
     cli.main(["train", "copy", "--overwrite", "--run.steps", "2"])
-    for changes in ({"model": {"name": "adapter"}}, {"data": {"train": "run/samples.jsonl"}}):
+    inputs = [{"data": {"train": name}} for name in ("run/samples.jsonl", "r*/metrics.jsonl")]
+    for changes in ({"model": {"name": "adapter"}}, *inputs):
         with pytest.raises(UsageError, match="which this run reads"):
             onetrunk.train(changed(config, **changes), overwrite=True)
     assert snapshot("run") == files and checkpoints("copy") == [2]

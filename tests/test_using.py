@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 
 import onetrunk
 import tiny
@@ -189,3 +190,13 @@ def test_a_mistake_gives_status_2_and_its_cause(sft, arguments, cause, capsys):
     with pytest.raises(SystemExit) as stop:
         main(arguments.split())
     assert stop.value.code == 2 and cause in capsys.readouterr().err
+
+
+def test_rewards_get_a_data_source_if_the_runs_rows_had_one(sft, command):
+    Path("label.py").write_text("def size(data_source): return [len(one) for one in data_source]")
+    asked = ("eval", "sft", "--data", "rows.jsonl", "--rewards.0.function", "label.py:size")
+    assert values(command(*asked, "--label", "abc", "--json")["models"][0])["reward"] == 3
+    config = yaml.safe_load(Path("sft/config.yaml").read_text())
+    config["data"]["train"] = [config["data"]["train"]]
+    Path("sft/config.yaml").write_text(yaml.safe_dump(config))
+    assert values(command(*asked, "--json")["models"][0])["reward"] == len("rows.jsonl")

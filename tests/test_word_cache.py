@@ -45,3 +45,9 @@ def test_the_ids_are_the_backends(splitter, strips, is_used):
         expected = [backend.encode(text, add_special_tokens=wrapped).ids for text in TEXTS]
         assert cache.encode(TEXTS, wrapped) == expected
     assert cache._is_exact == is_used
+
+
+def test_a_splitter_that_joins_symbols_across_a_space_is_not_used():
+    backend = Tokenizer(models.BPE({"a": 0}, []))
+    backend.pre_tokenizer = split_by(r"\s?\p{L}+|\s?\p{P}+|\s?\d+|\s?\n")
+    assert not WordCache(backend)._is_exact

@@ -28,6 +28,8 @@ from onetrunk.core.errors import UsageError
 from onetrunk.data.columns.held_out import spread_over
 from onetrunk.data.columns.reading import Purpose, read_rows
 from onetrunk.data.columns.table import Rows, references_of
+from onetrunk.data.config import Mixture
+from onetrunk.data.sources.mixtures import gives_labels, list_entries
 from onetrunk.engine.config import OptimizerConfig
 from onetrunk.engine.memory.hardware import default_device, release_unused
 from onetrunk.engine.memory.job import Job
@@ -88,21 +90,23 @@ def _compare_candidates(
             f"{models[is_reward.index(True)]} is a reward model and the others generate. To score "
             "their text with it, pass it as --rewards.0.model."
         )
-    evaluations = _evaluate_policies(all_settings)
+    sources = (run.get("data", {}).get(key) for run in runs for key in ("train", "eval"))
+    evaluations = _evaluate_policies(all_settings, any(map(gives_labels, sources)))
     generation = all_settings[0].evaluation_generation if evaluations[0].samples else None
     return Comparison(models, evaluations, generation)
 
 
-def _read_held_out(settings: InferenceSettings, purpose: Purpose) -> Rows:
-    rows = read_rows("--data", settings.data.train, settings.data, purpose, held_out=True)
+def _read_held_out(settings: InferenceSettings, purpose: Purpose, labelled: bool = False) -> Rows:
+    source = Mixture(list_entries(settings.data.train)) if labelled else settings.data.train
+    rows = read_rows("--data", source, settings.data, purpose, held_out=True)
     return spread_over(rows, settings.evaluation.max_rows)
 
 
-def _evaluate_policies(all_settings: list[InferenceSettings]) -> list[Evaluation]:
+def _evaluate_policies(all_settings: list[InferenceSettings], labelled: bool) -> list[Evaluation]:
     first, device = all_settings[0], default_device()
     metrics, generation = first.evaluation.metrics, first.evaluation_generation
     only_reads = not first.rewards and metrics and all(map(is_perplexity, metrics))
-    rows = _read_held_out(first, "demonstrations" if only_reads else "prompts")
+    rows = _read_held_out(first, "demonstrations" if only_reads else "prompts", labelled)
     references = [references_of(row)[:1] for row in rows]
     if not metrics and not first.rewards:
         names = ("rouge1", "rouge2", "rougeL") if all(references) else ("repetition", "distinct2")

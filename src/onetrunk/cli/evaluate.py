@@ -12,6 +12,7 @@ def evaluate(
     data: str,
     split: str | None = None,
     config: str | None = None,
+    label: str | None = None,
     metrics: str | None = None,
     checkpoint: str | None = None,
     samples: Path | None = None,
@@ -33,6 +34,8 @@ def evaluate(
         The split to read; by default the validation split.
     config
         The config of a hub set that has several.
+    label
+        What rewards get as `data_source`. If a run's rows had one, by default the data's name.
     metrics
         Names with commas between, such as `rougeL,bleu`.
     checkpoint
@@ -53,7 +56,9 @@ def evaluate(
     from onetrunk.monitoring.terminal import show_comparison
 
     require_one_process("eval")
-    source = {"name": data, "split": split, "config": config} if split or config else data
+    given = {"split": split, "config": config, "label": label}
+    options = {key: value for key, value in given.items() if value}
+    source = {"function" if ".py:" in data else "name": data, **options} if options else data
     named = [] if metrics is None else [f"evaluation.metrics=[{metrics.strip('[]')}]"]
     comparison = compare(models, source, checkpoint, [*named, *changes])
     if as_json:

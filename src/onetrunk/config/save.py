@@ -18,7 +18,7 @@ from onetrunk.config.schema import Config
 from onetrunk.core.config_base import Section
 from onetrunk.core.errors import UsageError
 from onetrunk.core.files import CONFIG, set_aside, write_text
-from onetrunk.data.config import is_dataset
+from onetrunk.data.config import PLACEHOLDER, is_dataset, lists_sources
 from onetrunk.monitoring.redact import flatten, replace_secrets
 
 logger = logging.getLogger(__name__)
@@ -27,7 +27,6 @@ ROW_FILES = {"train": "data/train.jsonl", "eval": "data/eval.jsonl"}
 
 LOGIN_OPTIONS = ("token", "use_auth_token", "proxies")  # of `load_kwargs`, and never written
 
-_PLACEHOLDER = "python_object"
 SECTIONS = (
     *("model", "data", "method", "generation", "rewards", "evaluation", "optimizer"),
     *("memory", "speed", "distributed", "run", "trackers", "callbacks"),
@@ -61,8 +60,8 @@ def write_config(config: Config, folder: Path) -> None:
         if isinstance(getattr(config.data, split), list):
             rows = written["data"][split]
             lines = "".join(f"{json.dumps(row)}\n" for row in rows)
-            if f'"{_PLACEHOLDER}":' in lines:
-                written["data"][split] = {_PLACEHOLDER: "rows that JSON cannot express"}
+            if f'"{PLACEHOLDER}":' in lines:
+                written["data"][split] = {PLACEHOLDER: "rows that JSON cannot express"}
                 continue
             written["data"][split] = file
             is_unknown = (folder / file).exists() and file not in find_own_rows(folder)
@@ -132,7 +131,7 @@ def _suggest_variable(path: tuple[Any, ...]) -> str:
 def plain(value: Any, as_key: Callable[[Any], Any] = str) -> Any:
     """Convert a value to what YAML can hold, with placeholders for Python objects."""
     if is_dataset(value):  # it may be far too large to copy
-        return {_PLACEHOLDER: "a dataset"}
+        return {PLACEHOLDER: "a dataset"}
     if isinstance(value, Section):
         value = dict(sorted(value, key=lambda item: item[0] != "name"))
     if isinstance(value, dict):
@@ -145,7 +144,7 @@ def plain(value: Any, as_key: Callable[[Any], Any] = str) -> Any:
         return value.tolist()
     if isinstance(value, str | int | float | None):
         return value
-    return _import_path(value) or {_PLACEHOLDER: getattr(value, "__name__", type(value).__name__)}
+    return _import_path(value) or {PLACEHOLDER: getattr(value, "__name__", type(value).__name__)}
 
 
 def _yaml_key(key: Any) -> Any:
@@ -166,7 +165,7 @@ def _import_path(value: Any) -> str | None:
 
 
 def is_placeholder(value: Any) -> bool:
-    return isinstance(value, dict) and _PLACEHOLDER in value
+    return isinstance(value, dict) and PLACEHOLDER in value
 
 
 def holds_placeholder(entry: dict[str, Any]) -> bool:
@@ -177,9 +176,10 @@ def refuse_placeholders(value: Any, path: tuple[str, ...] = ()) -> None:
     if is_placeholder(value):
         key = ".".join(path)
         raise UsageError(
-            f"{key}: this run was given {value[_PLACEHOLDER]} as a Python object, which a file "
+            f"{key}: this run was given {value[PLACEHOLDER]} as a Python object, which a file "
             f"cannot hold. Set it with --{key}."
         )
-    if isinstance(value, dict) or (isinstance(value, list) and path[:1] != ("data",)):
+    is_list = isinstance(value, list) and (path[:1] != ("data",) or lists_sources(value))
+    if isinstance(value, dict) or is_list:
         for part, item in value.items() if isinstance(value, dict) else enumerate(value):
             refuse_placeholders(item, (*path, str(part)))

@@ -27,6 +27,8 @@ from onetrunk.data.sources.names import has_data_suffix
 
 # The hub's own export of a set whose main branch holds a script, which `datasets` no longer runs.
 PARQUET_EXPORT = "refs/convert/parquet"
+# In a saved config, the key of what stands for a Python object, such as a Dataset.
+PLACEHOLDER = "python_object"
 
 Side = Literal["start", "middle", "end"]
 CHAT_KEYS = ("system", "chat_template", "chat_template_kwargs")
@@ -41,6 +43,7 @@ _NOT_VARIABLES = (
 
 # A path, a hub id with its owner, or a function in a file.
 _SOURCE_NAME = re.compile(r"[.~]{0,2}/[\w.*]\S*|[A-Za-z][\w.-]*/[\w.*/-]*|\S+\.py:\w+")
+_LONGEST_PATH = 4096
 
 
 def _check_encoding(name: str) -> str:
@@ -66,7 +69,7 @@ class SetConfig(Section):
     revision: str | None = None
     """A hub branch, tag or commit."""
     encoding: Encoding | None = None
-    """In place of `data.encoding`, for this source."""
+    """The encoding of this source's text files, in place of `data.encoding`."""
     weight: Weight | None = None
     """In a list of sources, this one's share of the rows that are drawn. By default 1, or with no
     weights at all, its size."""
@@ -98,13 +101,17 @@ def lists_sources(items: Sequence[Any], base: Path = Path()) -> bool:
     is_certain, all_exist = isinstance(items, Mixture), bool(items)
     for item in items:
         if isinstance(item, Mapping) and not is_dataset(item):
+            if PLACEHOLDER in item:
+                is_certain = True
+                continue
             section = LoaderConfig if "function" in item else SetConfig
             if not {"name", "function"} & item.keys() or item.keys() - section.model_fields:
                 return False
-            is_certain = is_certain or item.keys() != {"name"}
+            is_certain = is_certain or bool(item.keys() - {"name", "label"})
             item = item.get("name", "")
         if isinstance(item, str):
             exists = os.path.exists(base / item)  # noqa: PTH110 (never raises)
+            item = _close_up_folders(item, base) if " " in item else item
             is_word = len(item.split()) == 1
             if item and not (exists or is_word or has_data_suffix(item)):
                 return False
@@ -116,6 +123,13 @@ def lists_sources(items: Sequence[Any], base: Path = Path()) -> bool:
         else:
             return False
     return is_certain or all_exist
+
+
+def _close_up_folders(name: str, base: Path) -> str:
+    """Drop the spaces from the leading folders that exist, where they are no sign of prose."""
+    ends = (slash.start() for slash in re.finditer("/", name[:_LONGEST_PATH]))
+    end = max((at for at in ends if os.path.isdir(base / name[:at])), default=0)  # noqa: PTH112
+    return name[:end].replace(" ", "") + name[end:]
 
 
 def _parse_sources(value: Any) -> Any:
@@ -160,7 +174,8 @@ class RowsConfig(Section):
     eval: Source | None = None
     """The rows to evaluate on, with the keys of `train`. By default, see `held_out`."""
     encoding: Encoding | None = None
-    """The encoding of text files without a byte-order mark, such as `cp1250`. By default UTF-8."""
+    """The encoding of the one local file that is not UTF-8, such as `cp1250`. Among several files,
+    set the source's own."""
     max_rows: PositiveInt | None = None
     """Keep at most this many rows of `train`, evenly spread. Rows are held out from among them."""
     prepare: Annotated[Call, BeforeValidator(function_entry)] | None = None

@@ -68,10 +68,11 @@ def _take_prompts(counts: list[int], room: int) -> list[int]:
 
 
 def _hash_prompts(rows: Rows) -> np.ndarray:
-    if rows.prompts_are_inferred:
-        identities = _stems([_identity(row) for row in rows])
-    else:
-        identities = map(_identity, rows)
+    identities: Iterator[str] = map(_identity, rows)
+    if inferring := rows.find_inferring_parts():
+        found = list(zip(rows.parts(), identities, strict=True))
+        stems = _stems([text for part, text in found if part in inferring])
+        identities = (next(stems) if part in inferring else text for part, text in found)
     digests = (sha256(text.encode(errors="surrogatepass")).digest() for text in identities)
     return np.fromiter((int.from_bytes(digest[:8]) for digest in digests), np.uint64, len(rows))
 

@@ -39,7 +39,7 @@ def read_rows(
     key: str, source: Source, config: RowsConfig, purpose: Purpose, *, held_out: bool = False
 ) -> Rows:
     """Read and check a source. With `held_out`, prefer its validation split."""
-    reader = _Reader(key, source, config)
+    reader = _Reader(_make_rules(key, config), source, config)
     return reader.weigh(reader.check(reader.open(held_out), purpose))
 
 
@@ -50,17 +50,18 @@ def read_splits(
 
     With a `held_out_purpose` of "judged", data.eval is read as prompts if it has no responses.
     """
-    reader = _Reader("data.train", config.train, config, config.max_rows)
+    rules = _make_rules("data.train", config)
+    held_rules = replace(rules, key="data.eval")
+    reader = _Reader(rules, config.train, config, config.max_rows)
     train = reader.check(reader.open(held_out=False), purpose)
     held: Rows | None
     if config.eval is not None:
-        other = _Reader("data.eval", config.eval, config)
-        _refuse_overlap(reader, other)
+        other = _Reader(held_rules, config.eval, config)
         purpose = "prompts" if held_out_purpose == "prompts" else purpose
         parts = other.open(held_out=True)
         held = other.weigh(other.check(parts, purpose, or_prompts=held_out_purpose == "judged"))
     elif config.held_out == "auto" and (parts := reader.open_validation()):
-        held = _Reader("data.eval", [], config).check(parts, purpose)
+        held = _Reader(held_rules, [], config).check(parts, purpose)
     else:
         train, held = split_off(train, config.held_out)
     return reader.weigh(train), held
@@ -68,27 +69,26 @@ def read_splits(
 
 class _Reader:
     def __init__(
-        self, key: str, source: Source, config: RowsConfig, most: int | None = None
+        self, rules: Rules, source: Source, config: RowsConfig, most: int | None = None
     ) -> None:
-        self.source, self._config, self._most = source, config, most
-        self._rules = _make_rules(key, config)
+        self._rules, self.source, self._config, self._most = rules, source, config, most
         self._weights = mixtures.weights_of(source)
-        self.members = mixtures.list_members(source, self._rules)
         self._prepare = config.prepare.bound(PREPARE) if config.prepare else None
         self._validations: list[tuple[Callable[[], Store], str, _Part]] = []
         self._entries: list[int] = []  # of each part that was checked
 
     def open(self, held_out: bool) -> list[_Part]:
         is_labelled = any(map(mixtures.is_mixed, (self._config.train, self._config.eval)))
-        labels = mixtures.label_members(self.members)
+        members = mixtures.list_members(self.source, held_out, self._rules)
+        labels, written = mixtures.label_members(members), mixtures.list_entries(self.source)
         parts = []
-        for (source, entry), name in zip(self.members, labels, strict=True):
+        for (source, entry), name in zip(members, labels, strict=True):
             is_named = isinstance(source, SetConfig | LoaderConfig)
             is_listed = isinstance(self.source, Mixture)
             label = name if is_listed or (is_named and (is_labelled or source.label)) else None
             rules = self._rules
-            if isinstance(source, SetConfig) and source.encoding:
-                rules = replace(rules, encoding=source.encoding)
+            if isinstance(source, SetConfig):
+                rules = replace(rules, encoding=source.encoding, source=written[entry].name)
             splits, asked = open_source(source, held_out, rules)
             terms = choose_terms(splits, asked, held_out, rules)
             parts.append(_Part(open_terms(splits, terms), describe(source), entry, label))
@@ -98,7 +98,7 @@ class _Reader:
 
     def open_validation(self) -> list[_Part]:
         """Open the validation splits beside what was read, if every source has one."""
-        if len(self._validations) < len(self.members):
+        if len(self._validations) < len(self._entries):
             return []
         return [
             part._replace(store=open_split(), origin=f"the split {name!r} beside {part.origin}")
@@ -188,15 +188,6 @@ def _make_rules(key: str, config: RowsConfig) -> Rules:
     known = fold(STANDARD_COLUMNS, ["instruction"], config.template_fields or [], *named.values())
     texts = None if config.prepare else known | SHAPE_COLUMNS
     return Rules(key, known, texts, rewards, config.encoding, config.is_version_1)
-
-
-def _refuse_overlap(train: _Reader, held: _Reader) -> None:
-    """Refuse a glob in data.train that also takes a file of data.eval."""
-    written = mixtures.list_entries(train.source)
-    globbed = {one.name for one, entry in train.members if mixtures.is_mixed(written[entry])}
-    for source, _ in held.members:
-        if isinstance(source, SetConfig) and source.name in globbed:
-            raise UsageError(f"data.train: its glob also matches {source.name} of data.eval.")
 
 
 def _starts_well(rows: Rows) -> bool:

@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
+from itertools import islice
 from operator import is_
 from typing import Any, Literal, NamedTuple, overload
 
@@ -104,8 +105,30 @@ class Rows(Sequence[Row]):
 
     @property
     def prompts_are_inferred(self) -> bool:
-        normalise = self._normalisers[next(self.parts())]
-        return normalise.infers_prompt(next(self._store.read(self._indices[:1])))
+        """Whether the text prompts are what pairs happen to share. The sources have to agree."""
+        inferring, firsts = self.find_inferring_parts(), self._find_first_rows()
+        for part, at in firsts.items():
+            if inferring and part not in inferring and isinstance(self[at].get("prompt"), str):
+                raise UsageError(
+                    f"{self.key}: {self.place(at)} has a prompt to send as a user's message, and "
+                    f"{self.place(firsts[min(inferring)])} is a pair of whole texts. Give those a "
+                    "prompt, or set data.chat to true or false for all."
+                )
+        return bool(inferring)
+
+    def find_inferring_parts(self) -> set[int]:
+        """Find the parts whose prompts are inferred, as the first row of each shows."""
+        return {
+            part
+            for part, at in self._find_first_rows().items()
+            if self._normalisers[part].infers_prompt(next(self._store.read([self._indices[at]])))
+        }
+
+    def _find_first_rows(self) -> dict[int, int]:
+        firsts: dict[int, int] = {}
+        for at, part in enumerate(islice(self.parts(), None if self._normalisers[1:] else 1)):
+            firsts.setdefault(part, at)
+        return firsts
 
     def check(self) -> None:
         """Read every row, so that a broken one is found before any work is done."""

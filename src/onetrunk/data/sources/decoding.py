@@ -15,6 +15,12 @@ codecs.register_error(_AS_ZERO, lambda error: ("\0", error.end))
 _BYTES_AS_UTF_16 = "\u0a0d"  # no character, but an 8-bit line end that was appended to UTF-16
 
 
+def marked_encoding(file: Any) -> str | None:
+    """Return the encoding that a file's byte-order mark gives, if it has one."""
+    marked = json.detect_encoding(file.peek(4)[:4])
+    return None if marked == "utf-8" else marked
+
+
 def decode_lines(
     origin: str, file: Any, longest: int, remedy: str, encoding: str | None = None
 ) -> Iterator[str]:
@@ -22,8 +28,7 @@ def decode_lines(
 
     A byte-order mark outranks `encoding`, which is UTF-8 by default.
     """
-    marked = json.detect_encoding(file.peek(4)[:4])
-    encoding = encoding if encoding and marked == "utf-8" else marked
+    encoding = marked_encoding(file) or encoding or "utf-8"
     number = 1
     with io.TextIOWrapper(file, encoding, _AS_ZERO) as text:
         for line in iter(partial(text.readline, longest + 1), ""):

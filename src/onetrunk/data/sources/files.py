@@ -6,7 +6,7 @@ import io
 import lzma
 import re
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from typing import Any
 from onetrunk.core.errors import UsageError
 from onetrunk.data.columns.names import fold_name
 from onetrunk.data.sources.datasets import load_parquet
-from onetrunk.data.sources.decoding import decode_lines
+from onetrunk.data.sources.decoding import decode_lines, marked_encoding
 from onetrunk.data.sources.delimited import read_delimited
 from onetrunk.data.sources.json_text import read_json, read_json_lines
 from onetrunk.data.sources.limits import ROW, check_unpacked_size
@@ -23,9 +23,10 @@ from onetrunk.data.sources.rules import Rules
 from onetrunk.data.sources.stores import Joined, Spool, Store
 from onetrunk.data.sources.workbooks import read_only_sheet
 
+_OWN_ENCODING = "the source's own `encoding`, as in {name: FILE, encoding: cp1252}"
 _ENCODING_REMEDY = (
-    "Name the file's encoding in data.encoding, such as cp1252 for Western Europe, or save it as "
-    "UTF-8."
+    "Save it as UTF-8, or name its encoding, such as cp1252 for Western Europe: in data.encoding "
+    f"if it is the run's only file, and otherwise in {_OWN_ENCODING}."
 )
 _JSON_OPENING = re.compile(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:|\s*\[\s*"[^"]*"\s*[,\]]')
 _PLAIN_NAMES = re.compile(r'"?[^\W\d]\w*"?([,;\t|]"?[^\W\d]\w*"?)+\s*')
@@ -38,6 +39,7 @@ def read_files(paths: Iterable[Path], rules: Rules) -> Store:
 def read_file(path: Path, rules: Rules) -> Store:
     try:
         path.stat()  # a missing file is the first thing to say
+        rules.claim(path)
         if path.suffix.lower() == ".parquet":
             return load_parquet(rules.key, path)
         if path.suffix.lower() == ".xlsx":
@@ -73,7 +75,11 @@ def _read_text(path: Path, rules: Rules) -> Store:
             while block := file.read(2**20):
                 check_unpacked_size(path, size := size + len(block))
     with unpack(path) if unpack else path.open("rb") as file:
-        pieces = decode_lines(origin, file, ROW.characters, _ENCODING_REMEDY, rules.encoding)
+        own = marked_encoding(file) or rules.encoding
+        encoding = own or rules.run_encoding
+        pieces = decode_lines(origin, file, ROW.characters, _ENCODING_REMEDY, encoding)
+        if encoding != own and not rules.is_version_1:  # a resumed run's rows are compared
+            pieces = _recode_one_file(path.resolve(), pieces, rules)
         if suffix == ".json":
             return read_json(origin, pieces, rules)
         lines = ROW.check_lines(origin, pieces)
@@ -82,6 +88,19 @@ def _read_text(path: Path, rules: Rules) -> Store:
         if suffix == ".txt":
             return _read_plain_lines(origin, lines, rules)
         return read_json_lines(origin, lines, rules)
+
+
+def _recode_one_file(path: Path, pieces: Iterable[str], rules: Rules) -> Iterator[str]:
+    """Refuse a second file whose text depends on data.encoding, which could garble either."""
+    for piece in pieces:
+        if not piece.isascii():
+            if others := rules.recoded - {path}:
+                raise UsageError(
+                    f"data.encoding would decode both {others.pop()} and {path}, whose encodings "
+                    f"may differ. In its place, give each that is not UTF-8 {_OWN_ENCODING}."
+                )
+            rules.recoded.add(path)
+        yield piece
 
 
 def _read_plain_lines(origin: str, lines: Iterable[str], rules: Rules) -> Store:

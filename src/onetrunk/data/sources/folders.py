@@ -51,24 +51,53 @@ def open_folder(folder: Path, is_split_named: bool, rules: Rules) -> Splits:
     return {name: partial(open_split, name) for name in groups}
 
 
-def expand_glob(pattern: str, rules: Rules) -> list[Path]:
-    root = next(parent for parent in Path(pattern).parents if parent.is_dir())
+def match_glob(pattern: str) -> list[Path]:
+    root = _root_of(pattern)
     rest = str(Path(pattern).relative_to(root))
     found = glob.glob(rest, root_dir=root, recursive=True)  # noqa: PTH207 (it skips hidden folders)
-    matches = sorted((root / name for name in found), key=_in_counting_order)
+    return sorted((root / name for name in found), key=_in_counting_order)
+
+
+def expand_glob(pattern: str, held_out: bool, rules: Rules) -> list[Path]:
+    """List a glob's data files, and check them as those of a folder's split."""
+    matches = match_glob(pattern)
     if "**" not in pattern and (folders := [path for path in matches if path.is_dir()]):
         raise UsageError(f"{rules.key}: {pattern} matches the folder {folders[0]}. {_REMEDY}")
     paths = [path for path in matches if _is_data(path) and not path.is_dir()]
     if not paths:
         raise UsageError(f"{rules.key}: no data file matches {pattern}.")
+    _check_glob_splits(pattern, paths, held_out, rules)
+    _check_formats(paths, rules)
+    # A glob may choose among a set's shards, so it is the set in the folder that has to be whole.
+    sets = set(map(_set_of, paths))
+    beside = (path for folder in sorted({one.parent for one in paths}) for path in _list(folder))
+    check_shards([path for path in beside if _set_of(path) in sets], rules)
+    return paths
+
+
+def _root_of(pattern: str) -> Path:
+    return next(parent for parent in Path(pattern).parents if parent.is_dir())
+
+
+def _set_of(path: Path) -> Path:
+    """Return a file's path without its shard's number."""
+    stem = _stem(path)
+    return path.with_name(_SHARD.sub(r"*\2", stem) + path.name.removeprefix(stem))
+
+
+def _check_glob_splits(pattern: str, paths: list[Path], held_out: bool, rules: Rules) -> None:
+    root = _root_of(pattern)
     names = {path: splits_named_in(str(path.relative_to(root))) for path in paths}
     held = [path for path in paths if names[path].intersection(HELD_OUT_SPLITS)]
     if 0 < len(held) < len(paths):
         raise UsageError(f"{rules.key}: {pattern} mixes {held[0]} with other splits. {_REMEDY}")
-    _check_formats(paths, rules)
-    if not re.search(r"\d", Path(pattern).name):  # with a digit, it chooses among shards
-        check_shards(paths, rules)
-    return paths
+    asked = splits_named_in(str(Path(pattern).relative_to(root.parent)))
+    foreign = set(["train"] if held_out else HELD_OUT_SPLITS) - asked
+    if strays := [path for path in paths if names[path] & foreign]:
+        raise UsageError(
+            f"{rules.key}: {pattern} matches {strays[0]}, which is named for another split. To "
+            "read it, name the file in a list, or its split in the glob."
+        )
 
 
 def check_shards(paths: list[Path], rules: Rules) -> None:

@@ -1,12 +1,14 @@
 """Several sources as one: the files that they stand for, their labels and their shares."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from itertools import accumulate, pairwise
 from math import ceil
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from onetrunk.data.config import LoaderConfig, Mixture, SetConfig, Source
+from onetrunk.data.config import LoaderConfig, Mixture, SetConfig, Source, lists_sources
 from onetrunk.data.sources.folders import expand_glob
 from onetrunk.data.sources.names import is_glob
 from onetrunk.data.sources.rules import Rules
@@ -30,11 +32,18 @@ def is_mixed(source: Source | None) -> bool:
     return isinstance(name, Mixture) or (isinstance(name, str) and is_glob(name))
 
 
-def list_members(source: Source, rules: Rules) -> list[Member]:
+def gives_labels(saved: Any) -> bool:
+    """Tell whether the rows of a source, as a run's config.yaml has it, got a `data_source`."""
+    if isinstance(saved, Mapping):
+        return bool(saved.get("label")) or is_mixed(saved.get("name"))
+    return lists_sources(saved) if isinstance(saved, list) else is_mixed(saved)
+
+
+def list_members(source: Source, held_out: bool, rules: Rules) -> list[Member]:
     members = []
     for at, entry in enumerate(list_entries(source)):
         if is_mixed(entry):
-            files = expand_glob(entry.name, rules)
+            files = expand_glob(entry.name, held_out, rules)
             members += [Member(entry.model_copy(update={"name": str(one)}), at) for one in files]
         else:
             members.append(Member(entry, at))
@@ -67,14 +76,19 @@ def weights_of(source: Source) -> list[float] | None:
 
 def share_out(total: int, weights: Sequence[float]) -> list[int]:
     """Divide `total` into whole numbers, in proportion to the weights."""
-    edges = [round(total * sum(weights[:at]) / sum(weights)) for at in range(len(weights) + 1)]
-    return [edges[at + 1] - edges[at] for at in range(len(weights))]
+    # Halves all go the same way, so that no count falls short of its share by a whole row.
+    edges = [int(total * edge + Fraction(1, 2)) for edge in accumulate(_as_shares(weights))]
+    return [end - start for start, end in pairwise([0, *edges])]
 
 
 def count_epoch(sizes: Sequence[int], weights: Sequence[float]) -> int:
     """Count the rows that it takes to give each source its share and to use every row."""
-    needs = (size * sum(weights) / weight for size, weight in zip(sizes, weights, strict=True))
-    return ceil(round(max(needs), 6))
+    return ceil(max(size / share for size, share in zip(sizes, _as_shares(weights), strict=True)))
+
+
+def _as_shares(weights: Sequence[float]) -> list[Fraction]:
+    exact = [Fraction(str(weight)) for weight in weights]
+    return [weight / sum(exact) for weight in exact]
 
 
 def spread(size: int, count: int) -> list[int]:

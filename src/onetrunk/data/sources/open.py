@@ -1,6 +1,7 @@
 """From what the config names to its splits."""
 
 import re
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -48,10 +49,12 @@ def _open_named(source: SetConfig, rules: Rules) -> Splits:
     if not path.exists() and looks_like_hub_id(source.name):
         loaded = datasets.load_set(key, source)
         files = {} if rules.is_version_1 else datasets.list_hub_text_files(key, source, loaded)
-        return _open_declared(files, rules) or datasets.splits_of(source.name, loaded)
+        own = _open_declared(files, replace(rules, run_encoding=None))
+        return own or datasets.splits_of(source.name, loaded)
     path.stat()  # a missing path is reported before its options
     if path.suffix.lower() == ".xlsx":
         _refuse(key, source, "a workbook", "config", "revision")
+        rules.claim(path)
         sheets = open_sheets(path, rules)
         return sheets if source.split in sheets else lone_sheet_as_whole(sheets)
     if not path.is_dir():
@@ -63,8 +66,18 @@ def _open_named(source: SetConfig, rules: Rules) -> Splits:
         return own or datasets.splits_of(source.name, datasets.load_set(key, source))
     _refuse(key, source, "a folder without configs in a README.md", "config")
     if _is_saved_dataset(path):
-        return datasets.load_saved(key, path)
+        return _open_saved(path, rules)
     return open_folder(path, source.split is not None, rules)
+
+
+def _open_saved(folder: Path, rules: Rules) -> Splits:
+    splits = datasets.load_saved(rules.key, folder)
+
+    def open_split(name: str) -> Store:
+        rules.claim(folder / name)
+        return splits[name]()
+
+    return {name: partial(open_split, name) for name in splits}
 
 
 def _open_declared(files: datasets.SplitFiles, rules: Rules) -> Splits:

@@ -9,7 +9,7 @@ from tokenizers.normalizers import NFC
 from onetrunk.core.types import Ids
 
 _SPACE_AFTER_WHITESPACE = re.compile(r"\s ")  # how those are grouped depends on what follows
-_PROBE = "of the 12 34 , . (a) it's 'tis A B é 語 語 \na -x"
+_PROBE = "of the 12 34 , . (a) it's 'tis A B é 語 語 \na -x = \u2039 + 😀 😀"
 _LONGEST_MEAN_WORD = 20  # characters; beyond that, words seldom recur
 _MOST_WORDS = 2**19
 _CHECK_EVERY = 256  # texts

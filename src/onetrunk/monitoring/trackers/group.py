@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Protocol
 from onetrunk.core.errors import UsageError
 from onetrunk.core.files import write_text
 from onetrunk.core.versions import require_extra
+from onetrunk.data.config import lists_sources
 from onetrunk.monitoring.config import TrackerConfig
 from onetrunk.monitoring.redact import without_logins, without_secrets
 
@@ -204,10 +205,14 @@ def _without_rows(value: Any, key: str = "") -> Any:
     """Replace rows of data by their count, since a tracker may be another's server."""
     if isinstance(value, Mapping):
         return {_encodable(str(k)): _without_rows(item, f"{key}.{k}") for k, item in value.items()}
-    if isinstance(value, list) and key in (".data.train", ".data.eval"):
+    if (
+        isinstance(value, list)
+        and key in (".data.train", ".data.eval")
+        and not lists_sources(value)
+    ):
         return f"{len(value)} rows"
     if isinstance(value, list):
-        return [_without_rows(item, key) for item in value]
+        return [_without_rows(item, f"{key}.*") for item in value]
     return _encodable(value) if isinstance(value, str) else value
 
 

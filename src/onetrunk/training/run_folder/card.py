@@ -12,6 +12,7 @@ from onetrunk.config.runs import trains_q_heads
 from onetrunk.config.save import drop_unused_keys, is_placeholder, plain
 from onetrunk.config.schema import METHODS, Config
 from onetrunk.core.files import CARD, SAVED_MODELS
+from onetrunk.data.config import lists_sources
 from onetrunk.data.sources.names import looks_like_hub_id
 from onetrunk.model.loading.manifest import add_file
 from onetrunk.training.run_folder.snippet import SavedModel
@@ -69,7 +70,7 @@ def _front_matter(sections: Sections, saved: SavedModel) -> dict[str, Any]:
     model, method = sections["model"], sections["method"]["name"]
     # An adapter that went on from another adapter has the same base as that.
     base = saved.adapter_base if saved.is_adapter else model["name"]
-    sources = (_set_name(sections["data"].get(split)) for split in ("train", "eval"))
+    sources = (name for key in ("train", "eval") for name in _set_names(sections["data"].get(key)))
     tags = {
         "onetrunk": True,
         _short(method): _is_built_in(method),
@@ -93,7 +94,8 @@ def _introduction(sections: Sections, saved: SavedModel, record: Mapping[str, An
     kind = "LoRA adapter" if saved.is_adapter else kind
     origin = _describe(model["name"], "model")
     origin = f"random weights in the shape of {origin}" if model.get("random_init") else origin
-    data = _describe(_set_name(sections["data"]["train"]), "data")
+    sets = (_describe(name, "data") for name in _set_names(sections["data"]["train"]))
+    data = " and ".join(dict.fromkeys(sets))
     sentences = [f"It started from {origin}, and was trained with onetrunk on {data}."]
     if (step := record.get("step")) is not None:
         total = f" of {record['steps']}" if "steps" in record else ""
@@ -188,8 +190,9 @@ def _is_hub_id(name: Any) -> bool:
     return isinstance(name, str) and looks_like_hub_id(name) and not Path(name).exists()
 
 
-def _set_name(source: Any) -> Any:
-    return source.get("name", source) if isinstance(source, Mapping) else source
+def _set_names(source: Any) -> list[Any]:
+    entries = source if isinstance(source, list) and lists_sources(source) else [source]
+    return [one.get("name", one) if isinstance(one, Mapping) else one for one in entries]
 
 
 def _describe(source: Any, noun: str) -> str:

@@ -8,7 +8,8 @@ from onetrunk.config.schema import Config
 from onetrunk.core.errors import UsageError
 from onetrunk.core.files import is_run, shorten
 from onetrunk.data.config import SetConfig
-from onetrunk.data.sources.mixtures import list_entries
+from onetrunk.data.sources.folders import match_glob
+from onetrunk.data.sources.mixtures import is_mixed, list_entries
 from onetrunk.model.loading import hub
 from onetrunk.model.loading.identity import ModelFiles
 from onetrunk.training.run_folder.folder import RunFolder
@@ -28,7 +29,8 @@ def require_inputs_elsewhere(config: Config, folder: RunFolder) -> None:
 def _places_read(config: Config) -> Iterator[tuple[str, str]]:
     for key, source in (("data.train", config.data.train), ("data.eval", config.data.eval)):
         entries = [] if source is None else list_entries(source)
-        yield from ((key, entry.name) for entry in entries if isinstance(entry, SetConfig))
+        for path in (entry.name for entry in entries if isinstance(entry, SetConfig)):
+            yield from ((key, str(one)) for one in (match_glob(path) if is_mixed(path) else [path]))
     for key, name in config.models().items():
         if isinstance(name, str) and Path(name).is_dir():
             with hub.loading(key, hub.model_folder(name)):
