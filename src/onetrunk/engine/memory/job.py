@@ -18,7 +18,7 @@ from onetrunk.model.patches.sampling_copy import can_pack
 SHARDING: tuple[EngineKind, ...] = ("fsdp", "zero3")  # these shard the weights too
 
 # A prompt's least length, as a share of the response's, that is worth giving up fused attention.
-_WORTH_SHARING = 1 / 4
+_WORTH_SHARING = 1 / 2
 
 
 @dataclass(frozen=True)
