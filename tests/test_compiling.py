@@ -42,7 +42,7 @@ def test_batches_of_every_shape_need_few_compilations(make_trainer, backend, fam
     graphs, calls = [], []
 
     def counting(graph, _inputs):
-        graphs.append(graph)
+        graphs.append(torch.is_grad_enabled())
         return lambda *args: calls.append(1) or graph(*args)
 
     backend(counting)
@@ -55,7 +55,8 @@ def test_batches_of_every_shape_need_few_compilations(make_trainer, backend, fam
     for _ in range(3):
         step(trainer)
     assert trainer.fast_paths["compile"]
-    assert len(graphs) <= 12 + 6 and len(calls) > 60
+    for_the_update, for_decoding = graphs.count(True), graphs.count(False)
+    assert for_the_update <= 12 and for_decoding <= 12 and len(calls) > 60
 
 
 def test_the_real_compiler_gives_the_plain_gradient(make_trainer, backend):

@@ -47,7 +47,7 @@ def tokens(hidden):
             "in sampling. Trying again with memory.sampling_tokens",
         ),
         (lambda x: x.requires_grad and tokens(x) > 60, False, "memory.micro_batch_tokens"),
-        (lambda x: x.requires_grad and len(x) > 1, True, "in the update. Trying again with"),
+        (lambda x: x.requires_grad and tokens(x) > 55, True, "in the update. Trying again with"),
     ],
 )
 def test_the_step_is_done_in_smaller_pieces(make_trainer, caplog, too_large, backward, said):

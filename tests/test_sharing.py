@@ -140,16 +140,17 @@ def test_each_pass_reads_a_prompt_once(make_trainer, family, path, tokens):
         data={"train": prompts},
         method={**GROUPS, "name": "grpo"},
         generation={"min_new_tokens": 10},
-        memory={"micro_batch_tokens": tokens, "sampling_tokens": 6 * 41},
+        memory={"micro_batch_tokens": tokens, "sampling_tokens": 6 * 41, "sampling_copy": False},
     )
     counted, block = Counter(), trainer.model.get_submodule(f"base_model.model.{path}")
     count_tokens(
         next(m for m in block.modules() if hasattr(m, "base_layer")).base_layer, counted, 0
     )
     rollouts = trainer.generate()
-    assert counted.pop(0) == 6 * 31 + 24 * 9 * (family == "gpt2")
+    once = 6 * 30 + 24 * 10 if family == "gpt2" else 6 * 31
+    assert counted.pop(0) == once
     trainer.update(rollouts)
-    assert counted[0] == 2 * (6 * 30 + 24 * 10 if family == "gpt2" else 6 * 31)
+    assert counted[0] == 2 * once
 
 
 @pytest.mark.parametrize(("name", "passes"), [("dpo", 2), ("reward", 1)])

@@ -61,7 +61,7 @@ def recovery(findings: Findings) -> None:
     if is_gpu:
         torch.cuda.reset_peak_memory_stats()
     calm.update(rollouts, scores)
-    with _filled_device(findings) if is_gpu else _refusing_host(troubled, rows):
+    with _filled_device(findings) if is_gpu else _refusing_host(troubled, rows * tokens // 2):
         troubled.update(rollouts, scores)
     findings.require(findings.warned_of(f"{_RAN_OUT} in the update"), "memory never ran out")
     apart = jobs.distance(jobs.trained(troubled), jobs.trained(calm), start)
@@ -81,12 +81,12 @@ def _filled_device(findings: Findings) -> Iterator[None]:
 
 
 @contextmanager
-def _refusing_host(trainer: Trainer, rows: int) -> Iterator[None]:
+def _refusing_host(trainer: Trainer, most_tokens: int) -> Iterator[None]:
     """A full host gets a process killed, so a large pass asks for more than any machine has."""
 
     def allocate(_module: Any, _inputs: Any, output: torch.Tensor) -> None:
-        if output.requires_grad and len(output) > rows // 2:
+        if output.requires_grad and output.shape[:-1].numel() > most_tokens:
             torch.empty(2**60, dtype=torch.uint8)
 
-    with trainer.model.model.layers[-1].mlp.register_forward_hook(allocate):
+    with trainer.model.model.layers[0].mlp.register_forward_hook(allocate):
         yield

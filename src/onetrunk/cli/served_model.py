@@ -23,9 +23,9 @@ from onetrunk.scoring.server.batching import MOST_SAMPLES, Sample
 # Texts are not known in advance, and a whole context may be far more than any will fill.
 _PLANNED_TOKENS = 2048
 _FLAGS = {
+    "MODEL: ": "",
     "MODEL.model": "MODEL",
     "--model.load_kwargs.trust_remote_code true": "--trust-remote-code",
-    "MODEL: ": "",
     "memory.limit": "--memory-limit",
     "memory.micro_batch_tokens": "--batch-tokens",
     "Remove the key": "Remove the flag",

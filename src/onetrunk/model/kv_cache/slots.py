@@ -40,28 +40,25 @@ def plan_waves(
     batches = deque(prompt_batches(prompts, new_tokens, budget, sharers))
     while batches:
         rows = batches.popleft()
-        slots = len(rows)
-        while refills and batches and len(batches[0]) <= _WORTH_A_NEW_CACHE * slots:
+        first, width = len(rows), len(prompts[rows[0]])
+        # A prompt stays until its last row ends. Where that is cheap, twice as many get room.
+        each = sharers if width > new_tokens else ceil(sharers / 2)
+        size = partial(cached_tokens, prompt=width, response=new_tokens, sharers=each)
+        slots = max(bisect_right(range(1, len(prompts)), budget, key=size), 1)
+        while refills and batches and len(batches[0]) <= _WORTH_A_NEW_CACHE * max(slots, first):
             rows += batches.popleft()
-        if len(rows) == slots:
+        if len(rows) == first:
             yield whole_wave(prompts, rows, sharers)
         else:
-            yield _refilled_wave(rows, len(prompts[rows[0]]), new_tokens, budget, sharers)
+            slots = min(slots, len(rows) - 1)  # as their prompts may not all have room at once
+            held = ceil(slots / each)
+            yield Wave(rows, slots, held, sharers) if held < slots else Wave(rows, slots)
 
 
 def whole_wave(prompts: Sequence[Ids], rows: list[int], sharers: int) -> Wave:
     """Make a wave in which every row has a slot from the start."""
     held = len(set(_find_origins(prompts, rows, sharers).values()))
     return Wave(rows, len(rows), held, sharers) if held < len(rows) else Wave(rows, len(rows))
-
-
-def _refilled_wave(rows: list[int], prompt: int, response: int, budget: int, sharers: int) -> Wave:
-    # A prompt stays until its last row ends. Where that is cheap, there is room for twice as many.
-    each = sharers if prompt > response else ceil(sharers / 2)
-    size = partial(cached_tokens, prompt=prompt, response=response, sharers=each)
-    slots = max(bisect_right(range(1, len(rows)), budget, key=size), 1)
-    held = ceil(slots / each)
-    return Wave(rows, slots, held, sharers) if held < slots else Wave(rows, slots)
 
 
 def _find_origins(prompts: Sequence[Ids], rows: list[int], sharers: int) -> dict[int, int]:
