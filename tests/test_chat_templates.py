@@ -5,6 +5,8 @@ from collections import Counter
 from importlib.util import find_spec
 from pathlib import Path
 
+import pytest
+
 import chatting
 from chatting import TOOLS, A, S, T, U, call
 from onetrunk import UsageError
@@ -92,10 +94,11 @@ def check(tokenizer, row):
     return outcome
 
 
-def test_a_chat_is_scored_as_its_template_writes_it_or_is_refused():
+@pytest.mark.parametrize("every", [5, pytest.param(1, marks=pytest.mark.full)])
+def test_a_chat_is_scored_as_its_template_writes_it_or_is_refused(every):
     """With -s, it prints the counts."""
     counts = Counter()
-    for file in TEMPLATES:
+    for file in TEMPLATES[::every]:
         template = file.read_text("utf-8")
         tokenizer = chatting.tokenizer(template, re.findall(TAG, template), bos_token="<bos>")
         for kind, row in CHATS.items():
@@ -104,6 +107,6 @@ def test_a_chat_is_scored_as_its_template_writes_it_or_is_refused():
             except Exception as error:
                 error.add_note(f"{file.name}, {kind}")
                 raise
-    print(f"{len(TEMPLATES)} templates", *sorted(counts.items()), sep="\n")
+    print(f"{len(TEMPLATES[::every])} templates", *sorted(counts.items()), sep="\n")
     assert len(TEMPLATES) > 100
     assert not any(kind == "plain" and "refused" in outcome for kind, outcome in counts)

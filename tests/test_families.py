@@ -20,7 +20,7 @@ CASES = [(family, way) for family in tiny.FAMILIES for way in tiny.WAYS] + [
 ]
 
 
-@pytest.mark.rotated(at_most=8)
+@pytest.mark.rotated(at_most=6)
 @pytest.mark.parametrize(("family", "way"), CASES)
 def test_trains_exactly_on_the_fast_paths(make_trainer, saved_model, family, way):
     # Small pieces, so that the prompts, the head and each batch are all split.

@@ -76,7 +76,7 @@ def test_a_critic_from_a_reward_model_goes_on_exactly(saved_model):
     assert_resumes(job("ppo", saved_model("gpt2"), "lora", **changes))
 
 
-@pytest.mark.rotated(at_most=1)
+@pytest.mark.full
 @pytest.mark.parametrize("method", EACH_METHOD)
 def test_real_kills_in_other_processes_change_nothing(saved_model, method, monkeypatch):
     config = job(method, saved_model("gpt2"), run={"steps": 30, "save_every": 2, "eval_every": 7})

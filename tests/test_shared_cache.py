@@ -96,7 +96,7 @@ def test_scores_are_not_rounded_to_16_bits(dtype):
     assert output.flatten().tolist() == pytest.approx([0.2689, 0.7311], abs=2e-3)
 
 
-@pytest.mark.rotated(at_most=4)
+@pytest.mark.rotated(at_most=2)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_rows_draw_what_they_would_from_their_own_copies(both, held, family):
     sharing, copying = both(family, "top_layers", method=GROUPS, generation=ENDING_EARLY)
@@ -112,7 +112,7 @@ def test_other_models_keep_their_copies_without_a_warning(make_trainer, family):
     assert "shared_cache" not in make_trainer(family, method=GROUPS).fast_paths
 
 
-@pytest.mark.rotated(at_most=1)
+@pytest.mark.full
 @pytest.mark.parametrize("family", ["gpt2", "qwen2", "t5"])
 def test_it_holds_in_graphs_and_beside_a_mask_policy(both, monkeypatch, family):
     traces = use_traces_as_graphs(monkeypatch)

@@ -46,13 +46,13 @@ def assert_sharing_changes_nothing(config, memory=SPLIT, atol=2e-5):
     assert largest > 0.005
 
 
-@pytest.mark.rotated(at_most=5)
+@pytest.mark.rotated(at_most=3)
 @pytest.mark.parametrize(("family", "way"), CASES)
 def test_a_prompts_samples_give_the_unshared_loss_and_gradient(make_config, family, way):
     assert_sharing_changes_nothing(make_config(family, way, method=GROUPS))
 
 
-@pytest.mark.rotated(at_most=5)
+@pytest.mark.rotated(at_most=3)
 @pytest.mark.parametrize(("family", "way"), CASES)
 def test_a_dpo_pair_gives_the_unshared_loss_and_gradient(make_offline, family, way):
     assert_sharing_changes_nothing(make_offline("dpo", family, way))
