@@ -76,7 +76,8 @@ class _Product(torch.autograd.Function):
 def _add_to_gradient(weight: Tensor, left: Tensor, right: Tensor, low: torch.dtype | None) -> None:
     if weight.grad is None:
         weight.grad = _multiply(left, right, low)
-    elif multiplies_into_fp32(left.device, low):
+    # Into a single row, a product rounds by the sum's address, which a resume under DDP changes.
+    elif multiplies_into_fp32(left.device, low) or len(weight) == 1:
         weight.grad.add_(_multiply(left, right, low))
     else:
         weight.grad.addmm_(left, right.float())
