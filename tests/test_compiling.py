@@ -56,7 +56,7 @@ def test_batches_of_every_shape_need_few_compilations(make_trainer, backend, fam
         step(trainer)
     assert trainer.fast_paths["compile"]
     for_the_update, for_decoding = graphs.count(True), graphs.count(False)
-    assert for_the_update <= 12 and for_decoding <= 12 and len(calls) > 60
+    assert for_the_update <= 12 and for_decoding <= 6 and len(calls) > 60
 
 
 def test_the_real_compiler_gives_the_plain_gradient(make_trainer, backend):
@@ -76,7 +76,7 @@ def test_compiled_decoding_in_16_bits_reads_weights_that_are_cast_once(make_trai
 
     backend(noting)
     trainer = make_trainer(speed=COMPILE, model={"precision": "bf16"})
-    assert step(trainer)["sampler_gap"] < 0.1 and dtypes == {torch.bfloat16}
+    assert step(trainer)["sampler_gap"] < 0.1 and torch.float32 not in dtypes
 
 
 def failing(_graph, _inputs):

@@ -56,7 +56,8 @@ class Compiler:
                 ran[part] = plain
                 return plain(*args, **kwargs)
 
-        return reroute({part: partial(route, part) for part in self._parts if self.works})
+        parts = self._parts if torch.is_grad_enabled() else filter(_runs_own_layers, self._parts)
+        return reroute({part: partial(route, part) for part in parts if self.works})
 
     def _check(self, model: Any, tolerance: float) -> None:
         expected = _probe(model, nullcontext())
@@ -74,6 +75,11 @@ class Compiler:
     def _give_up(self, reason: str) -> None:
         self.works = False
         logger.warning(f"speed.compile: the model runs uncompiled: {shorten(reason, 200)}")
+
+
+def _runs_own_layers(part: nn.Module) -> bool:
+    """Layers that run from a copy for sampling would be compiled anew for each block and step."""
+    return not any("forward" in vars(layer) for layer in part.modules())
 
 
 def _run_compiled(part: nn.Module, *args: Any, **kwargs: Any) -> Any:

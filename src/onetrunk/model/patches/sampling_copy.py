@@ -51,7 +51,7 @@ def use_sampling_copy(blocks: nn.Module, packs: bool) -> AbstractContextManager[
 
 @torch.no_grad()
 def use_casts(blocks: nn.Module, dtype: torch.dtype) -> AbstractContextManager[None]:
-    """Cast the layers that train once, since compiled code goes past autocast's own cache."""
+    """Run the layers that train from casts. Compiled, they would be cast for every token."""
     layers: list[Any] = [layer for layer in blocks.modules() if _is_linear(layer)]
     return with_forwards(
         {
