@@ -71,7 +71,7 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--trl-ppo-python", type=Path, help="one that has TRL's last PPO")
     parser.add_argument("--vllm-python", type=Path, help="one that has vLLM")
     parser.add_argument("--data", type=Path, help="the folder that holds DeFacto and GSM8K")
-    parser.add_argument("--steps", type=int, default=STEPS, help="the first is not timed")
+    parser.add_argument("--steps", type=int, default=STEPS, help="the last three are timed")
     parser.add_argument(
         "--out",
         type=Path,

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from benchmarks.workloads import Workload
 
 THREADS = 2
-STEPS = 4  # one untimed, and three for the median
+STEPS = 4  # the last three give the median
 LEARNING_RATE = 1e-6
 
 
@@ -30,8 +30,8 @@ class Result(NamedTuple):
 
     @property
     def timed(self) -> list[Step]:
-        """All but the first, which also pays for allocating the optimizer."""
-        return self.steps[1:]
+        """The last three. The first of all also pays for allocating the optimizer."""
+        return self.steps[-3:]
 
     @property
     def seconds(self) -> float:

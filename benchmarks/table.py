@@ -45,7 +45,7 @@ def line(name: str, row: Row) -> str:
 def summary(rows: dict[str, Row]) -> str:
     """How the rows were measured, and which targets they fall short of."""
     counts = sorted({len(row.ours.timed) for row in rows.values()})
-    lines = [f"Medians of {' or '.join(map(str, counts))} timed steps, after an untimed one."]
+    lines = [f"Medians of {' or '.join(map(str, counts))} steps."]
     lines += [f"Machine: {machine}." for machine in sorted({row.machine for row in rows.values()})]
     found = [(name, own) for name in rows for own in verdicts(name, rows[name]).values()]
     lines.append(f"Targets met: {sum(own.is_met for _, own in found)} of {len(found)}.")
