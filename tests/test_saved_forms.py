@@ -139,7 +139,7 @@ def test_a_file_that_leaves_doubt_is_refused(content, cause):
 @pytest.mark.parametrize(
     ("cells", "expected", "report"),
     [
-        (["0,5", "-2", "", "NA", "007"], ["0.5", "-2", "", "NA", "007"], "is read as '0.5'"),
+        (["0,05", "-2", "", "NA", "007"], ["0.05", "-2", "", "NA", "007"], "is read as '0.05'"),
         (["1,234", "1,5E-05"], ["1.234", "1.5E-05"], "is read as '1.5E-05'"),
         (["1.234,5", "1\xa0234,5"], ["1234.5", "1234.5"], "is read as '1234.5'"),
         (["1,234", "7"], None, ""),
@@ -155,8 +155,8 @@ def test_decimal_commas(cells, expected, report, caplog):
 
 
 def test_what_may_be_a_list_stays_as_typed_and_still_gives_its_number():
-    cells = column(read("prompt;answer\na;1,2\nb;11,13\nc;7\n"), "answer")
-    assert cells == ["1,2", "11,13", "7"] and list(map(float, cells)) == [1.2, 11.13, 7]
+    cells = column(read("prompt;answer\na;0,2\nb;11,13\nc;7\n"), "answer")
+    assert cells == ["0,2", "11,13", "7"] and list(map(float, cells)) == [0.2, 11.13, 7]
 
 
 def test_without_semicolons_only_a_reward_has_decimal_commas():

@@ -20,11 +20,11 @@ _KINDS = re.compile(
     rf"|(?P<neutral>[-+]?\d+{_EXPONENT}|(?i:-|#?n/a|na|nan|null|none|))"
 )
 _TO_POINT = str.maketrans(",", ".", _GROUP_MARKS)
-_LIST = re.compile(r"[^,]*|\s*[1-9]\d*,[1-9]\d*\s*")
+_LIST = re.compile(r"[^,]*|\s*(0|[1-9]\d*),(0|[1-9]\d*)\s*")
 
 
 class NumberOrList(str):
-    """A cell such as `1,2`. It stays as it was typed, and `float` reads it as a decimal."""
+    """A cell such as `0,2`. It stays as it was typed, and `float` reads it as a decimal."""
 
     __slots__ = ()
 
