@@ -12,8 +12,9 @@ from jobs import changed, checkpoints, job, snapshot
 from onetrunk import Trainer, UsageError, cli
 from onetrunk.cli.inference import require_whole_measures
 from onetrunk.config.load import load_config
+from onetrunk.model.loading.hub import model_folder
 from onetrunk.model.loading.manifest import MANIFEST, find_damage
-from onetrunk.model.loading.saving import staging
+from onetrunk.model.loading.staging import staging
 from onetrunk.training.run_folder.rebuild import stored_weights
 from onetrunk.training.run_folder.replacing import move_old_run, settle_old_run
 
@@ -75,6 +76,16 @@ def test_a_save_replaces_its_own_files_and_keeps_all_others():
         **{"config.json": "2", "generation_config.json": "2"},
         **{"kept-1/generation_config.json": "edit", "critic/notes": "a", "model_1.bin": "b"},
     }
+
+
+def test_a_kill_while_a_model_is_replaced_leaves_the_old_or_the_new(monkeypatch):
+    old = {"config.json": "1", "model.safetensors": "1", "critic/critic.bin": "1"}
+    new = {"config.json": "2", "model.safetensors": "2", "tokenizer.json": "2"}
+    save("out", old)
+    states = at_each_rename(monkeypatch, "out", lambda: save("out", new))
+    found = [texts(model_folder(str(state))) for state in states]
+    whole = [{name: text for name, text in own.items() if name[0] != "."} for own in found]
+    assert whole == [old] + [new] * 4
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "adapter_config.json", "tokenizer.json"])

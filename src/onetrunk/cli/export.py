@@ -45,7 +45,8 @@ def export(
     from onetrunk.cli.inference import to_flags
     from onetrunk.engine.ranks.environment import require_one_process
     from onetrunk.model.loading.manifest import write_manifest
-    from onetrunk.model.loading.saving import is_half_saved, name_own_base, staging
+    from onetrunk.model.loading.saving import name_own_base
+    from onetrunk.model.loading.staging import is_half_saved, staging
     from onetrunk.training.run_folder.rebuild import loading_flags, rebuild
 
     require_one_process("export")

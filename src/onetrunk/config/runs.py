@@ -10,9 +10,12 @@ from onetrunk.config.schema import Config
 from onetrunk.config.yaml_loader import read_sections
 from onetrunk.core.files import CONFIG, SAVED_MODELS, holds_model, is_run
 from onetrunk.core.user_code import is_reference
+from onetrunk.model.loading.staging import finish_save
 
 
 def saved_models(run: Path) -> list[str]:
+    for name in SAVED_MODELS:
+        finish_save(run / name)
     return [name for name in SAVED_MODELS if holds_model(run / name)]
 
 

@@ -11,6 +11,7 @@ from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBas
 
 from onetrunk.core.errors import UsageError, is_out_of_memory
 from onetrunk.core.files import MARKER, RUNS, holds_model
+from onetrunk.model.loading.staging import finish_save
 from onetrunk.model.patches.libraries import without_load_report, without_mapped_weights
 
 Part = Literal["encoder", "decoder"]
@@ -24,6 +25,8 @@ NO_HUB_KERNELS: dict[str, Any] = {"use_kernels": False}
 def model_folder(name: str) -> str:
     """Resolve a run folder to its `model/`, and return any other name unchanged."""
     folder = Path(name)
+    for saved in (folder, folder / "model"):
+        finish_save(saved)
     is_run = holds_model(folder / "model") and not (folder / "config.json").exists()
     return str(folder / "model") if is_run else name
 

@@ -1,11 +1,8 @@
 """Saving a model as a folder that plain transformers, or peft, loads."""
 
-import filecmp
 import json
 import re
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,131 +11,23 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 from transformers.pytorch_utils import Conv1D
 
-from onetrunk.core.errors import UsageError
 from onetrunk.core.files import (
     ADAPTER_CONFIG,
     BASE_FOLDER,
     CARD,
-    MODEL_CONFIGS,
-    find_unfinished,
-    holds_model,
     remove,
-    remove_empty_folders,
-    set_aside,
-    shorten,
-    sync,
-    sync_tree,
-    writing,
 )
 from onetrunk.model.loading.identity import ModelFiles
-from onetrunk.model.loading.manifest import (
-    MANIFEST,
-    WEIGHT_FILES,
-    find_own_files,
-    is_runs_model,
-    list_files,
-    read_manifest,
-    write_manifest,
-)
 from onetrunk.model.loading.quantized import build_shell, dequantize_weight
 from onetrunk.model.loading.stored_weights import restore_unrounded
 from onetrunk.model.loading.trainable import has_adapter
 from onetrunk.model.network.anatomy import is_multimodal
 from onetrunk.model.patches.experts import is_expert_adapter
 
-_STAGE = ".saving"
-# Loaders would take these for a part of the new model, even where it has no such file.
-_LOADED = (
-    *(*MODEL_CONFIGS, *WEIGHT_FILES, "generation_config.json", "chat_template.jinja"),
-    *("adapter_model.bin", f"{BASE_FOLDER}/config.json"),
-)
 _PROCESSOR_FILES = (
     *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
     "audio_tokenizer_config.json",
 )
-
-
-@contextmanager
-def staging(folder: Path) -> Iterator[Path]:
-    """Yield a temporary folder, and move its files into `folder` once all are written."""
-    stage = folder / _STAGE
-    is_new = not folder.exists()
-    if not is_half_saved(folder):
-        _refuse_strangers(folder, _LOADED)
-    with writing(folder):
-        remove(stage)
-        stage.mkdir(parents=True)
-        try:
-            yield stage
-            if not (stage / MANIFEST).exists():
-                write_manifest(stage)
-            sync_tree(stage)
-            replaced, in_the_way = _sort_old_files(stage, folder)
-        except BaseException:
-            remove(stage)
-            if is_new:
-                remove_empty_folders(folder)
-            raise
-        set_aside(folder, in_the_way)
-        _move_in(stage, folder, replaced)
-
-
-def is_half_saved(folder: Path) -> bool:
-    """Tell whether a killed save has left its files here, and no earlier model."""
-    stage = folder / _STAGE
-    return stage.is_dir() and not (holds_model(folder) and list_files(stage))
-
-
-def _refuse_strangers(folder: Path, names: Iterable[str]) -> None:
-    if is_runs_model(folder):
-        return  # a run has nowhere else to save, so it sets them aside
-    listed = read_manifest(folder)
-    for path in (folder / name for name in names if name not in listed):
-        if path.exists():
-            raise UsageError(
-                f"{shorten(path)} is in the way, and onetrunk has no record of writing it. "
-                "Save to another folder."
-            )
-
-
-def _sort_old_files(stage: Path, folder: Path) -> tuple[set[str], list[str]]:
-    """Find the files that the new model replaces, and those in its way that must not be lost."""
-    written = list_files(stage)
-    replaced = find_own_files(folder)
-    touched = {*written, *_LOADED, *read_manifest(folder)} - {CARD}  # an edited card stays
-    if is_runs_model(folder) and holds_model(folder) and not (folder / MANIFEST).exists():
-        touched.add(CARD)  # nothing tells whether it was edited
-    others = {name for name in touched | {*written} if (folder / name).exists()} - replaced
-    replaced |= {n for n in others & {*written} if filecmp.cmp(stage / n, folder / n, False)}
-    _refuse_strangers(folder, in_the_way := sorted(others - replaced))
-    return replaced, in_the_way
-
-
-def _move_in(stage: Path, folder: Path, replaced: set[str]) -> None:
-    """Move the files in. The config is removed first and added last, so a mix never loads."""
-    _remove_files(folder, replaced)
-    for name in (MANIFEST, *sorted(list_files(stage), key=MODEL_CONFIGS.__contains__)):
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (stage / name).replace(folder / name)
-    remove(stage)
-    for changed in {(folder / name).parent for name in (MANIFEST, *read_manifest(folder))}:
-        if changed.is_dir():
-            sync(changed)
-
-
-def _remove_files(folder: Path, names: set[str]) -> None:
-    for name in sorted(names, key=MODEL_CONFIGS.__contains__, reverse=True):
-        remove(folder / name)
-    for inner in {(folder / name).parent for name in names} - {folder}:
-        remove_empty_folders(inner)
-
-
-def remove_model(folder: Path) -> None:
-    """Remove the files of a saved model that are as onetrunk wrote them."""
-    _remove_files(folder, find_own_files(folder))
-    for path in (folder / MANIFEST, folder / _STAGE, *find_unfinished(folder)):
-        remove(path)
-    remove_empty_folders(folder)
 
 
 def write_model(model: Any, stage: Path, base_is_stored: bool, with_tables: bool = False) -> None:

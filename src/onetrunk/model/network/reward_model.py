@@ -24,8 +24,9 @@ from onetrunk.model.loading import hub
 from onetrunk.model.loading.generator import generates, generator_class
 from onetrunk.model.loading.lora import adapter_weights, add_adapter, add_token_rows
 from onetrunk.model.loading.prepare import trains_all
-from onetrunk.model.loading.saving import keep_as_stored, staging, write_classifier
+from onetrunk.model.loading.saving import keep_as_stored, write_classifier
 from onetrunk.model.loading.source import ModelSource
+from onetrunk.model.loading.staging import staging
 from onetrunk.model.loading.trainable import has_adapter, merge_adapter, top_blocks
 from onetrunk.model.loading.weights import Held, load_weights_into
 from onetrunk.model.network.anatomy import calls_inside, stack_of, text_backbone

@@ -16,7 +16,8 @@ from onetrunk.model.loading import hub
 from onetrunk.model.loading.adapter_base import record_base
 from onetrunk.model.loading.generator import GeneratorSource, generator_class
 from onetrunk.model.loading.prepare import prepare_generator, trains_all
-from onetrunk.model.loading.saving import keep_as_stored, staging, write_model
+from onetrunk.model.loading.saving import keep_as_stored, write_model
+from onetrunk.model.loading.staging import staging
 from onetrunk.model.loading.trainable import has_adapter, without_wrapper
 from onetrunk.model.loading.turn_ends import declare_turn_ends, declared_ends, find_rows_to_train
 from onetrunk.model.loading.weights import load_weights_into

@@ -22,7 +22,7 @@ from onetrunk.core.files import (
     shorten,
     write_text,
 )
-from onetrunk.model.loading.saving import remove_model
+from onetrunk.model.loading.staging import remove_model
 from onetrunk.monitoring.trackers.group import find_tracker_files
 from onetrunk.training.run_folder.folder import REPLACED, RESULTS, RunFolder
 
