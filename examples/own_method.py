@@ -23,8 +23,10 @@ class RWR(OnlineMethod):
         """Once a step, on all its rollouts. Also returns figures to log."""
         group = self.config.samples_per_prompt
         scores = self.config.shaped(experience.scores, experience.rollouts).sum(-1)
-        shares = (self.config.sharpness * scores.view(-1, group)).softmax(-1)
-        return {"weight": group * shares.view(-1, 1)}, {"top_share": shares.amax(-1).mean().item()}
+        scored = experience.scores.scored.view(-1, group)  # false where no reward applied
+        shares = (self.config.sharpness * scores.view(-1, group)).where(scored, -1e9).softmax(-1)
+        weights = scored.sum(-1, keepdim=True) * shares
+        return {"weight": weights.view(-1, 1)}, {"top_share": shares.amax(-1).mean().item()}
 
     def loss(self, outputs, targets, mask):
         """For one micro-batch, with a term for each token. The loop sums and divides them."""

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import tiny
+from onetrunk.core.types import Scores
 from onetrunk.model.network.passes import LogProbPass
 
 
@@ -20,6 +21,10 @@ def allocated(work):
     events = [e for e in record.profiler.kineto_results.events() if e.name() == "[memory]"]
     levels = list(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
     return max(levels), levels[-1]
+
+
+def all_scored(per_token):
+    return Scores(per_token, {}, torch.ones(len(per_token), dtype=torch.bool))
 
 
 def step(trainer):

@@ -36,7 +36,7 @@ keys:
     truncate
   rewards: args column device function label layer metric model n name precision quantization
     rescale retries stem subtract_reference template timeout token_env tokenize trust_remote_code
-    url weight word_order
+    url weight word_order concurrency judge max_tokens prompt request scale
   generation: beams guidance length_penalty max_new_tokens min_new_tokens stop stop_ids temperature
     top_k top_p
   evaluation: before_training best best_is generation generation.beams generation.guidance
@@ -44,6 +44,8 @@ keys:
     generation.stop_ids generation.temperature generation.top_k generation.top_p max_rows metrics
     metrics.args metrics.column metrics.function metrics.layer metrics.metric metrics.model
     metrics.n metrics.name metrics.rescale metrics.stem metrics.tokenize metrics.word_order
+    metrics.concurrency metrics.judge metrics.max_tokens metrics.prompt metrics.request
+    metrics.retries metrics.scale metrics.timeout metrics.token_env
   speed: compile cuda_graphs
   memory: cache_frozen checkpointing head_tokens host_limit keep_gathered limit micro_batch_tokens
     offload sampling_copy sampling_tokens share_prompts
@@ -97,8 +99,8 @@ commands:
 
 others:
   routes: GET/health POST/score
-  variables: ONETRUNK_ALLOW_UNSUPPORTED ONETRUNK_CACHE ONETRUNK_REWARD_TOKEN
+  variables: ONETRUNK_ALLOW_UNSUPPORTED ONETRUNK_CACHE ONETRUNK_JUDGE_TOKEN ONETRUNK_REWARD_TOKEN
   recipes: cnndm-rouge gsm8k-grpo randomwalks randomwalks-ilql sentiment tldr-ppo tldr-reward
     tldr-sft translate-chrf
-  metrics: bertscore bleu chrf distinct1 distinct2 distinct3 distinct4 exact_match length meteor
-    numeric_match perplexity repetition rouge1 rouge2 rougeL rougeLsum ter
+  metrics: bertscore bleu chrf distinct1 distinct2 distinct3 distinct4 exact_match length math
+    meteor numeric_match perplexity repetition rouge1 rouge2 rougeL rougeLsum ter

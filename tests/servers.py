@@ -74,7 +74,8 @@ def scripted(*answers, health=b"{}"):
             self.reply(200, health)
 
         def do_POST(self):
-            asked.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            asked.append(self.body)
             answer = answers[min(len(asked), len(answers)) - 1]
             with suppress(ConnectionError):
                 answer(self) if callable(answer) else self.reply(*answer)

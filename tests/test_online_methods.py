@@ -10,10 +10,10 @@ from torch import tensor
 from torch.testing import assert_close
 
 import plain
-from driving import first_update, network, perturb, rescored, step, weights
+from driving import all_scored, first_update, network, perturb, rescored, step, weights
 from onetrunk import Trainer, UsageError
 from onetrunk.config.schema import METHODS
-from onetrunk.core.types import Outputs, Scores
+from onetrunk.core.types import Outputs
 from onetrunk.methods.online import Experience
 
 NAN = math.nan
@@ -32,7 +32,7 @@ def method(name, **options):
 def targets_of(built, scores=SCORES, values=None):
     rollouts = SimpleNamespace(logprobs=LOGPROBS, mask=MASK, finished=torch.ones(4).bool())
     reference = LOGPROBS - LOG_RATIOS
-    return built.targets(Experience(rollouts, Scores(scores, {}), reference, values, 0.0))[0]
+    return built.targets(Experience(rollouts, all_scored(scores), reference, values, 0.0))[0]
 
 
 def moved(*ratios):
@@ -131,7 +131,7 @@ def kept(scores, responses=None, **options):
         completion_ids=responses or [[at] for at in range(len(flat))],
     )
     rft = method("rft", rollouts=len(flat), samples_per_prompt=len(scores[0]), **options)
-    targets, _ = rft.targets(Experience(rollouts, Scores(flat, {}), None, None, 0.0))
+    targets, _ = rft.targets(Experience(rollouts, all_scored(flat), None, None, 0.0))
     chosen = (rft.chosen(targets, epoch) for epoch in range(rft.config.update_epochs))
     return [[at for at, is_kept in enumerate(epoch) if is_kept] for epoch in chosen]
 
@@ -276,7 +276,7 @@ def test_groups_are_tied_by_the_scores_that_are_learned_from():
     rollouts = SimpleNamespace(mask=MASK, finished=tensor([True, True, True, False]))
 
     def tied(**options):
-        return method("grpo", **PAIRED, **options).config.tied_groups(Scores(SCORES, {}), rollouts)
+        return method("grpo", **PAIRED, **options).config.tied_groups(all_scored(SCORES), rollouts)
 
     assert tied() == [False, True]
     assert tied(unfinished_penalty=1) == [False, False]

@@ -8,7 +8,8 @@ import torch
 from torch import tensor
 from torch.testing import assert_close
 
-from onetrunk.core.types import Outputs, Scores
+from driving import all_scored
+from onetrunk.core.types import Outputs
 from onetrunk.engine.config import OptimizerConfig
 from onetrunk.engine.optimizer import lr_factor
 from onetrunk.methods.online import Experience
@@ -28,7 +29,7 @@ def experience(scores=((0.0, 1.0), (3.0, 0.0)), finished=(True, True), kl=0.0):
     )
     reference = tensor([[-1.5, -1.0], [-2.5, NAN]])
     values = tensor([[0.2, 0.4], [1.0, NAN]])
-    return Experience(rollouts, Scores(tensor(scores), {}), reference, values, kl)
+    return Experience(rollouts, all_scored(tensor(scores)), reference, values, kl)
 
 
 def shaping(**options):

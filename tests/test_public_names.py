@@ -99,7 +99,7 @@ def test_the_public_names_are_those_that_are_pinned(found):
         (onetrunk.Run, "dir metrics"),
         (onetrunk.Running, "dir config model tokenizer step steps stop"),
         (onetrunk.Rollouts, "rows completions completion_ids finished logprobs mask"),
-        (onetrunk.Scores, "total per_token by_name"),
+        (onetrunk.Scores, "total per_token by_name scored"),
         (onetrunk.Evaluation, "metrics samples"),
         (Trained, "model tokenizer config generate generate_eval save_pretrained run"),
     ],

@@ -83,7 +83,7 @@ def test_scores_may_come_in_any_numeric_form(returned):
     ("returned", "cause"),
     [
         ([1, math.nan], "NaN for the completion ' y and'"),
-        ([1, None], "None for the completion ' y and'"),
+        ([1, [None]], "None for the completion ' y and'"),
         ([[1, -math.inf, 1], 1], "-inf for the completion ' x'"),
         ([1e39, 1], "1e\\+39"),
         (["1", 1], "'1'"),

@@ -16,8 +16,8 @@ from onetrunk.data.columns.reading import read_rows
 from onetrunk.data.columns.table import references_of
 from onetrunk.data.config import RowsConfig
 from onetrunk.data.sources import stores
+from onetrunk.scoring.rewards.function import FunctionReward
 from onetrunk.scoring.rewards.samples import Samples
-from onetrunk.scoring.rewards.scorer import FunctionReward
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 

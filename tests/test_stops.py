@@ -1,9 +1,11 @@
 """A run that is stopped saves, however its reward behaves, and never seems to have succeeded."""
 
+import asyncio
 import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
 from itertools import count
@@ -17,7 +19,7 @@ from jobs import checkpoints, job
 from onetrunk import TrainingError, UsageError, cli
 from onetrunk.monitoring.terminal import Display
 from onetrunk.scoring.rewards.config import UrlRewardConfig
-from onetrunk.scoring.rewards.url import Connection, NoAnswer
+from onetrunk.scoring.rewards.connection import Connection, NoAnswer
 from onetrunk.training.run_folder import signals
 from servers import scripted
 
@@ -65,6 +67,25 @@ def test_a_signal_in_a_reward_saves_at_once(make_config, monkeypatch, action, st
     with pytest.raises(SystemExit, match=str(status)):
         onetrunk.train(make_config(rewards=[in_second_step(action)], run={"dir": "run"}))
     assert checkpoints() == [1] and time.monotonic() - start < 50
+
+
+def test_a_signal_cancels_an_async_reward_and_saves(make_config):
+    calls, cancelled = count(1), threading.Event()
+
+    async def reward(completions):
+        if next(calls) == 2:
+            try:
+                await asyncio.sleep(0.05)
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
+                await asyncio.sleep(60)
+            except asyncio.CancelledError:
+                cancelled.set()
+                raise
+        return list(map(len, completions))
+
+    with pytest.raises(SystemExit, match="143"):
+        onetrunk.train(make_config(rewards=[reward], run={"dir": "run"}))
+    assert checkpoints() == [1] and cancelled.wait(30)
 
 
 @pytest.mark.usefixtures("_hearing_hangups")

@@ -32,7 +32,7 @@ def pauses(monkeypatch):
     """Noted rather than waited for."""
     noted = []
     clock = SimpleNamespace(sleep=noted.append, monotonic=time.monotonic)
-    monkeypatch.setattr("onetrunk.scoring.rewards.url.time", clock)
+    monkeypatch.setattr("onetrunk.scoring.rewards.connection.time", clock)
     monkeypatch.delenv("ONETRUNK_REWARD_TOKEN", raising=False)
     return noted
 
@@ -195,7 +195,7 @@ def test_ppo_through_a_server_that_restarts_equals_ppo_with_the_local_model(ppo,
             restarts.append(server.enter_context(again))
 
         again = serving_model(entry, port=port_of(url), limit=250)
-        monkeypatch.setattr("onetrunk.scoring.rewards.url.time.sleep", restart)
+        monkeypatch.setattr("onetrunk.scoring.rewards.connection.time.sleep", restart)
         remote = onetrunk.train(ppo(stop_in_step_two, {"url": url} | shared, steps=3))
     assert restarts == [url]
     for name in ("reward", "reward/judge", "loss", "eval/reward/judge"):

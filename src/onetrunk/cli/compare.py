@@ -4,8 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from onetrunk.cli.inference import (
     EVALUATING_KEYS,
     Candidate,
@@ -37,16 +35,18 @@ from onetrunk.engine.reward_model import RewardModelRunner, reward_model_footpri
 from onetrunk.model.loading.generator import GeneratorSource
 from onetrunk.model.loading.source import ModelSource
 from onetrunk.model.network.reward_model import BackboneSource
-from onetrunk.scoring.evaluation.comparison import Comparison, win_rate
+from onetrunk.scoring.evaluation.comparison import Comparison, weighted_win_rate
 from onetrunk.scoring.evaluation.config import is_perplexity
 from onetrunk.scoring.evaluation.offline import RewardModelEvaluator
 from onetrunk.scoring.evaluation.policies import PolicyEvaluator
 from onetrunk.scoring.evaluation.result import Evaluation
 from onetrunk.scoring.evaluation.scorers import EvalScorers
 from onetrunk.scoring.metrics.config import MetricConfig
+from onetrunk.scoring.rewards.function import showing_progress
 from onetrunk.scoring.rewards.samples import Samples
 from onetrunk.scoring.rewards.scorer import Scorer
 from onetrunk.scoring.rewards.url import check_servers
+from onetrunk.training.run_folder.folder import RunFolder
 from onetrunk.training.text_format import settle_for_use
 
 _PAIR_KEYS = (
@@ -91,7 +91,10 @@ def _compare_candidates(
             "their text with it, pass it as --rewards.0.model."
         )
     sources = (run.get("data", {}).get(key) for run in runs for key in ("train", "eval"))
-    evaluations = _evaluate_policies(all_settings, any(map(gives_labels, sources)))
+    folders = (RunFolder(each.run_folder) for each in found if each.run_folder)
+    steps = next((len(folder.metrics.records()) for folder in folders), 0) or 1
+    with showing_progress(steps, steps):  # one state for all, so that they get the same measure
+        evaluations = _evaluate_policies(all_settings, any(map(gives_labels, sources)))
     generation = all_settings[0].evaluation_generation if evaluations[0].samples else None
     return Comparison(models, evaluations, generation)
 
@@ -137,6 +140,7 @@ def _evaluate_policies(all_settings: list[InferenceSettings], labelled: bool) ->
         for evaluate, source, settings in zip(evaluators, sources, all_settings, strict=True)
     ]
     check_servers(first.rewards, [rows])
+    check_servers(metrics, [rows], "evaluation.metrics")
     for model in eval_scorers.scorer_models:
         model.load(max(budgets, key=lambda budget: budget.forecast.peak_bytes), precision)
     evaluations = []
@@ -153,15 +157,12 @@ def _evaluate_policies(all_settings: list[InferenceSettings], labelled: bool) ->
 
 
 def _add_win_rate(
-    evaluation: Evaluation, rivals: dict[str, list[float]], weights: dict[str, float]
+    evaluation: Evaluation, rivals: dict[str, list[float | None]], weights: dict[str, float]
 ) -> Evaluation:
     found = evaluation.measurements
-    own = {name: found[f"reward/{name}"].per_sample or [] for name in weights}
-    ours, theirs = (
-        sum(weight * np.array(scores[name]) for name, weight in weights.items())
-        for scores in (own, rivals)
-    )
-    return replace(evaluation, measurements=found | {"win_rate": win_rate(ours, theirs)})
+    own = {name: found[f"reward/{name}"].per_sample for name in weights}
+    wins = weighted_win_rate(own, rivals, weights)
+    return replace(evaluation, measurements=found | {"win_rate": wins})
 
 
 def _evaluate_reward_models(all_settings: list[InferenceSettings]) -> Iterator[Evaluation]:

@@ -171,6 +171,8 @@ def _anchor_outputs(raw: dict[str, Any]) -> None:
 
 
 def _anchor(holder: Any, path: list[str], is_path: _IsPath, base: Path) -> None:
+    if path == ["model"] and isinstance(holder, dict) and "judge" in holder:
+        return  # a name on the judge's server, even if a folder here has it too
     if path[0] == "*":
         slots: Any = range(len(holder)) if isinstance(holder, list) else ()
         slots = list(holder) if isinstance(holder, dict) else slots

@@ -43,7 +43,7 @@ from onetrunk.model.config import ModelConfig
 from onetrunk.monitoring.config import CallbackConfig, TrackerConfig
 from onetrunk.sampling.config import GenerationConfig
 from onetrunk.scoring.evaluation.config import EvaluationConfig, is_perplexity
-from onetrunk.scoring.rewards.config import ClassifierRewardConfig, RewardConfig
+from onetrunk.scoring.rewards.config import ClassifierRewardConfig, JudgeConfig, RewardConfig
 
 METHODS: dict[str, type[MethodConfig]] = {
     "sft": SFTConfig,
@@ -208,7 +208,9 @@ class Config(Settings):
         }
         for key, entries in lists.items():
             named |= {
-                f"{key}.{at}.model": getattr(e, "model", None) for at, e in enumerate(entries)
+                f"{key}.{at}.model": getattr(entry, "model", None)
+                for at, entry in enumerate(entries)
+                if not isinstance(entry, JudgeConfig)  # whose model is a name on its server
             }
         return {key: model for key, model in named.items() if model is not None}
 

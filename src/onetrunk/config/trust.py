@@ -15,6 +15,7 @@ from onetrunk.core.files import MARKER, shorten
 from onetrunk.monitoring.redact import hide_secrets
 
 _TARGETS = ("function", "callback", "url")
+_MEASURES = ("rewards.", "evaluation.metrics.")  # elsewhere, `judge` may be a column
 _SOURCES = ("data.train", "data.eval")
 # Places in which a bare text with a colon is code, or an address.
 _BARE = ("rewards", "evaluation.metrics", "callbacks", "data.prepare", "method.name", *_SOURCES)
@@ -35,7 +36,7 @@ def find_actions(value: Any, key: str = "") -> Iterator[Action]:
     elif key == "model.load_kwargs" and isinstance(value, Mapping):
         yield from (Action(f"{key}.{k}", k, v) for k, v in value.items() if is_risky_option(k, v))
     elif isinstance(value, Mapping):
-        for name in _TARGETS:
+        for name in (*_TARGETS, "judge") if key.startswith(_MEASURES) else _TARGETS:
             if isinstance(value.get(name), str):
                 details = [value.get("args") or {}, value.get("token_env")]
                 yield Action(f"{key}.{name}", value[name], details)

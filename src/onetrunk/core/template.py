@@ -15,20 +15,23 @@ def _normalise_name(name: str) -> str:
     return usual if usual in ("prompt", "completion") else name
 
 
+def split_at_places(text: str) -> list[tuple[str, str | None]]:
+    """Split a text into literal parts, each with the name of the place that follows it, if any."""
+    try:
+        parsed = list(Formatter().parse(text))
+    except ValueError as error:
+        raise ValueError(f"has an unmatched brace: {_REMEDY}") from error
+    if any(name == "" or spec or conversion for _, name, spec, conversion in parsed):
+        raise ValueError(f"has a place that is not a plain name: {_REMEDY}")
+    return [(literal, name and _normalise_name(name)) for literal, name, _, _ in parsed]
+
+
 class Template:
     """A prompt, and optionally `{completion}` with whatever follows it."""
 
     def __init__(self, text: str) -> None:
-        try:
-            parsed = [
-                (literal, name and _normalise_name(name), spec, conversion)
-                for literal, name, spec, conversion in Formatter().parse(text)
-            ]
-        except ValueError as error:
-            raise ValueError(f"has an unmatched brace: {_REMEDY}") from error
-        if any(name == "" or spec or conversion for _, name, spec, conversion in parsed):
-            raise ValueError(f"has a place that is not a plain name: {_REMEDY}")
-        names = [name for _, name, _, _ in parsed if name]
+        parsed = split_at_places(text)
+        names = [name for _, name in parsed if name]
         if not names:
             raise ValueError(f"has no place for the data: {_REMEDY}")
         if "completion" in names[:-1]:
@@ -37,7 +40,7 @@ class Template:
         self.fields = [name for name in dict.fromkeys(names) if name != "completion"]
 
         literals = [""]
-        for literal, name, _, _ in parsed:
+        for literal, name in parsed:
             literals[-1] += literal
             literals += [""] if name else []
         self.closing = literals.pop() if self.places_completion else ""

@@ -10,7 +10,7 @@ tool's output. It never comes from token values, so the pad id may equal any oth
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count
 from typing import Annotated, Any, NamedTuple, Protocol, Self
@@ -225,8 +225,15 @@ class Rollouts:
 @dataclass(frozen=True)
 class Scores:
     per_token: PerToken  # the weighted sum; a score for the whole response is on its last token
-    by_name: dict[str, list[float]]  # each reward's own total for each sample, unweighted
+    by_name: dict[str, list[float | None]]  # each reward's own total for each sample, unweighted
+    scored: PerSequence  # false for a sample without a score, whose row of `per_token` is 0
+    unparsed: dict[str, list[bool]] = field(default_factory=dict)  # each judge's failed answers
 
     @property
     def total(self) -> PerSequence:
-        return self.per_token.sum(-1)
+        """Each sample's weighted sum, and NaN for one that is unscored."""
+        return self.per_token.sum(-1).where(self.scored, torch.nan)
+
+    def list_totals(self) -> list[float | None]:
+        pairs = zip(self.total.tolist(), self.scored.tolist(), strict=True)
+        return [total if is_scored else None for total, is_scored in pairs]

@@ -48,7 +48,7 @@ class ActorCritic(PolicyGradient[Config]):
         self.reads = self.reads._replace(values=True)
 
     def _targets(self, experience: Experience, scores: PerToken) -> Targets:
-        config, mask, values = self.config, experience.rollouts.mask, experience.values
+        config, mask, values = self.config, experience.mask, experience.values
         assert values is not None
         rewards = scores - self._kl_penalty(experience)
         advantages = generalised_advantages(rewards, values, mask, config.gamma, config.gae_lambda)

@@ -6,7 +6,7 @@ import torch
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from onetrunk.core.ops.advantages import above_group, k3
+from onetrunk.core.ops.advantages import above_group, count_in_groups, k3
 from onetrunk.core.types import Mask, Outputs, PerToken, Terms
 from onetrunk.methods.base import Targets
 from onetrunk.methods.online import Experience
@@ -20,7 +20,7 @@ class GRPOConfig(ClippedConfig):
     samples_per_prompt: PositiveInt = 8
     update_epochs: PositiveInt = 1
     scale_advantages: bool = True
-    """Divide by the group's standard deviation, which has G - 1 degrees of freedom."""
+    """Divide by the group's standard deviation, which has G - 1 degrees of freedom for G scores."""
     loss_divisor: Literal["tokens", "constant"] = "tokens"
     """The batch's response tokens, or its sequences times `generation.max_new_tokens`."""
     resample_rounds: NonNegativeInt = 0
@@ -44,9 +44,13 @@ class GRPO(PolicyGradient[GRPOConfig]):
         self.reads = self.reads._replace(unrestricted=config.kl.coef > 0)
 
     def _targets(self, experience: Experience, scores: PerToken) -> Targets:
-        advantages = above_group(scores.sum(-1), self.config.samples_per_prompt)
+        group, scored = self.config.samples_per_prompt, experience.scores.scored
+        advantages = above_group(scores.sum(-1), scored, group)
         if self.config.scale_advantages:
-            advantages = advantages / (advantages.std(-1, keepdim=True) + _LEAST_DEVIATION)
+            # Unscored samples stand at the mean, so they only add degrees of freedom.
+            freedom = (count_in_groups(scored, group) - 1).clamp(min=1) / (group - 1)
+            deviation = advantages.std(-1, keepdim=True) / freedom.sqrt()
+            advantages = advantages / (deviation + _LEAST_DEVIATION)
         advantages = advantages.view(-1, 1)
         if experience.reference_logprobs is None:
             return {"advantages": advantages}

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 from torch import Tensor
 
-from onetrunk.core.ops.advantages import last_token
+from onetrunk.core.ops.advantages import above_group, fill_unscored, last_token
 from onetrunk.core.types import Mask, Metrics, Outputs, PerToken, Rollouts, Scores, Terms
 from onetrunk.methods.base import GUIDANCE_KEYS, HEAD_KEYS, MethodConfig, Targets
 from onetrunk.sampling.config import MaskConfig
@@ -53,16 +53,24 @@ class OnlineConfig(MethodConfig):
         return 0
 
     def shaped(self, scores: Scores, rollouts: Rollouts, scale: float = 1.0) -> PerToken:
-        """Clip and scale the scores, and penalise each response that did not stop."""
-        cut_off = last_token(rollouts.mask) & ~rollouts.finished[:, None]
-        return self.clipped(scores) / scale - self.unfinished_penalty * cut_off
+        """Clip and scale the scores, and penalise each response that did not stop.
+
+        An unscored response gets its group's mean, which leaves a baseline where it would be
+        without that response, even in a user's method that never reads `scores.scored`.
+        """
+        is_last = last_token(rollouts.mask)
+        cut_off = is_last & ~rollouts.finished[:, None]
+        shaped = self.clipped(scores) / scale - self.unfinished_penalty * cut_off
+        filled = fill_unscored(shaped.sum(-1), scores.scored, self.samples_per_prompt)
+        return shaped.where(scores.scored[:, None], filled[:, None] * is_last)
 
     def clipped(self, scores: Scores) -> PerToken:
         return scores.per_token
 
     def tied_groups(self, scores: Scores, rollouts: Rollouts) -> list[bool]:
-        groups = self.shaped(scores, rollouts).sum(-1).view(-1, self.samples_per_prompt)
-        return (groups == groups[:, :1]).all(-1).tolist()
+        """Mark the groups in which no two scored samples differ."""
+        totals = self.shaped(scores, rollouts).sum(-1)
+        return above_group(totals, scores.scored, self.samples_per_prompt).eq(0).all(-1).tolist()
 
     @abstractmethod
     def build(self) -> "OnlineMethod": ...
@@ -90,6 +98,11 @@ class Experience(NamedTuple):
     values: PerToken | None  # if the method has a critic
     kl: float | None  # from the reference, in nats a sequence, as logged
 
+    @property
+    def mask(self) -> Mask:
+        """The tokens that are learned from, which are those of the scored rollouts."""
+        return self.rollouts.mask & self.scores.scored[:, None]
+
 
 class Reads(NamedTuple):
     """What a loss needs of the forward pass, beside the log-probs."""
@@ -115,7 +128,10 @@ class OnlineMethod(ABC):
 
     @abstractmethod
     def targets(self, experience: Experience) -> tuple[Targets, Metrics]:
-        """Compute the loss's targets and their metrics, once a step and before any update."""
+        """Compute the loss's targets and their metrics, once a step and before any update.
+
+        At least one rollout is scored. The others never reach the loss or the divisor.
+        """
 
     @abstractmethod
     def loss(self, outputs: Outputs, targets: Targets, mask: Mask) -> Terms: ...

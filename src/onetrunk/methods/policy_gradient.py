@@ -170,7 +170,7 @@ class PolicyGradient(OnlineMethod, Generic[Config]):
     def _shape_scores(self, experience: Experience) -> PerToken:
         config, scale = self.config, 1.0
         if config.score_scaling != "none":
-            totals = config.clipped(experience.scores).sum(-1)
+            totals = config.clipped(experience.scores).sum(-1)[experience.scores.scored]
             if config.score_scaling == "running":
                 self._moments.add(totals)
             elif self._moments.deviation is None:

@@ -5,7 +5,13 @@ from typing import Literal
 import torch
 from pydantic import PositiveInt
 
-from onetrunk.core.ops.advantages import above_group, generalised_advantages, last_token, whiten
+from onetrunk.core.ops.advantages import (
+    above_group,
+    comparable,
+    generalised_advantages,
+    last_token,
+    whiten,
+)
 from onetrunk.core.types import Mask, Outputs, PerToken, Terms
 from onetrunk.methods.base import Fraction, Targets
 from onetrunk.methods.online import Experience
@@ -30,10 +36,12 @@ class ReinforcePlusPlusConfig(ClippedConfig):
 
 class ReinforcePlusPlus(PolicyGradient[ReinforcePlusPlusConfig]):
     def _targets(self, experience: Experience, scores: PerToken) -> Targets:
-        config, mask = self.config, experience.rollouts.mask
+        config, mask = self.config, experience.mask
         if config.group_baseline:
+            group, scored = config.samples_per_prompt, experience.scores.scored
+            mask = mask & comparable(scored, group)[:, None]
             totals, is_last = scores.sum(-1), last_token(mask)
-            centred = above_group(totals, config.samples_per_prompt).flatten()
+            centred = above_group(totals, scored, group).flatten()
             # In this order, so that a tied group is left with exactly 0.
             scores = scores - totals[:, None] * is_last + centred[:, None] * is_last
         rewards = scores - self._kl_penalty(experience)

@@ -6,6 +6,7 @@ from typing import Literal, Self
 import torch
 from pydantic import PositiveInt, model_validator
 
+from onetrunk.core.ops.advantages import comparable
 from onetrunk.core.types import Mask, Metrics, Outputs, Terms
 from onetrunk.methods.base import Fraction, Targets
 from onetrunk.methods.online import Experience, OnlineConfig, OnlineMethod, Reads
@@ -53,22 +54,25 @@ class RFT(OnlineMethod):
     def targets(self, experience: Experience) -> tuple[Targets, Metrics]:
         config, rollouts = self.config, experience.rollouts
         scores = config.shaped(experience.scores, rollouts)
-        groups = scores.sum(-1).view(-1, config.samples_per_prompt)
+        counts = comparable(experience.scores.scored, config.samples_per_prompt)
+        groups = scores.sum(-1).where(counts, torch.nan).view(-1, config.samples_per_prompt)
         quantiles = torch.linspace(
             config.first_quantile, config.last_quantile, config.update_epochs, device=scores.device
         )
-        bars = groups.quantile(quantiles, dim=1).T  # for each prompt and epoch
+        bars = groups.nanquantile(quantiles, dim=1).T  # for each prompt and epoch
+        lowest_bar, worst = bars.nan_to_num(torch.inf).amin(0), groups.nan_to_num(torch.inf).min()
         # With few distinct scores, the lowest bar is a failure, unless it is the best score too.
-        failing = torch.where(bars.amin(0) < groups.max(), bars.amin(0), groups.min())
+        failing = torch.where((lowest_bar[:, None] < groups.flatten()).any(-1), lowest_bar, worst)
         is_good = (groups[..., None] >= bars[:, None]) & (groups[..., None] > failing)
 
         firsts: dict[tuple[int, ...], int] = {}
+        samples = zip(rollouts.completion_ids, counts.tolist(), strict=True)
         is_new = [
-            firsts.setdefault((at // config.samples_per_prompt, *ids), at) == at
-            for at, ids in enumerate(rollouts.completion_ids)
+            is_counted and firsts.setdefault((at // config.samples_per_prompt, *ids), at) == at
+            for at, (ids, is_counted) in enumerate(samples)
         ]
         kept = is_good.flatten(0, 1) & torch.tensor(is_new, device=scores.device)[:, None]
-        return {"kept": kept}, {"kept": kept.float().mean().item()}
+        return {"kept": kept}, {"kept": kept[experience.scores.scored].float().mean().item()}
 
     def chosen(self, targets: Targets, epoch: int) -> list[bool]:
         return targets["kept"][:, epoch].tolist()

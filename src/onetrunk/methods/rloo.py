@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
-from onetrunk.core.ops.advantages import above_group, last_token, masked
+from onetrunk.core.ops.advantages import above_group, count_in_groups, last_token, masked
 from onetrunk.core.types import Mask, Outputs, PerToken, Terms
 from onetrunk.methods.base import Targets
 from onetrunk.methods.online import Experience
@@ -29,8 +29,10 @@ class RLOO(PolicyGradient[RLOOConfig]):
 
     def _targets(self, experience: Experience, scores: PerToken) -> Targets:
         group, totals = self.config.samples_per_prompt, scores - self._kl_penalty(experience)
+        scored = experience.scores.scored
+        count = count_in_groups(scored, group)
         # The distance from the mean of the others.
-        advantages = above_group(totals.sum(-1), group) * group / (group - 1)
+        advantages = above_group(totals.sum(-1), scored, group) * count / (count - 1).clamp(min=1)
         return {"advantages": advantages.view(-1, 1)}
 
     def divisor(self, mask: Mask, max_new_tokens: int) -> int:

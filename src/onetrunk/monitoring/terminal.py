@@ -141,7 +141,7 @@ class Display:
         text = prompt if isinstance(prompt, str) else prompt[-1]["content"]
         self._line(f"\n{one_line(text)}", style="bold")
         for label, sample in samples.items():
-            reward = f"{sample['reward']:5.2f}  " if "reward" in sample else ""
+            reward = f"{sample['reward']:5.2f}  " if sample.get("reward") is not None else ""
             self._line(f"  {label:<6} {reward}{one_line(sample['completion'])}")
 
     def _line(self, text: str, style: str | None = None) -> None:
@@ -214,7 +214,7 @@ def _print_comparison(
     table.add_column(_as_text(console, title))
     for model in models:
         table.add_column(_as_text(console, model["model"]), justify="right")
-    for name in models[0][part]:
+    for name in dict.fromkeys(name for model in models for name in model[part]):
         sign = "+" if part == "against_first" and name != "win_rate" else ""
         cells = (_cell(model[part].get(name), sign) for model in models)
         table.add_row(_as_text(console, wins if name == "win_rate" else name), *map(Text, cells))

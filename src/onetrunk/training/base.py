@@ -5,7 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,6 +35,7 @@ from onetrunk.model.patches.undo import Patches
 from onetrunk.scoring.evaluation.config import EvaluationConfig
 from onetrunk.scoring.evaluation.result import Best, Evaluation, Sample
 from onetrunk.scoring.rewards.classifier import ClassifierReward
+from onetrunk.scoring.rewards.function import showing_progress
 from onetrunk.scoring.rewards.scorer import MetricReward
 from onetrunk.training.text_format import inherit, settle_for_training
 
@@ -153,8 +154,16 @@ class Training(ABC):
 
     def evaluate(self) -> Evaluation:
         seeded = seeded_globals(self.config.run.seed, Stream.USER_METRICS, self.step)
-        with self.clock.timing("evaluation"), seeded:
+        with self.clock.timing("evaluation"), seeded, self._showing_progress():
             return self._evaluate()
+
+    @property
+    @abstractmethod
+    def epoch(self) -> float:
+        """The passes over the data that the finished steps have made."""
+
+    def _showing_progress(self) -> AbstractContextManager[None]:
+        return showing_progress(self.step, self.steps, self.epoch)
 
     @property
     def is_stuck(self) -> bool:

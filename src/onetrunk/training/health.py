@@ -1,12 +1,15 @@
-"""Signs that an online run is not learning, each of which is pointed out once."""
+"""Signs that an online run is not learning, each of which is pointed out once or stops it."""
 
 import logging
 from collections import deque
 
+from onetrunk.core.errors import TrainingError
 from onetrunk.core.types import Metrics
+from onetrunk.engine import ranks
 from onetrunk.methods.online import OnlineConfig
 from onetrunk.methods.policy_gradient import PolicyGradientConfig
 from onetrunk.sampling.config import GenerationConfig
+from onetrunk.scoring.evaluation.result import Sample
 
 logger = logging.getLogger(__name__)
 
@@ -14,6 +17,7 @@ _NEARLY_ALL = 0.9
 _RUNAWAY_STEPS = 3
 _RUNAWAY_TARGETS = 4  # as a multiple of kl.target
 _RUNAWAY_NATS_A_TOKEN = 1.0  # where there is no target
+_MOST_UNSCORED_STEPS = 5
 
 
 class Health:
@@ -22,10 +26,17 @@ class Health:
         self._generation = generation
         self._is_kl_high: deque[bool] = deque([False] * _RUNAWAY_STEPS, maxlen=_RUNAWAY_STEPS)
         self._warned: set[str] = set()
+        # In a row. No checkpoint has it, so that a run resumes once its reward is mended.
+        self._unscored_steps = 0
+        self._unscored_example = ""
 
-    def watch(self, metrics: Metrics) -> None:
+    def watch(self, metrics: Metrics, samples: list[Sample]) -> None:
+        self._unscored_steps = self._unscored_steps + 1 if metrics.get("unscored") == 1 else 0
+        if unscored := [sample for sample in samples if sample["reward"] is None]:
+            self._unscored_example = _describe_unscored(unscored[0])
         signs = {
-            "rewards": self._check_rewards(metrics),
+            "unscored": self._check_unscored(metrics),
+            "rewards": self._check_rewards(metrics, len(samples) - len(unscored)),
             "kl": self._check_kl(metrics),
             "length": self._check_truncation(metrics),
         }
@@ -34,7 +45,32 @@ class Health:
                 self._warned.add(kind)
                 logger.warning(f"Step {metrics['step']}: {message}")
 
-    def _check_rewards(self, metrics: Metrics) -> str | None:
+    def require_scores(self) -> None:
+        if self._unscored_steps >= _MOST_UNSCORED_STEPS:
+            ranks.on_rank_zero(self._give_up)
+
+    def _give_up(self) -> None:
+        raise TrainingError(
+            f"No sample got a score in {self._unscored_steps} steps in a row, so there is nothing "
+            f"to learn from. {self._unscored_example} Have a reward score such samples, and resume."
+        )
+
+    def _check_unscored(self, metrics: Metrics) -> str | None:
+        if "unscored" not in metrics:
+            return None
+        return (
+            f"{metrics['unscored']:.0%} of the samples got no score, and are not learned from. "
+            f"{self._unscored_example}"
+        )
+
+    def _check_rewards(self, metrics: Metrics, scored: int) -> str | None:
+        if self._method.compares_samples and scored and "tied_groups" not in metrics:
+            return (
+                f"no prompt has two samples with a score, and {self._method.name} learns from how "
+                "they differ. Have a reward give a low score in place of None."
+            )
+        if scored < 2:
+            return None
         if (
             metrics["reward_std"] > 0
             and self._method.compares_samples
@@ -45,7 +81,7 @@ class Health:
                 "how they differ. Raise method.samples_per_prompt or generation.temperature, or "
                 "use a reward with finer steps."
             )
-        if metrics["reward_std"] > 0 or self._method.rollouts == 1:
+        if metrics["reward_std"] > 0:
             return None
         return (
             f"every rollout got the reward {metrics['reward']:.4g}, so nothing tells a better "
@@ -76,3 +112,11 @@ class Health:
             f"{metrics['truncated']:.0%} of the responses were cut off at {most} tokens. If they "
             "should end by themselves, raise generation.max_new_tokens or set generation.stop."
         )
+
+
+def _describe_unscored(sample: Sample) -> str:
+    silent = [name for name in sample if name.startswith("reward/") and sample[name] is None]
+    return (
+        f"For example, {', '.join(silent) or 'the score'} was None for the completion "
+        f"{sample['completion']!r:.80} to {sample['prompt']!r:.80}."
+    )

@@ -69,6 +69,10 @@ class OfflineTraining(Training):
             min(run.steps, by_epochs) if run.steps and run.epochs else run.steps or by_epochs
         )
 
+    @property
+    def epoch(self) -> float:
+        return self.step / self._steps_an_epoch
+
     def _describe_batch(self, shares_prompts: bool) -> Texts:
         examples = self._examples
         size = min(self.config.method.batch_size, len(examples))
@@ -99,7 +103,7 @@ class OfflineTraining(Training):
             if not skipped:
                 self._after_update()
         metrics = {"step": step, **logged, "grad_norm": norm, "skipped_updates": skipped}
-        metrics |= {"lr": lr, "epoch": step / self._steps_an_epoch}
+        metrics |= {"lr": lr, "epoch": self.epoch}
         return StepResult(metrics, sum(text.length for texts in examples for text in texts), [])
 
     def _after_update(self) -> None:

@@ -1,16 +1,16 @@
 """Learning from the policy's own samples."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from statistics import fmean, pstdev
+from itertools import compress
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
 
 from onetrunk.config.schema import Config
-from onetrunk.core.ops.advantages import masked_mean, onto_mask, sequence_kl
+from onetrunk.core.ops.advantages import comparable, masked_mean, onto_mask, sequence_kl
 from onetrunk.core.ops.randomness import Stream, seeded_globals, sequence_keys
 from onetrunk.core.types import Metrics, Prompt, Rollouts, Scores, Text
 from onetrunk.data.columns.reading import read_rows
@@ -34,7 +34,7 @@ from onetrunk.scoring.evaluation.policies import PolicyEvaluator
 from onetrunk.scoring.evaluation.result import Best, Evaluation, Sample
 from onetrunk.scoring.evaluation.scorers import EvalScorers
 from onetrunk.scoring.rewards.samples import Samples
-from onetrunk.scoring.rewards.scorer import Scorer
+from onetrunk.scoring.rewards.scorer import Scorer, summarise_scores
 from onetrunk.training.base import StepResult, Training
 from onetrunk.training.health import Health
 from onetrunk.training.update import PolicyUpdater
@@ -174,11 +174,14 @@ class OnlineTraining(Training):
             with self.clock.timing("reference"):
                 temperature = self.config.generation.temperature
                 reference = policy.reference_logprobs(batch.sequences, temperature)
-                kl = sequence_kl(batch, reference).mean().item()
+                each_kl = sequence_kl(batch, reference).cpu()
         if values is None and self._algorithm.reads.values:
             with self.clock.timing("reference"):
                 values = policy.critic_values(batch.sequences)
-        return Experience(batch, wait_for_scores(), reference, values, kl)
+        scores = wait_for_scores()
+        if reference is not None and scores.scored.any():
+            kl = each_kl[scores.scored.cpu()].mean().item()
+        return Experience(batch, scores, reference, values, kl)
 
     def update(self, batch: Rollouts, scored: Experience) -> StepResult:
         method, step, lr = self._method, self.step + 1, self.next_lr()
@@ -196,9 +199,18 @@ class OnlineTraining(Training):
             self._count_step(learned["updates"], learned["skipped_updates"])
             if self._mask and step % self._mask.refresh_every == 0 and not self.non_finite_steps:
                 self.runner.refresh_mask_policy()
-        self._health.watch(metrics)
         tokens, samples = sum(map(len, batch.completion_ids)), format_samples(batch, scored.scores)
+        self._health.watch(metrics, samples)
         return StepResult({**metrics, **learned, "lr": lr}, tokens, samples[:_SAMPLES_A_STEP])
+
+    def require_progress(self) -> None:
+        super().require_progress()
+        self._health.require_scores()
+
+    @property
+    def epoch(self) -> float:
+        prompts_a_step = self._method.rollouts // self._method.samples_per_prompt
+        return self.step * prompts_a_step / len(self._rows)
 
     def start_rewards(self, rollouts: Rollouts, *turn: int) -> Callable[[], Scores]:
         """Start scoring the completions, and return a function that waits for the scores."""
@@ -209,7 +221,7 @@ class OnlineTraining(Training):
             rollouts.rows, rollouts.completions, rollouts.completion_ids, limit, tokenizer
         )
         seeded = seeded_globals(self.config.run.seed, Stream.USER_REWARDS, self.step + 1, *turn)
-        with self.clock.timing("rewards"), seeded:
+        with self.clock.timing("rewards"), seeded, self._showing_progress():
             finish = self._scorer.start(samples)
 
         @self.clock.timing("rewards")
@@ -257,7 +269,9 @@ def resample_tied_groups(
 
     `draw` gets the tied groups and the turn, from 1. What is still tied at the end stays.
     """
-    metrics = {"first_reward": fmean(drawn.scores.total.tolist()), "resampled_groups": 0}
+    metrics: Metrics = {"resampled_groups": 0}
+    if "reward" in (first := summarise_scores(drawn.scores)):
+        metrics["first_reward"] = first["reward"]
     group_size = method.samples_per_prompt
     for turn in range(1, method.redraws + 1):
         is_tied = method.tied_groups(drawn.scores, drawn.rollouts)
@@ -279,13 +293,12 @@ def resample_tied_groups(
 
 def summarise(experience: Experience, method: OnlineConfig) -> Metrics:
     rollouts, scores = experience.rollouts, experience.scores
-    totals = scores.total.tolist()
-    tied = {"tied_groups": fmean(method.tied_groups(scores, rollouts))}
+    group = method.samples_per_prompt
+    can_tie = comparable(scores.scored, group).view(-1, group).any(-1).tolist()
+    tied = list(compress(method.tied_groups(scores, rollouts), can_tie))
     return {
-        "reward": fmean(totals),
-        "reward_std": pstdev(totals) if math.isfinite(sum(totals)) else math.nan,
-        **(tied if method.samples_per_prompt > 1 else {}),
-        **{f"reward/{name}": fmean(own) for name, own in scores.by_name.items()},
+        **summarise_scores(scores),
+        **({"tied_groups": fmean(tied)} if tied else {}),
         **({} if experience.kl is None else {"kl": experience.kl}),
         "entropy": masked_mean(rollouts.entropy, rollouts.mask).item(),
         "response_tokens": fmean(map(len, rollouts.completion_ids)),
@@ -294,7 +307,7 @@ def summarise(experience: Experience, method: OnlineConfig) -> Metrics:
 
 
 def format_samples(rollouts: Rollouts, scores: Scores) -> list[Sample]:
-    totals, finished = scores.total.tolist(), rollouts.finished.tolist()
+    totals, finished = scores.list_totals(), rollouts.finished.tolist()
     return [
         {
             "prompt": row["prompt"],

@@ -221,6 +221,8 @@ def _check_reward_servers(training: Training) -> None:
     is_online = isinstance(training, OnlineTraining)  # otherwise rewards only evaluate
     scored = [rows for key, rows in training.data.items() if is_online or key == "data.eval"]
     check_servers(training.config.rewards, scored)
+    if held_out := training.data.get("data.eval"):
+        check_servers(training.config.evaluation.metrics, [held_out], "evaluation.metrics")
 
 
 def open_new_folder(training: Training, experiment: Experiment | None) -> Checkpointer:

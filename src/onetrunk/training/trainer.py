@@ -2,11 +2,13 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable
-from functools import wraps
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 from weakref import WeakSet
+
+from torch import Tensor
 
 from onetrunk.config.load import ConfigLike
 from onetrunk.config.runs import config_to_train
@@ -18,6 +20,7 @@ from onetrunk.core.user_modules import claim_modules
 from onetrunk.engine import ranks
 from onetrunk.engine.ranks.collectives import require_same_call
 from onetrunk.scoring.evaluation.result import Evaluation
+from onetrunk.scoring.rewards.scorer import read_own_scores
 from onetrunk.training.guest import changes_kind, restoring_generators, with_stand_in
 from onetrunk.training.online import OnlineTraining
 from onetrunk.training.run_folder.checkpointer import Checkpointer, save_elsewhere
@@ -137,8 +140,15 @@ class Trainer:
         return self._online.start_rewards(rollouts)()
 
     @_run_on_every_rank
-    def update(self, rollouts: Rollouts | None = None, scores: Scores | None = None) -> Metrics:
-        """Complete a step and return its metrics. Whatever is not given is made as in `train`."""
+    def update(
+        self,
+        rollouts: Rollouts | None = None,
+        scores: Scores | Sequence[Any] | Tensor | None = None,
+    ) -> Metrics:
+        """Complete a step and return its metrics. Whatever is not given is made as in `train`.
+
+        `scores` are those of `score`, or your own in any form that a reward function may return.
+        """
         if rollouts is None and scores is not None:
             raise UsageError("update() needs the rollouts that these scores belong to.")
         training = self._training
@@ -147,8 +157,8 @@ class Trainer:
             scored = training.score(batch)
         else:
             # The user's own scores could differ between processes.
-            batch, scores = rollouts, ranks.on_rank_zero(lambda: scores)
-            scored = self._online.score(rollouts, scores)
+            shared = ranks.on_rank_zero(partial(read_own_scores, scores, rollouts))
+            batch, scored = rollouts, self._online.score(rollouts, shared)
         metrics = training.update(batch, scored).metrics
         self._training.require_progress()
         return metrics

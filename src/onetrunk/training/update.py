@@ -43,12 +43,16 @@ class PolicyUpdater:
     def update(self, experience: Experience, epochs: Iterable[list[int]], lr: float) -> Metrics:
         """Run an epoch for each order of the rollouts, and return the batches' mean metrics."""
         before = self._method.state_dict()
+        if not any(scored := experience.scores.scored.tolist()):
+            is_broken = int(not experience.rollouts.logprobs.isfinite().all())
+            nothing = dict.fromkeys(("loss", "grad_norm"), math.nan if is_broken else 0.0)
+            return {**nothing, "sampler_gap": 0.0, "updates": 0, "skipped_updates": is_broken}
         targets, figures = self._method.targets(self._match_rounding(experience))
         metrics = {name: as_plain(figure) for name, figure in figures.items()}
         history: defaultdict[str, list[float]] = defaultdict(list)
         updates = skipped = 0
         rollouts, has_gradient = experience.rollouts, self._method.has_gradient(targets)
-        for batch in self._iter_batches(epochs, targets):
+        for batch in self._iter_batches(epochs, targets, scored):
             read = _drop_idle_rows(rollouts, batch, has_gradient)
             logged = self._engine.gather(partial(self._accumulate, rollouts, targets, batch, read))
             metrics.setdefault("sampler_gap", logged.pop("sampler_gap"))  # before any update
@@ -81,12 +85,16 @@ class PolicyUpdater:
         logprobs = self._policy.score(rollouts.sequences, temperature).logprobs
         return experience._replace(rollouts=replace(rollouts, logprobs=logprobs))
 
-    def _iter_batches(self, epochs: Iterable[list[int]], targets: Targets) -> Iterator[list[int]]:
+    def _iter_batches(
+        self, epochs: Iterable[list[int]], targets: Targets, scored: list[bool]
+    ) -> Iterator[list[int]]:
         for epoch, order in enumerate(epochs):
             if (chosen := self._method.chosen(targets, epoch)) is not None:
                 order = [index for index in order if chosen[index]]
             for start in range(0, len(order), self._batch_size):
-                yield order[start : start + self._batch_size]
+                # Only after the cut, so that a prompt's samples stay in one batch.
+                if batch := [at for at in order[start : start + self._batch_size] if scored[at]]:
+                    yield batch
 
     @torch.enable_grad()
     def _accumulate(

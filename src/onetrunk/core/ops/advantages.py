@@ -14,7 +14,7 @@ def masked(values: PerToken, mask: Mask) -> PerToken:
 
 
 def masked_mean(values: PerToken, mask: Mask) -> Tensor:
-    return masked(values, mask).sum() / mask.sum()
+    return masked(values, mask).sum() / mask.sum().clamp(min=1)
 
 
 def whiten(values: PerToken, mask: Mask) -> PerToken:
@@ -65,8 +65,30 @@ def onto_mask(scores: PerToken, mask: Mask) -> PerToken:
     return torch.zeros_like(scores).scatter_add_(1, latest, scores)
 
 
-def above_group(totals: PerSequence, size: int) -> Tensor:
-    """Subtract the group's mean from each total, a row per group. Ties give exactly 0."""
-    groups = totals.view(-1, size)
-    offsets = groups - groups[:, :1]
-    return offsets - offsets.mean(-1, keepdim=True)
+def count_in_groups(scored: PerSequence, size: int) -> Tensor:
+    """Count each group's scored samples, a row per group."""
+    return scored.view(-1, size).sum(-1, keepdim=True)
+
+
+def comparable(scored: PerSequence, size: int) -> PerSequence:
+    """Mark the scored samples whose group has another one."""
+    return (scored.view(-1, size) & (count_in_groups(scored, size) > 1)).flatten()
+
+
+def above_group(totals: PerSequence, scored: PerSequence, size: int) -> Tensor:
+    """Subtract the mean of the group's scored totals from each of them, a row per group.
+
+    Ties give exactly 0, and so do a sample that is unscored and one that has no scored sibling.
+    """
+    groups, counted = totals.view(-1, size), scored.view(-1, size)
+    offsets = masked(groups - groups.gather(1, counted.int().argmax(-1, keepdim=True)), counted)
+    return masked(offsets - offsets.sum(-1, keepdim=True) / count_in_groups(scored, size), counted)
+
+
+def fill_unscored(totals: PerSequence, scored: PerSequence, size: int) -> PerSequence:
+    """Give each unscored sample the mean of its group's scored ones, or else that of all."""
+    counts, sums = count_in_groups(scored, size), masked(totals, scored).view(-1, size)
+    means = torch.where(
+        counts > 0, sums.sum(-1, keepdim=True) / counts, masked_mean(totals, scored)
+    )
+    return totals.where(scored, means.expand(-1, size).flatten())

@@ -1,6 +1,7 @@
 """Evaluations of several models on the same rows, with bootstrapped confidence intervals."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,16 +21,24 @@ _TIE = 1e-5  # the same text can score this differently in another batch
 
 
 def interval(measurement: Measurement) -> Interval | None:
-    """Bootstrap a 95% confidence interval by resampling rows."""
-    return _middle(_resample(measurement))
+    """Bootstrap a 95% confidence interval by resampling the rows that were measured."""
+    measured, _ = _on_common_rows(measurement, measurement)
+    return _middle(_resample(measured))
 
 
 def difference_interval(measurement: Measurement, baseline: Measurement) -> Interval | None:
-    """Bootstrap a paired difference, resampling both over the same rows."""
-    values, others = _resample(measurement), _resample(baseline)
+    """Bootstrap a paired difference, resampling both over the rows that both have measured."""
+    values, others = map(_resample, _on_common_rows(measurement, baseline))
     if values is None or others is None or measurement.rows != baseline.rows:
         return None
     return _middle(values - others)
+
+
+def _on_common_rows(one: Measurement, other: Measurement) -> tuple[Measurement, Measurement]:
+    if one.statistics is None or other.statistics is None or one.rows != other.rows:
+        return one, other
+    common = one.statistics.any(1) & other.statistics.any(1)
+    return one.only(common), other.only(common)
 
 
 def _resample(measurement: Measurement) -> np.ndarray | None:
@@ -49,9 +58,24 @@ def _middle(values: np.ndarray | None) -> Interval | None:
 
 
 def win_rate(scores: Any, rivals: Any) -> Measurement:
-    """Measure the share of rows whose score beats its rival's. A tie counts a half."""
-    ties = np.isclose(scores, rivals, rtol=_TIE, atol=_TIE)
-    return Measurement.mean(np.where(ties, 0.5, np.greater(scores, rivals)).tolist())
+    """Measure the share of rows whose score beats its rival's. A tie counts a half.
+
+    A row on which either has no score is left out.
+    """
+    ours, theirs = np.array(scores, dtype=float), np.array(rivals, dtype=float)
+    wins = np.where(np.isclose(ours, theirs, rtol=_TIE, atol=_TIE), 0.5, ours > theirs)
+    is_known = ~np.isnan(ours - theirs)
+    return Measurement.ratio((wins * is_known).tolist(), is_known.tolist())
+
+
+def weighted_win_rate(
+    scores: Mapping[str, Any], rivals: Mapping[str, Any], weights: Mapping[str, float]
+) -> Measurement:
+    """Measure the win rate by weighted sums, in each row of the rewards that scored both sides."""
+    sides = np.array([[side[name] for name in weights] for side in (scores, rivals)], dtype=float)
+    is_common = ~np.isnan(sides).any(0)
+    sums = np.array(list(weights.values())) @ np.where(is_common, sides, 0)
+    return win_rate(*np.where(is_common.any(0), sums, np.nan))
 
 
 @dataclass(frozen=True)
@@ -67,7 +91,7 @@ class Comparison:
             {
                 "model": label,
                 "rows": evaluation.rows,
-                "metrics": {name: _figure(m) for name, m in evaluation.measurements.items()},
+                "metrics": _figures(evaluation.measurements),
                 "against_first": {} if evaluation is first else _against(evaluation, first),
             }
             for label, evaluation in zip(self.labels, self.evaluations, strict=True)
@@ -81,21 +105,23 @@ class Comparison:
                     file.write(json.dumps({"model": label, **sample}, ensure_ascii=False) + "\n")
 
 
-def _figure(measurement: Measurement) -> dict[str, Any]:
-    return {"value": measurement.value, "interval": interval(measurement)}
+def _figures(measurements: Mapping[str, Measurement]) -> dict[str, Any]:
+    return {
+        name: {"value": measurement.value, "interval": interval(measurement)}
+        for name, measurement in measurements.items()
+        if not measurement.is_empty
+    }
 
 
 def _against(evaluation: Evaluation, first: Evaluation) -> dict[str, Any]:
     own, theirs = evaluation.measurements, first.measurements
+    pairs = {n: _on_common_rows(own[n], theirs[n]) for n in own if n in theirs and n != "win_rate"}
     figures = {
-        name: {
-            "value": own[name].value - theirs[name].value,
-            "interval": difference_interval(own[name], theirs[name]),
-        }
-        for name in own
-        if name in theirs and name != "win_rate"
+        name: {"value": one.value - other.value, "interval": difference_interval(one, other)}
+        for name, (one, other) in pairs.items()
+        if not (one.is_empty or other.is_empty)
     }
     if "reward" in own:
         wins = win_rate(own["reward"].per_sample, theirs["reward"].per_sample)
-        figures["win_rate"] = _figure(wins)
+        figures |= _figures({"win_rate": wins})
     return figures

@@ -8,14 +8,18 @@ from onetrunk.core.config_base import Section
 from onetrunk.core.user_code import function_entry
 from onetrunk.sampling.config import GenerationChanges
 from onetrunk.scoring.metrics.config import MetricConfig
-from onetrunk.scoring.rewards.config import FunctionConfig, entry_kind
+from onetrunk.scoring.rewards.config import FunctionConfig, JudgeConfig, entry_kind
 
 MetricEntry = Annotated[
-    Annotated[MetricConfig, Tag("<metric>")] | Annotated[FunctionConfig, Tag("<function>")],
+    Annotated[MetricConfig, Tag("<metric>")]
+    | Annotated[FunctionConfig, Tag("<function>")]
+    | Annotated[JudgeConfig, Tag("<judge>")],
     Discriminator(
         entry_kind,
         custom_error_type="metric_kind",
-        custom_error_message="should be a metric's name, or have one of 'metric' and 'function'",
+        custom_error_message=(
+            "should be a metric's name, or have one of 'metric', 'function' and 'judge'"
+        ),
     ),
     BeforeValidator(function_entry),
 ]
@@ -38,6 +42,6 @@ class EvaluationConfig(Section):
     """`auto` is lowest for `loss`, `truncated`, `ter`, `repetition` and `perplexity`."""
 
 
-def is_perplexity(entry: MetricConfig | FunctionConfig) -> bool:
+def is_perplexity(entry: MetricEntry) -> bool:
     """Tell whether this is the one metric that reads given text, and not the model's own."""
     return isinstance(entry, MetricConfig) and entry.metric == "perplexity"

@@ -8,9 +8,8 @@ from typing import Any, Self
 from onetrunk.core.errors import UsageError, suggest
 from onetrunk.core.types import Metrics
 from onetrunk.scoring.evaluation.config import EvaluationConfig
-from onetrunk.scoring.metrics.config import MetricConfig
 from onetrunk.scoring.metrics.measurement import Measurement
-from onetrunk.scoring.rewards.config import entry_names
+from onetrunk.scoring.rewards.config import FunctionConfig, entry_names
 
 Sample = dict[str, Any]
 
@@ -35,7 +34,7 @@ class Evaluation:
 
     @property
     def metrics(self) -> Metrics:
-        return {f"eval/{name}": found.value for name, found in self.measurements.items()}
+        return {f"eval/{n}": m.value for n, m in self.measurements.items() if not m.is_empty}
 
 
 class Best:
@@ -45,7 +44,7 @@ class Best:
         metrics = dict(zip(names, config.metrics, strict=True))
         self.name = (config.best or figures[0]).removeprefix("eval/")
         entry = metrics.get(self.name.partition("/")[0])
-        if self.name not in figures and (entry is None or isinstance(entry, MetricConfig)):
+        if self.name not in figures and not isinstance(entry, FunctionConfig):
             raise _unknown(self.name, figures)
         is_lower = self.name in _LOWER_IS_BETTER or getattr(entry, "lower_is_better", False)
         self._sign = {"highest": 1, "lowest": -1, "auto": -1 if is_lower else 1}[config.best_is]
@@ -72,6 +71,8 @@ class Best:
         if self.name not in found and self._is_default and parts:  # a function gave a dict
             self.name = parts[0]
         if self.name not in found:
+            if not evaluation.rows:  # it is from the log, which leaves out what scored no row
+                return math.nan
             raise _unknown(self.name, list(found))
         return found[self.name].value
 

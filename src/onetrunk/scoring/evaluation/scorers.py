@@ -2,33 +2,36 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
 from onetrunk.core.errors import UsageError
+from onetrunk.core.types import Scores
 from onetrunk.data.columns.table import Rows
-from onetrunk.engine import ranks
 from onetrunk.scoring.evaluation.config import MetricEntry, is_perplexity
 from onetrunk.scoring.metrics.config import MetricConfig
 from onetrunk.scoring.metrics.measurement import Measurement
+from onetrunk.scoring.rewards.calls import Query, run_queries
 from onetrunk.scoring.rewards.classifier import ClassifierReward
-from onetrunk.scoring.rewards.config import entry_names
+from onetrunk.scoring.rewards.config import JudgeConfig, entry_names
+from onetrunk.scoring.rewards.function import FunctionReward
+from onetrunk.scoring.rewards.judge import Judge
 from onetrunk.scoring.rewards.samples import Samples
 from onetrunk.scoring.rewards.scorer import (
-    FunctionReward,
     MetricReward,
     Scorer,
     as_plain,
-    call_interruptibly,
+    list_totals,
     per_token_scores,
 )
 
 # Figures and columns of samples.jsonl that every evaluation may write.
 _TAKEN = (
     *("reward", "loss", "kl", "entropy", "response_tokens", "truncated", "win_rate", "initial"),
-    *("prompt", "completion", "finished", "step", "split"),
+    *("prompt", "completion", "finished", "step", "split", "unscored", "unparsed"),
 )
 
 
@@ -39,10 +42,13 @@ class EvalScorers:
         scorer: Scorer | None,
         rows: Rows,
         device: torch.device,
+        *,
+        has_environment: bool = False,
     ) -> None:
+        has_environment |= scorer is not None and scorer.has_environment
         self.scorer = scorer
         self.perplexities: list[str] = []  # measured by whoever has the model
-        self._metrics: dict[str, MetricReward | FunctionReward] = {}
+        self._metrics: dict[str, MetricReward | FunctionReward | Judge] = {}
         names = entry_names("evaluation.metrics", metrics)
         for index, (name, entry) in enumerate(zip(names, metrics, strict=True)):
             key = f"evaluation.metrics.{index}"
@@ -52,8 +58,10 @@ class EvalScorers:
                 self.perplexities.append(name)
             elif isinstance(entry, MetricConfig):
                 self._metrics[name] = MetricReward(key, entry, [rows], device)
+            elif isinstance(entry, JudgeConfig):
+                self._metrics[name] = Judge(key, name, entry, [rows])
             else:
-                self._metrics[name] = FunctionReward(key, entry, [rows])
+                self._metrics[name] = FunctionReward(key, entry, [rows], has_environment)
 
     @property
     def scorer_models(self) -> list[ClassifierReward | MetricReward]:
@@ -72,22 +80,38 @@ class EvalScorers:
         return [*rewards, *self._metrics, *self.perplexities, *of_responses]
 
     def measure(self, samples: Samples) -> dict[str, Measurement]:
-        found = {}
-        if self.scorer is not None:
-            scores = self.scorer(samples)
-            found["reward"] = Measurement.mean(scores.total.tolist())
-            found |= {f"reward/{n}": Measurement.mean(v) for n, v in scores.by_name.items()}
-        measure = partial(self._measure_metrics, samples)
-        return found | ranks.on_rank_zero(partial(call_interruptibly, measure))
+        queries = [self._build_query(name, samples) for name in self._metrics]
+        if self.scorer is None:
+            found, parts = {}, run_queries(queries)
+        else:
+            finish, parts = self.scorer.start_beside(samples, queries)
+            found = _measure_scores(finish())
+        return found | {name: figure for part in parts for name, figure in part.items()}
 
-    def _measure_metrics(self, samples: Samples) -> dict[str, Measurement]:
-        found = {}
-        for name, metric in self._metrics.items():
-            if isinstance(metric, MetricReward):
-                found[name] = metric.measure(samples)
-            else:
-                found |= _parse_measurements(name, metric(samples), samples)
-        return found
+    def _build_query(self, name: str, samples: Samples) -> Query:
+        metric, shown = self._metrics[name], samples.without_broken()
+        parse = partial(_parse_measurements, name, samples=samples)
+        if not shown.completions:
+            return Query(list, parse)
+        if isinstance(metric, MetricReward):
+            places, count = samples.intact, len(samples.completions)
+            return Query(partial(metric.measure, shown), lambda m: {name: m.spread(places, count)})
+        if isinstance(metric, Judge):
+            return Query(
+                partial(metric, shown),
+                lambda scores: (
+                    parse(scores) | {f"unparsed/{name}": Measurement(scores.count(None))}
+                ),
+            )
+        return Query(partial(metric, shown), parse)
+
+
+def _measure_scores(scores: Scores) -> dict[str, Measurement]:
+    found = {"reward": Measurement.mean(scores.list_totals())}
+    found |= {f"reward/{name}": Measurement.mean(own) for name, own in scores.by_name.items()}
+    if not scores.scored.all():
+        found["unscored"] = replace(Measurement.mean((~scores.scored).tolist()), per_sample=None)
+    return found | {f"unparsed/{n}": Measurement(sum(own)) for n, own in scores.unparsed.items()}
 
 
 def _parse_measurements(name: str, returned: Any, samples: Samples) -> dict[str, Measurement]:
@@ -101,6 +125,6 @@ def _parse_measurements(name: str, returned: Any, samples: Samples) -> dict[str,
     if isinstance(figure, int | float) and math.isfinite(figure):
         return {name: Measurement(float(figure))}
     try:
-        return {name: Measurement.mean(per_token_scores(figure, samples).sum(-1).tolist())}
+        return {name: Measurement.mean(list_totals(per_token_scores(figure, samples)))}
     except UsageError as error:
         raise UsageError(f"The metric {name!r} {error}") from None

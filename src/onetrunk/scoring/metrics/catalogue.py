@@ -7,6 +7,7 @@ import torch
 from onetrunk.core.versions import require_extra
 from onetrunk.scoring.metrics import simple
 from onetrunk.scoring.metrics.config import MetricConfig
+from onetrunk.scoring.metrics.math_match import MathMatch
 from onetrunk.scoring.metrics.measurement import Metric
 from onetrunk.scoring.metrics.words import measure_by_words, without_foreign_punctuation
 
@@ -19,7 +20,7 @@ def build_metric(
     For a run that `is_legacy`, it scores as in the first release.
     """
     metric = _build(key, config, device, is_legacy)
-    splits_by_itself = config.metric in ("chrf", "bertscore") or config.tokenize is not None
+    splits_by_itself = config.metric in ("chrf", "bertscore", "math") or config.tokenize is not None
     return metric if splits_by_itself or is_legacy else partial(measure_by_words, metric)
 
 
@@ -54,6 +55,9 @@ def _build(key: str, config: MetricConfig, device: torch.device, is_legacy: bool
             return partial(simple.exact_match, str if is_legacy else without_foreign_punctuation)
         case "numeric_match":
             return simple.numeric_match
+        case "math":
+            require_extra(f"{key}: math", "math")
+            return MathMatch(key)
         case "length":
             return simple.length
         case "repetition":

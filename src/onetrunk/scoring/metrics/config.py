@@ -30,6 +30,7 @@ METRICS = {
     "bertscore": _Traits(("column", "model", "layer", "rescale")),
     "exact_match": _Traits(("column",)),
     "numeric_match": _Traits(("column",)),
+    "math": _Traits(("column",)),
     "length": _Traits(needs_references=False),
     "repetition": _Traits(("n",), needs_references=False, lower_is_better=True),
     "distinct1": _DISTINCT,

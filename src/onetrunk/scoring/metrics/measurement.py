@@ -1,8 +1,9 @@
 """What a metric reads and what it returns."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
@@ -18,10 +19,13 @@ class Texts(NamedTuple):
 
 @dataclass(frozen=True)
 class Measurement:
-    """A figure for a set of rows. With statistics that add up, it is known for any resample too."""
+    """A figure for a set of rows. With statistics that add up, it is known for any resample too.
+
+    A row that was not measured has None as its own figure, and statistics of 0.
+    """
 
     value: float
-    per_sample: list[float] | None = None
+    per_sample: Sequence[float | None] | None = None
     statistics: Statistics | None = None
     combine: Callable[[np.ndarray], float] | None = None  # from statistics summed over rows
 
@@ -29,23 +33,43 @@ class Measurement:
     def rows(self) -> int:
         return 0 if self.statistics is None else len(self.statistics)
 
+    @property
+    def is_empty(self) -> bool:
+        return self.statistics is not None and not self.statistics.any()
+
+    def only(self, rows: np.ndarray) -> Self:
+        """Measure again on the rows that a mask selects."""
+        assert self.statistics is not None and self.combine is not None
+        return self.of_sums(self.statistics[rows], self.combine)
+
+    def spread(self, places: Sequence[int], count: int) -> Self:
+        """Put the rows at these places among `count` rows, of which the rest are not measured."""
+        if self.statistics is None or self.per_sample is None:
+            return self
+        statistics = np.zeros((count, self.statistics.shape[1]))
+        statistics[list(places)] = self.statistics
+        own = dict(zip(places, self.per_sample, strict=True))
+        return replace(self, per_sample=list(map(own.get, range(count))), statistics=statistics)
+
     @classmethod
     def of_sums(
         cls,
         statistics: Statistics,
         combine: Callable[[np.ndarray], float],
-        per_sample: list[float] | None = None,
+        per_sample: Sequence[float | None] | None = None,
     ) -> Self:
-        return cls(combine(statistics.sum(0)), per_sample, statistics, combine)
+        value = combine(statistics.sum(0)) if statistics.any() else math.nan
+        return cls(value, per_sample, statistics, combine)
 
     @classmethod
     def ratio(cls, sums: Sequence[float], counts: Sequence[float]) -> Self:
         statistics = np.array([sums, counts], dtype=np.float64).T
-        return cls.of_sums(statistics, _quotient, [_quotient(row) for row in statistics])
+        per_sample = [_quotient(row) if row[1] else None for row in statistics]
+        return cls.of_sums(statistics, _quotient, per_sample)
 
     @classmethod
-    def mean(cls, values: Sequence[float]) -> Self:
-        return cls.ratio(values, [1] * len(values))
+    def mean(cls, values: Sequence[float | None]) -> Self:
+        return cls.ratio([v or 0 for v in values], [v is not None for v in values])
 
 
 def _quotient(sums: np.ndarray) -> float:

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import httpx2
 import torch
@@ -13,6 +14,7 @@ from pydantic import (
     Discriminator,
     Field,
     NonNegativeInt,
+    PositiveInt,
     Tag,
     field_validator,
     model_validator,
@@ -22,13 +24,13 @@ from onetrunk.core.config_base import PathText, Section
 from onetrunk.core.errors import UsageError
 from onetrunk.core.files import SAVED_MODELS
 from onetrunk.core.ops.precision import Numerics, Precision, Quantization
-from onetrunk.core.template import Template
+from onetrunk.core.template import Template, split_at_places
 from onetrunk.core.user_code import Call, function_entry
 from onetrunk.engine.memory.hardware import device_named
 from onetrunk.scoring.metrics.config import MetricConfig
-from onetrunk.scoring.rewards.protocol import TOKEN_VARIABLE
+from onetrunk.scoring.rewards.protocol import JUDGE_TOKEN_VARIABLE, TOKEN_VARIABLE
 
-_TOKEN_ELSEWHERE = f"Run folders get shared, so put a token in the environment, as {TOKEN_VARIABLE}"
+_TOKEN_ELSEWHERE = "Run folders get shared, so put a token in the environment, as"
 
 
 def _check_device(name: str) -> str:
@@ -37,7 +39,7 @@ def _check_device(name: str) -> str:
     return name
 
 
-def _check_url(url: str) -> str:
+def _check_url(token_variable: str, url: str) -> str:
     # No message repeats the URL, since it may hold a secret.
     try:
         parts = httpx2.URL(url)
@@ -48,7 +50,9 @@ def _check_url(url: str) -> str:
     if not is_address or " " in url:
         raise ValueError("should be an address such as http://127.0.0.1:8000")
     if parts.userinfo or "?" in url or "#" in url:
-        raise ValueError(f"should have no user, password or query. {_TOKEN_ELSEWHERE}")
+        raise ValueError(
+            f"should have no user, password or query. {_TOKEN_ELSEWHERE} {token_variable}"
+        )
     return url.rstrip("/")
 
 
@@ -61,7 +65,7 @@ def _check_token_variable(name: str) -> str:
 
 def _parse_reward_entry(entry: Any) -> Any:
     if isinstance(entry, Mapping) and {"url", "token"} <= entry.keys():
-        raise ValueError(f"takes no token. {_TOKEN_ELSEWHERE}")
+        raise ValueError(f"takes no token. {_TOKEN_ELSEWHERE} {TOKEN_VARIABLE}")
     return {"url": entry} if isinstance(entry, str) and "://" in entry else function_entry(entry)
 
 
@@ -128,28 +132,101 @@ class MetricRewardConfig(MetricConfig, _Reward):
         return self
 
 
-class UrlRewardConfig(_Reward):
-    url: Annotated[str, AfterValidator(_check_url)]
-    """The address of a [reward server](rewards.md#reward-servers)."""
+class ServerConfig(Section):
+    address_key: ClassVar[str]
+    address_hint: ClassVar[str]  # for a server that knows no such route
+    token_variable: ClassVar[str]
+
     timeout: Annotated[float, Field(gt=0, le=24 * 3600)] = 300.0
     """Seconds to wait for the whole answer to one request."""
     retries: NonNegativeInt = 8
     """Further tries after a connection error, a time-out, or status 429 or 5xx."""
     token_env: Annotated[str, AfterValidator(_check_token_variable)] | None = None
-    """The environment variable with this server's token, if that is not `ONETRUNK_REWARD_TOKEN`.
-    Its name starts with `ONETRUNK_`."""
+    """The environment variable with this server's token, if that is not `ONETRUNK_REWARD_TOKEN`,
+    or for a judge `ONETRUNK_JUDGE_TOKEN`. Its name starts with `ONETRUNK_`."""
+
+
+class UrlRewardConfig(ServerConfig, _Reward):
+    address_key = "url"
+    address_hint = "a reward server's own address, without a route"
+    token_variable = TOKEN_VARIABLE
+
+    url: Annotated[str, AfterValidator(partial(_check_url, TOKEN_VARIABLE))]
+    """The address of a [reward server](rewards.md#reward-servers)."""
 
     @property
     def default_name(self) -> str:
         return "url"  # not the address, which may change on resume
 
 
+class JudgeConfig(ServerConfig):
+    address_key = "judge"
+    address_hint = "the base address of an OpenAI-compatible API that serves this model"
+    token_variable = JUDGE_TOKEN_VARIABLE
+
+    judge: Annotated[str, AfterValidator(partial(_check_url, JUDGE_TOKEN_VARIABLE))]
+    """The base address of the OpenAI-compatible API that serves [the judge](rewards.md#judges)."""
+    model: Annotated[str, Field(min_length=1)]
+    """The model's name on that server."""
+    prompt: str
+    """What the judge is asked. It has the place `{completion}` or `{transcript}`, and any column
+    can be a place too."""
+    name: str | None = None
+    """The name in the logs. By default `judge`."""
+    scale: tuple[float, float] = (0.0, 10.0)
+    """The worst and the best number that the judge may give. They become the scores 0 and 1."""
+    max_tokens: PositiveInt | None = 1024
+    """The limit on an answer. With `null`, none is sent."""
+    concurrency: Annotated[int, Field(gt=0, le=1024)] = 16
+    """The most requests at a time."""
+    request: dict[str, Any] = {}
+    """Further fields of each request, such as `reasoning_effort`. `temperature` is 0 unless it is
+    set here, and a field that is `null` is not sent."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _holds_no_key(cls, entry: Any) -> Any:
+        if isinstance(entry, Mapping) and entry.keys() & {"token", "key", "api_key"}:
+            raise ValueError(f"takes no key. {_TOKEN_ELSEWHERE} {JUDGE_TOKEN_VARIABLE}")
+        return entry
+
+    @field_validator("prompt")
+    @classmethod
+    def _shows_the_response(cls, prompt: str) -> str:
+        if not {name for _, name in split_at_places(prompt)} & {"completion", "transcript"}:
+            raise ValueError("should hold {completion} or {transcript}")
+        return prompt
+
+    @field_validator("scale")
+    @classmethod
+    def _rises(cls, scale: tuple[float, float]) -> tuple[float, float]:
+        if scale[0] >= scale[1]:
+            raise ValueError("should rise, as [1, 5] does. For lower is better, set weight: -1")
+        return scale
+
+    @field_validator("request")
+    @classmethod
+    def _leaves_the_question_alone(cls, request: dict[str, Any]) -> dict[str, Any]:
+        if own := request.keys() & {"model", "messages", "max_tokens", "stream", "n"}:
+            raise ValueError(f"cannot have {min(own)!r}, which onetrunk sets")
+        return request
+
+    @property
+    def default_name(self) -> str:
+        return "judge"
+
+
+class JudgeRewardConfig(JudgeConfig, _Reward):
+    pass
+
+
 def entry_kind(entry: Any) -> str | None:
     if isinstance(entry, str):
         return "<metric>"
     keys = entry if isinstance(entry, Mapping) else getattr(type(entry), "model_fields", ())
-    # A metric may name a model of its own.
-    possible = ("function", "metric" if "metric" in keys else "model", "url")
+    # A metric or a judge may name a model of its own.
+    owners = [kind for kind in ("metric", "judge") if kind in keys]
+    possible = ("function", "url", *(owners or ["model"]))
     kinds = [kind for kind in possible if kind in keys]
     return f"<{kinds[0]}>" if len(kinds) == 1 else None
 
@@ -158,11 +235,14 @@ RewardConfig = Annotated[
     Annotated[FunctionRewardConfig, Tag("<function>")]
     | Annotated[ClassifierRewardConfig, Tag("<model>")]
     | Annotated[MetricRewardConfig, Tag("<metric>")]
-    | Annotated[UrlRewardConfig, Tag("<url>")],
+    | Annotated[UrlRewardConfig, Tag("<url>")]
+    | Annotated[JudgeRewardConfig, Tag("<judge>")],
     Discriminator(
         entry_kind,
         custom_error_type="reward_kind",
-        custom_error_message="should have exactly one of 'function', 'model', 'metric' and 'url'",
+        custom_error_message=(
+            "should have exactly one of 'function', 'model', 'metric', 'url' and 'judge'"
+        ),
     ),
     BeforeValidator(_parse_reward_entry),
 ]

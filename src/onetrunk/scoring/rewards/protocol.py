@@ -7,6 +7,7 @@ from onetrunk.core.errors import UsageError
 
 HEALTH, SCORE = "/health", "/score"
 TOKEN_VARIABLE = "ONETRUNK_REWARD_TOKEN"
+JUDGE_TOKEN_VARIABLE = "ONETRUNK_JUDGE_TOKEN"
 
 
 def check_token(origin: str, token: str) -> str:

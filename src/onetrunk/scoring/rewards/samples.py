@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onetrunk.core.errors import UsageError
-from onetrunk.core.types import Ids, Row
+from onetrunk.core.types import Ids, Messages, Row
 from onetrunk.data.columns.table import Rows, references_of
 from onetrunk.scoring.metrics.simple import last_number
 
@@ -15,10 +15,27 @@ LARGEST_SCORE = float(np.finfo(np.float32).max)
 
 class Samples(NamedTuple):
     rows: Sequence[Row]
-    completions: list[str]
+    completions: list[str]  # of an episode, its last reply
     completion_ids: list[Ids]
     max_new_tokens: int
     tokenizer: Any = None  # that of the ids
+    transcripts: list[Messages] | None = None  # each episode's messages after the prompt
+    environments: list[Any] | None = None
+    earned: list[list[float] | None] | None = None  # the environment's reward for each token
+    broken: list[bool] | None = None  # these are shown to no reward or metric
+
+    @property
+    def intact(self) -> list[int]:
+        """The indices of the samples that are not broken."""
+        return [at for at in range(len(self.completions)) if not (self.broken and self.broken[at])]
+
+    def without_broken(self) -> "Samples":
+        names = ("rows", "completions", "completion_ids", "transcripts", "environments", "earned")
+        intact = self.intact
+        kept: dict[str, Any] = {
+            name: [values[at] for at in intact] for name in names if (values := getattr(self, name))
+        }
+        return self._replace(**kept, broken=None)
 
 
 def require_references(key: str, rows: Rows, column: str | None = None) -> None:

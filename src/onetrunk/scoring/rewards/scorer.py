@@ -1,19 +1,20 @@
-"""Functions and metrics as rewards, and the scorer that sums all of a run's rewards by weight."""
+"""Metrics as rewards, and the scorer that sums all of a run's rewards by weight."""
 
-import inspect
-from collections.abc import Callable, Iterable, Sequence
-from contextvars import ContextVar
-from copy import deepcopy
+import math
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack
 from functools import partial
-from typing import Any, TypeVar
+from statistics import fmean, pstdev
+from typing import Any
 
 import numpy as np
 import torch
 
-from onetrunk.core.errors import UsageError, suggest
+from onetrunk.core.coroutines import run_coroutine
+from onetrunk.core.errors import UsageError
 from onetrunk.core.ops.precision import Numerics, Precision
-from onetrunk.core.types import Scores
-from onetrunk.core.user_code import Call, keywords_of
+from onetrunk.core.types import Metrics, Rollouts, Scores
 from onetrunk.data.columns.table import Rows, references_of
 from onetrunk.data.config import TextFormat
 from onetrunk.engine import ranks
@@ -23,85 +24,28 @@ from onetrunk.model.footprint.base import ReaderFootprint
 from onetrunk.scoring.metrics.catalogue import build_metric
 from onetrunk.scoring.metrics.config import MetricConfig
 from onetrunk.scoring.metrics.measurement import EncoderMetric, Measurement, Texts
+from onetrunk.scoring.rewards.calls import Query, run_queries
 from onetrunk.scoring.rewards.classifier import ClassifierReward
 from onetrunk.scoring.rewards.config import (
     FunctionRewardConfig,
+    JudgeRewardConfig,
     MetricRewardConfig,
     RewardConfig,
     UrlRewardConfig,
     entry_names,
 )
+from onetrunk.scoring.rewards.connection import start_in_background
+from onetrunk.scoring.rewards.function import FunctionReward
+from onetrunk.scoring.rewards.judge import Judge
 from onetrunk.scoring.rewards.samples import (
     LARGEST_SCORE,
     Samples,
     require_numbers,
     require_references,
 )
-from onetrunk.scoring.rewards.url import UrlReward, start_in_background
+from onetrunk.scoring.rewards.url import UrlReward
 
-_GIVEN = ("prompts", "completions", "completion_ids")
-
-Result = TypeVar("Result")
-
-# Raises if the run has been asked to stop.
-obey_stop: ContextVar[Callable[[], None]] = ContextVar("obey_stop", default=lambda: None)
-
-
-def call_interruptibly(work: Callable[[], Result]) -> Result:
-    """Call a reward or a metric, which a signal may abandon at any point."""
-    result = work()
-    obey_stop.get()()  # if it caught the interruption, its scores are not to be trusted
-    return result
-
-
-class FunctionReward:
-    """Calls a function by keyword, with those of the samples' fields that it accepts."""
-
-    def __init__(self, key: str, call: Call, datasets: Iterable[Rows]) -> None:
-        self._function = call.bound(key)
-        named, self._accepts_all = keywords_of(self._function)
-        self._accepted = set(named)
-        self._fixed = set(getattr(self._function, "keywords", ())) & set(call.args)
-        if clash := self._fixed.intersection(_GIVEN):
-            raise UsageError(f"{key}.args.{min(clash)}: this argument comes from the samples.")
-        key, function = f"{key}.function", getattr(self._function, "forward", self._function)
-        parameters = inspect.signature(function).parameters.values()
-        if any(p.kind is p.POSITIONAL_ONLY and p.default is p.empty for p in parameters):
-            raise UsageError(f"{key}: a reward is called by keyword. Remove the '/' from it.")
-
-        self._columns: set[str] = set()
-        for rows in datasets:
-            columns = rows.columns - {"prompt"}
-            self._columns |= columns
-            if clash := columns.intersection(_GIVEN):
-                raise UsageError(f"{key}: the column {min(clash)!r} hides an argument. Rename it.")
-            available = [*_GIVEN, *sorted(columns), "tokenizer"]
-            for parameter in named.values():
-                if parameter.default is parameter.empty and parameter.name not in available:
-                    raise UsageError(
-                        f"{key}: the function needs {parameter.name!r}, which the data does not "
-                        f"have. {suggest(parameter.name, available)}"
-                    )
-
-    def __call__(self, samples: Samples) -> Any:
-        rows = samples.rows
-        columns = self._columns.union(*rows) - {"prompt"}
-        arguments = {name: [row.get(name) for row in rows] for name in sorted(columns)}
-        arguments["prompts"] = [row["prompt"] for row in rows]
-        arguments["completions"] = [
-            text if isinstance(row["prompt"], str) else [{"role": "assistant", "content": text}]
-            for row, text in zip(rows, samples.completions, strict=True)
-        ]
-        arguments["completion_ids"] = list(samples.completion_ids)
-        # Copies, one for each sample, so that a function which edits them cannot change the run.
-        copies = {
-            name: [deepcopy(value) for value in values]
-            for name, values in arguments.items()
-            if self._accepts_all or name in self._accepted
-        }
-        if "tokenizer" in self._accepted:  # only by name: **columns holds nothing but lists
-            copies.setdefault("tokenizer", samples.tokenizer)
-        return self._function(**{name: copies[name] for name in copies if name not in self._fixed})
+_ENVIRONMENT = "environment"  # the name of its own reward
 
 
 class MetricReward:
@@ -140,10 +84,10 @@ class MetricReward:
         lengths = [len(ids) / samples.max_new_tokens for ids in samples.completion_ids]
         return self._metric(Texts(samples.completions, references, lengths))
 
-    def __call__(self, samples: Samples) -> list[float]:
-        scores = self.measure(samples).per_sample
+    def __call__(self, samples: Samples) -> list[float | None]:
+        scores, sign = self.measure(samples).per_sample, -1 if self._config.lower_is_better else 1
         assert scores is not None
-        return [-score for score in scores] if self._config.lower_is_better else scores
+        return [None if score is None else sign * score for score in scores]
 
 
 class Scorer:
@@ -155,21 +99,37 @@ class Scorer:
         datasets: Sequence[Rows],
         device: torch.device,
         form: TextFormat | None = None,
+        *,
+        has_environment: bool = False,
+        earns: bool = False,
     ) -> None:
-        """`form` is the run's text format, whose date and version classifiers follow."""
+        """`form` is the run's text format, whose date and version classifiers follow.
+
+        With `has_environment` the samples are episodes, and with `earns` they have `earned`.
+        """
+        if not (configs or has_environment):
+            raise UsageError("rewards: without an environment, there has to be at least one.")
+        self.has_environment = has_environment
         self._device = device
         self._configs = dict(zip(entry_names("rewards", configs), configs, strict=True))
+        self._weights = {name: config.weight for name, config in self._configs.items()}
         self._rewards: dict[str, Callable[[Samples], Any]] = {}
         for index, (name, config) in enumerate(self._configs.items()):
             key = f"rewards.{index}"
+            if earns and name == _ENVIRONMENT:
+                raise UsageError(f"{key}: {name!r} is the environment's own. Set another name.")
             if isinstance(config, FunctionRewardConfig):
-                self._rewards[name] = FunctionReward(key, config, datasets)
+                self._rewards[name] = FunctionReward(key, config, datasets, has_environment)
             elif isinstance(config, MetricRewardConfig):
                 self._rewards[name] = MetricReward(key, config, datasets, device)
             elif isinstance(config, UrlRewardConfig):
                 self._rewards[name] = UrlReward(key, name, config)
+            elif isinstance(config, JudgeRewardConfig):
+                self._rewards[name] = Judge(key, name, config, datasets)
             else:
                 self._rewards[name] = ClassifierReward(key, config, datasets, device, form)
+        if earns:
+            self._rewards[_ENVIRONMENT], self._weights[_ENVIRONMENT] = _read_earned, 1.0
 
     @property
     def scorer_models(self) -> list[ClassifierReward | MetricReward]:
@@ -184,65 +144,152 @@ class Scorer:
 
     @property
     def names(self) -> list[str]:
-        return list(self._configs)
+        return list(self._rewards)
 
     @property
     def judges(self) -> dict[str, float]:
-        """The weights of the rewards that can rate a reference: a metric finds it perfect."""
-        configs = self._configs.items()
+        """The weights of the rewards that can rate a reference.
+
+        A metric would find it perfect, and it is no episode that an environment has seen.
+        """
+        configs = () if self.has_environment else self._configs.items()
         return {n: c.weight for n, c in configs if not isinstance(c, MetricRewardConfig)}
 
     def __call__(self, samples: Samples) -> Scores:
         return self.start(samples)()
 
     def start(self, samples: Samples) -> Callable[[], Scores]:
-        """Score the samples, and return a function that waits for rewards that run elsewhere.
+        """Score the samples, and return a function that waits for rewards that run elsewhere."""
+        return self.start_beside(samples, [])[0]
+
+    def start_beside(
+        self, samples: Samples, others: Sequence[Query]
+    ) -> tuple[Callable[[], Scores], list[Any]]:
+        """Do what `start` does, and also answer other queries, concurrently if they are async.
 
         Only a model on the policy's devices is divided among the processes. The first asks every
         other reward, which thus sees the whole step, whatever the number of processes.
         """
-        elsewhere: dict[str, Callable[[], Any]] = {
-            name: start_in_background(partial(reward, samples)) if ranks.world.is_first else list
-            for name, reward in self._rewards.items()
-            if getattr(reward, "runs_elsewhere", False)
-        }
-        found = {}
-        for name, reward in self._rewards.items():
-            if name not in elsewhere:
-                ask: Callable[[], Any] = partial(reward, samples)
-                if getattr(reward, "is_divided", False):
-                    ask = ask().tolist
-                found[name] = ranks.on_rank_zero(partial(_collect_scores, name, ask, samples))
-        return partial(self._finish, samples, found, elsewhere)
+        shown = samples.without_broken()
+        here: dict[str, Query] = {}
+        elsewhere: dict[str, Query] = {}
+        with ExitStack() as on_failure:
+            for name, reward in self._rewards.items():
+                parse = partial(_parse_scores, f"The reward {name!r}", samples)
+                if not shown.completions:
+                    here[name] = Query(list, parse)
+                elif getattr(reward, "runs_elsewhere", False):
+                    future = _start_elsewhere(reward, shown)
+                    on_failure.callback(future.cancel)
+                    elsewhere[name] = Query(future.result, parse)
+                else:
+                    here[name] = Query(partial(reward, shown), parse)
+            for name, query in here.items():
+                if getattr(self._rewards[name], "is_divided", False):
+                    here[name] = query._replace(ask=partial(as_plain, query.ask()))
+            answers = run_queries([*here.values(), *others])
+            cancel = on_failure.pop_all()
 
-    def _finish(
-        self, samples: Samples, found: dict[str, np.ndarray], pending: dict[str, Callable[[], Any]]
-    ) -> Scores:
-        for name, wait in pending.items():
-            found[name] = ranks.on_rank_zero(partial(_collect_scores, name, wait, samples))
-        total = sum(config.weight * found[name] for name, config in self._configs.items())
-        by_name = {name: found[name].sum(-1).tolist() for name in self._configs}
-        return Scores(torch.tensor(total, dtype=torch.float32, device=self._device), by_name)
+        def finish() -> Scores:
+            found = dict(zip(here, answers, strict=False))
+            with cancel:
+                for name, query in elsewhere.items():
+                    (found[name],) = run_queries([query])
+            return self._sum(samples, found)
+
+        return finish, answers[len(here) :]
+
+    def _sum(self, samples: Samples, found: Mapping[str, np.ndarray]) -> Scores:
+        count, width = len(samples.completions), max(map(len, samples.completion_ids))
+        total, scored = np.zeros((count, width)), np.zeros(count, dtype=bool)
+        is_intact, is_whole = np.isin(range(count), samples.intact), np.ones(count, dtype=bool)
+        unparsed = {}
+        for name, weight in self._weights.items():
+            is_none = np.isnan(found[name][:, 0])
+            total += weight * np.nan_to_num(found[name])
+            if weight or not any(self._weights.values()):  # at weight 0, a reward is only logged
+                scored |= ~is_none
+            if isinstance(self._rewards[name], Judge):
+                unparsed[name] = (is_none & is_intact).tolist()
+                # The sum of the other rewards alone would count the judge's score as 0.
+                is_whole &= ~is_none | (weight == 0)
+        scored &= is_whole
+        return Scores(
+            torch.tensor(total * scored[:, None], dtype=torch.float32, device=self._device),
+            {name: list_totals(found[name]) for name in self._weights},
+            torch.tensor(scored, device=self._device),
+            unparsed,
+        )
 
 
-def _collect_scores(name: str, ask: Callable[[], Any], samples: Samples) -> np.ndarray:
-    returned = call_interruptibly(ask)
+def _read_earned(samples: Samples) -> Sequence[list[float] | None]:
+    return samples.earned or [None] * len(samples.completions)
+
+
+def _start_elsewhere(reward: Callable[[Samples], Any], samples: Samples) -> Future[Any]:
+    if not ranks.world.is_first:
+        return Future()  # nobody waits for it
+    if isinstance(reward, Judge):
+        return run_coroutine(reward(samples))
+    return start_in_background(partial(reward, samples))
+
+
+def summarise_scores(scores: Scores) -> Metrics:
+    """Average the sum and each reward over the samples that they scored, and count the others."""
+    figures: Metrics = {}
+    if totals := scores.total[scores.scored].tolist():
+        figures["reward"] = fmean(totals)
+        figures["reward_std"] = pstdev(totals) if math.isfinite(sum(totals)) else math.nan
+    for name, own in scores.by_name.items():
+        if given := [score for score in own if score is not None]:
+            figures[f"reward/{name}"] = fmean(given)
+    if unscored := len(scores.scored) - len(totals):
+        figures["unscored"] = unscored / len(scores.scored)
+    return figures | {f"unparsed/{name}": sum(flags) for name, flags in scores.unparsed.items()}
+
+
+def read_own_scores(given: Any, rollouts: Rollouts) -> Scores | None:
+    """Make `Scores` of what a user's loop hands in. Per-token rows may be padded with zeros."""
+    if given is None or isinstance(given, Scores):
+        return given
+    ids, rows = rollouts.completion_ids, as_plain(given)
+    if isinstance(rows, list) and len(rows) == len(ids):
+        width = max(map(len, ids))
+        rows = [_unpad(row, len(own), width) for row, own in zip(rows, ids, strict=True)]
+    samples = Samples(rollouts.rows, rollouts.completions, ids, 0)
+    found = torch.from_numpy(_parse_scores("update(): your scoring", samples, rows)).float()
+    found = found.to(rollouts.mask.device)
+    return Scores(found.nan_to_num(), {}, ~found[:, 0].isnan())
+
+
+def _unpad(score: Any, length: int, width: int) -> Any:
+    is_padded = isinstance(score, list) and len(score) == width and not any(score[length:])
+    return score[:length] if is_padded else score
+
+
+def _parse_scores(source: str, samples: Samples, returned: Any) -> np.ndarray:
     try:
         return per_token_scores(returned, samples)
     except UsageError as error:
-        raise UsageError(f"The reward {name!r} {error}") from None
+        raise UsageError(f"{source} {error}") from None
 
 
 def per_token_scores(returned: Any, samples: Samples) -> np.ndarray:
-    lengths = [len(ids) for ids in samples.completion_ids]
+    """Check the scores of the intact samples, and lay them out with a row for every sample.
+
+    A sample without a score gets a row of NaN.
+    """
+    lengths, intact = [len(ids) for ids in samples.completion_ids], samples.intact
     scores = as_plain(returned)
     if not isinstance(scores, list):
         raise UsageError(f"returned {returned!r:.60}. It should return a score for each sample.")
-    if len(scores) != len(lengths):
-        raise UsageError(f"returned {len(scores)} scores for {len(lengths)} samples.")
-    per_token = np.zeros((len(lengths), max(lengths)))
-    for row, (score, length) in enumerate(zip(scores, lengths, strict=True)):
-        sample = f"the completion {samples.completions[row]!r:.80}"
+    if len(scores) != len(intact):
+        raise UsageError(f"returned {len(scores)} scores for {len(intact)} samples.")
+    per_token = np.full((len(lengths), max(lengths)), np.nan)
+    for row, score in zip(intact, scores, strict=True):
+        if score is None:
+            continue
+        length, sample = lengths[row], f"the completion {samples.completions[row]!r:.80}"
         if isinstance(score, list) and len(score) != length:
             raise UsageError(
                 f"returned {len(score)} scores for the {length} tokens of {sample}. "
@@ -252,9 +299,17 @@ def per_token_scores(returned: Any, samples: Samples) -> np.ndarray:
         for number in numbers:
             if not isinstance(number, int | float) or not abs(number) <= LARGEST_SCORE:
                 found = "NaN" if number != number else f"{number!r:.60}"
-                raise UsageError(f"returned {found} for {sample}. Scores must be finite numbers.")
+                raise UsageError(
+                    f"returned {found} for {sample}. Scores must be finite numbers, or None for "
+                    "a whole sample that has none."
+                )
+        per_token[row] = 0
         per_token[row, length - len(numbers) : length] = numbers
     return per_token
+
+
+def list_totals(per_token: np.ndarray) -> list[float | None]:
+    return [None if math.isnan(total) else total for total in per_token.sum(-1).tolist()]
 
 
 def as_plain(value: Any) -> Any:

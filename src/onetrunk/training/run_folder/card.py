@@ -122,6 +122,8 @@ def _rewards(sections: Sections) -> Iterator[tuple[str, str]]:
             what = f"the function {_code(_short(entry['function']))}"
         elif "metric" in entry:
             what = f"the metric {_code(entry['metric'])}"
+        elif "judge" in entry:
+            what = f"the judge {_code(Path(entry['model']).name)}"
         else:
             what = _describe(entry["model"], "model") if "model" in entry else "a reward server"
         name = f"{_code(entry['name'])}: " if entry.get("name") else ""

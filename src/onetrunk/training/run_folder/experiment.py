@@ -28,6 +28,7 @@ from onetrunk.model.loading.identity import (
     identity_of_object,
 )
 from onetrunk.monitoring.redact import HIDDEN, hide_secrets
+from onetrunk.scoring.rewards.config import JudgeConfig
 from onetrunk.training.text_format import read_chat_template
 
 # Keys that may change on resume.
@@ -36,7 +37,11 @@ _FREE = (
     *(f"run.{key}" for key in ("dir", "steps", "epochs", "eval_every", "max_non_finite_steps")),
     *("run.save_every", "run.keep_checkpoints", "*.trust_remote_code"),
     *(f"model.load_kwargs.{key}" for key in (*LOGIN_OPTIONS, "cache_dir", "local_files_only")),
-    *(f"rewards.*.{key}" for key in ("url", "timeout", "retries", "token_env")),
+    *(
+        f"{entries}.*.{key}"
+        for entries in ("rewards", "evaluation.metrics")
+        for key in ("url", "judge", "timeout", "retries", "token_env", "concurrency", "max_tokens")
+    ),
     *("speed", "trackers", "callbacks", "data.encoding"),  # rows are compared as they are read
 )
 # Keys that name an input. What counts is its content, so it may move.
@@ -65,6 +70,13 @@ class Experiment:
         if (name := config.data.chat_template) is not None:
             digest = xxh3_64(json.dumps(read_chat_template(name)[0]).encode()).hexdigest()
             self._models["data.chat_template"] = {"the chat template": digest}
+        measures = {"rewards": config.rewards, "evaluation.metrics": config.evaluation.metrics}
+        self._models |= {
+            f"{key}.{at}.model": {"the name": entry.model}
+            for key, entries in measures.items()
+            for at, entry in enumerate(entries)
+            if isinstance(entry, JudgeConfig)
+        }
         self._data = {key: RowDigest(rows) for key, rows in data.items()}
         self._code = locate_code(config)
 
