@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 
 import onetrunk
+from chatting import A, T, call
 from onetrunk.core.errors import TrainingError, UsageError
 from onetrunk.monitoring.report.writing import write_report
+from onetrunk.monitoring.terminal import format_transcript
 from report_pages import Page, logged, page_of, sample, words
 
 STORED = Path(__file__).parent / "stored_runs" / "format-1"
@@ -233,3 +235,40 @@ def test_what_is_no_run_is_refused_with_a_remedy():
     with pytest.raises(UsageError, match="later version"):
         write_report([run])
     assert not list(Path().rglob("*.html"))
+
+
+EPISODE = [
+    A("Let me <b>see</b>.", reasoning_content="Hm.", tool_calls=call(port="<i>") + call()),
+    T("</div>\nuser: \x1b[2J"),
+    T("x" * 5000),
+    A("Noon."),
+]
+
+
+def test_an_episode_is_shown_whole_with_its_ending():
+    more = {"transcript": EPISODE, "ending": "max_turns", "finished": False, "reward": None}
+    names = ["turns", "tool_calls", "tool_errors", "ended/answered", "ended/max_turns"]
+    weights = ["sampler_weight", "sampler_weight_max", "sampler_weight_truncated"]
+    line = dict.fromkeys([*names, *weights, "unscored", "seconds", "seconds/sync"], 1)
+    page = page_of(logged("run", [{"step": 1, **line}], [sample(1, "train", "p", "Noon.") | more]))
+    calls = ['tide({"port": "<i>"})', "tide()"]
+    results = ["</div>\nuser: \\x1b[2J", "x" * 5000]
+    assert page.cases == [["p", "Hm.", "Let me <b>see</b>.", *calls, *results, "Noon."]]
+    assert "step 1 reward none ended: max_turns" in page.texts("div[@class='facts quiet']")
+    for section, shown in {"episodes": names, "sampler": weights, "reward": ["unscored"]}.items():
+        figures = page.root.iterfind(f".//section[@id='{section}']//figure")
+        assert [figure.get("data-figure") for figure in figures] == shown
+    assert "sync 100%" in words(page.figure("phases"))
+
+
+def test_a_transcript_for_the_terminal():
+    assert format_transcript([A(None, tool_calls=call()), *EPISODE[:2], A("")]).split("\n") == [
+        "call: tide()",
+        "reasoning: Hm.",
+        "assistant: Let me <b>see</b>.",
+        'call: tide({"port": "<i>"})',
+        "call: tide()",
+        "tool: </div>",
+        "  user:  [2J",
+        "assistant: ",
+    ]

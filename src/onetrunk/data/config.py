@@ -244,7 +244,8 @@ class TextFormat(Section):
     system: str | None = Field(default=None, min_length=1)
     """The system message of each row that has none of its own."""
     chat_template: PathText | None = Field(default=None, min_length=1)
-    """A Jinja file, or a model whose chat template to use. By default, the tokenizer's."""
+    """A Jinja file, a model whose chat template to use, or the bundled `chatml-tools`. By default,
+    the tokenizer's."""
     chat_template_kwargs: Annotated[dict[str, Any], AfterValidator(check_template_variables)] = {}
     """Variables for the chat template, such as `enable_thinking`. A row's column of this name
     overrides them."""

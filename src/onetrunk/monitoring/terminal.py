@@ -16,11 +16,12 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from onetrunk.core.errors import harmless
-from onetrunk.core.types import Metrics
+from onetrunk.core.types import Messages, Metrics
 from onetrunk.engine import ranks
 from onetrunk.engine.memory.planner import Forecast
 from onetrunk.engine.memory.verdict import PlanReport, gib
 from onetrunk.model.loading.weights import Held, count_of
+from onetrunk.monitoring.transcript import list_turns
 from onetrunk.scoring.evaluation.result import Evaluation, Sample
 
 _CHARACTERS_SHOWN = 300
@@ -45,6 +46,12 @@ def _as_text(console: Console, text: str) -> Text:
 def one_line(text: str) -> str:
     text = " ".join(harmless(text).split())
     return text if len(text) <= _CHARACTERS_SHOWN else f"{text[:_CHARACTERS_SHOWN]}..."
+
+
+def format_transcript(messages: Messages) -> str:
+    """Write each text and call after its role. Later lines are indented, so none looks like one."""
+    lines = (f"{role}: {harmless(text).strip()}" for role, text in list_turns(messages))
+    return "\n".join("\n  ".join(line.splitlines()) for line in lines)
 
 
 class Display:
@@ -137,11 +144,11 @@ class Display:
         self._line(f"\nSaved the model to {saved}")
 
     def _compare(self, samples: dict[str, Sample]) -> None:
-        prompt = samples["after"]["prompt"]
+        prompt = samples["after"]["prompt"] or ""
         text = prompt if isinstance(prompt, str) else prompt[-1]["content"]
         self._line(f"\n{one_line(text)}", style="bold")
         for label, sample in samples.items():
-            reward = f"{sample['reward']:5.2f}  " if "reward" in sample else ""
+            reward = "" if sample.get("reward") is None else f"{sample['reward']:5.2f}  "
             self._line(f"  {label:<6} {reward}{one_line(sample['completion'])}")
 
     def _line(self, text: str, style: str | None = None) -> None:

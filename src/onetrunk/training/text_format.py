@@ -12,6 +12,7 @@ from onetrunk.config.schema import Config
 from onetrunk.core.errors import UsageError
 from onetrunk.data.columns.table import Rows
 from onetrunk.data.config import DataConfig, TextFormat
+from onetrunk.data.tokens.chat_template import BUNDLED
 from onetrunk.data.tokens.markers import TAG
 from onetrunk.data.tokens.prompts import PromptEncoder
 from onetrunk.data.tokens.text_format import StoredFormat
@@ -122,6 +123,8 @@ def _prepare_chats(
 
 def read_chat_template(name: str) -> tuple[Any, list[str]]:
     """Read a file's or a model's chat template, and the special tokens that it writes."""
+    if name == BUNDLED.stem:
+        return BUNDLED.read_text("utf-8"), ["<|im_start|>", "<|im_end|>"]
     if not Path(name).is_file():
         if name.endswith((".jinja", ".j2")):
             raise UsageError(f"{_KEY}: there is no file {name}.")

@@ -10,6 +10,7 @@ from contextlib import suppress
 from datetime import date
 from functools import cached_property
 from itertools import product
+from pathlib import Path
 from typing import Any, Literal
 
 from transformers import PreTrainedTokenizerBase
@@ -28,6 +29,8 @@ from onetrunk.data.columns.messages import (
 from onetrunk.data.tokens.conversation import Conversation
 
 Ending = Literal["finished", "cued", "continued"]
+
+BUNDLED = Path(__file__).with_name("chatml-tools.jinja")  # data.chat_template names it by its stem
 
 
 def mark(name: object) -> str:

@@ -111,15 +111,19 @@ class ChatWriter:
         """Write a reply for a decoder of its own, which has no use for the template's end."""
         if isinstance(reply, str) or not is_more_than_text([reply]):
             return reply if isinstance(reply, str) else reply["content"]
-        text = self._write_reply(chat, self.write_prompt(chat, new_turn=True), reply)
-        return text.removesuffix(self._find_ends(chat).of(reply).token).strip()
+        return self.write_unended(chat, reply).strip()
+
+    def write_unended(self, chat: Conversation, turn: Row) -> str:
+        """Write a turn as the model would generate it, up to the token that ends it."""
+        text = self._write_reply(chat, self.write_prompt(chat, new_turn=True), turn)
+        return text.removesuffix(self.find_ends(chat).of(turn).token)
 
     def write_between(self, chat: Conversation, at: int) -> str:
         """Write what lies between the end of the reply at an index and the chat's next reply."""
         turn, turns = chat.messages[at], list(chat.messages)
         turns[at] = without_reasoning(turn) | {"content": mark("reply")}
         _, found, text = self.write_prompt(chat.holding(turns), True).partition(mark("reply"))
-        end = self._find_ends(chat).of(turn)
+        end = self.find_ends(chat).of(turn)
         for token in (end.token, end.in_history) if found else ():
             if token and token in text:
                 return text.partition(token)[2]
@@ -140,9 +144,9 @@ class ChatWriter:
         stand_in = without_reasoning(last) | {"content": mark("reply")}
         text = self._template.render(chat.holding([*before, stand_in]))
         head, _, tail = text.partition(mark("reply"))
-        assert self._tags is not None
-        opening, closing = self._tags.bare
-        if self._tags.is_closed(head):  # an empty block, whose place the reasoning takes
+        assert self.tags is not None
+        opening, closing = self.tags.bare
+        if self.tags.is_closed(head):  # an empty block, whose place the reasoning takes
             head = head.rstrip().removesuffix(closing).rstrip().removesuffix(opening)
         return head + content + tail
 
@@ -158,14 +162,14 @@ class ChatWriter:
     @property
     def end_of_turn_ids(self) -> Ids:
         chat = self.open({}, [QUESTION])
-        tokens = dict.fromkeys(end.token for end in self._find_ends(chat) if end.token)
+        tokens = dict.fromkeys(end.token for end in self.find_ends(chat) if end.token)
         return [self._tokens.bare_ids(token)[-1] for token in tokens]
 
     def _write_reply(self, chat: Conversation, prompt: str, reply: Reply) -> str:
         if isinstance(reply, str) and chat.ends_in_reply:
             whole = self._template.render(chat.answered(reply))
             text = whole[len(prompt) :] if whole.startswith(prompt) else reply
-            return self._find_ends(chat).answer.close(text)
+            return self.find_ends(chat).answer.close(text)
         turn = message("assistant", reply) if isinstance(reply, str) else reply
         text = self._write_turn(chat, prompt, turn)
         for call in calls_of(turn):
@@ -174,11 +178,11 @@ class ChatWriter:
                 raise UsageError(
                     f"a call's arguments should be a JSON object; found {given!r:.80}."
                 )
-        return self._find_ends(chat).of(turn).close(text)
+        return self.find_ends(chat).of(turn).close(text)
 
     def _write_turn(self, chat: Conversation, prompt: str, turn: Row) -> str:
         """Write a turn so that the prompt and it hold one thought block, with all the reasoning."""
-        tags, has_reasoning = self._tags, self._has_reasoning(turn)
+        tags, has_reasoning = self.tags, self._has_reasoning(turn)
         if has_reasoning and tags and tags.is_closed(prompt):
             block, answer = self._split_thought(turn)
             if tags.inside(block):
@@ -207,7 +211,7 @@ class ChatWriter:
     def _write_own_thought(self, chat: Conversation, prompt: str, turn: Row) -> str:
         """Write reasoning that the template cuts, or that it reads only from a field."""
         block, answer = self._split_thought(turn)
-        tags, bare = self._tags, without_reasoning(turn) | {"content": answer}
+        tags, bare = self.tags, without_reasoning(turn) | {"content": answer}
         assert tags is not None
         in_field = bare | {"reasoning_content": tags.inside(block)}
         if reasoning_of(in_field) and self._omissions.keeps_reasoning(chat.followed_by(in_field)):
@@ -237,15 +241,15 @@ class ChatWriter:
         return whole[start:]
 
     def _has_reasoning(self, turn: Row) -> bool:
-        return bool(reasoning_of(turn) or (self._tags and self._tags.split(turn["content"])[0]))
+        return bool(reasoning_of(turn) or (self.tags and self.tags.split(turn["content"])[0]))
 
     def _split_thought(self, turn: Row) -> tuple[str, str]:
         """Return a turn's reasoning within its tags, and its answer."""
-        if self._tags is None:
+        if self.tags is None:
             raise UsageError(f"the chat template leaves out this reply's reasoning. {REMEDY}")
-        block, answer = self._tags.split(turn["content"])
+        block, answer = self.tags.split(turn["content"])
         reasoning = reasoning_of(turn)
-        return self._tags.around(reasoning) if reasoning else block, answer
+        return self.tags.around(reasoning) if reasoning else block, answer
 
     def _can_prompt(self, chat: Conversation) -> bool:
         try:
@@ -254,20 +258,19 @@ class ChatWriter:
             return False
         return True
 
-    def _find_ends(self, chat: Conversation) -> TurnEnds:
-        variables = {name: value for name, value in chat.variables.items() if name != "tools"}
-        key = json.dumps(variables, default=str)
+    def find_ends(self, chat: Conversation) -> TurnEnds:
+        key = json.dumps(chat.options, default=str)
         if key not in self._ends:
-            self._ends[key] = find_turn_ends(self._template, variables, self._stops)
+            self._ends[key] = find_turn_ends(self._template, chat.options, self._stops)
         return self._ends[key]
 
     @cached_property
-    def _tags(self) -> ThoughtTags | None:
+    def tags(self) -> ThoughtTags | None:
         return find_thought_tags(self._template)
 
     @cached_property
     def _omissions(self) -> Omissions:
-        return Omissions(self._template, self._tags)
+        return Omissions(self._template, self.tags)
 
     @cached_property
     def _reads_tools(self) -> bool:

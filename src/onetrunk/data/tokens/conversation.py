@@ -48,6 +48,11 @@ class Conversation(NamedTuple):
         return self.messages[-1]["role"] == "assistant"
 
     @property
+    def options(self) -> Row:
+        """The template's variables other than the tools."""
+        return {name: value for name, value in self.variables.items() if name != "tools"}
+
+    @property
     def contents(self) -> list[str]:
         return [turn["content"] for turn in self.messages]
 

@@ -5,6 +5,8 @@ from collections.abc import Collection, Mapping
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
+from transformers import PreTrainedTokenizerBase
+
 from onetrunk.core.types import Row
 from onetrunk.data.tokens.chat_template import (
     ANSWER,
@@ -19,6 +21,15 @@ from onetrunk.data.tokens.conversation import Conversation
 
 TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 _PIECE = re.compile(f"{TAG.pattern}|.", re.DOTALL)
+
+
+def find_markers(tokenizer: PreTrainedTokenizerBase) -> dict[int, str]:
+    """Find the special tokens, and the added ones that look like tags."""
+    return {
+        index: token.content
+        for index, token in tokenizer.added_tokens_decoder.items()
+        if token.content.strip() and (token.special or TAG.fullmatch(token.content))
+    }
 
 
 def shared_start(one: str, other: str) -> str:
@@ -58,11 +69,7 @@ def find_turn_ends(
 ) -> TurnEnds:
     """Find the tokens that close an answer and a tool call. `declared` are the model's stops."""
     tokenizer = template.tokenizer
-    added = {
-        index: token.content
-        for index, token in tokenizer.added_tokens_decoder.items()
-        if token.content.strip() and (token.special or TAG.fullmatch(token.content))
-    }
+    added = find_markers(tokenizer)
     if tokenizer.unk_token_id not in declared:  # GPT-2's unk is its EOS
         added.pop(tokenizer.unk_token_id, None)
     stops = {added[index] for index in declared if index in added}

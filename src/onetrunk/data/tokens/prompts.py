@@ -52,11 +52,11 @@ class PromptEncoder:
                 "data.template: a model that generates needs a prompt before {completion}, and "
                 "nothing after it."
             )
-        self._form = form
+        self.form = form
         self._model = model
         self._new_tokens = new_tokens
-        self._continues = model.response_continues_prompt
-        self._drop_eos = self._continues and tokenizer.encode("a")[-1:] == [tokenizer.eos_token_id]
+        self.continues = model.response_continues_prompt
+        self._drop_eos = self.continues and tokenizer.encode("a")[-1:] == [tokenizer.eos_token_id]
         self._sends_as_chat = form.sends_as_chat(bool(tokenizer.chat_template))
         stops = model.generation_defaults().eos_token_id
         self._stops = [stops] if isinstance(stops, int) else list(stops or ())
@@ -64,8 +64,8 @@ class PromptEncoder:
 
     @property
     def settings(self) -> object:
-        form = rendering.format_settings(self._form, self.tokenizer)
-        return "prompts", form, self._continues, self._sends_as_chat, self._stops
+        form = rendering.format_settings(self.form, self.tokenizer)
+        return "prompts", form, self.continues, self._sends_as_chat, self._stops
 
     def content(self, row: Row) -> object:
         if self._sends_as_chat or not isinstance(row.get("prompt", ""), str):
@@ -73,7 +73,7 @@ class PromptEncoder:
         return [row.get(name) for name in ("prompt", *self.template.fields, *CHAT_COLUMNS)]
 
     def ensure_chat_template(self) -> None:
-        rendering.ensure_chat_template(self._form, self.tokenizer, self._continues)
+        rendering.ensure_chat_template(self.form, self.tokenizer, self.continues)
 
     def foresee(self, row: Row) -> list[Request]:
         request: Request
@@ -81,7 +81,7 @@ class PromptEncoder:
             request = "bare", self.chats.write_prompt(self._open(row))
         else:
             request = "wrapped", self._text(row, rendering.field_values(self.template, row))
-        return [] if is_long(request[1], self._form.max_prompt_tokens) else [request]
+        return [] if is_long(request[1], self.form.max_prompt_tokens) else [request]
 
     def encode(self, row: Row, notes: Notes) -> Example:
         return [Text(self.fit_prompt(row, notes).ids, [], [])]
@@ -93,7 +93,7 @@ class PromptEncoder:
         """Tell whether the row's prompt goes through the chat template."""
         if not isinstance(prompt := row["prompt"], str):
             return True
-        if self._sends_as_chat and self._form.chat == "auto":
+        if self._sends_as_chat and self.form.chat == "auto":
             return not self.chats.is_written_out(prompt)
         return self._sends_as_chat
 
@@ -103,20 +103,25 @@ class PromptEncoder:
             return self.fit_chat(self._open(row), notes, new_turn)
         fields = rendering.field_values(self.template, row)
         if not self._sends_as_chat:
-            rendering.refuse_unwritten_tools(self._form, row)
+            rendering.refuse_unwritten_tools(self.form, row)
         if not self.is_chat(row):
             fitted = self._fit(fields, lambda cut: self._plain_ids(row, cut), notes)
             return FittedPrompt(fitted.ids)
+        return self.fit_question(row, notes)
+
+    def fit_question(self, row: Row, notes: Notes) -> FittedPrompt:
+        """Encode a row's text prompt as a user's message, within the limit."""
+        fields = rendering.field_values(self.template, row)
         self.chats.check_prompt(self._as_question(row, fields))
         fields, ids = self._fit(fields, lambda cut: self._ids(self._as_question(row, cut)), notes)
         return FittedPrompt(ids, self._as_question(row, fields))
 
     def fit_chat(self, whole: Conversation, notes: Notes, new_turn: bool) -> FittedPrompt:
-        if self._form.template is not None:
+        if self.form.template is not None:
             raise UsageError("data.template is for text prompts, and this one is a chat.")
         chat = whole
         self.chats.check_prompt(whole, new_turn)
-        if (limit := self._form.max_prompt_tokens) is not None:
+        if (limit := self.form.max_prompt_tokens) is not None:
             chat = self.chats.shorten(whole, lambda cut: len(self._ids(cut, new_turn)) <= limit)
         if chat != whole:
             notes.add(f"shortened {{}} prompts to {limit} tokens")
@@ -130,8 +135,8 @@ class PromptEncoder:
         return ids[:-1] if self._drop_eos else ids
 
     def _fit(self, fields: list[str], encode: Callable[[list[str]], Ids], notes: Notes) -> Fitted:
-        limit = self._form.max_prompt_tokens
-        result = fit(fields, encode, limit, self._form.truncation_side, self.tokenizer)
+        limit = self.form.max_prompt_tokens
+        result = fit(fields, encode, limit, self.form.truncation_side, self.tokenizer)
         if not result.ids or not "".join(fields).strip():
             raise UsageError("the prompt is empty. Fill it in or remove the row.")
         if result.fields != fields:
@@ -141,7 +146,7 @@ class PromptEncoder:
     def _text(self, row: Row, fields: list[str]) -> str:
         text = rendering.fill_template(self.template, fields)
         # Here a prompt that would have been a chat is one already, with its system message.
-        return text if self._sends_as_chat else rendering.system_opening(self._form, row) + text
+        return text if self._sends_as_chat else rendering.system_opening(self.form, row) + text
 
     def _open(self, row: Row) -> Conversation:
         if isinstance(row["prompt"], str):
@@ -160,4 +165,4 @@ class PromptEncoder:
 
     def _abridge(self, text: str) -> str:
         """Keep of a prompt that is far too long only enough to show that."""
-        return abridge(text, self._form.max_prompt_tokens, self.tokenizer)
+        return abridge(text, self.form.max_prompt_tokens, self.tokenizer)

@@ -23,14 +23,22 @@ _WIDE_RATIO = 500  # between the ends of a figure that is better seen on a log s
 
 MEASURED, PLANNED = "peak_memory_bytes", "planned_memory_bytes"
 PHASE = "seconds/"
+_ENDED = "ended/"
 
 # A figure's section, title and unit, in the order of the page. Others go by their logged names.
 _KNOWN = {
     "reward": ("reward", "Reward", "mean weighted score"),
     "kl": ("reward", "KL from the reference", "nats a sequence"),
+    "unscored": ("reward", "Without a score", ""),
     "entropy": ("responses", "Entropy", "nats a token"),
     "response_tokens": ("responses", "Length", "tokens a response"),
     "truncated": ("responses", "Cut off", "share of responses"),
+    "turns": ("episodes", "Turns", "replies an episode"),
+    "tool_calls": ("episodes", "Tool calls", "calls an episode"),
+    "tool_errors": ("episodes", "Tool errors", "errors an episode"),
+    "sampler_weight": ("sampler", "Importance weight", "mean"),
+    "sampler_weight_max": ("sampler", "Largest importance weight", ""),
+    "sampler_weight_truncated": ("sampler", "Truncated weights", "share"),
     "loss": ("losses", "Loss", ""),
     "policy_loss": ("losses", "Policy loss", ""),
     "value_loss": ("losses", "Value loss", ""),
@@ -39,7 +47,7 @@ _KNOWN = {
     "seconds": ("cost", "Time a step", "seconds, without evaluation"),
     "tokens_per_second": ("cost", "Speed", "tokens a second"),
 }
-_MAY_EXPLODE = ("loss", "grad_norm", "perplexity")
+_MAY_EXPLODE = ("loss", "grad_norm", "perplexity", "sampler_weight_max")
 
 
 class Series(NamedTuple):
@@ -181,6 +189,8 @@ def charts_by_section(runs: list[LoggedRun]) -> dict[str, list[Chart]]:
 def _choose_section(name: str, is_from_training: bool) -> tuple[str, str, str]:
     if name.startswith("reward/"):
         return "reward", name, "unweighted"
+    if name.startswith(_ENDED):
+        return "episodes", f"Ended: {name.removeprefix(_ENDED)}", "share of episodes"
     if name.endswith("_loss"):
         return "losses", name, ""
     return "other" if is_from_training else "evaluation", name, ""

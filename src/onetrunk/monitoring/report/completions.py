@@ -13,6 +13,7 @@ from typing import Any, BinaryIO, NamedTuple
 from onetrunk.core.files import SAMPLES_LOG
 from onetrunk.monitoring.report.numbers import figure
 from onetrunk.monitoring.report.reading import LoggedRun
+from onetrunk.monitoring.transcript import Turn, as_text, list_turns
 
 Sample = dict[str, Any]
 
@@ -75,15 +76,10 @@ class SampleLog:
                 yield sample
 
 
-class Turn(NamedTuple):
-    role: str  # empty for plain text
-    text: str
-
-
 class Answer(NamedTuple):
     step: int
-    turns: list[Turn]  # a completion, or the two sides of a pair
-    is_cut_off: bool
+    turns: list[Turn]  # a completion, an episode, or the two sides of a pair
+    ending: str  # of an episode, or of a completion that was cut off
     scores: dict[str, float | None]
 
 
@@ -186,21 +182,24 @@ def _answer(sample: Sample | None) -> Answer | None:
     parts = [name for name in scores if name.startswith("reward/")]
     if len(parts) == 1 and figure(scores[parts[0]]) == figure(scores.get("reward")):
         del scores[parts[0]]  # it would say the same twice
-    turns = turns or _turns(sample.get("completion"))
-    return Answer(sample["step"], turns, sample.get("finished") is False, scores)
+    if _is_chat(sample.get("transcript")):
+        turns = list(list_turns(sample["transcript"]))
+    ending = "cut off" if sample.get("finished") is False else ""
+    ending = f"ended: {sample['ending']}" if sample.get("ending") else ending
+    return Answer(sample["step"], turns or _turns(sample.get("completion")), ending, scores)
 
 
 def _turns(text: Any) -> list[Turn]:
-    if isinstance(text, list) and all(isinstance(message, dict) for message in text):
-        return [Turn(str(m.get("role", "")), _shorten(m.get("content"))) for m in text]
-    return [Turn("", _shorten(text))]
+    turns = list_turns(text) if _is_chat(text) else [Turn("", as_text(text))]
+    return [Turn(turn.role, _shorten(turn.text)) for turn in turns]
 
 
-def _shorten(content: Any) -> str:
+def _is_chat(text: Any) -> bool:
+    return isinstance(text, list) and all(isinstance(message, dict) for message in text)
+
+
+def _shorten(text: str) -> str:
     """Cut out a long text's middle, since a question or an answer is often at the end."""
-    text = content or ""
-    if not isinstance(text, str):
-        text = json.dumps(text, ensure_ascii=False)
     if (excess := len(text) - _MOST_CHARACTERS) <= 100:
         return text
     half = _MOST_CHARACTERS // 2

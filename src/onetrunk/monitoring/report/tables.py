@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from onetrunk.monitoring.report.charts import MEASURED, PHASE, PLANNED
 from onetrunk.monitoring.report.reading import HELD_OUT, LoggedRun
 
-_PHASES = ("sampling", "rewards", "reference", "update", "evaluation")
+_PHASES = ("sampling", "rewards", "reference", "update", "sync", "evaluation")
 _HEADLINES = {
     "reward": "Reward",
     "accuracy": "Accuracy",
