@@ -4,7 +4,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4
 PEERS := .venv-trl/.installed .venv-trl-ppo/.installed
 
-.PHONY: setup demo check test test-full bench gpu-check offline-kit memory quality reference
+.PHONY: setup demo check test test-full test-vllm bench gpu-check offline-kit memory quality reference
 
 setup: .venv/.installed
 
@@ -42,6 +42,9 @@ test-full: test
 	$(PYTEST) -m 'full and not hub' $(ARGS)
 	$(PYTEST) -m full --fake-cuda $(ARGS)
 	$(BIN)/pytest -m 'full and hub' $(ARGS)
+
+test-vllm: setup .venv-vllm/.installed
+	$(BIN)/pytest tests/test_real_vllm.py --vllm .venv-vllm $(ARGS)
 
 bench: setup $(PEERS) .venv-vllm/.installed
 	$(BIN)/python -m benchmarks --trl-python .venv-trl/bin/python \

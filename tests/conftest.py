@@ -1,6 +1,7 @@
 import gc
 from collections import defaultdict
 from functools import cache
+from pathlib import Path
 
 import pytest
 import torch
@@ -24,6 +25,7 @@ torch.set_num_threads(1)  # tiny tensors are slower on more
 
 def pytest_addoption(parser):
     parser.addoption("--fake-cuda", action="store_true", help="run tests/cuda on the fake device")
+    parser.addoption("--vllm", type=lambda name: Path(name).absolute(), help="its environment")
 
 
 def pytest_configure(config):
@@ -35,6 +37,8 @@ def pytest_configure(config):
 
 def pytest_ignore_collect(collection_path, config):
     """A process cannot lose the device again, so it runs either its tests or all the others."""
+    if collection_path.name == "test_real_vllm.py":
+        return not config.option.vllm or None
     is_test = collection_path.name.startswith("test_")
     return (is_test and (collection_path.parent.name == "cuda") != config.option.fake_cuda) or None
 

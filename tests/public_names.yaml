@@ -46,6 +46,8 @@ keys:
     metrics.n metrics.name metrics.rescale metrics.stem metrics.tokenize metrics.word_order
     metrics.concurrency metrics.judge metrics.max_tokens metrics.prompt metrics.request
     metrics.retries metrics.scale metrics.timeout metrics.token_env
+  sampler: correction devices dir engine flags merge python staleness timeout url
+  environment: args factory max_broken max_result_tokens max_tokens max_turns timeout tools
   speed: compile cuda_graphs
   memory: cache_frozen checkpointing head_tokens host_limit keep_gathered limit micro_batch_tokens
     offload sampling_copy sampling_tokens share_prompts

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from driving import first_update, perturb
+from driving import allowed_sets, first_update, perturb
 from onetrunk.core.ops.advantages import generalised_advantages, onto_mask
 from onetrunk.sampling.base import Request
 
@@ -19,10 +19,13 @@ class Bare:
     def __init__(self, trainer, is_policys=None):
         self._local, self._is_policys = trainer._training.sampler, is_policys
         trainer._training.sampler = self
-        self.syncs = 0
+        self.reader, self.syncs = self._local.reader, 0
 
     def sync_weights(self):
         self.syncs += 1
+
+    def start(self, requests):
+        return lambda: self.sample(requests)
 
     def sample(self, requests):
         found = replace(self._local.sample(requests), cache=None)
@@ -53,10 +56,23 @@ def test_what_a_sampler_leaves_out_is_computed(make_trainer, family, way, method
     assert_close(first_update(other, found)[1], first_update(local, expected)[1], atol=1e-4, rtol=0)
 
 
-def test_the_ratio_starts_at_one_without_the_allowed_sets(make_trainer):
-    trainer = make_trainer(generation={"top_k": 5})
+@pytest.mark.parametrize(
+    "sections",
+    [
+        {"generation": {"top_k": 5, "min_new_tokens": 3}},
+        {"generation": {"top_p": 0.7, "temperature": 0.8}},
+        {"method": {"name": "nlpo", "mask": {"top_k": 6}}},
+    ],
+)
+def test_the_allowed_sets_are_found_again(make_trainer, sections):
+    perturb(trainer := make_trainer(**sections))
+    expected = trainer.generate()
     Bare(trainer)
-    assert trainer.update()["sampler_gap"] < 1e-4
+    found = trainer.generate()
+    assert torch.equal(allowed_sets(found.sequences), allowed_sets(expected.sequences))
+    for name in ("logprobs", "unrestricted_logprobs", "entropy"):
+        assert_close(getattr(found, name), getattr(expected, name), atol=1e-4, rtol=0)
+    assert trainer.update(found)["sampler_gap"] < 1e-4
 
 
 def test_a_response_without_a_token_of_the_policys_is_refused(make_trainer):

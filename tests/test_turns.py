@@ -20,13 +20,14 @@ from onetrunk.data.tokens.markers import TAG
 from onetrunk.data.tokens.prompts import PromptEncoder
 from onetrunk.data.tokens.turns import TurnWriter
 
-
-
 _KINDS = {"port": "string", "code": "string", "days": "integer", "exact": "boolean", "at": "array"}
 _PROPERTIES = {key: {"type": kind, "description": "It."} for key, kind in _KINDS.items()}
 _PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": []}
 TOOLS = [
-    {"type": "function", "function": {"name": name, "description": "Do.", "parameters": _PARAMETERS}}
+    {
+        "type": "function",
+        "function": {"name": name, "description": "Do.", "parameters": _PARAMETERS},
+    }
     for name in ("tide", "moon_phase")
 ]
 ARGUMENTS = {

@@ -22,7 +22,7 @@ from onetrunk.cli.arguments import AsJson, Switch, rewrite_config_flags
 from onetrunk.core.errors import UsageError, refusing_early_success
 
 
-def doctor(*, as_json: AsJson = False, quick: Switch = False) -> None:
+def doctor(*, as_json: AsJson = False, quick: Switch = False, vllm: str | None = None) -> None:
     """Show versions and devices, and try whether each precision and engine works here.
 
     Parameters
@@ -31,10 +31,14 @@ def doctor(*, as_json: AsJson = False, quick: Switch = False) -> None:
         Print the findings as JSON.
     quick
         Leave the trial runs out.
+    vllm
+        The environment that has vLLM, as in `sampler.python`. By default, this one.
     """
     from onetrunk.cli.doctor import command
 
-    if not command.doctor(as_json, quick):
+    if quick and vllm:
+        raise UsageError("--vllm is for a trial run, which --quick leaves out.")
+    if not command.doctor(as_json, quick, vllm):
         sys.exit(1)
 
 

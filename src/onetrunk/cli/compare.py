@@ -1,6 +1,7 @@
 """The work of `onetrunk eval`: several models on the same rows, with the same measures."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -16,27 +17,30 @@ from onetrunk.cli.inference import (
     plan_budget,
     policy_job,
     replaces_rewards,
+    require_trusted,
     require_whole_measures,
     shared_sections,
     to_flags,
 )
-from onetrunk.config.save import plain
-from onetrunk.config.trust import require_trust
 from onetrunk.core.errors import UsageError
 from onetrunk.data.columns.held_out import spread_over
-from onetrunk.data.columns.reading import Purpose, read_rows
+from onetrunk.data.columns.reading import Purpose, make_blank_rows, read_rows
 from onetrunk.data.columns.table import Rows, references_of
 from onetrunk.data.config import Mixture
 from onetrunk.data.sources.mixtures import gives_labels, list_entries
 from onetrunk.engine.config import OptimizerConfig
 from onetrunk.engine.memory.hardware import default_device, release_unused
 from onetrunk.engine.memory.job import Job
+from onetrunk.engine.policy import Policy
 from onetrunk.engine.reward_model import RewardModelRunner, reward_model_footprint
 from onetrunk.model.loading.generator import GeneratorSource
 from onetrunk.model.loading.source import ModelSource
 from onetrunk.model.network.reward_model import BackboneSource
+from onetrunk.sampling.config import SamplerConfig
+from onetrunk.sampling.episodes.environments import Environments
+from onetrunk.sampling.vllm.server import Server, check_server, require_servable
 from onetrunk.scoring.evaluation.comparison import Comparison, weighted_win_rate
-from onetrunk.scoring.evaluation.config import is_perplexity
+from onetrunk.scoring.evaluation.config import BLANK_ROWS, is_perplexity
 from onetrunk.scoring.evaluation.offline import RewardModelEvaluator
 from onetrunk.scoring.evaluation.policies import PolicyEvaluator
 from onetrunk.scoring.evaluation.result import Evaluation
@@ -71,15 +75,15 @@ def _compare_candidates(
     runs = [candidate.run for candidate in found if candidate.run]
     require_whole_measures(runs, changes)
     shared = shared_sections(runs, data)
+    has_factory = shared["environment"] or any(c.startswith("environment.factory") for c in changes)
+    if data is None and not (has_factory and not any(run["data"].get("train") for run in runs)):
+        raise UsageError("Name the rows to evaluate on: onetrunk eval MODEL... --data FILE.")
     shared["rewards"], shared["evaluation"]["metrics"] = collect_measures(runs)
     if replaces_rewards(changes):
         shared["rewards"] = []  # rather than mix the keys of two kinds of reward
     all_settings = [load_settings(candidate, shared, flags) for candidate in found]
     first = all_settings[0]
-    used = {"rewards": first.rewards, "evaluation": first.evaluation, "data": first.data}
-    for candidate in found:
-        if candidate.run and candidate.run_folder:
-            require_trust(candidate.run_folder, candidate.run, plain(used))
+    require_trusted(found, first)
 
     is_reward = [ModelSource(each.model, "MODEL").is_stored_classifier for each in all_settings]
     if all(is_reward):
@@ -100,6 +104,8 @@ def _compare_candidates(
 
 
 def _read_held_out(settings: InferenceSettings, purpose: Purpose, labelled: bool = False) -> Rows:
+    if settings.data.train is None:
+        return make_blank_rows("--data", settings.evaluation.max_rows or BLANK_ROWS, settings.data)
     source = Mixture(list_entries(settings.data.train)) if labelled else settings.data.train
     rows = read_rows("--data", source, settings.data, purpose, held_out=True)
     return spread_over(rows, settings.evaluation.max_rows)
@@ -109,21 +115,43 @@ def _evaluate_policies(all_settings: list[InferenceSettings], labelled: bool) ->
     first, device = all_settings[0], default_device()
     metrics, generation = first.evaluation.metrics, first.evaluation_generation
     only_reads = not first.rewards and metrics and all(map(is_perplexity, metrics))
-    rows = _read_held_out(first, "demonstrations" if only_reads else "prompts", labelled)
+    purpose: Purpose = "episodes" if first.environment else "prompts"
+    rows = _read_held_out(
+        first, "demonstrations" if only_reads and not first.environment else purpose, labelled
+    )
+    environments = first.environment and Environments(first.environment, [rows])
+    earns = bool(environments and environments.give_rewards)
     references = [references_of(row)[:1] for row in rows]
-    if not metrics and not first.rewards:
+    if not (metrics or first.rewards or earns):
         names = ("rouge1", "rouge2", "rougeL") if all(references) else ("repetition", "distinct2")
         metrics = [MetricConfig(metric=name) for name in names]
     sources = [GeneratorSource(settings.model, "MODEL") for settings in all_settings]
     check_guidance(generation, sources)
+    is_served = first.sampler.engine == "vllm"
+    for source in sources if is_served else ():
+        require_servable(source, [generation])
+    if is_served and generation.beams > 1:
+        raise UsageError("sampler.engine: beam search is the local sampler's. Use local.")
     formats = [
         settle_for_use(settings.data, source, rows)
         for source, settings in zip(sources, all_settings, strict=True)
     ]
-    scorer = Scorer(first.rewards, [rows], device, first.data) if first.rewards else None
-    eval_scorers = EvalScorers(metrics, scorer, rows, device)
+    scorer, has_environment = None, environments is not None
+    if first.rewards or earns:
+        scorer = Scorer(
+            first.rewards, [rows], device, first.data, has_environment=has_environment, earns=earns
+        )
+    eval_scorers = EvalScorers(metrics, scorer, rows, device, has_environment=has_environment)
     evaluators = [
-        PolicyEvaluator(rows, eval_scorers, source, data, generation, settings.run.seed)
+        PolicyEvaluator(
+            rows,
+            eval_scorers,
+            source,
+            data,
+            generation,
+            settings.run.seed,
+            environments=environments,
+        )
         for source, data, settings in zip(sources, formats, all_settings, strict=True)
     ]
     precision = first.model.precision
@@ -139,14 +167,17 @@ def _evaluate_policies(all_settings: list[InferenceSettings], labelled: bool) ->
         )
         for evaluate, source, settings in zip(evaluators, sources, all_settings, strict=True)
     ]
+    check_server(first.sampler)
     check_servers(first.rewards, [rows])
     check_servers(metrics, [rows], "evaluation.metrics")
     for model in eval_scorers.scorer_models:
         model.load(max(budgets, key=lambda budget: budget.forecast.peak_bytes), precision)
     evaluations = []
     for evaluate, source, budget in zip(evaluators, sources, budgets, strict=True):
-        evaluations.append(evaluate(load_policy(source, budget)))
+        evaluations.append(_evaluate(evaluate, load_policy(source, budget), first.sampler))
         release_unused(device)
+    if environments:
+        environments.close()
     if scorer is None or not scorer.judges or not all(references):
         return evaluations
 
@@ -154,6 +185,13 @@ def _evaluate_policies(all_settings: list[InferenceSettings], labelled: bool) ->
     ids = [[*tokenizer.encode(t, add_special_tokens=False), tokenizer.eos_token_id] for t in texts]
     rivals = scorer(Samples(list(rows), texts, ids, generation.max_new_tokens, tokenizer)).by_name
     return [_add_win_rate(evaluation, rivals, scorer.judges) for evaluation in evaluations]
+
+
+def _evaluate(evaluate: PolicyEvaluator, policy: Policy, sampler: SamplerConfig) -> Evaluation:
+    if sampler.engine == "local":
+        return evaluate(policy)
+    with closing(Server(sampler, policy)) as server:
+        return evaluate(policy, server)
 
 
 def _add_win_rate(

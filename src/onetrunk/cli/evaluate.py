@@ -9,7 +9,7 @@ from onetrunk.core.errors import UsageError
 
 def evaluate(
     *models: str,
-    data: str,
+    data: str | None = None,
     split: str | None = None,
     config: str | None = None,
     label: str | None = None,
@@ -29,7 +29,7 @@ def evaluate(
     models
         Run folders, model folders or hub ids. The first is the baseline for the others.
     data
-        A file, a folder or a hub id.
+        A file, a folder or a hub id. An environment that trained without data needs none.
     split
         The split to read; by default the validation split.
     config
@@ -58,7 +58,9 @@ def evaluate(
     require_one_process("eval")
     given = {"split": split, "config": config, "label": label}
     options = {key: value for key, value in given.items() if value}
-    source = {"function" if ".py:" in data else "name": data, **options} if options else data
+    if options and data is None:
+        raise UsageError(f"--{min(options)} describes the rows in --data, which is missing.")
+    source = {"function" if ".py:" in str(data) else "name": data, **options} if options else data
     named = [] if metrics is None else [f"evaluation.metrics=[{metrics.strip('[]')}]"]
     comparison = compare(models, source, checkpoint, [*named, *changes])
     if as_json:

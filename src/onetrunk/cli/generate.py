@@ -30,27 +30,32 @@ def generate(
     model
         A run folder, a model folder or a hub id.
     prompts
-        Each is answered on its own. With none, standard input is the prompt.
+        Each is answered on its own. With none, standard input is the prompt, unless the run's
+        environment gives its own.
     checkpoint
         Which of a run's models: `model`, `best`, the checkpoint of a step, or the `last` of those.
         By default, its newest weights.
     chat
         Send each prompt as a user's message. Short for `--data.chat`.
     """
-    if not prompts and sys.stdin.isatty():
-        raise UsageError("Give a prompt: onetrunk generate MODEL PROMPT...")
     from onetrunk.cli import inference
     from onetrunk.engine.ranks.environment import require_one_process
     from onetrunk.monitoring.terminal import plain_console, print_line
 
     require_one_process("generate")
-    texts = prompts or [sys.stdin.read().removesuffix("\n")]
     if chat is not None:
         changes = (*changes, f"data.chat={str(chat).lower()}")
     flags = inference.to_flags(changes, inference.GENERATING_KEYS)
     with inference.open_candidates([model], checkpoint, flags) as (candidate,):
-        shared = inference.shared_sections([candidate.run] if candidate.run else [], texts)
+        texts, run = prompts, candidate.run
+        if not texts and not (run and run.get("environment") and not run["data"]["train"]):
+            if sys.stdin.isatty():
+                raise UsageError("Give a prompt: onetrunk generate MODEL PROMPT...")
+            texts = (sys.stdin.read().removesuffix("\n"),)
+        shared = inference.shared_sections([run] if run else [], texts or None)
+        shared["data"].pop("prepare", None)
         settings = inference.load_settings(candidate, shared, flags)
+        inference.require_trusted([candidate], settings)
         completions = _complete(model, texts, settings)
     print_line(plain_console(), "\n\n".join(text.strip() for text in completions))
 
@@ -58,11 +63,14 @@ def generate(
 def _complete(label: str, prompts: Sequence[str], settings: "InferenceSettings") -> list[str]:
     """Format the prompts as in the run's training, and sample as in its evaluation."""
     from onetrunk.cli.inference import check_guidance, load_policy, plan_budget, policy_job
-    from onetrunk.data.columns.reading import read_rows
+    from onetrunk.data.columns.reading import Purpose, make_blank_rows, read_rows
     from onetrunk.data.config import RowsConfig
     from onetrunk.data.tokens.prompts import PromptEncoder
     from onetrunk.engine.ranks.tokens import tokenise_prompts
     from onetrunk.model.loading.generator import GeneratorSource
+    from onetrunk.monitoring.terminal import format_transcript
+    from onetrunk.sampling.episodes.environments import Environments
+    from onetrunk.sampling.episodes.runner import EpisodeRunner, release
     from onetrunk.sampling.local import check_stop_ids
     from onetrunk.scoring.evaluation.responses import respond, sampling_for
     from onetrunk.training.text_format import settle_for_use
@@ -74,12 +82,25 @@ def _complete(label: str, prompts: Sequence[str], settings: "InferenceSettings")
     check_guidance(generation, [source])
 
     items = list(prompts)
-    rows = read_rows("PROMPT", items, RowsConfig(train=items, strip=settings.data.strip), "prompts")
-    data = settle_for_use(settings.data, source, rows)
-    encoded = tokenise_prompts(
-        rows, PromptEncoder(data, source, generation.max_new_tokens), cache=False
+    bare = RowsConfig(train=items or None, strip=settings.data.strip)
+    purpose: Purpose = "episodes" if settings.environment else "prompts"
+    rows = (
+        read_rows("PROMPT", items, bare, purpose) if items else make_blank_rows("PROMPT", 1, bare)
     )
-    sampling = sampling_for(encoded, generation, None, source.vocabulary)
+    data = settle_for_use(settings.data, source, rows)
+    environments = settings.environment and Environments(settings.environment, [rows])
+    episodes = environments and EpisodeRunner(environments, data, source, generation.max_new_tokens)
+    encoder = episodes or PromptEncoder(data, source, generation.max_new_tokens)
+    encoded = tokenise_prompts(rows, encoder, cache=False)
+    sampling = sampling_for(encoded, generation, None, source.vocabulary, episodes)
     budget = plan_budget(replace(policy_job(source), held_out_responses=sampling), settings)
-    responses = respond(load_policy(source, budget), encoded, generation, settings.run.seed)
-    return responses.samples.completions
+    policy = load_policy(source, budget)
+    responses = respond(policy, encoded, generation, settings.run.seed, episodes=episodes)
+    if environments is None or responses.episodes is None:
+        return responses.samples.completions
+    release(responses.episodes)
+    environments.close()
+    return [
+        format_transcript([*([] if items else own.prompt.row["prompt"]), *own.messages])
+        for own in responses.episodes
+    ]

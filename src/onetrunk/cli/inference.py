@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 from onetrunk.config.load import load_sections
 from onetrunk.config.runs import run_folder_of, sections_of, trains_q_heads
-from onetrunk.config.save import holds_placeholder
+from onetrunk.config.save import holds_placeholder, plain
 from onetrunk.config.schema import RunConfig, Settings
+from onetrunk.config.trust import require_trust
 from onetrunk.core.errors import UsageError, suggest
 from onetrunk.data.config import CHAT_KEYS, TextFormat
 from onetrunk.data.tokens.text_format import StoredFormat
@@ -40,7 +41,14 @@ GENERATING_KEYS = (
         f"model.{key}"
         for key in ("tokenizer", "revision", "load_kwargs", "precision", "quantization")
     ),
-    *("generation", "evaluation.generation", "memory", "speed.cuda_graphs", "run.seed"),
+    *(
+        "generation",
+        "evaluation.generation",
+        "memory",
+        "speed.cuda_graphs",
+        "run.seed",
+        "environment",
+    ),
 )
 EVALUATING_KEYS = (
     *GENERATING_KEYS,
@@ -49,6 +57,10 @@ EVALUATING_KEYS = (
         for key in ("prepare", "columns", "strip", "encoding", "max_completion_tokens", "cache")
     ),
     *("rewards", "evaluation.metrics", "evaluation.max_rows"),
+    *(
+        f"sampler.{key}"
+        for key in ("engine", "python", "devices", "flags", "url", "dir", "timeout")
+    ),
 )
 
 
@@ -101,7 +113,8 @@ def shared_sections(runs: Sequence[dict[str, Any]], data: Any) -> dict[str, Any]
         sections["data"]["chat"] = False  # such a run sent text prompts as they were
     if (prepare := theirs.get("prepare")) and not holds_placeholder(prepare):
         sections["data"]["prepare"] = prepare
-    return sections | {"evaluation": {}}
+    environment = next((run["environment"] for run in runs if run.get("environment")), None)
+    return sections | {"evaluation": {}, "environment": environment}
 
 
 def _evaluation_generation(run: dict[str, Any]) -> GenerationConfig:
@@ -187,6 +200,14 @@ def open_candidates(
         yield found
 
 
+def require_trusted(candidates: Sequence[Candidate], settings: InferenceSettings) -> None:
+    """Refuse the code and servers of the runs' configs that these settings would use."""
+    used = {key: getattr(settings, key) for key in ("rewards", "evaluation", "data", "environment")}
+    for candidate in candidates:
+        if candidate.run and candidate.run_folder:
+            require_trust(candidate.run_folder, candidate.run, plain(used))
+
+
 def policy_job(source: GeneratorSource) -> Job:
     numerics = source.settings.numerics(default_device())
     return Job(GeneratorFootprint(source, None, numerics, has_q_heads(source)))
@@ -198,7 +219,7 @@ def check_guidance(generation: GenerationConfig, sources: Sequence[GeneratorSour
 
 
 def plan_budget(job: Job, settings: InferenceSettings) -> Budget:
-    job = replace(job, speed=settings.speed)
+    job = replace(job, speed=settings.speed, server=settings.sampler.find_devices(default_device()))
     hardware = hardware_for(settings.memory, default_device())
     return Budget(PlanReport(Planner(job, settings.memory, hardware).best()).required())
 

@@ -68,7 +68,8 @@ def serve_reward(
     batch_tokens
         The most tokens in one pass of the model; by default chosen to fit.
     """
-    from onetrunk.scoring.rewards.protocol import TOKEN_VARIABLE, check_token, is_loopback
+    from onetrunk.core.addresses import is_loopback
+    from onetrunk.scoring.rewards.protocol import TOKEN_VARIABLE, check_token
 
     reward = {
         "model": model,

@@ -142,6 +142,9 @@ _PATHS: dict[str, _IsPath] = {
     **dict.fromkeys(("rewards.*", "evaluation.metrics.*", "data.prepare"), _is_function_path),
     **dict.fromkeys(("method.name", "callbacks.*", "callbacks.*.callback"), _is_function_path),
     "callbacks.*.args.*": _is_function_path,
+    **{f"environment.{key}": _is_function_path for key in ("tools.*", "factory", "factory.*")},
+    "sampler.python": lambda value, path: path.exists() or os.sep in value,
+    "sampler.dir": lambda *_: True,
 }
 
 

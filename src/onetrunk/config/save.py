@@ -28,8 +28,8 @@ ROW_FILES = {"train": "data/train.jsonl", "eval": "data/eval.jsonl"}
 LOGIN_OPTIONS = ("token", "use_auth_token", "proxies")  # of `load_kwargs`, and never written
 
 SECTIONS = (
-    *("model", "data", "method", "generation", "rewards", "evaluation", "optimizer"),
-    *("memory", "speed", "distributed", "run", "trackers", "callbacks"),
+    *("model", "data", "method", "generation", "sampler", "environment", "rewards"),
+    *("evaluation", "optimizer", "memory", "speed", "distributed", "run", "trackers", "callbacks"),
 )
 
 
@@ -54,6 +54,8 @@ def write_config(config: Config, folder: Path) -> None:
     """Write `config.yaml`, and beside it any rows that were given in Python."""
     written = {key: plain(getattr(config, key), _yaml_key) for key in SECTIONS}
     drop_unused_keys(config, written)
+    if config.environment is None:
+        written.pop("environment", None)
     for name in LOGIN_OPTIONS:  # run folders get shared
         written["model"]["load_kwargs"].pop(name, None)
     for split, file in ROW_FILES.items():
@@ -102,7 +104,7 @@ def refuse_secrets(config: Config) -> None:
         )
 
     data = {key: value for key, value in config.data if not isinstance(value, list)}  # less rows
-    keys = ("rewards", "evaluation", "callbacks", "method")
+    keys = ("rewards", "evaluation", "callbacks", "method", "environment")
     replace_secrets(plain({key: getattr(config, key) for key in keys} | {"data": data}), refuse)
 
 

@@ -41,7 +41,8 @@ from onetrunk.methods.rloo import RLOOConfig
 from onetrunk.methods.sft import SFTConfig
 from onetrunk.model.config import ModelConfig
 from onetrunk.monitoring.config import CallbackConfig, TrackerConfig
-from onetrunk.sampling.config import GenerationConfig
+from onetrunk.sampling.config import GenerationConfig, SamplerConfig
+from onetrunk.sampling.episodes.config import EnvironmentConfig
 from onetrunk.scoring.evaluation.config import EvaluationConfig, is_perplexity
 from onetrunk.scoring.rewards.config import ClassifierRewardConfig, JudgeConfig, RewardConfig
 
@@ -117,6 +118,10 @@ class Settings(Section):
     """A list whose entries are summed by their weights. See [Rewards](rewards.md)."""
     generation: GenerationConfig = GenerationConfig()
     """How responses are sampled."""
+    sampler: SamplerConfig = SamplerConfig()
+    """What samples them. See [Samplers](samplers.md)."""
+    environment: EnvironmentConfig | None = None
+    """Tools or an environment that answer the model. See [Episodes](episodes.md)."""
     evaluation: EvaluationConfig = EvaluationConfig()
     """What is measured on held-out rows. See [Evaluation](evaluation.md)."""
     memory: MemoryConfig = MemoryConfig()
@@ -127,6 +132,29 @@ class Settings(Section):
     @property
     def evaluation_generation(self) -> GenerationConfig:
         return self.evaluation.generation.applied_to(self.generation)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _factory_needs_no_data(cls, given: Any) -> Any:
+        environment = given.get("environment") if isinstance(given, dict) else None
+        has_factory = isinstance(environment, Mapping | Section) and dict(environment).get(
+            "factory"
+        )
+        if has_factory and isinstance(data := given.get("data", {}), dict):
+            return given | {"data": {"train": None} | data}
+        return given
+
+    @model_validator(mode="after")
+    def _episodes_can_run(self) -> Self:
+        if self.data.train is None:
+            if not (self.environment and self.environment.factory):
+                raise ValueError("data.train: this key is required")
+            idle = ["max_rows", "encoding", "prepare", "columns", "strip"] * (not self.data.eval)
+            for key in filter(lambda key: getattr(self.data, key), idle):
+                raise ValueError(f"data.{key}: there are no rows, since data.train is not set")
+        if self.environment and self.evaluation.generation.beams not in (None, 1):
+            raise ValueError("evaluation.generation.beams: episodes are sampled, or greedy")
+        return self
 
     @model_validator(mode="after")
     def _evaluation_can_generate(self) -> Self:
@@ -231,7 +259,9 @@ class Config(Settings):
     def _online_method_can_sample(self) -> Self:
         if not isinstance(self.method, OnlineConfig):
             return self
-        if not self.rewards:
+        if self.sampler.engine == "vllm" and self.method.token_mask:
+            raise ValueError("sampler.engine: vLLM cannot sample through NLPO's mask. Use local")
+        if not (self.rewards or (self.environment and self.environment.factory)):
             raise ValueError(f"rewards: {self.method.name} needs at least one reward")
         if self.generation.temperature == 0:
             raise ValueError(

@@ -35,6 +35,14 @@ def find_actions(value: Any, key: str = "") -> Iterator[Action]:
             yield Action(key, entry.get("uri") or entry.get("name"), entry.get("entity"))
     elif key == "model.load_kwargs" and isinstance(value, Mapping):
         yield from (Action(f"{key}.{k}", k, v) for k, v in value.items() if is_risky_option(k, v))
+    elif key == "environment" and isinstance(value, Mapping):
+        tools, factory = value.get("tools"), value.get("factory")
+        for name, named in (("tools", tools), ("factory", factory)):
+            entries = named.values() if isinstance(named, Mapping) else named
+            for code in [entries] if isinstance(entries, str) else entries or ():
+                yield Action(f"{key}.{name}", code, value.get("args") or {})
+    elif key in ("sampler.python", "sampler.flags") and value:
+        yield Action(key, value)
     elif isinstance(value, Mapping):
         for name in (*_TARGETS, "judge") if key.startswith(_MEASURES) else _TARGETS:
             if isinstance(value.get(name), str):

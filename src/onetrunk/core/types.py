@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count
-from typing import Annotated, Any, NamedTuple, Protocol, Self
+from typing import Annotated, Any, Literal, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -200,6 +200,29 @@ class ActionValues(NamedTuple):
     q_logprobs: Annotated[Tensor, "B T 2"]  # with each head's values read as logits
 
 
+Ending = Literal["answered", "terminated", "truncated", "max_turns", "max_tokens", "broken"]
+
+
+@dataclass
+class Episode:
+    """What happened in a rollout of several turns."""
+
+    prompt: Prompt  # with the first observation
+    messages: Messages  # after the prompt
+    ending: Ending
+    earned: list[float] | None  # the environment's reward for each token
+    turns: int
+    calls: int
+    errors: int  # among the calls
+    fault: str | None  # why it is broken
+    environment: Any  # only in the process that played it, and until its step is done
+
+    @property
+    def last_reply(self) -> str:
+        replies = (turn for turn in reversed(self.messages) if turn["role"] == "assistant")
+        return next((turn["content"] for turn in replies), "")
+
+
 @dataclass(frozen=True)
 class Rollouts:
     """Sampled responses, and what the policy knew when it drew them."""
@@ -212,6 +235,9 @@ class Rollouts:
     unrestricted_logprobs: PerToken
     entropy: PerToken
     values: PerToken | None  # a shared critic's; a separate one runs with the reference
+    # Those of the draws, if `logprobs` are the policy's from a pass of its own.
+    sampler_logprobs: PerToken | None = None
+    episodes: list[Episode] | None = None
 
     @property
     def completion_ids(self) -> list[Ids]:

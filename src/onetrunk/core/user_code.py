@@ -35,6 +35,16 @@ def _validate_function(value: Any) -> str | Callable[..., Any]:
     raise ValueError("should be written as file.py:function or package.module:function")
 
 
+Code = Annotated[str | Callable[..., Any], PlainValidator(_validate_function)]
+
+
+def name_code(code: Code) -> str:
+    if isinstance(code, str):
+        return code.rpartition(":")[2]
+    function = getattr(code, "func", code)  # looks through a partial
+    return getattr(function, "__name__", type(function).__name__).strip("<>")
+
+
 def function_entry(entry: Any) -> Any:
     """Expand a bare function to a section that has nothing else."""
     is_function = callable(entry) or (isinstance(entry, str) and ":" in entry)
@@ -42,17 +52,14 @@ def function_entry(entry: Any) -> Any:
 
 
 class Call(Section):
-    function: Annotated[str | Callable[..., Any], PlainValidator(_validate_function)]
+    function: Code
     """`file.py:name` or `package.module:name`. In Python, also the callable itself."""
     args: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
     """Keywords for each call. A class is instead built once with them, and then called."""
 
     @property
     def default_name(self) -> str:
-        if isinstance(self.function, str):
-            return self.function.rpartition(":")[2]
-        function = getattr(self.function, "func", self.function)  # looks through a partial
-        return getattr(function, "__name__", type(function).__name__).strip("<>")
+        return name_code(self.function)
 
     def bound(self, key: str) -> Callable[..., Any]:
         """Return the callable. A class is built with `args`, and a function gets them each time."""

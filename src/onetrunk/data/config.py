@@ -168,9 +168,9 @@ Source = Annotated[
 
 
 class RowsConfig(Section):
-    train: Source
+    train: Source | None
     """A file, a glob, a folder, a hub id, a section with either `name` or `function`, a list of
-    those, or a list of rows."""
+    those, or a list of rows. With `environment.factory` it can be left out."""
     eval: Source | None = None
     """The rows to evaluate on, with the keys of `train`. By default, see `held_out`."""
     encoding: Encoding | None = None

@@ -21,6 +21,7 @@ from onetrunk.core.types import (
     Outputs,
     PerToken,
     Sequences,
+    SetCodec,
     Terms,
     Text,
 )
@@ -30,17 +31,14 @@ from onetrunk.engine.config import Idle, OptimizerConfig
 from onetrunk.engine.memory.budget import Budget
 from onetrunk.engine.memory.offload import OffloadedWeights, own_weights
 from onetrunk.engine.microbatches import ModelRunner
-from onetrunk.engine.splitting import Piece, assign_by_prompt, stack_in_order
+from onetrunk.engine.splitting import Piece, assign_by_prompt, list_in_order, stack_in_order
 from onetrunk.model.kv_cache.decoding import Decoding, decoding_class
 from onetrunk.model.kv_cache.slots import Wave
 from onetrunk.model.loading.generator import GeneratorSource
+from onetrunk.model.loading.serving import Part
 from onetrunk.model.network.language_model import LanguageModel
 from onetrunk.model.network.network import Network, Pass
-from onetrunk.model.network.passes import (
-    CriticPass,
-    LogProbPass,
-    QPass,
-)
+from onetrunk.model.network.passes import CriticPass, LogProbPass, QPass, RescoringPass, Restrict
 from onetrunk.model.network.trunk import Roles, Trunk
 from onetrunk.model.network.twin import refresh
 from onetrunk.model.patches.mixed_precision import keeping_casts
@@ -61,7 +59,7 @@ class Policy(ModelRunner):
     ) -> None:
         super().__init__(budget, source)
         job, plan = self.job, self.plan
-        has_no_beams = any(sampling.texts.group == 1 for sampling in job.samplings)
+        has_no_beams = any(sampling.texts.group == 1 for sampling in job.decodings)
         can_replay = graphs.has_graphs(self.device) and has_no_beams and not plan.is_sharded
         build = partial(
             Trunk,
@@ -211,13 +209,36 @@ class Policy(ModelRunner):
         def make_pass(part: Sequences) -> LogProbPass:
             return self.logprob_pass(part, temperature, **reads)
 
-        batches, outputs = zip(*self._read(sequences, self.network.policy, make_pass), strict=True)
-        logprobs, *others = (
-            None if parts[0] is None else stack_in_order(list(zip(batches, parts, strict=True)))
-            for parts in zip(*outputs, strict=True)
-        )
-        assert logprobs is not None
-        return Outputs(logprobs, *others)
+        return _stack_outputs(self._read(sequences, self.network.policy, make_pass))
+
+    def rescore(
+        self,
+        sequences: Sequences,
+        temperature: float,
+        restrict: Restrict,
+        codec: SetCodec | None,
+        is_masked: bool,
+    ) -> tuple[Outputs, Sequences]:
+        """Compute what sampling would have kept. The sequences come back with allowed sets."""
+        sets: list[Tensor | None] = [None] * len(sequences.prompts)
+
+        def run(batch: list[int]) -> Outputs:
+            part, size = sequences.select(batch), self.plan.head_tokens
+            work = RescoringPass(part, temperature, size, restrict, codec, is_masked)
+            outputs, packed = self.engine.forward(work)
+            for index, own in zip(batch, () if packed is None else packed, strict=False):
+                sets[index] = own
+            return outputs
+
+        pieces = self.pieces(sequences.examples)
+        shares = assign_by_prompt(pieces, ranks.world.count)
+        within = self._mask_policy.visiting if is_masked else nullcontext
+        parts = self.read(pieces, run, self._decoders(is_masked), shares, within=within)
+        if codec is not None:
+            owners = list_in_order([(own, [rank] * len(own)) for rank, own in enumerate(shares)])
+            allowed = AllowedSets.stack(sets, codec)
+            sequences = replace(sequences, allowed=allowed, owner_ranks=owners)
+        return _stack_outputs(parts), sequences
 
     def reference_logprobs(self, sequences: Sequences, temperature: float) -> PerToken:
         make_pass = partial(self.logprob_pass, temperature=temperature, reference=True)
@@ -264,9 +285,30 @@ class Policy(ModelRunner):
         state: dict[str, Tensor] | None = {} if is_skeleton else None
         self._loaded.on_rank_zero(saved, lambda trunk: trunk.save(folder, state))
 
+    def export(self, folder: Path, part: Part) -> None:
+        """Write the adapter, its base or the merged model, for an inference engine."""
+        wanted = {
+            name: weight
+            for name, weight in self.engine.weight_store.weights().items()
+            if name.startswith("policy.") and (weight.requires_grad or part != "adapter")
+        }
+        dtype = self.numerics.dtype
+        with self.budget.unsplittable("while writing the weights for the sampler"):
+            self._loaded.on_rank_zero(wanted, lambda trunk: trunk.export(folder, part, dtype))
+
     def _offload(self, part: Idle, twin: LanguageModel | None) -> OffloadedWeights:
         weights = own_weights(twin if part in self.plan.offload else None, self.network.policy)
         return OffloadedWeights(weights, self.device)
+
+
+def _stack_outputs(parts: Sequence[tuple[list[int], Outputs]]) -> Outputs:
+    batches, outputs = zip(*parts, strict=True)
+    logprobs, *others = (
+        None if own[0] is None else stack_in_order(list(zip(batches, own, strict=True)))
+        for own in zip(*outputs, strict=True)
+    )
+    assert logprobs is not None
+    return Outputs(logprobs, *others)
 
 
 def fetch_share(sequences: Sequences, shares: Sequence[Sequence[int]]) -> Sequences:

@@ -21,6 +21,8 @@ class A2CConfig(ActorCriticConfig):
 
 
 class A2C(ActorCritic[A2CConfig]):
+    lacks_ratio = True
+
     def loss(self, outputs: Outputs, targets: Targets, mask: Mask) -> Terms:
         assert outputs.values is not None
         policy_loss = -targets["advantages"] * outputs.logprobs

@@ -18,6 +18,7 @@ Targets = Mapping[str, Tensor]
 
 # Without the heads that they tune, these get only a warning, so that one file suits every method.
 GUIDANCE_KEYS = ("generation.guidance", "evaluation.generation.guidance")
+ONLINE_KEYS = ("sampler", "environment", "memory.cache_frozen")
 HEAD_KEYS = ("optimizer.value_head_lr_scale",)
 
 

@@ -13,6 +13,7 @@ from onetrunk.core.types import Example, Row, Terms
 from onetrunk.methods.base import (
     GUIDANCE_KEYS,
     HEAD_KEYS,
+    ONLINE_KEYS,
     OfflineConfig,
     OfflineMethod,
     PairwiseMethod,
@@ -27,7 +28,7 @@ class FixedKLConfig(Section):
 
 
 class DPOConfig(OfflineConfig):
-    unused_keys = ("memory.cache_frozen", *GUIDANCE_KEYS, *HEAD_KEYS)
+    unused_keys = (*ONLINE_KEYS, *GUIDANCE_KEYS, *HEAD_KEYS)
     default_lr = {"full": 5e-6, "top_layers": 2e-5, "lora": 5e-5}
 
     name: Literal["dpo"]

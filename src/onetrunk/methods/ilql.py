@@ -12,11 +12,11 @@ from onetrunk.core.errors import UsageError
 from onetrunk.core.ops.advantages import last_token, masked, ratio_of
 from onetrunk.core.types import ActionValues, Example, Mask, Row, Terms, Text
 from onetrunk.data.columns.purposes import rewards_of
-from onetrunk.methods.base import Fraction, OfflineConfig, OfflineMethod, Targets
+from onetrunk.methods.base import ONLINE_KEYS, Fraction, OfflineConfig, OfflineMethod, Targets
 
 
 class ILQLConfig(OfflineConfig):
-    unused_keys = ("memory.cache_frozen",)
+    unused_keys = ONLINE_KEYS
     default_lr = {"full": 5e-5, "top_layers": 1e-4, "lora": 1e-4}
 
     name: Literal["ilql"]

@@ -116,6 +116,8 @@ class OnlineMethod(ABC):
     reads: Reads
     # Then the rounding gaps between sampling and training add up over a response.
     multiplies_ratios = False
+    # Without a ratio to the sampler's probabilities, nothing in the loss makes up for those gaps.
+    lacks_ratio = False
 
     @cached_property
     def needs_reference(self) -> bool:

@@ -9,7 +9,14 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from onetrunk.core.types import Example, PerSequence, Row, Terms, Text
-from onetrunk.methods.base import OfflineConfig, OfflineMethod, PairwiseMethod, Targets, won
+from onetrunk.methods.base import (
+    ONLINE_KEYS,
+    OfflineConfig,
+    OfflineMethod,
+    PairwiseMethod,
+    Targets,
+    won,
+)
 
 
 class RewardModellingConfig(OfflineConfig):
@@ -21,7 +28,7 @@ class RewardModellingConfig(OfflineConfig):
         "memory.sampling_tokens",
         "memory.sampling_copy",
         "memory.head_tokens",
-        "memory.cache_frozen",
+        *ONLINE_KEYS,
         "memory.keep_gathered",
     )
     default_lr = {"full": 2e-5, "top_layers": 5e-5, "lora": 2e-4}

@@ -4,11 +4,18 @@ from collections.abc import Sequence
 from typing import Literal, Protocol
 
 from onetrunk.core.types import Example, Mask, PerToken, Row, Terms, Text
-from onetrunk.methods.base import GUIDANCE_KEYS, HEAD_KEYS, OfflineConfig, OfflineMethod, Targets
+from onetrunk.methods.base import (
+    GUIDANCE_KEYS,
+    HEAD_KEYS,
+    ONLINE_KEYS,
+    OfflineConfig,
+    OfflineMethod,
+    Targets,
+)
 
 
 class SFTConfig(OfflineConfig):
-    unused_keys = ("memory.cache_frozen", "memory.share_prompts", *GUIDANCE_KEYS, *HEAD_KEYS)
+    unused_keys = (*ONLINE_KEYS, "memory.share_prompts", *GUIDANCE_KEYS, *HEAD_KEYS)
     default_lr = {"full": 5e-5, "top_layers": 1e-4, "lora": 3e-4}
 
     name: Literal["sft"]

@@ -1,11 +1,24 @@
-"""The `generation` section, and NLPO's mask."""
+"""The `generation` and `sampler` sections, and NLPO's mask."""
 
 from collections.abc import Generator
-from typing import Annotated, Any, Self
+from functools import partial
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
+import torch
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
-from onetrunk.core.config_base import Section
+from onetrunk.core.addresses import check_url
+from onetrunk.core.config_base import PathText, Section
+
+TOKEN_VARIABLE = "ONETRUNK_VLLM_TOKEN"
 
 Mass = Annotated[float, Field(gt=0, le=1)]
 StopString = Annotated[str, Field(min_length=1)]
@@ -106,3 +119,46 @@ class GenerationChanges(Section):
         if self.temperature or self.beams == 1:
             implied |= {"beams": 1, "length_penalty": 1}
         return GenerationConfig(**dict(base) | implied | dict(self))
+
+
+class SamplerConfig(Section):
+    engine: Literal["local", "vllm"] = "local"
+    """`local` samples from the policy itself, and `vllm` from a server that has a copy."""
+    python: PathText | None = None
+    """The environment that has vLLM, or its interpreter. By default, this one."""
+    devices: Annotated[list[NonNegativeInt], Field(min_length=1)] | None = None
+    """The GPUs over which vLLM splits the model. By default it shares the first process's."""
+    flags: list[str] = []
+    """More flags for the server, such as `[--max-num-seqs=128]`."""
+    url: Annotated[str, AfterValidator(partial(check_url, TOKEN_VARIABLE))] | None = None
+    """The address of a server that is already running, in place of the three keys above."""
+    dir: PathText | None = None
+    """A folder through which weights reach the server. By default, the temporary one."""
+    merge: bool = False
+    """Send an adapter merged into the whole model, for a family to which vLLM cannot add one."""
+    timeout: PositiveFloat = 1800.0
+    """Seconds for which the server may take to start, or answer no request at all."""
+    staleness: Annotated[int, Field(ge=0, le=1)] = 0
+    """With 1, the next step is sampled during this one's rewards and update."""
+    correction: Annotated[float, Field(ge=1)] | None = 2.0
+    """C, the largest weight that a token gets in the [sampler
+    correction](samplers.md#sampler-correction). `null` turns that off."""
+
+    def find_devices(self, own: torch.device) -> tuple[torch.device, ...] | None:
+        """List the devices here on which the server runs, or return None if there is no server."""
+        if self.engine == "local":
+            return None
+        if self.devices:
+            return tuple(torch.device("cuda", number) for number in self.devices)
+        return () if self.url else (own,)
+
+    @model_validator(mode="after")
+    def _keys_apply(self) -> Self:
+        changed = [key for key, value in self if value != type(self).model_fields[key].default]
+        if self.engine == "local" and (idle := [key for key in changed if key != "correction"]):
+            raise ValueError(f"{idle[0]} is for a server, so it needs engine: vllm")
+        if self.url and (idle := [key for key in changed if key in ("python", "devices", "flags")]):
+            raise ValueError(f"{idle[0]} is for starting a server, and url names one that runs")
+        if self.devices and len(set(self.devices)) < len(self.devices):
+            raise ValueError("devices names a GPU twice")
+        return self

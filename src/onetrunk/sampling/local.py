@@ -1,7 +1,7 @@
 """The sampler that runs the policy itself, so that sampling doubles as its first forward pass."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -15,13 +15,13 @@ from onetrunk.engine.memory.job import Sampling, Texts
 from onetrunk.engine.policy import Policy
 from onetrunk.engine.splitting import list_in_order
 from onetrunk.model.loading.generator import GeneratorSource
-from onetrunk.sampling.base import Generations, PolicyCache, Request
+from onetrunk.sampling.base import Generations, PolicyCache, Request, Result, Script
 from onetrunk.sampling.beams import BeamSearch
 from onetrunk.sampling.config import GenerationConfig, MaskConfig
 from onetrunk.sampling.restrictions import Restrictions
-from onetrunk.sampling.rollouts import interleave
-from onetrunk.sampling.stops import ResponseReader
+from onetrunk.sampling.rollouts import interleave, make_reader, make_restrictions
 from onetrunk.sampling.token_loop import TokenLoop
+from onetrunk.sampling.turn_loop import TurnLoop
 
 logger = logging.getLogger(__name__)
 
@@ -37,23 +37,44 @@ class LocalSampler:
         planned: Sampling | None = None,
     ) -> None:
         """Pass `planned`, the planner's view of this work, to let rows share a prompt's cache."""
-        continues = policy.source.response_continues_prompt
-        self.reader = ResponseReader(policy.tokenizer, generation, policy.stop_ids, continues)
+        self.reader = make_reader(policy, generation)
         self._policy = policy
         self._generation = generation
         self._is_masked = mask is not None
         self._sharers = policy.job.sharers(planned) if policy.fast_paths.get("shared_cache") else 1
-        special_ids, vocabulary = policy.tokenizer.all_special_ids, policy.source.vocabulary
-        self._make_restrictions = partial(
-            Restrictions, generation, self.reader.stop_ids, vocabulary, mask, special_ids
-        )
+        self._make_restrictions = partial(make_restrictions, policy, self.reader, mask)
 
     def sync_weights(self) -> None:
         """Do nothing, since this sampler reads the policy's own weights."""
 
+    def start(self, requests: Sequence[Request]) -> Callable[[], Generations]:
+        return partial(self.sample, requests)
+
+    def start_scripts(
+        self,
+        prompts: Sequence[Ids],
+        longest: int,
+        prepare: Callable[[list[int]], list[Script[Result]]],
+    ) -> Callable[[], list[Result]]:
+        def serve(share: list[int], restrictions: Restrictions) -> list[Result]:
+            loop = TurnLoop(self._policy, self.reader, restrictions, len(share))
+            return loop.serve(prepare(share), longest)
+
+        def run() -> list[Result]:
+            work = partial(self._decode, serve)
+            shares, own = self._policy.decode_share(prompts, longest, self._is_masked, work)
+            return list_in_order(list(zip(shares, ranks.all_gather(own or []), strict=True)))
+
+        return run
+
     def sample(self, requests: Sequence[Request]) -> Generations:
         prompts, new_tokens = [r.prompt for r in requests], self._generation.max_new_tokens
-        work = partial(self._sample_share, requests)
+
+        def draw(share: list[int], restrictions: Restrictions) -> Generations:
+            own = [requests[index] for index in share]
+            return TokenLoop(self._policy, self.reader, restrictions, own).run(self._sharers)
+
+        work = partial(self._decode, draw)
         shares, own = self._policy.decode_share(prompts, new_tokens, self._is_masked, work)
         parts = zip(shares, ranks.all_gather(own and _strip_local(own)), strict=True)
         whole: Generations = interleave([(share, part) for share, part in parts if share])
@@ -72,19 +93,18 @@ class LocalSampler:
         shares, own = policy.decode_share(prompts, new_tokens, self._is_masked, search_share)
         return list_in_order(list(zip(shares, ranks.all_gather(own or []), strict=True)))
 
-    def _sample_share(self, requests: Sequence[Request], share: list[int]) -> Generations:
-        policy, own = self._policy, [requests[index] for index in share]
+    def _decode(
+        self, work: Callable[[list[int], Restrictions], Result], share: list[int]
+    ) -> Result:
+        policy = self._policy
         with policy.decoding(self._is_masked):
             if policy.fast_paths.get("cuda_graphs"):
                 try:
-                    return self._make_token_loop(own, static=True).run(self._sharers)
+                    return work(share, self._make_restrictions(static=True))
                 except NotReplayableError as error:
                     logger.warning(f"cuda_graphs: sampling goes on without them: {error}")
                     policy.switch_off("cuda_graphs")
-            return self._make_token_loop(own, static=False).run(self._sharers)
-
-    def _make_token_loop(self, requests: Sequence[Request], static: bool) -> TokenLoop:
-        return TokenLoop(self._policy, self.reader, self._make_restrictions(static), requests)
+            return work(share, self._make_restrictions())
 
 
 def _strip_local(own: Generations) -> Generations:

@@ -28,8 +28,13 @@ class Restrictions:
         mask: MaskConfig | None = None,
         special_ids: Sequence[int] = (),
         static: bool = False,
+        spare: int = 0,
     ) -> None:
-        """`static` suits a CUDA graph: no shape depends on a value, and the host reads none."""
+        """`static` suits a CUDA graph: no shape depends on a value, and the host reads none.
+
+        The codec has room for `spare` more tokens in each set.
+        """
+        self._spare = spare
         self.mask = mask
         self._vocabulary = vocabulary
         self._stop_ids = tuple(stop_ids)
@@ -46,6 +51,7 @@ class Restrictions:
         if self.mask and self.mask.top_k:
             most = min(most, self.mask.top_k + len(self._never_masked))
         if self.mask or self._top_k or self._top_p:
+            most += self._spare
             return AtMost(most) if most * _BITS_PER_ID <= self._vocabulary else Bits()
         return AllBut(self._stop_ids) if self._banned_until else None
 

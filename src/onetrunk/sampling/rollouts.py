@@ -5,53 +5,86 @@ from dataclasses import fields, is_dataclass, replace
 from operator import attrgetter, itemgetter
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from onetrunk.core.ops.advantages import masked
 from onetrunk.core.ops.transfer import on_device
-from onetrunk.core.types import AllowedSets, Prompt, Rollouts, Sequences
+from onetrunk.core.types import AllowedSets, Outputs, PerToken, Prompt, Rollouts, Sequences
 from onetrunk.engine.policy import Policy
 from onetrunk.engine.splitting import list_in_order, stack_in_order
-from onetrunk.sampling.base import Generations, PolicyCache
+from onetrunk.sampling.base import Generations
+from onetrunk.sampling.config import GenerationConfig, MaskConfig
+from onetrunk.sampling.restrictions import Restrictions
 from onetrunk.sampling.stops import ResponseReader
 
 
+def make_reader(policy: Policy, generation: GenerationConfig) -> ResponseReader:
+    continues = policy.source.response_continues_prompt
+    return ResponseReader(policy.tokenizer, generation, policy.stop_ids, continues)
+
+
+def make_restrictions(
+    policy: Policy, reader: ResponseReader, mask: MaskConfig | None, **options: Any
+) -> Restrictions:
+    vocabulary, special_ids = policy.source.vocabulary, policy.tokenizer.all_special_ids
+    return Restrictions(reader.config, reader.stop_ids, vocabulary, mask, special_ids, **options)
+
+
+def pad_logprobs(rows: Sequence[Sequence[float]]) -> PerToken:
+    return pad_sequence([torch.tensor(row, dtype=torch.float32) for row in rows], batch_first=True)
+
+
+def read_completions(
+    prompts: Sequence[Prompt], generations: Generations, reader: ResponseReader
+) -> tuple[Sequence[Prompt], list[str]]:
+    """Return the prompts as the model read them, and the text of each response or last reply."""
+    if episodes := generations.episodes:
+        return [own.prompt for own in episodes], [own.last_reply for own in episodes]
+    pairs = zip(prompts, generations.responses, strict=True)
+    return prompts, [reader.completion(ids, prompt.row["prompt"]) for prompt, ids in pairs]
+
+
 def build_rollouts(
-    prompts: Sequence[Prompt], generations: Generations, policy: Policy, reader: ResponseReader
+    prompts: Sequence[Prompt],
+    generations: Generations,
+    policy: Policy,
+    reader: ResponseReader,
+    mask: MaskConfig | None = None,
 ) -> Rollouts:
     """Decode the responses, and compute in one pass whatever the sampler did not supply."""
+    prompts, completions = read_completions(prompts, generations, reader)
     ids, responses = [prompt.ids for prompt in prompts], generations.responses
     sequences = Sequences.of(ids, responses, policy.device, generations.loss_mask)
     if not all(sequences.slots):
         raise ValueError("Every response needs a token that the policy has chosen.")
-    config, cache, logprobs = reader.config, generations.cache, generations.logprobs
-    if cache is None:
-        cache = _compute_cache(policy, sequences, config.temperature or 1.0)
-        if config.top_k or config.top_p or config.min_new_tokens:
-            # Without the allowed sets nothing can renormalise, and the ratio has to start at 1.
-            logprobs = cache.unrestricted_logprobs
+    drawn = masked(generations.logprobs.to(policy.device), sequences.mask)
+    if (cache := generations.cache) is None:
+        restrictions = make_restrictions(policy, reader, mask, spare=1)
+        temperature, is_masked = reader.config.temperature or 1.0, mask is not None
+        own, sequences = policy.rescore(
+            sequences, temperature, restrictions, restrictions.codec, is_masked
+        )
+        drawn = own.logprobs.where(drawn.isnan(), drawn)  # an episode that broke before any draw
+    else:
+        own = Outputs(drawn, cache.entropy, cache.values, cache.unrestricted_logprobs)
+        sequences = replace(
+            sequences, allowed=cache.allowed, frozen=cache.frozen, owner_ranks=cache.owner_ranks
+        )
+    assert own.entropy is not None and own.unrestricted_logprobs is not None
     return Rollouts(
         rows=[prompt.row for prompt in prompts],
-        completions=[
-            reader.completion(response, prompt.row["prompt"])
-            for prompt, response in zip(prompts, responses, strict=True)
-        ],
-        sequences=replace(
-            sequences, allowed=cache.allowed, frozen=cache.frozen, owner_ranks=cache.owner_ranks
-        ),
+        completions=completions,
+        sequences=sequences,
         finished=on_device(generations.finished, policy.device).bool(),
-        logprobs=masked(logprobs.to(policy.device), sequences.mask),
-        unrestricted_logprobs=cache.unrestricted_logprobs,
-        entropy=cache.entropy,
-        values=cache.values,
+        logprobs=own.logprobs,
+        unrestricted_logprobs=own.unrestricted_logprobs,
+        entropy=own.entropy,
+        values=own.values,
+        sampler_logprobs=None if cache else drawn,
+        episodes=generations.episodes,
     )
-
-
-def _compute_cache(policy: Policy, sequences: Sequences, temperature: float) -> PolicyCache:
-    has_values = policy.network.has_shared_critic
-    outputs = policy.score(sequences, temperature, entropy=True, values=has_values)
-    assert outputs.entropy is not None
-    return PolicyCache(outputs.logprobs, outputs.entropy, outputs.values, None, None)
 
 
 def interleave(parts: Sequence[tuple[list[int], Any]]) -> Any:

@@ -31,11 +31,11 @@ class ResponseReader:
         # As stop strings, special tokens are matched by id.
         added = tokenizer.added_tokens_decoder
         special = {token.content: index for index, token in added.items() if token.special}
-        self._strings = [stop for stop in config.stop if stop not in special]
+        self.stop_strings = [stop for stop in config.stop if stop not in special]
         named = [special[stop] for stop in config.stop if stop in special]
         self.stop_ids = sorted({*end_ids, *config.stop_ids, *named})
         self._minimum = config.min_new_tokens
-        longest = max((len(stop.encode()) for stop in self._strings), default=0)
+        longest = max((len(stop.encode()) for stop in self.stop_strings), default=0)
         self._window = longest + _LONGEST_CHARACTER
         # SentencePiece drops the space that opens a text. After another word, it keeps it.
         self._anchor: Ids = tokenizer.encode("a", add_special_tokens=False)
@@ -48,7 +48,7 @@ class ResponseReader:
         """Return whether the last token is a stop id or completes a stop string."""
         if response[-1] in self.stop_ids:
             return True
-        if not self._strings or len(response) <= self._minimum:
+        if not self.stop_strings or len(response) <= self._minimum:
             return False
         tail = response[-self._window :]
         # Cut inside a character, a run of byte tokens can decode to nothing but replacement marks.
@@ -72,7 +72,7 @@ class ResponseReader:
         """Return the text before a stop string that the last token completes, if there is one."""
         text = self._decode(ids)
         known = len(commonprefix([self._decode(ids[:-1]), text]))  # noqa: RUF071 (not paths)
-        found = (text.find(stop, max(known - len(stop) + 1, 0)) for stop in self._strings)
+        found = (text.find(stop, max(known - len(stop) + 1, 0)) for stop in self.stop_strings)
         start = min((at for at in found if at >= 0), default=None)
         return None if start is None else text[:start]
 

@@ -1,6 +1,6 @@
 """Drawing responses one token at a time."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from math import inf
 
@@ -15,9 +15,9 @@ from onetrunk.core.types import AllowedSets, FrozenStates, Ids, Mask
 from onetrunk.engine import ranks
 from onetrunk.engine.policy import Policy
 from onetrunk.model.kv_cache.decoding import Decoding
-from onetrunk.model.kv_cache.slots import plan_waves
+from onetrunk.model.kv_cache.slots import Wave, plan_waves
 from onetrunk.model.network.passes import DecodePass, Prediction, PrefillPass
-from onetrunk.sampling.base import Generations, PolicyCache, Request
+from onetrunk.sampling.base import Generations, PolicyCache, Request, Response
 from onetrunk.sampling.restrictions import Restrictions
 from onetrunk.sampling.stops import ResponseReader
 
@@ -33,6 +33,7 @@ class DrawBuffer:
         self.finished = [False] * num_rows
         self._columns: dict[str, Tensor] = {}
         self._shape = (num_rows + 1, length)  # idle slots write to the last row
+        self._limits = [length] * num_rows
         self._has_ended = has_ended
 
     @property
@@ -53,12 +54,21 @@ class DrawBuffer:
         drawn = tokens[on_device(rows, tokens.device)[places], positions].view(-1, count).tolist()
         for row, response, own in zip(rows, responses, drawn, strict=True):
             for token in own:
-                if not self.finished[row]:
+                if not self.is_over(row):
                     response.append(token)
                     self.finished[row] = self._has_ended(response)
 
     def is_over(self, row: int) -> bool:
-        return self.finished[row] or len(self.responses[row]) == self._shape[1]
+        return self.finished[row] or len(self.responses[row]) == self._limits[row]
+
+    def restart(self, row: int, limit: int) -> None:
+        self.responses[row], self.finished[row], self._limits[row] = [], False, limit
+
+    def get_response(self, row: int) -> Response:
+        ids = self.responses[row]
+        return Response(
+            ids, self._columns["logprobs"][row, : len(ids)].tolist(), self.finished[row]
+        )
 
     def columns(self, mask: Mask) -> dict[str, Tensor]:
         """Return the recorded tensors, with zeros after each response's end."""
@@ -93,13 +103,8 @@ class TokenLoop:
         policy, prompts, draws = self._policy, self._prompts, self._draws
         plan, new_tokens = policy.plan, self._config.max_new_tokens
         refills = policy.fast_paths.get("continuous_batching", False)
-        is_masked = self._restrictions.mask is not None
         for wave in plan_waves(prompts, new_tokens, plan.sampling_tokens, sharers, refills):
-            self._sample_wave(
-                policy.start_decoding(
-                    prompts, wave, new_tokens, is_masked, plan.cache_frozen, self._graphs
-                )
-            )
+            self._sample_wave(self._start_decoding(wave, plan.cache_frozen))
 
         columns = draws.columns(length_mask(list(map(len, draws.responses)), policy.device))
         every = range(len(prompts))
@@ -112,11 +117,20 @@ class TokenLoop:
         )
         return Generations(draws.responses, draws.finished, columns["logprobs"], cache=cache)
 
+    def _start_decoding(self, wave: Wave, record: bool) -> Decoding:
+        new_tokens, is_masked = self._config.max_new_tokens, self._restrictions.mask is not None
+        return self._policy.start_decoding(
+            self._prompts, wave, new_tokens, is_masked, record, self._graphs
+        )
+
+    def _has_rows(self, decoding: Decoding) -> bool:
+        return bool(decoding.slots.waiting or decoding.slots.live)
+
     def _sample_wave(self, decoding: Decoding) -> None:
         draw_token: StepFunction = partial(self._draw, decoding)
         next_token = draw_token
         recorded: Hashable = None
-        while decoding.slots.waiting or decoding.slots.live:
+        while self._has_rows(decoding):
             if decoding.slots.can_seat:
                 self._policy.engine.forward(PrefillPass(decoding))
             if self._should_drop_idle(decoding):
@@ -146,7 +160,10 @@ class TokenLoop:
         draws.read(list(live.values()), steps)
         lengths = {at: len(draws.responses[row]) for at, row in live.items() if draws.is_over(row)}
         if lengths:
-            self._frozen |= decoding.release(lengths)
+            self._release(decoding, lengths)
+
+    def _release(self, decoding: Decoding, lengths: Mapping[int, int]) -> None:
+        self._frozen |= decoding.release(lengths)
 
     def _draw(self, decoding: Decoding) -> None:
         prediction = self._policy.engine.decode(DecodePass(decoding, self._config.guidance))

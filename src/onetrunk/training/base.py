@@ -19,7 +19,13 @@ from onetrunk.core.ops.randomness import Stream, seeded_globals
 from onetrunk.core.types import Metrics
 from onetrunk.core.versions import require_extra
 from onetrunk.data.columns.held_out import split_off, spread_over
-from onetrunk.data.columns.reading import HeldOutPurpose, Purpose, read_splits
+from onetrunk.data.columns.reading import (
+    HeldOutPurpose,
+    Purpose,
+    make_blank_rows,
+    read_rows,
+    read_splits,
+)
 from onetrunk.data.columns.table import Rows
 from onetrunk.engine import ranks
 from onetrunk.engine.checkpoint import State
@@ -32,7 +38,7 @@ from onetrunk.model.loading.prepare import trains_all
 from onetrunk.model.loading.source import ModelSource
 from onetrunk.model.loading.weights import Held, load_weights_into, unstored_weights
 from onetrunk.model.patches.undo import Patches
-from onetrunk.scoring.evaluation.config import EvaluationConfig
+from onetrunk.scoring.evaluation.config import BLANK_ROWS, EvaluationConfig
 from onetrunk.scoring.evaluation.result import Best, Evaluation, Sample
 from onetrunk.scoring.rewards.classifier import ClassifierReward
 from onetrunk.scoring.rewards.function import showing_progress
@@ -109,6 +115,7 @@ class Training(ABC):
                 r for user in self._scorer_models for r in user.scorer_footprints(precision)
             ],
             speed=config.speed,
+            server=config.sampler.find_devices(self.device),
             has_8bit_optimizer=config.optimizer.name == "adamw_8bit",
             loaded=sum(weight.nbytes for weight in weights if weight.device == self.device),
         )
@@ -254,7 +261,10 @@ class Training(ABC):
     ) -> tuple[Rows, Rows | None]:
         """Read the rows, and settle the text format in `config.data`."""
         config = self.config
-        train, held_out = read_splits(inherit(config.data, source), purpose, held_out_purpose)
+        if config.data.train is None:
+            train, held_out = self._make_blank_rows()
+        else:
+            train, held_out = read_splits(inherit(config.data, source), purpose, held_out_purpose)
         asking = [key for key in self._evaluation_keys() if config.is_set(key)]
         if held_out is None and asking and config.data.held_out == "auto":
             train, held_out = split_off(train, _LEAST_SHARE)  # however few the rows are
@@ -264,6 +274,13 @@ class Training(ABC):
         data = settle_for_training(config.data, source, train, held_out)
         self.config = config.model_copy(update={"data": data})
         return train, held_out and spread_over(held_out, config.evaluation.max_rows)
+
+    def _make_blank_rows(self) -> tuple[Rows, Rows | None]:
+        data, count = self.config.data, self.config.evaluation.max_rows or BLANK_ROWS
+        train = make_blank_rows("data.train", 1, data)
+        if data.eval is not None:
+            return train, read_rows("data.eval", data.eval, data, "episodes", held_out=True)
+        return train, make_blank_rows("data.eval", count, data) if data.held_out else None
 
     def _evaluation_keys(self) -> list[str]:
         return ["run.eval_every", *(f"evaluation.{key}" for key in EvaluationConfig.model_fields)]

@@ -39,6 +39,7 @@ class Health:
             "rewards": self._check_rewards(metrics, len(samples) - len(unscored)),
             "kl": self._check_kl(metrics),
             "length": self._check_truncation(metrics),
+            "tools": self._check_tools(metrics, samples),
         }
         for kind, message in signs.items():
             if message and kind not in self._warned:
@@ -104,8 +105,20 @@ class Health:
             f"for {_RUNAWAY_STEPS} steps. Raise method.kl.coef, or lower optimizer.lr."
         )
 
+    def _check_tools(self, metrics: Metrics, samples: list[Sample]) -> str | None:
+        if not 0 < metrics.get("tool_calls", 0) == metrics["tool_errors"]:
+            return None
+        turns = (turn for sample in samples for turn in sample["transcript"])
+        result = next((turn["content"] for turn in turns if turn["role"] == "tool"), "")
+        return f"every call of a tool failed, as in {result!r:.200}."
+
     def _check_truncation(self, metrics: Metrics) -> str | None:
         most = self._generation.max_new_tokens
+        if "turns" in metrics and metrics["truncated"] >= _NEARLY_ALL:
+            return (
+                f"{metrics['truncated']:.0%} of the episodes met a limit, and ended/* in the log "
+                "says which. If they should end by themselves, raise that."
+            )
         if metrics["truncated"] < _NEARLY_ALL or self._generation.min_new_tokens >= most:
             return None
         return (

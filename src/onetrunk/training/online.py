@@ -10,12 +10,15 @@ from typing import Any, NamedTuple
 import torch
 
 from onetrunk.config.schema import Config
+from onetrunk.core.errors import UsageError
 from onetrunk.core.ops.advantages import comparable, masked_mean, onto_mask, sequence_kl
 from onetrunk.core.ops.randomness import Stream, seeded_globals, sequence_keys
 from onetrunk.core.types import Metrics, Prompt, Rollouts, Scores, Text
+from onetrunk.data.columns.names import Purpose
 from onetrunk.data.columns.reading import read_rows
 from onetrunk.data.order import epoch_order, prompts_for_step, redrawn_prompts
 from onetrunk.data.tokens.prompts import PromptEncoder
+from onetrunk.engine import ranks
 from onetrunk.engine.memory.budget import Budget
 from onetrunk.engine.memory.job import Job, Texts
 from onetrunk.engine.policy import Policy
@@ -27,9 +30,17 @@ from onetrunk.model.footprint.generator import GeneratorFootprint
 from onetrunk.model.loading.generator import GeneratorSource
 from onetrunk.model.network.critic import RewardCritic
 from onetrunk.model.network.trunk import Roles
-from onetrunk.sampling.base import Request, Sampler
-from onetrunk.sampling.local import LocalSampler, check_stop_ids, describe_sampling
+from onetrunk.sampling.choice import make_sampler, start_generating
+from onetrunk.sampling.episodes.environments import Environments
+from onetrunk.sampling.episodes.runner import (
+    EpisodeRunner,
+    list_transcripts,
+    release,
+    summarise_episodes,
+)
+from onetrunk.sampling.local import check_stop_ids, describe_sampling
 from onetrunk.sampling.rollouts import build_rollouts, interleave, select_rows
+from onetrunk.sampling.vllm.server import Server, require_servable
 from onetrunk.scoring.evaluation.policies import PolicyEvaluator
 from onetrunk.scoring.evaluation.result import Best, Evaluation, Sample
 from onetrunk.scoring.evaluation.scorers import EvalScorers
@@ -59,21 +70,36 @@ class OnlineTraining(Training):
         self.steps = config.run.steps or _DEFAULT_STEPS
 
         self._source = source = GeneratorSource(config.model)
-        self._rows, held_out = self._read_data(source, "prompts")
+        self._server: Server | None = None
+        if config.sampler.engine == "vllm":
+            require_servable(source, [config.generation, config.evaluation_generation])
+            _require_room_to_overlap(config, device)
+        self._purpose: Purpose = "episodes" if config.environment else "prompts"
+        self._rows, held_out = self._read_data(source, self._purpose)
+        datasets = [self._rows] if held_out is None else [self._rows, held_out]
         data, generation = self.config.data, config.generation
         check_stop_ids("generation", generation, source)
         mask = method.token_mask
         self._mask = mask = mask if mask and mask.excludes_any(source.vocabulary) else None
         self._critic = _get_critic(method, source)
         self._resampled: tuple[ScoredRollouts, Metrics] | None = None  # scored already
-        self._encoder = PromptEncoder(data, source, generation.max_new_tokens)
+        self._ahead: dict[int, Callable[[], Rollouts]] = {}  # by step, under staleness
+        environments = config.environment and Environments(config.environment, datasets)
+        self._episodes = environments and EpisodeRunner(
+            environments, data, source, generation.max_new_tokens
+        )
+        self._encoder = self._episodes or PromptEncoder(data, source, generation.max_new_tokens)
         self._prompts = tokenise_once(self._rows, self._encoder, data.cache)
         if isinstance(self._critic, RewardCritic):
             longest = Text([0] * self._prompts.extent.prompt, [], [])
             self._critic.check(longest, generation.max_new_tokens)
 
-        datasets = [self._rows] if held_out is None else [self._rows, held_out]
-        self._scorer = Scorer(config.rewards, datasets, device, data)
+        earns = bool(environments and environments.give_rewards)
+        if not (config.rewards or earns):
+            raise UsageError("rewards: the environment has no `get_reward`, so one is needed here.")
+        self._scorer = Scorer(
+            config.rewards, datasets, device, data, has_environment=bool(environments), earns=earns
+        )
         self._scorer.require_room(generation.max_new_tokens)
         self._scorer_models = self._scorer.scorer_models
         if held_out is not None:
@@ -86,6 +112,7 @@ class OnlineTraining(Training):
                 config.evaluation_generation,
                 config.run.seed,
                 mask=mask if mask and mask.in_evaluation else None,
+                environments=environments,
             )
             self.best = Best(config.evaluation, eval_scorers.figures)
             self._scorer_models = eval_scorers.scorer_models
@@ -104,6 +131,7 @@ class OnlineTraining(Training):
             source.vocabulary,
             method.samples_per_prompt,
         )
+        rollouts = self._episodes.describe(rollouts) if self._episodes else rollouts
         if method.redraws:  # the old groups' allowed sets, the new ones', and their join
             rollouts = rollouts._replace(set_bytes=3 * rollouts.set_bytes)
         samples, reads = min(method.samples_per_prompt, method.batch_size), self._algorithm.reads
@@ -126,35 +154,45 @@ class OnlineTraining(Training):
             critic=self._critic,
         )
         self.runner = Policy(self._source, roles, config.optimizer, budget)
-        local = LocalSampler(self.runner, config.generation, self._mask, budget.job.rollouts)
-        self.sampler: Sampler = local
-        self._reader = local.reader
-        self._updater = PolicyUpdater(
-            self.runner, self._algorithm, config.generation, method.batch_size
+        if config.sampler.engine == "vllm":
+            self._server = Server(config.sampler, self.runner)
+        self.sampler = make_sampler(
+            self.runner, config.generation, self._server, self._mask, budget.job.rollouts
         )
+        self._updater = PolicyUpdater(
+            self.runner, self._algorithm, config.generation, config.sampler, method.batch_size
+        )
+
+    def close(self) -> None:
+        self._ahead.clear()
+        if self._server is not None:
+            self._server.close()
+        if self._episodes is not None:
+            self._episodes.environments.close()
+        super().close()
 
     def sample(self, given: Iterable[Any] | None = None) -> Rollouts:
         """Sample rollouts for the step's prompts, or for the given rows."""
         method, seed, step = self._method, self.config.run.seed, self.step + 1
         size, self._resampled = len(self._rows), None
         if given is None:
-            count = method.rollouts // method.samples_per_prompt
-            prompts = self._get_prompts(prompts_for_step(size, count, seed, step))
+            rollouts = self._sample_step(step)
         else:
             listed = [given] if isinstance(given, str | Mapping) else list(given)
             as_given = self.config.data.model_copy(update={"prepare": None})
-            rows = read_rows("prompts", listed, as_given, "prompts")
+            rows = read_rows("prompts", listed, as_given, self._purpose)
             prompts = tokenise_prompts(rows, self._encoder, cache=False)
-        self.sampler.sync_weights()
-        rollouts = self._sample_groups(prompts)
+            self._sync_weights()
+            rollouts = self._start_groups(prompts, step)()
         if not method.redraws:
             return rollouts
 
         def draw(groups: list[int], turn: int) -> ScoredRollouts:
-            others = [prompts[group] for group in groups]
             if given is None:
                 others = self._get_prompts(redrawn_prompts(size, len(groups), seed, step, turn))
-            new = self._sample_groups(others, turn)
+            else:
+                others = [prompts[group] for group in groups]
+            new = self._start_groups(others, step, turn)()
             return ScoredRollouts(new, self.start_rewards(new, turn)())
 
         first = ScoredRollouts(rollouts, self.start_rewards(rollouts)())
@@ -199,7 +237,8 @@ class OnlineTraining(Training):
             self._count_step(learned["updates"], learned["skipped_updates"])
             if self._mask and step % self._mask.refresh_every == 0 and not self.non_finite_steps:
                 self.runner.refresh_mask_policy()
-        tokens, samples = sum(map(len, batch.completion_ids)), format_samples(batch, scored.scores)
+        release(batch.episodes)
+        tokens, samples = sum(map(len, batch.sequences.slots)), format_samples(batch, scored.scores)
         self._health.watch(metrics, samples)
         return StepResult({**metrics, **learned, "lr": lr}, tokens, samples[:_SAMPLES_A_STEP])
 
@@ -220,6 +259,9 @@ class OnlineTraining(Training):
         samples = Samples(
             rollouts.rows, rollouts.completions, rollouts.completion_ids, limit, tokenizer
         )
+        if self._episodes and rollouts.episodes:
+            samples = samples._replace(max_new_tokens=self._episodes.most_sampled)
+            samples = samples.with_episodes(rollouts.episodes, rollouts.sequences.loss_mask)
         seeded = seeded_globals(self.config.run.seed, Stream.USER_REWARDS, self.step + 1, *turn)
         with self.clock.timing("rewards"), seeded, self._showing_progress():
             finish = self._scorer.start(samples)
@@ -233,17 +275,46 @@ class OnlineTraining(Training):
     def _get_prompts(self, indices: list[int]) -> list[Prompt]:
         return [Prompt(self._rows[index], self._prompts[index][0].prompt) for index in indices]
 
-    def _sample_groups(self, prompts: list[Prompt], *turn: int) -> Rollouts:
-        repeated = [prompt for prompt in prompts for _ in range(self._method.samples_per_prompt)]
-        seed, step = self.config.run.seed, self.step + 1
-        keys = sequence_keys(len(repeated), seed, Stream.ROLLOUTS, step, *turn)
-        requests = [Request(prompt.ids, key) for prompt, key in zip(repeated, keys, strict=True)]
+    def _sample_step(self, step: int) -> Rollouts:
+        """Sample a step's rollouts. Under staleness, also start those of the next step."""
+        method, seed = self._method, self.config.run.seed
+
+        def start(step: int) -> Callable[[], Rollouts]:
+            count = method.rollouts // method.samples_per_prompt
+            prompts = self._get_prompts(prompts_for_step(len(self._rows), count, seed, step))
+            return self._start_groups(prompts, step)
+
+        wait, self._ahead = self._ahead.get(step), {}
+        looks_ahead = self.config.sampler.staleness and step < self.steps
+        if wait is None or looks_ahead:
+            self._sync_weights()
+        wait = wait or start(step)
+        if looks_ahead:
+            self._ahead = {step + 1: start(step + 1)}
+        return wait()
+
+    def _sync_weights(self) -> None:
+        if self._server is not None:
+            with self.clock.timing("sampling"):
+                self._server.wait_until_idle()
+        with self.clock.timing("sync" if self._server else "sampling"):
+            self.sampler.sync_weights()
+
+    def _start_groups(self, prompts: list[Prompt], step: int, *turn: int) -> Callable[[], Rollouts]:
+        group = self._method.samples_per_prompt
+        repeated = [prompt for prompt in prompts for _ in range(group)]
+        keys = sequence_keys(len(repeated), self.config.run.seed, Stream.ROLLOUTS, step, *turn)
         with self.clock.timing("sampling"):
-            generations = self.sampler.sample(requests)
-            return build_rollouts(repeated, generations, self.runner, self._reader)
+            wait = start_generating(self.sampler, self._episodes, repeated, keys, group)
+
+        @self.clock.timing("sampling")
+        def finish() -> Rollouts:
+            return build_rollouts(repeated, wait(), self.runner, self.sampler.reader, self._mask)
+
+        return finish
 
     def _evaluate(self) -> Evaluation:
-        return self._evaluator(self.runner)
+        return self._evaluator(self.runner, self._server)
 
     def _method_state(self) -> dict[str, Any]:
         return self._algorithm.state_dict()
@@ -256,6 +327,16 @@ def _get_critic(method: OnlineConfig, source: GeneratorSource) -> CriticKind | R
     if not isinstance(method, ActorCriticConfig):
         return None
     return RewardCritic(method.critic_from, source) if method.critic_from else method.critic
+
+
+def _require_room_to_overlap(config: Config, device: torch.device) -> None:
+    sampler, own = config.sampler, ranks.world.gpus_in_use or {device.index or 0}
+    is_shared = not sampler.url and (not sampler.devices or own & set(sampler.devices))
+    if sampler.staleness and device.type == "cuda" and is_shared:
+        raise UsageError(
+            "sampler.staleness: vLLM would sample while it has to sleep on the GPU that trains. "
+            "Give it GPUs of its own in sampler.devices."
+        )
 
 
 def _move_onto_mask(scores: Scores, rollouts: Rollouts) -> Scores:
@@ -301,18 +382,21 @@ def summarise(experience: Experience, method: OnlineConfig) -> Metrics:
         **({"tied_groups": fmean(tied)} if tied else {}),
         **({} if experience.kl is None else {"kl": experience.kl}),
         "entropy": masked_mean(rollouts.entropy, rollouts.mask).item(),
-        "response_tokens": fmean(map(len, rollouts.completion_ids)),
+        "response_tokens": fmean(map(len, rollouts.sequences.slots)),
         "truncated": fmean((~rollouts.finished).tolist()),
+        **summarise_episodes(rollouts.episodes),
     }
 
 
 def format_samples(rollouts: Rollouts, scores: Scores) -> list[Sample]:
     totals, finished = scores.list_totals(), rollouts.finished.tolist()
+    transcripts = list_transcripts(rollouts.episodes)
     return [
         {
             "prompt": row["prompt"],
             "completion": rollouts.completions[at],
             "finished": finished[at],
+            **{name: values[at] for name, values in transcripts.items()},
             "reward": totals[at],
             **{f"reward/{name}": values[at] for name, values in scores.by_name.items()},
         }

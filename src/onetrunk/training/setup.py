@@ -27,6 +27,7 @@ from onetrunk.methods.ilql import ILQLConfig
 from onetrunk.methods.online import OnlineConfig
 from onetrunk.methods.reward import RewardModellingConfig
 from onetrunk.methods.sft import SFTConfig
+from onetrunk.sampling.vllm.server import check_server
 from onetrunk.scoring.rewards.url import check_servers
 from onetrunk.training.base import Training
 from onetrunk.training.offline import (
@@ -163,7 +164,7 @@ def open_run(
 def load_training(
     config: Config, checkpoint: Checkpoint | None = None
 ) -> tuple[Training, Experiment | None]:
-    """Plan memory, check the reward servers and load the weights.
+    """Plan memory, check the servers and load the weights.
 
     Only the first process gets the experiment, and only if the run has checkpoints.
     """
@@ -183,7 +184,7 @@ def load_training(
     # Before any weights are downloaded.
     forecast = plan_memory(training, setup, ranks.world.count, earlier=earlier).required()
     forecast = replace(forecast, plan=ranks.all_gather(forecast.plan)[0])
-    ranks.on_rank_zero(partial(_check_reward_servers, training))
+    ranks.on_rank_zero(partial(_check_servers, training))
     experiments: list[Experiment] = []
 
     def identify() -> None:
@@ -217,9 +218,10 @@ def _require_same_numbers(config: Config) -> None:
             )
 
 
-def _check_reward_servers(training: Training) -> None:
+def _check_servers(training: Training) -> None:
     is_online = isinstance(training, OnlineTraining)  # otherwise rewards only evaluate
     scored = [rows for key, rows in training.data.items() if is_online or key == "data.eval"]
+    check_server(training.config.sampler)
     check_servers(training.config.rewards, scored)
     if held_out := training.data.get("data.eval"):
         check_servers(training.config.evaluation.metrics, [held_out], "evaluation.metrics")

@@ -105,6 +105,8 @@ def _prepare_chats(
         _install_chat_template(data.chat_template, source, trains)
     kinds = {kind for rows in datasets for kind in rows.prompt_kinds}
     as_chat = "text" in kinds and data.sends_as_chat(bool(tokenizer.chat_template))
+    if datasets[0].purpose == "episodes":
+        as_chat = bool(tokenizer.chat_template)
     if not (as_chat or "chat" in kinds):
         earlier = StoredFormat.kept_by(tokenizer) or StoredFormat()
         if data.chat_template_kwargs and data.chat_template_kwargs != earlier.chat_template_kwargs:

@@ -10,15 +10,15 @@ from threading import Event
 from onetrunk.cli.doctor import machine
 from onetrunk.cli.doctor.children import run_checks
 from onetrunk.cli.doctor.findings import Finding, failures, format_report
-from onetrunk.cli.doctor.trials import ENGINES, PRECISIONS, REINSTALL, run_trials
+from onetrunk.cli.doctor.trials import ENGINES, PRECISIONS, REINSTALL, run_trials, try_vllm
 from onetrunk.core import versions
 
 
-def doctor(as_json: bool, quick: bool) -> bool:
+def doctor(as_json: bool, quick: bool, vllm: str | None = None) -> bool:
     """Prints the findings and returns whether nothing failed. `quick` leaves the training out."""
     findings = {
         title: [finding.redact() for finding in section]
-        for title, section in _examine(quick).items()
+        for title, section in _examine(quick, vllm).items()
     }
     is_well = not failures(findings)
     if as_json:
@@ -29,7 +29,7 @@ def doctor(as_json: bool, quick: bool) -> bool:
     return is_well
 
 
-def _examine(quick: bool) -> dict[str, Iterable[Finding]]:
+def _examine(quick: bool, vllm: str | None) -> dict[str, Iterable[Finding]]:
     sections: dict[str, Iterable[Finding]] = {
         "system": machine.check_system(),
         "libraries": machine.check_libraries(),
@@ -40,7 +40,9 @@ def _examine(quick: bool) -> dict[str, Iterable[Finding]]:
     if seen.error is not None:
         return sections | {"devices": [Finding("torch", seen.error, "failed", REINSTALL)]}
     sections["devices"] = machine.check_devices(seen.value)
-    return sections if quick else sections | _try_training(len(seen.value["gpus"]))
+    if quick:
+        return sections
+    return sections | _try_training(len(seen.value["gpus"])) | {"samplers": [try_vllm(vllm)]}
 
 
 def _try_training(gpus: int) -> dict[str, Iterable[Finding]]:

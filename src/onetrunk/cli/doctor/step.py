@@ -2,6 +2,7 @@
 
 import math
 import string
+from contextlib import closing
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -21,16 +22,7 @@ _TOKENS = ["</s>", "<unk>", *string.ascii_lowercase]
 
 def train(name: str, folder: Path) -> str:
     base, saved = folder / "base", folder / name
-    ranks.on_rank_zero(lambda: _write_model(base))
-    config: dict[str, Any] = {
-        "model": {"name": str(base)},
-        "data": {"train": ["a", "tiny", "model", "trains"]},
-        "rewards": [_vowels],
-        "method": {"name": "ppo", "rollouts": 4, "batch_size": 4, "update_epochs": 1},
-        "generation": {"max_new_tokens": 4},
-        "optimizer": {"lr": 1e-2},
-        "run": {"steps": 1},
-    }
+    config = _build_config(base)
     for section, keys in (PRECISIONS | ENGINES)[name].sections.items():
         config[section] = {**config.get(section, {}), **keys}
     trainer = Trainer(config)
@@ -41,6 +33,27 @@ def train(name: str, folder: Path) -> str:
     ranks.on_rank_zero(lambda: _require_change(base, saved))
     where = f" in {trainer.processes} processes" if trainer.processes > 1 else ""
     return f"trains on {trainer.device.type}{where}"
+
+
+def train_with_vllm(python: str, folder: Path) -> str:
+    """Take two steps, so that new weights reach the server and are checked."""
+    sampler = {"engine": "vllm", "python": python}
+    with closing(Trainer(_build_config(folder / "base") | {"sampler": sampler})) as trainer:
+        gap = max(trainer.update()["sampler_gap"] for _ in range(2))
+    return f"samples on {trainer.device.type}, within {gap:.1g} nats of the trainer"
+
+
+def _build_config(base: Path) -> dict[str, Any]:
+    ranks.on_rank_zero(lambda: _write_model(base))
+    return {
+        "model": {"name": str(base)},
+        "data": {"train": ["a", "tiny", "model", "trains"]},
+        "rewards": [_vowels],
+        "method": {"name": "ppo", "rollouts": 4, "batch_size": 4, "update_epochs": 1},
+        "generation": {"max_new_tokens": 4},
+        "optimizer": {"lr": 1e-2},
+        "run": {"steps": 1},
+    }
 
 
 def _vowels(completions: list[str]) -> list[float]:

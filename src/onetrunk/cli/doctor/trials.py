@@ -1,7 +1,9 @@
 """The ways of training that are tried, and what to do where one fails."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib.util import find_spec
 from threading import Event
 from typing import Any
 
@@ -70,6 +72,14 @@ def run_trials(trials: Mapping[str, Trial], processes: int, stop: Event) -> list
         if name == "fp32" and outcome.error:
             stop.set()
     return [found.get(name, Finding(name, "fp32 has to work first", "untried")) for name in trials]
+
+
+def try_vllm(python: str | None) -> Finding:
+    if python is None and find_spec("vllm") is None:
+        return Finding("vllm", "name its environment with --vllm", "absent")
+    [(_, outcome)] = run_checks(f"{_STEP}_with_vllm", [python or sys.executable])
+    remedy = "Install vLLM in an environment of its own, or set sampler.engine to local."
+    return _to_finding("vllm", Trial({}, remedy), outcome, 1)
 
 
 def _to_finding(name: str, trial: Trial, outcome: Outcome, processes: int) -> Finding:

@@ -30,6 +30,11 @@ def ratio_of(log_ratio: Tensor) -> Tensor:
     return log_ratio.clamp(max=_MAX_LOG_RATIO).exp()
 
 
+def scale_gradient(values: Tensor, weights: Tensor) -> Tensor:
+    """Return the same values, with each one's gradient multiplied by its weight."""
+    return values.detach() + weights * (values - values.detach())
+
+
 def k3(log_ratio: Tensor) -> Tensor:
     """Estimate KL(p || q) from log p - log q at samples of p. The estimate is never negative."""
     return (-log_ratio).clamp(max=_MAX_LOG_RATIO).expm1() + log_ratio.clamp(min=-_MAX_LOG_RATIO)

@@ -34,6 +34,8 @@ class Stream(IntEnum):
     USER_METRICS = 7
     REDRAWN_PROMPTS = 8
     USER_ROWS = 9
+    ENVIRONMENTS = 10
+    PROBE = 11
 
 
 def permutation(size: int, seed: int, stream: Stream, *where: int) -> list[int]:

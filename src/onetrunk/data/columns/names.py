@@ -15,7 +15,7 @@ from onetrunk.core.errors import UsageError, suggest
 Row = dict[str, Any]
 Messages = list[dict[str, Any]]
 
-Purpose = Literal["prompts", "demonstrations", "pairs", "rewarded"]
+Purpose = Literal["prompts", "demonstrations", "pairs", "rewarded", "episodes"]
 _Textual = Literal["prompt", "completion", "references", "chosen", "rejected", "messages", "text"]
 Standard = Literal[_Textual, "reward"]
 STANDARD_COLUMNS: tuple[str, ...] = get_args(_Textual)  # those that hold text

@@ -39,6 +39,8 @@ def complete_for(purpose: Purpose, row: Row, original: Row, named: Container[str
         _complete_demonstration(row, original, named)
     elif purpose == "pairs":
         _require(row, original, "chosen", "rejected", "prompt")
+    elif purpose == "episodes":  # an environment may give the prompt
+        _require(row, original, *_nulls(original, "prompt"))
     elif "prompt" not in row and "prompt" not in original and "text" in original:
         _require(row, original, "text")
         row["prompt"] = row["text"] = as_text("text", row["text"])

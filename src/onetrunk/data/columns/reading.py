@@ -19,7 +19,7 @@ from onetrunk.data.sources.splits import choose_terms, open_terms, spare_validat
 from onetrunk.data.sources.stores import Joined, Store
 from onetrunk.data.sources.user_code import PREPARE, PreparedRows
 
-__all__ = ["HeldOutPurpose", "Purpose", "read_rows", "read_splits"]
+__all__ = ["HeldOutPurpose", "Purpose", "make_blank_rows", "read_rows", "read_splits"]
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +50,7 @@ def read_splits(
 
     With a `held_out_purpose` of "judged", data.eval is read as prompts if it has no responses.
     """
+    assert config.train is not None
     rules = _make_rules("data.train", config)
     held_rules = replace(rules, key="data.eval")
     reader = _Reader(rules, config.train, config, config.max_rows)
@@ -65,6 +66,12 @@ def read_splits(
     else:
         train, held = split_off(train, config.held_out)
     return reader.weigh(train), held
+
+
+def make_blank_rows(key: str, count: int, config: RowsConfig) -> Rows:
+    """Make rows without columns, for an environment that needs only a seed."""
+    bare = config.model_copy(update={"prepare": None, "columns": {}, "train": None})
+    return read_rows(key, [{}] * count, bare, "episodes")
 
 
 class _Reader:

@@ -118,7 +118,7 @@ class Normaliser:
             raise UsageError(f"a pair needs the columns chosen and rejected; found {item!r:.80}.")
         if self.purpose == "rewarded":
             raise UsageError(f"a row needs a text and its reward, or a pair; found {item!r:.80}.")
-        if self.purpose == "prompts":
+        if self.purpose in ("prompts", "episodes"):
             return {"prompt": item}
         return {"messages" if isinstance(item, list) else "text": item}
 

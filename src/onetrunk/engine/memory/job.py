@@ -91,6 +91,7 @@ class Sampling(NamedTuple):
     masked: bool = False
     has_top_p: bool = False
     set_bytes: int = 0  # of one allowed set
+    turn_tokens: int = 0  # the most, if a response has several turns
 
 
 class ScorerFootprint(NamedTuple):
@@ -120,10 +121,19 @@ class Job:
     loaded: int = 0  # bytes of the model that are in use already, since it came as an object
     setup: Setup = field(default_factory=Setup)
     speed: SpeedConfig = field(default_factory=SpeedConfig)
+    server: tuple[torch.device, ...] | None = None  # vLLM's devices here. None: there is no server.
 
     @property
     def samplings(self) -> list[Sampling]:
         return [sampling for sampling in (self.rollouts, self.held_out_responses) if sampling]
+
+    def is_served(self, sampling: Sampling) -> bool:
+        return self.server is not None and sampling.texts.group == 1
+
+    @property
+    def decodings(self) -> list[Sampling]:
+        """The samplings that the policy does itself."""
+        return [sampling for sampling in self.samplings if not self.is_served(sampling)]
 
     @property
     def texts(self) -> list[Texts]:
@@ -144,6 +154,8 @@ class Job:
         """Return the number of rows that share one copy of a prompt in the KV cache."""
         if sampling is None or not isinstance(self.model, GeneratorFootprint):
             return 1
+        if sampling.turn_tokens or self.is_served(sampling):
+            return 1
         _, extent, beams, samples = sampling.texts
         rows = max(beams, samples) if extent.prompt >= _WORTH_SHARING * extent.response else 1
         return rows if rows > 1 and self.model.can_share_keys else 1
@@ -156,8 +168,9 @@ class Job:
     def has_waiting_rows(self, plan: Plan, processes: int) -> bool:
         """Return whether a process may have more rows to sample than its cache holds."""
         return any(
-            self.sampling_tokens(own, ceil(own.texts.rows / processes)) > plan.sampling_tokens
-            for own in self.samplings
+            own.turn_tokens
+            or self.sampling_tokens(own, ceil(own.texts.rows / processes)) > plan.sampling_tokens
+            for own in self.decodings
             if own.texts.group == 1
         )
 
@@ -169,7 +182,7 @@ class Job:
     @property
     def sampling_copy(self) -> int:
         """The size of the copy that sampling could read."""
-        if not (self.samplings and isinstance(self.model, GeneratorFootprint)):
+        if not (self.decodings and isinstance(self.model, GeneratorFootprint)):
             return 0
         return self.model.sampling_copy(self.packs_weights)
 
@@ -187,6 +200,8 @@ class Job:
     def has_frozen_work(self) -> bool:
         """Whether sampling computes anything that the later passes could reuse."""
         if self.rollouts is None or not isinstance(self.model, GeneratorFootprint):
+            return False
+        if self.rollouts.turn_tokens or self.is_served(self.rollouts):
             return False
         return self.model.frozen_states(self.rollouts.texts.extent) > 0
 

@@ -25,6 +25,9 @@ _8BIT_STATE = 0.51  # two moments and their scales, as a share of the fp32 weigh
 _UNFUSED_COPIES = 5  # of a weight, in the step of the 8-bit optimizer on a CPU
 _TENSORS_IN_FLIGHT = 2  # while loading
 _BUCKET_WEIGHTS = 50_000_000  # in one of DeepSpeed's messages
+# A vLLM process beside its weights and cache: its context, and when awake its graphs and passes.
+_SERVER_ASLEEP, _SERVER_AWAKE = 1536 * MIB, 3584 * MIB
+_SERVER_SPARE_TOKENS = 1024  # for the check of its weights, and for blocks that are partly filled
 _RETOKENISED = 1.25  # the most tokens that another tokenizer is expected to make of one
 
 
@@ -60,6 +63,24 @@ class Peaks:
     def blocks(self) -> int:
         """The size of the gathered block that runs, and of the next."""
         return 2 * self._job.model.weights.largest_block
+
+    @property
+    def shares_with_server(self) -> bool:
+        return not self._hardware.is_cpu and any(map(self._hardware.has, self._job.server or ()))
+
+    @property
+    def server_cache(self) -> int:
+        extent = max((own.texts.extent for own in self._job.samplings), key=lambda e: e.longest)
+        tokens = max(self._plan.sampling_tokens, extent.longest) + _SERVER_SPARE_TOKENS
+        return tokens * self._generator.cache(extent) // extent.longest
+
+    @property
+    def server_bytes(self) -> int:
+        """What the server takes of each of its GPUs while it is awake. Its weights are dense."""
+        weights, numerics = self._job.model.weights, self._job.model.numerics
+        in_fp32 = weights.trainable + weights.merged * bool(numerics.quantization)
+        dense = weights.frozen + in_fp32 * numerics.dtype.itemsize // 4
+        return _SERVER_AWAKE + dense // len(self._job.server or [0]) + self.server_cache
 
     def is_offloaded(self, part: str) -> bool:
         offload = self._plan.offload
@@ -105,6 +126,7 @@ class Peaks:
             "gradients": self._gradients if engine in ("ddp", "zero3") else 0,
             "rewards": rewards // self._weight_ways,
             "other models": others,
+            "vLLM, asleep": _SERVER_ASLEEP * self.shares_with_server,
         }
         return {name: size for name, size in parts.items() if size}
 
@@ -211,10 +233,25 @@ class Peaks:
         return self._split.own_rows(rows) * (frozen + sets)
 
     def _sampling_bytes(self, sampling: Sampling) -> float:
+        if not (sampling.turn_tokens or self._job.is_served(sampling)):
+            return self._decoding_bytes(sampling)
+        # The policy then reads the responses once more.
+        texts, copies = sampling.texts, _DRAW_COPIES + _NUCLEUS_COPIES * sampling.has_top_p
+        scoring = self._reference_bytes(texts) + self._head_bytes(texts, copies - _HEAD_COPIES)
+        if not self._job.is_served(sampling):
+            return max(scoring, self._decoding_bytes(sampling))
+        checking = self._reference_bytes(Texts(1, texts.extent))
+        return max(
+            scoring, checking + (self.server_bytes - _SERVER_ASLEEP) * self.shares_with_server
+        )
+
+    def _decoding_bytes(self, sampling: Sampling) -> float:
         model, plan, extent = self._generator, self._plan, sampling.texts.extent
         sharers = self._job.sharers(sampling)
         rows, most_rows, each = self._split.decoded(sampling, sharers)
         cache = (1 + sampling.masked) * max(rows * model.cache(each), model.cache(extent))
+        if sampling.turn_tokens:  # as much again is kept between turns, and a turn may be long
+            cache *= 2 + sampling.turn_tokens / extent.longest
         frozen = rows * model.frozen_states(extent) * plan.cache_frozen
         copies = _DRAW_COPIES + _NUCLEUS_COPIES * sampling.has_top_p + _Q_COPIES * model.has_q_heads
         drawing = most_rows * 4 * model.vocabulary * copies

@@ -69,7 +69,7 @@ class Forecast:
             "share_prompts": job.has_shared_prompts,
             "sampling_copy": job.sampling_copy,
             "offload": not self.hardware.is_cpu or self.plan.offload,
-            "keep_gathered": self.plan.is_sharded and job.samplings,
+            "keep_gathered": self.plan.is_sharded and job.decodings,
             "engine": False,
         }
         return {key: v for key, v in asdict(self.plan).items() if matters.get(key, True)}
@@ -162,7 +162,7 @@ class Planner:
             "sampling_copy": [True, False] if can_copy else [False],
             "checkpointing": [False, True] if job.batch else [False],
             "offload": offloads[:1] if self._hardware.is_cpu else offloads,
-            "keep_gathered": [True, False] if engine in SHARDING and job.samplings else [False],
+            "keep_gathered": [True, False] if engine in SHARDING and job.decodings else [False],
             "engine": [engine],
         }
         given = self._given | {"offload": tuple(self._given.get("offload", ()))}
@@ -177,7 +177,7 @@ class Planner:
         useful, batch = self._useful, self._job.batch
         share = ceil(batch.rows / self._hardware.processes) if batch else 0
         whole = share * batch.extent.longest if batch else inf
-        gathers = plan.is_sharded and not plan.keep_gathered and bool(self._job.samplings)
+        gathers = plan.is_sharded and not plan.keep_gathered and bool(self._job.decodings)
         lacks_copy = self._job.sampling_copy > 0 and not plan.sampling_copy
         sampling = _GATHERING_EACH_TOKEN * gathers + _NO_SAMPLING_COPY * lacks_copy
         return (

@@ -72,7 +72,8 @@ class Layout:
     columns: Tensor  # and from the slot's start
     offset: int | Tensor = 0  # the same for transformers: one number, unless the rows differ
     first: int = 0  # the lowest of the columns
-    end: int = 0  # of the columns that the pass reads
+    start: int = 0  # of the columns that the pass reads
+    end: int = 0
     groups: Groups | None = None
 
 
@@ -107,9 +108,9 @@ class Store:
             index = columns.view(-1, *[1] * (new.ndim - 1)).expand_as(new)
             own.scatter_(2, index, new.to(own.dtype))
 
-    def move(self, copies: Copies, end: int | None = None) -> None:
+    def move(self, copies: Copies, end: int | None = None, start: int = 0) -> None:
         for own in self.tensors if len(copies.targets) else ():
-            own[copies.targets, :, :end] = own[copies.sources, :, :end]
+            own[copies.targets, :, start:end] = own[copies.sources, :, start:end]
 
     def show(self, rows: int, start: int = 0, end: int | None = None) -> list[Tensor]:
         return [own[:rows, :, start:end] for own in self.tensors]
@@ -130,7 +131,10 @@ class _SlotLayer(DynamicLayer):
         self._own.put(read, slots, self._layout.prompt_width)
 
     def move(self, slots: Copies, prompts: Copies) -> None:
-        self._own.move(slots, self._layout.end)
+        self._own.move(slots, self._layout.end, self._layout.start)
+
+    def copy(self, slot: int, columns: slice) -> list[Tensor]:
+        return [own[slot, :, columns].clone() for own in self._own.tensors]
 
     def update(self, key_states: Tensor, value_states: Tensor, *_args: Any, **_kwargs: Any) -> Any:
         self._own.write((key_states, value_states), self._layout.columns)
@@ -147,7 +151,8 @@ class _SlotLayer(DynamicLayer):
 
     @property
     def _start(self) -> int:
-        return max(self._layout.first + 1 - self.sliding_window, 0) if self.is_sliding else 0
+        layout = self._layout
+        return max(layout.first + 1 - self.sliding_window if self.is_sliding else 0, layout.start)
 
 
 class _SharingLayer(_SlotLayer):
@@ -225,6 +230,13 @@ class SlotCache:
                 _put_recurrent(own, new, slots, num_rows)
             else:  # it was read for all the rows at once
                 own.reorder_cache(slots.sources)
+
+    def copy(self, slot: int, columns: slice) -> list[list[Tensor]] | None:
+        """Copy each layer's keys and values. A recurrent state cannot go back to a column."""
+        layers = _layers(self.cache)
+        if not all(isinstance(layer, _SlotLayer) or _is_empty(layer) for layer in layers):
+            return None
+        return [[] if _is_empty(layer) else layer.copy(slot, columns) for layer in layers]
 
     def keep(self, kept: Tensor, slots: Copies, prompts: Copies) -> None:
         """Keep some slots. The copies make that selection in place."""

@@ -15,6 +15,7 @@ from onetrunk.core.types import FrozenStates, Ids
 from onetrunk.model.kv_cache.cache import Caching, Copies, Layout, SlotCache, Store, has_slots
 from onetrunk.model.kv_cache.prefill import (
     LEAST_COLUMNS,
+    Past,
     Prefill,
     Reader,
     Window,
@@ -59,13 +60,14 @@ class Decoding:
             raise TypeError("a layer of this model keeps a state of its own kind")
         self.slots = Slots(prompts, wave)
         self._prefill: Prefill | None = None  # it stays while some of its rows wait
+        self._pasts: dict[int, Past] = {}  # of the rows that wait
         self._caches: list[SlotCache] = []
         self._drawn = [0] * wave.slots
         self._table = on_device(
             [[len(prompts)] * wave.slots, *[[0] * wave.slots] * 4], self._device
         )
 
-        longest = max((prompts[row] for row in wave.rows), key=len)
+        longest = max((prompts[row] for row in wave.rows), key=len, default=[0] * wave.longest)
         has_encoder = self._policy.anatomy.encoder is not None
         width = max(len(self._policy.context(longest)) - 1, 0 if has_encoder else LEAST_COLUMNS)
         sizes = wave.slots, wave.prompt_slots, width, len(longest) * has_encoder, new_tokens
@@ -89,12 +91,28 @@ class Decoding:
         """The steps until some row reaches the length limit."""
         return self._layout.new_tokens - max(self._drawn[slot] for slot in self.slots.live)
 
+    def add(self, pasts: Mapping[int, Past | None]) -> None:
+        """Let these rows wait too. Those that have a past go first, since it takes room."""
+        if not pasts:
+            return
+        self._pasts |= {row: past for row, past in pasts.items() if past}
+        self.slots.add(pasts, lambda row: (row not in self._pasts, -len(self._prompts[row])))
+        if not self._is_next_read():
+            self._prefill = None
+
+    def copy_past(self, slot: int, length: int) -> Past | None:
+        """Copy what the cache has of a row whose response has this length, for its next turn."""
+        read, width = len(self._prompts[self.slots.live[slot]]) - 1, self._layout.prompt_width
+        copies = [cache.copy(slot, slice(width - read, width + length)) for cache in self._caches]
+        return None if None in copies else Past(read + length, list(filter(None, copies)))
+
     def admit(self) -> None:
         """Give slots to the rows that wait. This reads their prompts, so it belongs in a pass."""
         while self.slots.can_seat:
-            if self._prefill is None and (prompts := self._choose_prompts()):
-                new_tokens = self._layout.new_tokens
-                self._prefill = Prefill(self.models, prompts, new_tokens, self._pass_tokens)
+            if self._prefill is None and (rows := self._choose_rows()):
+                prompts, new_tokens = [self._prompts[row] for row in rows], self._layout.new_tokens
+                pasts = [self._pasts[row] for row in rows if row in self._pasts]
+                self._prefill = Prefill(self.models, prompts, new_tokens, self._pass_tokens, pasts)
             seats = [self.slots.seat()]
             while self.slots.can_seat and self._is_next_read():
                 seats.append(self.slots.seat())
@@ -138,14 +156,18 @@ class Decoding:
         drawn = [self._drawn[slot] for slot in live]
         layout.first = layout.offset = layout.prompt_width + min(drawn)
         end = layout.prompt_width + max(drawn) + steps
+        start = 0
+        if self._wave.longest:  # its prompts end at a column that most of them are far from needing
+            start = layout.prompt_width + 1 - max(len(self._prompts[row]) for row in live.values())
         if layout.is_static:
             capacity = layout.prompt_width + layout.new_tokens
             stage = _STAGE_COLUMNS * ceil(capacity / (_STAGES * _STAGE_COLUMNS))
             end = max(min(stage * ceil(end / stage), capacity), layout.end)
-        layout.end = end
+            start = min(start // stage * stage, layout.start if layout.end else start)
+        layout.start, layout.end = start, end
         for slot in live:
             self._drawn[slot] += steps
-        return len(self.slots.rows), len(self.slots.prompts), end
+        return len(self.slots.rows), len(self.slots.prompts), start, end
 
     def next_states(self) -> list[States]:
         """Compute the states that predict each slot's next token, for the policy and each twin."""
@@ -156,7 +178,10 @@ class Decoding:
         columns, current = torch.arange(layout.end, device=self._device), layout.columns[:, None]
         mask = ((columns >= table[_START]) & (columns <= current)).long()
         totals = table[_PROMPT_LENGTH, :, 0] + layout.new_tokens
-        window = Window(table[_TOKEN], mask, current - table[_START], totals)
+        positions = current - table[_START]
+        if self._wave.longest:  # a row that has ended runs on, and the context may end there
+            positions = positions.clamp(max=self._wave.longest - 1)
+        window = Window(table[_TOKEN], mask, positions, totals)
         encoded = self._stand_in_for_encoder(table[_PROMPT_LENGTH])
         readers = zip(self.models, self._caches, strict=True)
         with ExitStack() as changes:
@@ -175,18 +200,20 @@ class Decoding:
         last = min(self._layout.new_tokens - 1, self._layout.end - self._layout.prompt_width)
         self.positions.add_(1).clamp_(max=last)
 
-    def _choose_prompts(self) -> list[Ids]:
-        """Choose the next row's prompt, and as many of those after it as fill the pass."""
-        distinct: dict[tuple[int, ...], Ids] = {}
+    def _choose_rows(self) -> list[int]:
+        """Choose the next row, and as many with other prompts after it as fill the pass."""
+        distinct: dict[tuple[int, ...], int] = {}
+        has_past = self.slots.waiting[0] in self._pasts
         for row in self.slots.waiting:
-            if len(distinct) * self._wave.sharers >= self._wave.slots:
+            is_full = len(distinct) * self._wave.sharers >= self._wave.slots
+            if is_full or (row in self._pasts) != has_past:
                 break
-            distinct[tuple(self._prompts[row])] = self._prompts[row]
-        prompts = list(distinct.values())
+            distinct.setdefault(tuple(self._prompts[row]), row)
+        rows = list(distinct.values())
         if has_slots(self._policy.model.config):  # otherwise its rows come in all at once
-            batches = token_batches(list(map(len, prompts)), self._pass_tokens)
-            prompts = [prompts[at] for batch in batches if 0 in batch for at in batch]
-        return prompts
+            batches = token_batches(list(map(len, distinct)), self._pass_tokens)
+            rows = [rows[at] for batch in batches if 0 in batch for at in batch]
+        return rows
 
     def _is_next_read(self) -> bool:
         waiting, read = self.slots.waiting, self._prefill.places if self._prefill else {}
@@ -196,11 +223,14 @@ class Decoding:
         described = []
         for row, slot, _ in seats:
             prompt, self._drawn[slot] = self._prompts[row], 0
+            self._pasts.pop(row, None)
             context = self._policy.context(prompt)
             start = self._layout.prompt_width + 1 - len(context)
             described.append([row, context[-1], 0, len(prompt), start])
         slots = on_device([seat.slot for seat in seats], self._device)
         self._table[:, slots] = on_device(described, self._device).T
+        if not self._layout.is_static:  # rows may be moved before the next `prepare`
+            self._layout.start = 0
         if self._prefill is not None:
             self._copy_prompts(self._prefill, seats)
 
@@ -290,7 +320,7 @@ class UncachedDecoding(Decoding):
         for response, token in zip(self._responses, tokens.tolist(), strict=True):
             response.append(token)
 
-    def _choose_prompts(self) -> list[Ids]:
+    def _choose_rows(self) -> list[int]:
         return []
 
 

@@ -36,6 +36,13 @@ class Window(NamedTuple):
     totals: Tensor  # the length that each row can reach
 
 
+class Past(NamedTuple):
+    """The keys and values of a prompt's first tokens, from an earlier turn."""
+
+    length: int
+    tensors: list[list[list[Tensor]]]  # by model and layer, each of the form [heads, length, width]
+
+
 def read_window(readers: Sequence[Reader], window: Window) -> tuple[list[States], Tensor | None]:
     """Run the window through each model. Return their states, and the frozen blocks' output."""
     first, *twins = readers
@@ -69,11 +76,17 @@ def _decode_above(hidden: Tensor, twin: Reader, window: Window) -> States:
 class Prefill:
     """Distinct prompts, read up to the decoder's last token, which a decoding step then reads.
 
-    They are padded on the left, and no pass has much more than `pass_tokens` tokens.
+    They are padded on the left, and no pass has much more than `pass_tokens` tokens. With
+    `pasts`, reading begins at the first column that some row's past lacks.
     """
 
     def __init__(
-        self, models: Sequence[LanguageModel], prompts: list[Ids], new_tokens: int, pass_tokens: int
+        self,
+        models: Sequence[LanguageModel],
+        prompts: list[Ids],
+        new_tokens: int,
+        pass_tokens: int,
+        pasts: Sequence[Past] = (),
     ) -> None:
         policy, device = models[0], models[0].device
         self.places = {tuple(prompt): at for at, prompt in enumerate(prompts)}
@@ -95,13 +108,30 @@ class Prefill:
         mask, positions = (positions >= 0).long(), positions.clamp(min=0)
 
         most = pass_tokens // len(prompts) if policy.fast_paths.chunked_prefill else width
-        edges = [*range(0, max(width - 1, 1), max(most, LEAST_COLUMNS)), width]
+        first = self._restore(pasts, [width - len(row) for row in known]) if pasts else 0
+        edges = [*range(first, max(width - 1, first + 1), max(most, LEAST_COLUMNS)), width]
         frozen = []
         for start, end in pairwise(edges):
             window = Window(ids[:, start:end], mask[:, :end], positions[:, start:end], totals)
             if (hidden := read_window(self.readers, window)[1]) is not None:
                 frozen.append(hidden)
         self.frozen = torch.cat(frozen, 1) if frozen else None  # the frozen blocks' output
+
+    def _restore(self, pasts: Sequence[Past], starts: list[int]) -> int:
+        """Fill the caches with the columns that every row has, and return their number."""
+        end = min(start + past.length for start, past in zip(starts, pasts, strict=True))
+
+        def join(rows: Sequence[Tensor]) -> Tensor:
+            joined = rows[0].new_zeros(len(rows), rows[0].shape[0], end, *rows[0].shape[2:])
+            for own, row, start in zip(joined, rows, starts, strict=True):
+                own[:, start:] = row[:, : max(end - start, 0)]
+            return joined
+
+        for reader, *by_row in zip(self.readers, *(past.tensors for past in pasts), strict=True):
+            for layer, *parts in zip(reader.cache.layers, *by_row, strict=True):
+                if parts[0]:
+                    layer.update(*map(join, zip(*parts, strict=True)))
+        return end
 
 
 def encode(model: LanguageModel, prompts: list[Ids], pass_tokens: int) -> Encoded:

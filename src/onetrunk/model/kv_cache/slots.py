@@ -2,10 +2,10 @@
 
 from bisect import bisect_right
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from math import ceil
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from onetrunk.core.ops.batching import cached_tokens, compact, prompt_batches
 from onetrunk.core.types import Ids
@@ -21,10 +21,11 @@ class Wave(NamedTuple):
     slots: int
     prompt_slots: int = 0  # for prompts that are held once. With none, each row has a copy.
     sharers: int = 1  # the most rows that read one of those
+    longest: int = 0  # if rows are added as it runs: the most tokens that one may come to have
 
     @property
     def refills(self) -> bool:
-        return len(self.rows) > self.slots
+        return len(self.rows) > self.slots or self.longest > 0
 
 
 class Seat(NamedTuple):
@@ -101,6 +102,11 @@ class Slots:
             return False
         is_held = self._origins[self.waiting[0]] in self._readers
         return is_held or not 0 < self._wave.prompt_slots <= len(self._readers)
+
+    def add(self, rows: Iterable[int], rank: Callable[[int], Any]) -> None:
+        """Let more rows wait, each with a prompt of its own, and sort all that wait."""
+        self._origins |= (new := {row: row for row in rows})
+        self.waiting = deque(sorted([*self.waiting, *new], key=rank))
 
     def seat(self) -> Seat:
         row = self.waiting.popleft()

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
+from math import inf
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from onetrunk.core.ops.batching import coordinates
 from onetrunk.core.ops.logprobs import apply_temperature, token_logprobs
 from onetrunk.core.ops.transfer import on_device
-from onetrunk.core.types import ActionValues, Logits, Outputs, PerToken, Sequences
+from onetrunk.core.types import ActionValues, Logits, Outputs, PerToken, Sequences, SetCodec
 from onetrunk.model.kv_cache.decoding import Decoding
 from onetrunk.model.network.language_model import LanguageModel
 from onetrunk.model.network.network import Network
@@ -20,6 +22,7 @@ Results = tuple[Tensor | None, ...]
 Head = Callable[[Tensor, slice], Results]  # of some rows of the states, and which those are
 Way = Callable[[Head, Tensor, slice], Results]
 Objective = Callable[[Outputs], Tensor]  # the number that the real backward pass will start from
+Restrict = Callable[[Logits, Logits | None, Tensor], Logits]
 
 
 class Prediction(NamedTuple):
@@ -140,6 +143,66 @@ class LogProbPass:
             elif self._objective is not None:
                 way = partial(run_with_backward, loss_of)
         return to_outputs(run_in_chunks(head, states, self._head_tokens, way), slice(None), values)
+
+
+class RescoringPass:
+    """All that sampling would have kept of given responses, with the sets that it would allow.
+
+    `restrict` takes log-probs, a mask policy's logits and the positions in their turns. A token
+    that was drawn stays in its set, although the sampler may have put the boundary elsewhere.
+    """
+
+    def __init__(
+        self,
+        sequences: Sequences,
+        temperature: float,
+        head_tokens: int,
+        restrict: Restrict,
+        codec: SetCodec | None,
+        is_masked: bool,
+    ) -> None:
+        self._sequences = sequences
+        self._temperature = temperature
+        self._head_tokens = head_tokens
+        self._restrict = restrict
+        self._codec = codec
+        self._is_masked = is_masked
+
+    def run(self, network: Network) -> tuple[Outputs, Tensor | None]:
+        sequences, twin = self._sequences, network.mask_policy if self._is_masked else None
+        states, tokens = network.policy.response_states(sequences), _tokens(sequences)
+        twin_states = None if twin is None else twin.response_states(sequences)
+        positions = on_device(_positions_in_turns(sequences), tokens.device)
+
+        def head(own: Tensor, rows: slice) -> Results:
+            logits = apply_temperature(network.policy.logits(own), self._temperature)
+            if self._codec is None:
+                logprobs, entropy = token_logprobs(logits, tokens[rows], None, True)
+                return logprobs, entropy, logprobs, None
+            liked = None if twin is None or twin_states is None else twin.logits(twin_states[rows])
+            logits, drawn = logits.log_softmax(-1), tokens[rows, None]
+            allowed = self._restrict(logits, liked, positions[rows, None]) > -inf
+            logprobs, entropy = token_logprobs(
+                logits, tokens[rows], allowed.scatter_(1, drawn, True), True
+            )
+            return logprobs, entropy, logits.gather(1, drawn)[:, 0], self._codec.pack(allowed)
+
+        results = (
+            *run_in_chunks(head, states, self._head_tokens, recompute),
+            network.shared_values(states),
+        )
+        logprobs, entropy, unrestricted, packed, values = _align_all(
+            results, sequences, _slots(sequences)
+        )
+        return Outputs(logprobs, entropy, values, unrestricted), packed
+
+
+def _positions_in_turns(sequences: Sequences) -> list[int]:
+    positions: list[int] = []
+    for slots in sequences.slots:
+        for before, slot in pairwise([-2, *slots]):
+            positions.append(positions[-1] + 1 if slot == before + 1 else 0)
+    return positions
 
 
 class QPass:

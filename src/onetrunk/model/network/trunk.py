@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from onetrunk.core.files import writing
 from onetrunk.core.ops.precision import Numerics
 from onetrunk.model.config import CriticKind
 from onetrunk.model.fast_paths.verify import enable_fast_paths
@@ -17,6 +19,7 @@ from onetrunk.model.loading.adapter_base import record_base
 from onetrunk.model.loading.generator import GeneratorSource, generator_class
 from onetrunk.model.loading.prepare import prepare_generator, trains_all
 from onetrunk.model.loading.saving import keep_as_stored, write_model
+from onetrunk.model.loading.serving import Part, write_part
 from onetrunk.model.loading.staging import staging
 from onetrunk.model.loading.trainable import has_adapter, without_wrapper
 from onetrunk.model.loading.turn_ends import declare_turn_ends, declared_ends, find_rows_to_train
@@ -123,6 +126,14 @@ class Trunk:
                 (stage / CRITIC_FILE).parent.mkdir()
                 metadata = {"format_version": "1", "started_from": origin}
                 save_file(critic, stage / CRITIC_FILE, metadata)
+
+    def export(self, folder: Path, part: Part, dtype: torch.dtype) -> None:
+        """Write what an inference engine loads."""
+        with writing(folder):
+            write_part(self.model, folder, part, dtype)
+            if part != "adapter":
+                self.tokenizer.save_pretrained(folder)
+                keep_as_stored(self.model, folder, self._stored_files, unrounds=False)
 
     def saves(self, name: str) -> bool:
         """Whether `save` may read this weight of the network."""

@@ -10,6 +10,8 @@ from onetrunk.sampling.config import GenerationChanges
 from onetrunk.scoring.metrics.config import MetricConfig
 from onetrunk.scoring.rewards.config import FunctionConfig, JudgeConfig, entry_kind
 
+BLANK_ROWS = 64  # episodes, each with a seed of its own, for an environment without data
+
 MetricEntry = Annotated[
     Annotated[MetricConfig, Tag("<metric>")]
     | Annotated[FunctionConfig, Tag("<function>")]
@@ -32,7 +34,8 @@ class EvaluationConfig(Section):
     """Those keys of `generation` that differ from training. `temperature: 0` is greedy; `beams`
     implies it, and both turn `top_k` and `top_p` off."""
     max_rows: PositiveInt | None = None
-    """Evaluate on this many rows, evenly spread. By default, on all."""
+    """Evaluate on this many rows, evenly spread. By default on all, or on 64 episodes of an
+    environment without data."""
     before_training: bool = True
     """Also evaluate the model as it was loaded."""
     best: str | None = None

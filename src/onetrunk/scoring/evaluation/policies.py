@@ -15,7 +15,10 @@ from onetrunk.engine.policy import Policy
 from onetrunk.engine.ranks.tokens import tokenise_once, tokenise_prompts
 from onetrunk.model.loading.generator import GeneratorSource
 from onetrunk.sampling.config import GenerationConfig, MaskConfig
+from onetrunk.sampling.episodes.environments import Environments
+from onetrunk.sampling.episodes.runner import EpisodeRunner, list_transcripts, release
 from onetrunk.sampling.local import check_stop_ids
+from onetrunk.sampling.vllm.server import Server
 from onetrunk.scoring.evaluation.responses import respond, sampling_for
 from onetrunk.scoring.evaluation.result import Evaluation, Sample
 from onetrunk.scoring.evaluation.scorers import EvalScorers
@@ -42,6 +45,7 @@ class PolicyEvaluator:
         loss: bool = False,
         samples: bool = False,
         mask: MaskConfig | None = None,
+        environments: Environments | None = None,
     ) -> None:
         self._rows = rows
         self._eval_scorers = eval_scorers
@@ -50,6 +54,8 @@ class PolicyEvaluator:
         self._mask = mask
         self._vocabulary = source.vocabulary
         self._demonstrations: TokenTable | None = None
+        new_tokens = generation.max_new_tokens
+        self._episodes = environments and EpisodeRunner(environments, data, source, new_tokens)
         self.prompts: list[Prompt] = []
         if eval_scorers.perplexities and not any(map(has_lesson, rows)):
             raise UsageError(
@@ -60,36 +66,49 @@ class PolicyEvaluator:
             encoder = DemonstrationEncoder(data, source)
             self._demonstrations = tokenise_once(rows, encoder, data.cache)
         if eval_scorers.reads_completions or samples:
-            if without := [index for index, row in enumerate(rows) if "prompt" not in row]:
+            without = [index for index, row in enumerate(rows) if "prompt" not in row]
+            if without and not environments:
                 raise UsageError(
                     f"{rows.place(without[0])}: evaluation needs a prompt to respond to, "
                     "and this row is plain text. Only perplexity applies to it."
                 )
             check_stop_ids("evaluation.generation", generation, source)
-            prompt_encoder = PromptEncoder(data, source, generation.max_new_tokens)
+            prompt_encoder = self._episodes or PromptEncoder(data, source, new_tokens)
             self.prompts = tokenise_prompts(rows, prompt_encoder, data.cache)
 
     def added_to(self, job: Job) -> Job:
         table, responses = self._demonstrations, None
         if self.prompts:
-            responses = sampling_for(self.prompts, self._generation, self._mask, self._vocabulary)
+            responses = sampling_for(
+                self.prompts, self._generation, self._mask, self._vocabulary, self._episodes
+            )
         texts = None if table is None else Texts(len(table), table.extent)
         return replace(job, held_out_responses=responses, held_out_texts=texts)
 
-    def __call__(self, policy: Policy) -> Evaluation:
+    def __call__(self, policy: Policy, server: Server | None = None) -> Evaluation:
         found: dict[str, Measurement] = {}
         samples: list[Sample] = []
         if self.prompts:
-            responses = respond(policy, self.prompts, self._generation, self._seed, self._mask)
+            responses = respond(
+                policy,
+                self.prompts,
+                self._generation,
+                self._seed,
+                self._mask,
+                server,
+                self._episodes,
+            )
             found = self._eval_scorers.measure(responses.samples) | responses.measurements
+            release(responses.episodes)
             columns = {
-                "prompt": [prompt.row["prompt"] for prompt in self.prompts],
+                "prompt": [row["prompt"] for row in responses.samples.rows],
                 "completion": responses.samples.completions,
                 "finished": responses.finished,
+                **list_transcripts(responses.episodes),
             } | {
                 n: m.per_sample
                 for n, m in found.items()
-                if m.per_sample and n not in _NOT_IN_SAMPLES
+                if m.per_sample and n not in _NOT_IN_SAMPLES and not n.startswith("ended/")
             }
             samples = [
                 dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)

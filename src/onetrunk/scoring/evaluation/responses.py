@@ -2,17 +2,23 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
+
+import torch
 
 from onetrunk.core.ops.advantages import masked, sequence_kl
 from onetrunk.core.ops.randomness import Stream, sequence_keys
-from onetrunk.core.types import Extent, Ids, Prompt
+from onetrunk.core.types import Episode, Extent, Prompt
 from onetrunk.engine.memory.job import Sampling
 from onetrunk.engine.policy import Policy
-from onetrunk.sampling.base import Request
+from onetrunk.sampling.base import Generations, Sampler
+from onetrunk.sampling.choice import make_sampler, start_generating
 from onetrunk.sampling.config import GenerationConfig, MaskConfig
+from onetrunk.sampling.episodes.runner import EpisodeRunner, measure_episodes
 from onetrunk.sampling.local import LocalSampler, describe_sampling
-from onetrunk.sampling.rollouts import build_rollouts
+from onetrunk.sampling.rollouts import build_rollouts, interleave, read_completions
+from onetrunk.sampling.vllm.server import Server
 from onetrunk.scoring.metrics.measurement import Measurement
 from onetrunk.scoring.rewards.samples import Samples
 
@@ -23,6 +29,7 @@ class Responses(NamedTuple):
     samples: Samples
     finished: list[bool]
     measurements: dict[str, Measurement]
+    episodes: list[Episode] | None = None
 
 
 def sampling_for(
@@ -30,10 +37,12 @@ def sampling_for(
     generation: GenerationConfig,
     mask: MaskConfig | None,
     vocabulary: int,
+    episodes: EpisodeRunner | None = None,
 ) -> Sampling:
     lengths = [len(prompt.ids) for prompt in prompts]
     extent = Extent(max(lengths), 0, max(lengths), min(lengths))
-    return describe_sampling(min(len(prompts), _CHUNK), extent, generation, mask, vocabulary)
+    sampling = describe_sampling(min(len(prompts), _CHUNK), extent, generation, mask, vocabulary)
+    return episodes.describe(sampling) if episodes else sampling
 
 
 def respond(
@@ -42,52 +51,69 @@ def respond(
     generation: GenerationConfig,
     seed: int,
     mask: MaskConfig | None = None,
+    server: Server | None = None,
+    episodes: EpisodeRunner | None = None,
 ) -> Responses:
-    """Generate a response to each prompt.
+    """Generate a response to each prompt, or play an episode from it.
 
     The random draws are the same every time, so that two evaluations differ by the model alone.
     """
-    measurements: dict[str, Measurement] = {}
-    planned = policy.job.held_out_responses if generation.beams > 1 else None
-    sampler = LocalSampler(policy, generation, mask, planned)
+    sums: dict[str, list[float]] = {}
     if generation.beams > 1:
-        responses = sampler.search([prompt.ids for prompt in prompts])
+        search = LocalSampler(policy, generation, mask, policy.job.held_out_responses)
+        responses, reader = search.search([prompt.ids for prompt in prompts]), search.reader
+        found = Generations(responses, list(map(reader.has_ended, responses)), torch.empty(0))
     else:
-        responses, measurements = _sample(policy, sampler, prompts, seed)
-    reader, rows = sampler.reader, [prompt.row for prompt in prompts]
-    texts = [
-        reader.completion(ids, row["prompt"]) for ids, row in zip(responses, rows, strict=True)
-    ]
-    finished = [reader.has_ended(ids) for ids in responses]
-    measurements["response_tokens"] = Measurement.mean([len(ids) for ids in responses])
-    measurements["truncated"] = Measurement.mean([not ended for ended in finished])
-    samples = Samples(rows, texts, responses, generation.max_new_tokens, policy.tokenizer)
-    return Responses(samples, finished, measurements)
+        sampler = make_sampler(policy, generation, server, mask)
+        (found, sums), reader = (
+            _sample(policy, sampler, prompts, seed, mask, episodes),
+            sampler.reader,
+        )
+    prompts, texts = read_completions(prompts, found, reader)
+    rows, limit = [prompt.row for prompt in prompts], generation.max_new_tokens
+    samples = Samples(rows, texts, found.responses, limit, policy.tokenizer)
+    if episodes and found.episodes:
+        samples = samples._replace(max_new_tokens=episodes.most_sampled)
+        samples = samples.with_episodes(found.episodes, found.loss_mask)
+    lengths = samples.sampled_tokens or list(map(len, found.responses))
+    measurements = {"kl": Measurement.mean(sums["kl"])} if "kl" in sums else {}
+    if "entropy" in sums:
+        measurements["entropy"] = Measurement.ratio(sums["entropy"], lengths)
+    measurements["response_tokens"] = Measurement.mean(lengths)
+    measurements["truncated"] = Measurement.mean([not ended for ended in found.finished])
+    counts = measure_episodes(found.episodes) if found.episodes else {}
+    measurements |= {name: Measurement.mean(own) for name, own in counts.items()}
+    return Responses(samples, found.finished, measurements, found.episodes)
 
 
 def _sample(
-    policy: Policy, sampler: LocalSampler, prompts: Sequence[Prompt], seed: int
-) -> tuple[list[Ids], dict[str, Measurement]]:
+    policy: Policy,
+    sampler: Sampler,
+    prompts: Sequence[Prompt],
+    seed: int,
+    mask: MaskConfig | None,
+    episodes: EpisodeRunner | None,
+) -> tuple[Generations, dict[str, list[float]]]:
+    """Return the responses, and each one's summed entropy and KL where those are known."""
     temperature = sampler.reader.config.temperature
     keys = sequence_keys(len(prompts), seed, Stream.EVALUATION, 0)
-    responses: list[Ids] = [[] for _ in prompts]
     sums: defaultdict[str, list[float]] = defaultdict(lambda: [0.0] * len(prompts))
     by_length = sorted(range(len(prompts)), key=lambda index: -len(prompts[index].ids))
+    parts = []
+    sampler.sync_weights()
     for start in range(0, len(prompts), _CHUNK):
         chunk = by_length[start : start + _CHUNK]
-        generations = sampler.sample([Request(prompts[i].ids, keys[i]) for i in chunk])
-        rollouts = build_rollouts([prompts[i] for i in chunk], generations, policy, sampler.reader)
-        per_row = {}
-        if temperature > 0:  # both are means over the policy's own draws
-            per_row["entropy"] = masked(rollouts.entropy, rollouts.mask).sum(-1).tolist()
-            if policy.network.reference is not None:
-                reference = policy.reference_logprobs(rollouts.sequences, temperature)
-                per_row["kl"] = sequence_kl(rollouts, reference).tolist()
-        for at, index in enumerate(chunk):
-            responses[index] = rollouts.completion_ids[at]
-            for name, values in per_row.items():
-                sums[name][index] = values[at]
-    found = {"kl": Measurement.mean(sums["kl"])} if "kl" in sums else {}
-    if "entropy" in sums:
-        found["entropy"] = Measurement.ratio(sums["entropy"], [len(ids) for ids in responses])
-    return responses, found
+        own = [prompts[index] for index in chunk]
+        generations = start_generating(sampler, episodes, own, [keys[index] for index in chunk])()
+        parts.append((chunk, replace(generations, cache=None)))
+        if temperature == 0:  # both are means over the policy's own draws
+            continue
+        rollouts = build_rollouts(own, generations, policy, sampler.reader, mask)
+        per_row = {"entropy": masked(rollouts.entropy, rollouts.mask).sum(-1).tolist()}
+        if policy.network.reference is not None:
+            reference = policy.reference_logprobs(rollouts.sequences, temperature)
+            per_row["kl"] = sequence_kl(rollouts, reference).tolist()
+        for name, values in per_row.items():
+            for index, value in zip(chunk, values, strict=True):
+                sums[name][index] = value
+    return interleave(parts), dict(sums)

@@ -33,6 +33,7 @@ _TAKEN = (
     *("reward", "loss", "kl", "entropy", "response_tokens", "truncated", "win_rate", "initial"),
     *("prompt", "completion", "finished", "step", "split", "unscored", "unparsed"),
 )
+_TAKEN_BY_EPISODES = ("turns", "tool_calls", "tool_errors", "ended", "ending", "transcript")
 
 
 class EvalScorers:
@@ -50,9 +51,10 @@ class EvalScorers:
         self.perplexities: list[str] = []  # measured by whoever has the model
         self._metrics: dict[str, MetricReward | FunctionReward | Judge] = {}
         names = entry_names("evaluation.metrics", metrics)
+        taken = (*_TAKEN, *_TAKEN_BY_EPISODES * has_environment)
         for index, (name, entry) in enumerate(zip(names, metrics, strict=True)):
             key = f"evaluation.metrics.{index}"
-            if name.partition("/")[0] in _TAKEN:
+            if name.partition("/")[0] in taken:
                 raise UsageError(f"{key}: evaluation has its own {name!r}. Set another name.")
             if is_perplexity(entry):
                 self.perplexities.append(name)

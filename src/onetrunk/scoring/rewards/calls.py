@@ -4,29 +4,16 @@ import inspect
 from collections.abc import Callable, Sequence
 from concurrent.futures import as_completed
 from contextlib import ExitStack
-from contextvars import ContextVar
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-from onetrunk.core.coroutines import run_coroutine
+from onetrunk.core.coroutines import call_interruptibly, run_coroutine
 from onetrunk.engine import ranks
-
-Result = TypeVar("Result")
-
-# Raises if the run has been asked to stop.
-obey_stop: ContextVar[Callable[[], None]] = ContextVar("obey_stop", default=lambda: None)
 
 
 class Query(NamedTuple):
     ask: Callable[[], Any]  # may return an awaitable
     parse: Callable[[Any], Any]  # checks the answer
-
-
-def call_interruptibly(work: Callable[[], Result]) -> Result:
-    """Call a reward or a metric, which a signal may abandon at any point."""
-    result = work()
-    obey_stop.get()()  # if it caught the interruption, its scores are not to be trusted
-    return result
 
 
 def run_queries(queries: Sequence[Query]) -> list[Any]:

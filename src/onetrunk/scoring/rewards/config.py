@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
-import httpx2
 import torch
 from pydantic import (
     AfterValidator,
@@ -20,6 +19,7 @@ from pydantic import (
     model_validator,
 )
 
+from onetrunk.core.addresses import TOKEN_ELSEWHERE, check_url
 from onetrunk.core.config_base import PathText, Section
 from onetrunk.core.errors import UsageError
 from onetrunk.core.files import SAVED_MODELS
@@ -30,30 +30,11 @@ from onetrunk.engine.memory.hardware import device_named
 from onetrunk.scoring.metrics.config import MetricConfig
 from onetrunk.scoring.rewards.protocol import JUDGE_TOKEN_VARIABLE, TOKEN_VARIABLE
 
-_TOKEN_ELSEWHERE = "Run folders get shared, so put a token in the environment, as"
-
 
 def _check_device(name: str) -> str:
     if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", name):
         raise ValueError(f"should be cpu, cuda or a GPU such as cuda:1, but is {name!r}")
     return name
-
-
-def _check_url(token_variable: str, url: str) -> str:
-    # No message repeats the URL, since it may hold a secret.
-    try:
-        parts = httpx2.URL(url)
-        has_port = parts.port is None or 0 < parts.port < 2**16
-        is_address = parts.scheme in ("http", "https") and parts.host.encode("idna") and has_port
-    except (httpx2.InvalidURL, ValueError):
-        is_address = False
-    if not is_address or " " in url:
-        raise ValueError("should be an address such as http://127.0.0.1:8000")
-    if parts.userinfo or "?" in url or "#" in url:
-        raise ValueError(
-            f"should have no user, password or query. {_TOKEN_ELSEWHERE} {token_variable}"
-        )
-    return url.rstrip("/")
 
 
 def _check_token_variable(name: str) -> str:
@@ -65,7 +46,7 @@ def _check_token_variable(name: str) -> str:
 
 def _parse_reward_entry(entry: Any) -> Any:
     if isinstance(entry, Mapping) and {"url", "token"} <= entry.keys():
-        raise ValueError(f"takes no token. {_TOKEN_ELSEWHERE} {TOKEN_VARIABLE}")
+        raise ValueError(f"takes no token. {TOKEN_ELSEWHERE} {TOKEN_VARIABLE}")
     return {"url": entry} if isinstance(entry, str) and "://" in entry else function_entry(entry)
 
 
@@ -151,7 +132,7 @@ class UrlRewardConfig(ServerConfig, _Reward):
     address_hint = "a reward server's own address, without a route"
     token_variable = TOKEN_VARIABLE
 
-    url: Annotated[str, AfterValidator(partial(_check_url, TOKEN_VARIABLE))]
+    url: Annotated[str, AfterValidator(partial(check_url, TOKEN_VARIABLE))]
     """The address of a [reward server](rewards.md#reward-servers)."""
 
     @property
@@ -164,7 +145,7 @@ class JudgeConfig(ServerConfig):
     address_hint = "the base address of an OpenAI-compatible API that serves this model"
     token_variable = JUDGE_TOKEN_VARIABLE
 
-    judge: Annotated[str, AfterValidator(partial(_check_url, JUDGE_TOKEN_VARIABLE))]
+    judge: Annotated[str, AfterValidator(partial(check_url, JUDGE_TOKEN_VARIABLE))]
     """The base address of the OpenAI-compatible API that serves [the judge](rewards.md#judges)."""
     model: Annotated[str, Field(min_length=1)]
     """The model's name on that server."""
@@ -187,7 +168,7 @@ class JudgeConfig(ServerConfig):
     @classmethod
     def _holds_no_key(cls, entry: Any) -> Any:
         if isinstance(entry, Mapping) and entry.keys() & {"token", "key", "api_key"}:
-            raise ValueError(f"takes no key. {_TOKEN_ELSEWHERE} {JUDGE_TOKEN_VARIABLE}")
+            raise ValueError(f"takes no key. {TOKEN_ELSEWHERE} {JUDGE_TOKEN_VARIABLE}")
         return entry
 
     @field_validator("prompt")

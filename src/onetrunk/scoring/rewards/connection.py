@@ -12,9 +12,10 @@ from typing import Any, TypeVar
 
 import httpx2
 
+from onetrunk.core.addresses import is_loopback
 from onetrunk.core.errors import TrainingError, UsageError
 from onetrunk.scoring.rewards.config import ServerConfig
-from onetrunk.scoring.rewards.protocol import check_token, is_loopback
+from onetrunk.scoring.rewards.protocol import check_token
 
 logger = logging.getLogger(__name__)
 

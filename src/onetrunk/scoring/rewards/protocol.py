@@ -1,7 +1,6 @@
 """What a reward server and its clients agree on. docs/rewards.md makes it public."""
 
 import re
-from ipaddress import ip_address
 
 from onetrunk.core.errors import UsageError
 
@@ -19,10 +18,3 @@ def check_token(origin: str, token: str) -> str:
             "quotes or backslashes. Make one with: openssl rand -hex 32"
         )
     return token
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onetrunk.core.errors import UsageError
-from onetrunk.core.types import Ids, Messages, Row
+from onetrunk.core.types import Episode, Ids, Messages, Row
 from onetrunk.data.columns.table import Rows, references_of
+from onetrunk.sampling.episodes.runner import gather_instances
 from onetrunk.scoring.metrics.simple import last_number
 
 LARGEST_SCORE = float(np.finfo(np.float32).max)
@@ -23,6 +24,19 @@ class Samples(NamedTuple):
     environments: list[Any] | None = None
     earned: list[list[float] | None] | None = None  # the environment's reward for each token
     broken: list[bool] | None = None  # these are shown to no reward or metric
+    sampled_tokens: list[int] | None = None  # where some of the ids were inserted
+
+    def with_episodes(self, episodes: Sequence[Episode], loss_mask: Any) -> "Samples":
+        """Add what episodes have beside their ids. All processes call this together."""
+        instances = gather_instances(episodes)
+        has_factory = any(instance is not None for instance in instances)
+        return self._replace(
+            transcripts=[episode.messages for episode in episodes],
+            environments=instances if has_factory else None,
+            earned=[episode.earned for episode in episodes],
+            broken=[episode.fault is not None for episode in episodes],
+            sampled_tokens=list(map(sum, loss_mask)),
+        )
 
     @property
     def intact(self) -> list[int]:
@@ -30,7 +44,7 @@ class Samples(NamedTuple):
         return [at for at in range(len(self.completions)) if not (self.broken and self.broken[at])]
 
     def without_broken(self) -> "Samples":
-        names = ("rows", "completions", "completion_ids", "transcripts", "environments", "earned")
+        names = set(self._fields) - {"max_new_tokens", "tokenizer", "broken"}
         intact = self.intact
         kept: dict[str, Any] = {
             name: [values[at] for at in intact] for name in names if (values := getattr(self, name))

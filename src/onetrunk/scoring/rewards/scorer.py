@@ -81,7 +81,8 @@ class MetricReward:
             [text for text in references_of(row, config.column) if text.strip()]
             for row in (samples.rows if config.needs_references else ())
         ]
-        lengths = [len(ids) / samples.max_new_tokens for ids in samples.completion_ids]
+        counts = samples.sampled_tokens or map(len, samples.completion_ids)
+        lengths = [count / samples.max_new_tokens for count in counts]
         return self._metric(Texts(samples.completions, references, lengths))
 
     def __call__(self, samples: Samples) -> list[float | None]:

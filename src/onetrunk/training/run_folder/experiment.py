@@ -15,7 +15,7 @@ from onetrunk.config.save import LOGIN_OPTIONS, plain
 from onetrunk.config.schema import Config
 from onetrunk.core.config_base import Section, read_variables, variable_named_by
 from onetrunk.core.files import checksum
-from onetrunk.core.user_code import Call, is_reference
+from onetrunk.core.user_code import Call, is_reference, name_code
 from onetrunk.data.columns.table import Rows
 from onetrunk.methods.base import MethodConfig
 from onetrunk.model.config import ModelConfig
@@ -28,6 +28,7 @@ from onetrunk.model.loading.identity import (
     identity_of_object,
 )
 from onetrunk.monitoring.redact import HIDDEN, hide_secrets
+from onetrunk.sampling.episodes.config import EnvironmentConfig
 from onetrunk.scoring.rewards.config import JudgeConfig
 from onetrunk.training.text_format import read_chat_template
 
@@ -42,6 +43,7 @@ _FREE = (
         for entries in ("rewards", "evaluation.metrics")
         for key in ("url", "judge", "timeout", "retries", "token_env", "concurrency", "max_tokens")
     ),
+    *("sampler", "environment.timeout", "environment.max_broken"),
     *("speed", "trackers", "callbacks", "data.encoding"),  # rows are compared as they are read
 )
 # Keys that name an input. What counts is its content, so it may move.
@@ -149,6 +151,13 @@ def locate_code(config: Config | Mapping[str, Any]) -> dict[str, dict[str, str]]
         for at, entry in enumerate(entries):
             if isinstance(entry, Section | Mapping):
                 named[f"{key}.{at}.function"] = dict(entry).get("function")
+    environment = dict(sections.get("environment") or {})
+    factory = environment.get("factory")
+    codes = [
+        *environment.get("tools", []),
+        *(factory.values() if isinstance(factory, dict) else [factory]),
+    ]
+    named |= {f"environment's {name_code(code)}": code for code in codes if code}
     return {key: signs for key, code in named.items() if (signs := _locate(code))}
 
 
@@ -190,6 +199,11 @@ def _entries(key: str, value: Any) -> dict[str, Any] | None:
     entries = dict(value)
     if isinstance(value, Call):  # its file is compared on its own
         entries["function"] = value.default_name
+    if isinstance(value, EnvironmentConfig):
+        entries["tools"] = list(map(name_code, value.tools))
+        entries["factory"] = [
+            [name, code and name_code(code)] for name, code in value.factories.items()
+        ]
     if isinstance(value, MethodConfig):
         entries["name"] = value.label
     return {str(name): item for name, item in entries.items() if _counts(_join_key(key, name))}

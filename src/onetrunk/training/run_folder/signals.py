@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
+from onetrunk.core.coroutines import call_interruptibly, obey_stop
 from onetrunk.engine import ranks
 from onetrunk.engine.ranks.launch import stop_signals
-from onetrunk.scoring.rewards.calls import call_interruptibly, obey_stop
 from onetrunk.training.base import Training
 
 # Launchers pass a signal on, so that one press of Ctrl-C can arrive twice.

@@ -1,0 +1,1 @@
+"""Episodes: several turns of the policy, with tools or an environment that answer between them."""
