@@ -97,7 +97,7 @@ commands:
   trust: ""
   serve-reward: --batch-tokens --device --host --label --max-request-size --memory-limit --port
     --precision --quantization --subtract-reference --template --token --trust-remote-code
-  doctor: --json --quick
+  doctor: --json --quick --vllm
 
 others:
   routes: GET/health POST/score

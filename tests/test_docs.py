@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+import chatting
 import manual
 import onetrunk
 import tiny
@@ -31,6 +32,7 @@ NOTHING_TO_RUN = (
     "data.md",
     "gpu-check.md",
     "reference.md",
+    "samplers.md",
     "speed.md",
     "troubleshooting.md",
 )
@@ -139,7 +141,11 @@ class Reader:
                 ran.append(block.text)
             elif block.language == "yaml" and any(file in block.text for file in files):
                 base = yaml.safe_load(Path("runs/ppo-1/config.yaml").read_text())
-                onetrunk.train(base | yaml.safe_load(block.text))
+                if "environment" in (shown := yaml.safe_load(block.text)):
+                    chatting.save_model("chat")
+                    data = {"train": [{"prompt": "2 times 3?", "completion": "6"}], "held_out": 0}
+                    base |= {"model": "chat", "data": data | {"chat_template": "chatml-tools"}}
+                onetrunk.train(base | shown)
                 ran.append(block.text)
             for words in block.commands:
                 if words[0] == "onetrunk" and not ONLY_PARSED.search(" ".join(words)):

@@ -38,7 +38,7 @@ def make(base):
 
 def call(name, **arguments):
     text = json.dumps({"name": name, "arguments": arguments})
-    return f"<tool_call>\n{text}\n</tool_call><|im_end|>"
+    return f"<tool_call>{text}</tool_call><|im_end|>"
 
 
 def say(text):

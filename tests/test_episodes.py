@@ -131,7 +131,7 @@ def test_episodes_do_not_depend_on_the_room_in_the_cache(make_job, family, way, 
 
 def test_a_turn_goes_on_from_its_cache(make_job, monkeypatch):
     trainer, read = Trainer(make_job(method={"rollouts": 1, "batch_size": 1})), Counter()
-    count_tokens(trainer.model.get_input_embeddings(), read, "tokens")
+    count_tokens(trainer.model.model.layers[0].mlp, read, "tokens")
     monkeypatch.setattr("onetrunk.training.online.build_rollouts", lambda _, found, *__: found)
     found = trainer.generate()
     assert found.episodes[0].turns == 3

@@ -102,8 +102,10 @@ def test_a_stop_string_ends_a_response_where_ours_would(make_served, servers):
         servers[0].change = stop_early
         found = trainer.generate()
     assert max(map(len, found.completion_ids)) > 3
+    stops = [tiny.EOS, *tiny.ids_of("ea"), *map(tiny.TOKENS.index, ["<user>", "<assistant>"])]
     for ids, finished in zip(found.completion_ids, found.finished, strict=True):
-        assert ids[-1] in [*tiny.ids_of("ea"), tiny.EOS] if finished else len(ids) == 20
+        has_stop = [token in stops for token in ids]
+        assert has_stop == [False] * (len(ids) - 1) + [finished] and (finished or len(ids) == 20)
     assert_close(found.logprobs, found.sampler_logprobs, atol=1e-4, rtol=0)
 
 

@@ -42,7 +42,7 @@ try:
 finally:
     shutil.rmtree(folder, ignore_errors=True)
 """
-_FINDS_VLLM = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('vllm'))"
+_FINDS_VLLM = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('vllm').origin)"
 _ERROR_LINE = re.compile(r"\b\w*(Error|Exception)\b: .*|\berror: .*")
 _LINES_SHOWN, _LOG_BYTES = 3, 2**16
 
