@@ -119,7 +119,7 @@ def _evaluate_policies(all_settings: list[InferenceSettings], labelled: bool) ->
     rows = _read_held_out(
         first, "demonstrations" if only_reads and not first.environment else purpose, labelled
     )
-    environments = first.environment and Environments(first.environment, [rows])
+    environments = Environments(first.environment, [rows]) if first.environment else None
     earns = bool(environments and environments.give_rewards)
     references = [references_of(row)[:1] for row in rows]
     if not (metrics or first.rewards or earns):

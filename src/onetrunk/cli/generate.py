@@ -70,7 +70,7 @@ def _complete(label: str, prompts: Sequence[str], settings: "InferenceSettings")
     from onetrunk.model.loading.generator import GeneratorSource
     from onetrunk.monitoring.terminal import format_transcript
     from onetrunk.sampling.episodes.environments import Environments
-    from onetrunk.sampling.episodes.runner import EpisodeRunner, release
+    from onetrunk.sampling.episodes.runner import make_runner, release
     from onetrunk.sampling.local import check_stop_ids
     from onetrunk.scoring.evaluation.responses import respond, sampling_for
     from onetrunk.training.text_format import settle_for_use
@@ -88,8 +88,8 @@ def _complete(label: str, prompts: Sequence[str], settings: "InferenceSettings")
         read_rows("PROMPT", items, bare, purpose) if items else make_blank_rows("PROMPT", 1, bare)
     )
     data = settle_for_use(settings.data, source, rows)
-    environments = settings.environment and Environments(settings.environment, [rows])
-    episodes = environments and EpisodeRunner(environments, data, source, generation.max_new_tokens)
+    environments = Environments(settings.environment, [rows]) if settings.environment else None
+    episodes = make_runner(environments, data, source, generation.max_new_tokens)
     encoder = episodes or PromptEncoder(data, source, generation.max_new_tokens)
     encoded = tokenise_prompts(rows, encoder, cache=False)
     sampling = sampling_for(encoded, generation, None, source.vocabulary, episodes)

@@ -33,8 +33,8 @@ from onetrunk.model.network.trunk import Roles
 from onetrunk.sampling.choice import make_sampler, start_generating
 from onetrunk.sampling.episodes.environments import Environments
 from onetrunk.sampling.episodes.runner import (
-    EpisodeRunner,
     list_transcripts,
+    make_runner,
     release,
     summarise_episodes,
 )
@@ -84,10 +84,8 @@ class OnlineTraining(Training):
         self._critic = _get_critic(method, source)
         self._resampled: tuple[ScoredRollouts, Metrics] | None = None  # scored already
         self._ahead: dict[int, Callable[[], Rollouts]] = {}  # by step, under staleness
-        environments = config.environment and Environments(config.environment, datasets)
-        self._episodes = environments and EpisodeRunner(
-            environments, data, source, generation.max_new_tokens
-        )
+        environments = Environments(config.environment, datasets) if config.environment else None
+        self._episodes = make_runner(environments, data, source, generation.max_new_tokens)
         self._encoder = self._episodes or PromptEncoder(data, source, generation.max_new_tokens)
         self._prompts = tokenise_once(self._rows, self._encoder, data.cache)
         if isinstance(self._critic, RewardCritic):
@@ -307,9 +305,11 @@ class OnlineTraining(Training):
         with self.clock.timing("sampling"):
             wait = start_generating(self.sampler, self._episodes, repeated, keys, group)
 
-        @self.clock.timing("sampling")
         def finish() -> Rollouts:
-            return build_rollouts(repeated, wait(), self.runner, self.sampler.reader, self._mask)
+            with self.clock.timing("sampling"):
+                found = wait()
+            with self.clock.timing("sampling" if found.cache else "rescoring"):
+                return build_rollouts(repeated, found, self.runner, self.sampler.reader, self._mask)
 
         return finish
 

@@ -29,8 +29,9 @@ class EnvironmentConfig(Section):
     """The run stops if a larger share of a batch's episodes is broken, or of the last 32."""
 
     @property
-    def factories(self) -> dict[str | None, Any]:
-        return {**self.factory} if isinstance(self.factory, dict) else {None: self.factory}
+    def factories(self) -> dict[str, Any]:
+        """Each factory by its name, which for the only one is empty."""
+        return self.factory if isinstance(self.factory, dict) else {"": self.factory}
 
     @model_validator(mode="after")
     def _has_something_to_act_on(self) -> Self:

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from transformers.utils import get_json_schema
+from transformers.utils.chat_template_utils import get_json_schema
 
 from onetrunk.core.coroutines import call_interruptibly, run_coroutine
 from onetrunk.core.errors import UsageError, suggest
@@ -169,14 +169,14 @@ class Environments:
 
     def __init__(self, config: EnvironmentConfig, datasets: Sequence[Rows]) -> None:
         self.config = config
-        self._kinds: dict[str | None, Kind] = {}
+        self._kinds: dict[str, Kind] = {}
         for rows in datasets:
             for index, row in enumerate(rows if isinstance(config.factory, dict) else rows[:1]):
                 name = self._name_kind(row)
                 if name not in config.factories:
                     raise UsageError(
                         f"{rows.place(index)}: its column 'environment' is {name!r}. "
-                        f"{suggest(str(name), map(str, config.factories))}"
+                        f"{suggest(name, config.factories)}"
                     )
                 if name not in self._kinds:
                     key = "environment.factory" + (f".{name}" if name else "")
@@ -203,8 +203,8 @@ class Environments:
                 except Broken:
                     kind.idle.clear()  # the others would take as long, and the run is over
 
-    def _name_kind(self, row: Row) -> str | None:
-        return str(row.get("environment")) if isinstance(self.config.factory, dict) else None
+    def _name_kind(self, row: Row) -> str:
+        return str(row.get("environment")) if isinstance(self.config.factory, dict) else ""
 
 
 def describe_error(message: str) -> str:

@@ -126,6 +126,12 @@ class EpisodeRunner(PromptEncoder):
         logger.warning(f"{count}, and are left out. {cause}")
 
 
+def make_runner(
+    environments: Environments | None, form: TextFormat, source: GeneratorSource, new_tokens: int
+) -> EpisodeRunner | None:
+    return None if environments is None else EpisodeRunner(environments, form, source, new_tokens)
+
+
 def release(episodes: Sequence[Episode] | None) -> None:
     """Let later episodes use these ones' environments, once the rewards have read them."""
     for episode in episodes or ():

@@ -31,7 +31,7 @@ class Worker:
         weakref.finalize(self, self._calls.put, None)
 
     def start(self, call: Callable[[], Any]) -> Future[Outcome]:
-        self._calls.put((call, future := Future()))
+        self._calls.put((call, future := Future[Outcome]()))
         return future
 
 

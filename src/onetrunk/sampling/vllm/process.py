@@ -73,7 +73,7 @@ class ServerProcess:
         inherited = {k: v for k, v in os.environ.items() if not _NOT_INHERITED.fullmatch(k)}
         for name, first in (("PATH", python.parent), ("PYTHONPATH", folder)):
             inherited[name] = os.pathsep.join(filter(None, [str(first), inherited.get(name)]))
-        command = [python, "-P", "-m", "vllm.entrypoints.openai.api_server", *flags]
+        command = [str(python), "-P", "-m", "vllm.entrypoints.openai.api_server", *flags]
         command += [
             "--host",
             _LOOPBACK,

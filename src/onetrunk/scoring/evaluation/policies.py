@@ -16,7 +16,7 @@ from onetrunk.engine.ranks.tokens import tokenise_once, tokenise_prompts
 from onetrunk.model.loading.generator import GeneratorSource
 from onetrunk.sampling.config import GenerationConfig, MaskConfig
 from onetrunk.sampling.episodes.environments import Environments
-from onetrunk.sampling.episodes.runner import EpisodeRunner, list_transcripts, release
+from onetrunk.sampling.episodes.runner import list_transcripts, make_runner, release
 from onetrunk.sampling.local import check_stop_ids
 from onetrunk.sampling.vllm.server import Server
 from onetrunk.scoring.evaluation.responses import respond, sampling_for
@@ -55,7 +55,7 @@ class PolicyEvaluator:
         self._vocabulary = source.vocabulary
         self._demonstrations: TokenTable | None = None
         new_tokens = generation.max_new_tokens
-        self._episodes = environments and EpisodeRunner(environments, data, source, new_tokens)
+        self._episodes = make_runner(environments, data, source, new_tokens)
         self.prompts: list[Prompt] = []
         if eval_scorers.perplexities and not any(map(has_lesson, rows)):
             raise UsageError(
