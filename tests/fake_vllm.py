@@ -118,9 +118,9 @@ def install(monkeypatch):
     """Have runs start this server in place of a process, and return the list of those started."""
     started = []
 
-    def start(_python, flags, variables, _folder):
-        started.append(fake := FakeVllm(flags[1], flags))
-        fake.variables = variables
+    def start(_python, flags, variables, folder):
+        started.append(fake := FakeVllm(folder / flags[1], flags))
+        fake.variables, fake.folder = variables, folder
         return fake
 
     monkeypatch.setattr("onetrunk.sampling.vllm.server.ServerProcess", start)

@@ -154,9 +154,11 @@ def test_broken_episodes_are_left_out_and_many_stop_the_run(make, warnings):
     assert metrics["reward"] == pytest.approx(5 / 3) and metrics["ended/broken"] == 0.5
     assert "3 of 6 episodes are broken" in warnings()[0]
 
-    Scripted(trainer, *[[say("typo")]] * 6)
-    with pytest.raises(TrainingError, match=r"6 of 6 episodes are broken.*KeyError: 'typo'"):
-        trainer.generate()
+    assert trainer.update(rollouts, [1, 2, 3, 9, 9, 9])["reward"] == 2
+
+    Scripted(trainer, *[[say("typo")]] * 18)
+    with pytest.raises(TrainingError, match=r"18 of 18 episodes are broken.*KeyError: 'typo'"):
+        trainer.generate([{}] * 3)
     never.set()
 
 
@@ -172,6 +174,21 @@ def test_a_reset_that_fails_costs_only_its_group(make):
     Scripted(trainer, [say("a")], [say("bb")], [], [])
     metrics = trainer.update(trainer.generate([{"word": "fine"}, {"word": "odd"}]))
     assert metrics["reward"] == 1.5 and metrics["unscored"] == 0.5 and metrics["grad_norm"] > 0
+
+
+def test_an_episode_that_only_calls_tools_has_earned_nothing(make):
+    class Board(Echo):
+        def reset(self, seed):
+            return "Move.", {"suffix": "x o x"}
+
+        def step(self, text):
+            return "", 1, True, False, {}
+
+    trainer = make({"factory": Board, "tools": [divide], "max_turns": 2}, system="Be brief.")
+    Scripted(trainer, [say("a")], [call("divide", a=1, b=1)] * 2)
+    rollouts = trainer.generate()
+    assert trainer.score(rollouts).total.tolist() == [1, 0]
+    assert [turn["content"] for turn in rollouts.rows[0]["prompt"]] == ["Be brief.", "Move.\nx o x"]
 
 
 def test_results_are_cut_and_stay_text_and_an_episode_has_a_limit(make):

@@ -155,11 +155,13 @@ def test_no_episode_waits_for_anothers_step(make_job):
 
 
 def test_a_group_shares_its_seed(make_job):
-    trainer = Trainer(make_job(method=GRPO))
-    seeds = []
+    def note(environments):
+        seeds.extend(environment.seed for environment in environments)
+        return [0] * 6
+
+    seeds, trainer = [], Trainer(make_job(method=GRPO) | {"rewards": [note]})
     for _ in range(2):
         rollouts = trainer.generate()
-        seeds += [episode.environment.instance.seed for episode in rollouts.episodes]
         assert rollouts.sequences.prompts[:3] == rollouts.sequences.prompts[:1] * 3
         trainer.update(rollouts)
     assert seeds == [seed for seed in dict.fromkeys(seeds) for _ in range(3)]

@@ -62,7 +62,7 @@ def test_the_weights_follow_each_step(make_served, servers, family, way, sampler
     (server,) = servers
     assert all(line["sampler_gap"] < 1e-4 for line in lines) and server.has_ended
     assert [line["sampler_weight"] for line in lines] == pytest.approx([1] * 3, abs=1e-4)
-    assert len(server.sent_to(route)) >= 2 and not Path(server.flags[1]).parent.exists()
+    assert len(server.sent_to(route)) >= 2 and not server.folder.exists()
     seeds = [body["seed"] for body in server.sent_to(COMPLETIONS) if "stop" in body]
     assert len(set(seeds)) == len(seeds) == 18
 
@@ -200,7 +200,7 @@ def test_a_faulty_server_saves_the_run(make_served, servers, harm, cause):
     [
         ("t5", {}, "encoder-decoder"),
         ("gpt2", {"method": {"name": "nlpo"}}, "NLPO"),
-        ("gpt2", {"generation": {"temperature": 0.001}}, "least is 0.01"),
+        ("gpt2", {"generation": {"temperature": 0.001}}, "takes 0.01 to 2"),
         ("gpt2", {"sampler": {"engine": "local", "staleness": 1}}, "needs engine: vllm"),
         ("gpt2", {"sampler": {"url": "http://127.0.0.1", "python": "a"}}, "names one that runs"),
         ("gpt2", {"sampler": {"python": "./none"}}, "there is no interpreter"),
@@ -238,7 +238,7 @@ def test_eval_uses_a_running_server(saved_model, capsys):
         )
     finally:
         server.stop()
-    assert jobs.lines("served") == jobs.lines("local") and len(server.sent_to(COMPLETIONS)) == 7
+    assert jobs.lines("served") == jobs.lines("local") and len(server.sent_to(COMPLETIONS)) == 8
 
 
 @pytest.mark.full
@@ -259,14 +259,14 @@ child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(60)"])
 print("(EngineCore) ValueError: no room for the cache", os.environ.get("RANK"), flush=True)
 with open("pids.part", "w") as file:
     file.write(f"{os.getpid()} {child.pid}")
-os.rename("pids.part", "pids")
+os.rename("pids.part", "../pids")
 time.sleep(60)
 """
 
 
 def start_stub():
-    Path("stub/vllm/entrypoints/openai").mkdir(parents=True)
-    Path("stub/vllm/entrypoints/openai/api_server.py").write_text(STUB)
+    Path("stub/vllm/entrypoints/launchers/api_server").mkdir(parents=True)
+    Path("stub/vllm/entrypoints/launchers/api_server/entry.py").write_text(STUB)
     process = ServerProcess(Path(sys.executable), [], {}, Path("stub").absolute())
     while not Path("pids").exists():
         threading.Event().wait(0.01)

@@ -48,7 +48,8 @@ def generate(
     flags = inference.to_flags(changes, inference.GENERATING_KEYS)
     with inference.open_candidates([model], checkpoint, flags) as (candidate,):
         texts, run = prompts, candidate.run
-        if not texts and not (run and run.get("environment") and not run["data"]["train"]):
+        has_factory = any(change.startswith("environment.factory") for change in changes)
+        if not (texts or has_factory or (run and run["data"]["train"] is None)):
             if sys.stdin.isatty():
                 raise UsageError("Give a prompt: onetrunk generate MODEL PROMPT...")
             texts = (sys.stdin.read().removesuffix("\n"),)
@@ -70,7 +71,7 @@ def _complete(label: str, prompts: Sequence[str], settings: "InferenceSettings")
     from onetrunk.model.loading.generator import GeneratorSource
     from onetrunk.monitoring.terminal import format_transcript
     from onetrunk.sampling.episodes.environments import Environments
-    from onetrunk.sampling.episodes.runner import make_runner, release
+    from onetrunk.sampling.episodes.runner import make_runner
     from onetrunk.sampling.local import check_stop_ids
     from onetrunk.scoring.evaluation.responses import respond, sampling_for
     from onetrunk.training.text_format import settle_for_use
@@ -98,7 +99,6 @@ def _complete(label: str, prompts: Sequence[str], settings: "InferenceSettings")
     responses = respond(policy, encoded, generation, settings.run.seed, episodes=episodes)
     if environments is None or responses.episodes is None:
         return responses.samples.completions
-    release(responses.episodes)
     environments.close()
     return [
         format_transcript([*([] if items else own.prompt.row["prompt"]), *own.messages])

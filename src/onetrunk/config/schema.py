@@ -149,7 +149,9 @@ class Settings(Section):
         if self.data.train is None:
             if not (self.environment and self.environment.factory):
                 raise ValueError("data.train: this key is required")
-            idle = ["max_rows", "encoding", "prepare", "columns", "strip"] * (not self.data.eval)
+            idle = ["max_rows", "encoding", "prepare", "columns", "strip", "template"] * (
+                not self.data.eval
+            )
             for key in filter(lambda key: getattr(self.data, key), idle):
                 raise ValueError(f"data.{key}: there are no rows, since data.train is not set")
         if self.environment and self.evaluation.generation.beams not in (None, 1):

@@ -118,6 +118,8 @@ class OnlineMethod(ABC):
     multiplies_ratios = False
     # Without a ratio to the sampler's probabilities, nothing in the loss makes up for those gaps.
     lacks_ratio = False
+    # It learns from chosen samples as from data, so it does not matter what drew them.
+    imitates = False
 
     @cached_property
     def needs_reference(self) -> bool:

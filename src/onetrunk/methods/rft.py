@@ -42,6 +42,7 @@ class RFTConfig(OnlineConfig):
 
 
 class RFT(OnlineMethod):
+    imitates = True
     reads = Reads(unrestricted=True)
 
     def __init__(self, config: RFTConfig) -> None:

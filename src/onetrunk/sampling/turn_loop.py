@@ -56,8 +56,9 @@ class TurnLoop(TokenLoop):
         return result
 
     async def _ask(self, row: int, request: Request, limit: int) -> Response:
-        self._inbox.put(turn := _Turn(row, request, limit, Future()))
-        turn.answer.set_running_or_notify_cancel()
+        turn = _Turn(row, request, limit, Future())
+        turn.answer.set_running_or_notify_cancel()  # or it could be cancelled under the decoder
+        self._inbox.put(turn)
         return await asyncio.wrap_future(turn.answer)
 
     def _serve_continuously(self, longest: int) -> None:

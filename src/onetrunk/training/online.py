@@ -20,7 +20,7 @@ from onetrunk.data.order import epoch_order, prompts_for_step, redrawn_prompts
 from onetrunk.data.tokens.prompts import PromptEncoder
 from onetrunk.engine import ranks
 from onetrunk.engine.memory.budget import Budget
-from onetrunk.engine.memory.job import Job, Texts
+from onetrunk.engine.memory.job import Job, Sampling, Texts
 from onetrunk.engine.policy import Policy
 from onetrunk.engine.ranks.tokens import tokenise_once, tokenise_prompts
 from onetrunk.methods.actor_critic import ActorCriticConfig
@@ -90,7 +90,9 @@ class OnlineTraining(Training):
         self._prompts = tokenise_once(self._rows, self._encoder, data.cache)
         if isinstance(self._critic, RewardCritic):
             longest = Text([0] * self._prompts.extent.prompt, [], [])
-            self._critic.check(longest, generation.max_new_tokens)
+            self._critic.check(
+                longest, self._describe_rollouts().texts.extent.longest - longest.length
+            )
 
         earns = bool(environments and environments.give_rewards)
         if not (config.rewards or earns):
@@ -100,6 +102,8 @@ class OnlineTraining(Training):
         )
         self._scorer.require_room(generation.max_new_tokens)
         self._scorer_models = self._scorer.scorer_models
+        if environments and self._scorer.reads_environments:
+            environments.are_read = True
         if held_out is not None:
             eval_scorers = EvalScorers(config.evaluation.metrics, self._scorer, held_out, device)
             self._evaluator = PolicyEvaluator(
@@ -115,21 +119,25 @@ class OnlineTraining(Training):
             self.best = Best(config.evaluation, eval_scorers.figures)
             self._scorer_models = eval_scorers.scorer_models
 
+    def _describe_rollouts(self) -> Sampling:
+        method, vocabulary = self._method, self._source.vocabulary
+        rollouts = describe_sampling(
+            method.rollouts,
+            self._prompts.extent,
+            self.config.generation,
+            self._mask,
+            vocabulary,
+            method.samples_per_prompt,
+        )
+        return self._episodes.describe(rollouts) if self._episodes else rollouts
+
     def _job(self, model: ModelConfig) -> Job:
         method, source, numerics = self._method, self._source, model.numerics(self.device)
         policy = GeneratorFootprint(source, model, numerics)
         critic = policy if self._critic == "separate" else None
         if isinstance(self._critic, RewardCritic):
             critic = GeneratorFootprint(self._critic.source, model, numerics)
-        rollouts = describe_sampling(
-            method.rollouts,
-            self._prompts.extent,
-            self.config.generation,
-            self._mask,
-            source.vocabulary,
-            method.samples_per_prompt,
-        )
-        rollouts = self._episodes.describe(rollouts) if self._episodes else rollouts
+        rollouts = self._describe_rollouts()
         if method.redraws:  # the old groups' allowed sets, the new ones', and their join
             rollouts = rollouts._replace(set_bytes=3 * rollouts.set_bytes)
         samples, reads = min(method.samples_per_prompt, method.batch_size), self._algorithm.reads
@@ -362,6 +370,7 @@ def resample_tied_groups(
         indices = range(len(is_tied) * group_size)
         staying = [index for index in indices if not is_tied[index // group_size]]
         leaving = [index for index in indices if is_tied[index // group_size]]
+        release(drawn.rollouts.episodes and [drawn.rollouts.episodes[at] for at in leaving])
         width = max((len(drawn.rollouts.completion_ids[index]) for index in staying), default=0)
         drawn = ScoredRollouts(
             *(

@@ -71,6 +71,7 @@ def settle_for_training(
     if inherited := [name for name in _INHERITED if getattr(data, name) != getattr(stated, name)]:
         listed = ", ".join(f"data.{name} {getattr(data, name)!r:.80}" for name in inherited)
         logger.warning(f"As in the run that made the model: {listed}.")
+    data = _send_episodes_as_chats(data, rows)
     if data.format_version > 1:
         keys: dict[str, Any] = {"date": data.date or ranks.all_gather(str(date.today()))[0]}
         has_template = bool(data.chat_template or tokenizer.chat_template)
@@ -91,9 +92,16 @@ def settle_for_use(data: DataConfig, source: ModelSource, rows: Rows) -> DataCon
     """Prepare a model to be prompted with these rows, by a command that does not train it."""
     if data.chat == "auto" and rows.prompts_are_inferred:  # as in training
         data = data.model_copy(update={"chat": False})
+    data = _send_episodes_as_chats(data, rows)
     _prepare_chats(data, source, [rows], trains=False)
     StoredFormat.of_data(data, rows, source.tokenizer).hand_to(source.tokenizer)
     return data
+
+
+def _send_episodes_as_chats(data: DataConfig, rows: Rows) -> DataConfig:
+    """An episode is a chat, even where a template would leave a prompt as plain text."""
+    needs_saying = rows.purpose == "episodes" and data.chat == "auto" and data.template is not None
+    return data.model_copy(update={"chat": True}) if needs_saying else data
 
 
 def _prepare_chats(
@@ -105,9 +113,10 @@ def _prepare_chats(
         _install_chat_template(data.chat_template, source, trains)
     kinds = {kind for rows in datasets for kind in rows.prompt_kinds}
     as_chat = "text" in kinds and data.sends_as_chat(bool(tokenizer.chat_template))
-    if datasets[0].purpose == "episodes":
-        as_chat = bool(tokenizer.chat_template)
-    if not (as_chat or "chat" in kinds):
+    is_chat = as_chat or "chat" in kinds
+    if datasets[0].purpose == "episodes":  # they have no use for the plain template of base models
+        is_chat = bool(tokenizer.chat_template)
+    if not is_chat:
         earlier = StoredFormat.kept_by(tokenizer) or StoredFormat()
         if data.chat_template_kwargs and data.chat_template_kwargs != earlier.chat_template_kwargs:
             raise UsageError(

@@ -39,7 +39,7 @@ class PolicyUpdater:
     ) -> None:
         # The policy's own passes differ only in 16 bits, or where LongRoPE switches between turns.
         can_differ = sampler.engine != "local" or policy.numerics.is_mixed or policy.job.is_rescaled
-        self._largest_weight = sampler.correction if can_differ else None
+        self._largest_weight = sampler.correction if can_differ and not method.imitates else None
         self._policy = policy
         self._engine = policy.engine
         self._method = method

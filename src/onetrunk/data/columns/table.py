@@ -164,7 +164,7 @@ def _layout(row: Row, purpose: Purpose) -> Layout:
     kind: PromptKind = "text" if isinstance(row.get("prompt", ""), str) else "chat"
     taught = demonstration_kind(row) if purpose == "demonstrations" else None
     if "prompt" not in row or taught == "text":
-        kind = "none"
+        kind = "chat" if purpose == "episodes" else "none"
     return Layout(tuple(row), "chat" if taught == "messages" else kind, tuple(spaces))
 
 

@@ -25,8 +25,8 @@ _8BIT_STATE = 0.51  # two moments and their scales, as a share of the fp32 weigh
 _UNFUSED_COPIES = 5  # of a weight, in the step of the 8-bit optimizer on a CPU
 _TENSORS_IN_FLIGHT = 2  # while loading
 _BUCKET_WEIGHTS = 50_000_000  # in one of DeepSpeed's messages
-# A vLLM process beside its weights and cache: its context, and when awake its graphs and passes.
-_SERVER_ASLEEP, _SERVER_AWAKE = 1536 * MIB, 3584 * MIB
+# A vLLM process beside its weights and cache: its context and graphs, and when awake its passes.
+_SERVER_ASLEEP, _SERVER_AWAKE, _SERVER_HOST = 2048 * MIB, 3584 * MIB, 4096 * MIB
 _SERVER_SPARE_TOKENS = 1024  # for the check of its weights, and for blocks that are partly filled
 _RETOKENISED = 1.25  # the most tokens that another tokenizer is expected to make of one
 
@@ -76,11 +76,16 @@ class Peaks:
 
     @property
     def server_bytes(self) -> int:
-        """What the server takes of each of its GPUs while it is awake. Its weights are dense."""
+        """What the server takes of each of its GPUs while it is awake."""
+        share = self._served_weights // len(self._job.server or [0])
+        return _SERVER_AWAKE + share + self.server_cache
+
+    @property
+    def _served_weights(self) -> int:
+        """The size of the dense weights in the run's precision."""
         weights, numerics = self._job.model.weights, self._job.model.numerics
         in_fp32 = weights.trainable + weights.merged * bool(numerics.quantization)
-        dense = weights.frozen + in_fp32 * numerics.dtype.itemsize // 4
-        return _SERVER_AWAKE + dense // len(self._job.server or [0]) + self.server_cache
+        return weights.frozen + in_fp32 * numerics.dtype.itemsize // 4
 
     def is_offloaded(self, part: str) -> bool:
         offload = self._plan.offload
@@ -187,6 +192,9 @@ class Peaks:
         if hardware.is_cpu:
             return Peak(device + host_work, 0)
         host = hardware.host_in_use + _GPU_HOST_RUNTIME + away + host_work
+        if self._job.server:  # it sleeps with its weights there, and they are written through it
+            copies = self.shares_with_server + 1
+            host += self._rank_zero_bytes(_SERVER_HOST + copies * self._served_weights)
         texts = [sampling.texts for sampling in self._job.samplings]
         for scorer in self._job.scorer_footprints:
             if scorer.device.type == "cpu":

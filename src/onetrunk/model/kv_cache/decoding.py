@@ -230,7 +230,7 @@ class Decoding:
         slots = on_device([seat.slot for seat in seats], self._device)
         self._table[:, slots] = on_device(described, self._device).T
         if not self._layout.is_static:  # rows may be moved before the next `prepare`
-            self._layout.start = 0
+            self._layout.start = min(self._layout.start, *(own[_START] for own in described))
         if self._prefill is not None:
             self._copy_prompts(self._prefill, seats)
 

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from onetrunk.core.errors import UsageError
 from onetrunk.model.loading.quantized import build_shell
 from onetrunk.model.loading.saving import collect_plain_weights
 from onetrunk.model.loading.trainable import has_adapter, without_wrapper
@@ -15,13 +16,27 @@ from onetrunk.model.patches.reroute import blocks_in
 Part = Literal["adapter", "base", "merged"]
 
 
+def require_mergeable(model: Any) -> None:
+    """Refuse an adapter that is more than a difference of weights."""
+    if not has_adapter(model):
+        return
+    is_lora = (settings := model.active_peft_config).peft_type == "LORA"
+    layers = (layer for layer in model.modules() if "lora_A" in layer._modules)
+    if not is_lora or settings.lora_bias or any(layer.lora_variant for layer in layers):
+        raise UsageError(
+            "sampler.engine: vLLM can follow plain LoRA, and this adapter is another kind. Use "
+            "local, or merge it with `onetrunk export --merge` and train on from that."
+        )
+
+
 def find_servable_rank(model: Any, largest: int) -> int | None:
     """Return the adapter's rank, if it is plain LoRA on the blocks' linear layers and no more."""
-    if not has_adapter(model) or (settings := model.active_peft_config).peft_type != "LORA":
+    if not has_adapter(model):
         return None
+    settings = model.active_peft_config
     inside = {module for block in blocks_in(model) for module in block.modules()}
     is_plain = all(
-        layer in inside and isinstance(layer.base_layer, nn.Linear) and not layer.lora_variant
+        layer in inside and isinstance(layer.base_layer, nn.Linear)
         for layer in model.modules()
         if "lora_A" in layer._modules
     )
@@ -29,7 +44,8 @@ def find_servable_rank(model: Any, largest: int) -> int | None:
     is_all = all(re.search(r"\.lora_[AB]\.[^.]+\.weight$", name) for name in trained)
     extras = ("modules_to_save", "trainable_token_indices", "rank_pattern", "alpha_pattern")
     has_more = any(getattr(settings, name) for name in extras) or settings.r > largest
-    return settings.r if is_plain and is_all and trained and not has_more else None
+    keeps_base = settings.init_lora_weights in (True, False, "gaussian")  # unlike PiSSA
+    return settings.r if is_plain and keeps_base and is_all and trained and not has_more else None
 
 
 def write_part(model: Any, folder: Path, part: Part, dtype: torch.dtype) -> None:

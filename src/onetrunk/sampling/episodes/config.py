@@ -26,7 +26,8 @@ class EnvironmentConfig(Section):
     timeout: PositiveFloat = 60.0
     """Seconds for one call of a tool, of `reset` or of `step`. After that the episode is broken."""
     max_broken: Annotated[float, Field(ge=0, lt=1)] = 0.5
-    """The run stops if a larger share of a batch's episodes is broken, or of the last 32."""
+    """The run stops if a larger share of a batch's episodes is broken. A batch of fewer than 32 is
+    judged with the episodes before it, unless it has several groups and all are broken."""
 
     @property
     def factories(self) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from onetrunk.sampling.episodes.config import EnvironmentConfig
 from onetrunk.sampling.episodes.worker import Outcome, Worker, finish
 
 _NO_TOOLS = ("reset", "get_reward")  # of the public methods of TRL's environments
+_SECONDS_TO_CLOSE = 10
 
 
 class Broken(Exception):
@@ -41,6 +42,7 @@ class Environment:
     def __init__(self, kind: "Kind") -> None:
         self.kind = kind
         self.instance: Any = None
+        self._is_hung = False
         self._worker = Worker()
         self._timeout = kind.config.timeout
         if kind.make is not None:
@@ -54,6 +56,8 @@ class Environment:
         named, takes_all = keywords_of(reset)
         takes_seed = "seed" in named or (takes_all and hasattr(self.instance, "step"))
         given = {k: v for k, v in deepcopy(row).items() if takes_all or k in named}
+        if isinstance(self.kind.config.factory, dict):
+            given.pop("environment", None)  # it has chosen the factory
         with seeded_globals(seed, Stream.ENVIRONMENTS):
             started = self._worker.start(
                 partial(reset, **({"seed": seed} if takes_seed else {}) | given)
@@ -68,8 +72,9 @@ class Environment:
         returned = await self._finish("reset", started)
         if self.kind.is_text and not _is_pair(returned):
             raise Broken(f"reset returned {returned!r:.80}, not an observation and its info")
-        observation = returned[0] if self.kind.is_text else returned
-        return None if observation is None else str(observation)
+        if self.kind.is_text:
+            return _join_suffix(*returned)
+        return None if returned is None else str(returned)
 
     async def call_tool(self, name: str, arguments: Mapping[str, Any]) -> tuple[str, bool]:
         """Return a call's result as text, and whether that is an error."""
@@ -92,8 +97,8 @@ class Environment:
                 f"step returned {returned!r:.80}, not observation, reward, terminated, truncated "
                 "and info"
             )
-        observation, reward, terminated, truncated, _ = returned
-        said = "" if observation is None else str(observation)
+        observation, reward, terminated, truncated, info = returned
+        said = _join_suffix(observation, None if terminated or truncated else info)
         return Step(said, _as_reward("step", reward), bool(terminated), bool(truncated))
 
     async def get_reward(self) -> float | None:
@@ -106,10 +111,13 @@ class Environment:
         """Tell a text environment from one of TRL's that has a tool named `step`."""
         return _is_pair(self._wait_for("reset", self.start_reset(row, 0)))
 
-    def close(self) -> None:
+    def start_closing(self) -> Future[Outcome | None] | None:
         """Close a text environment. In one of TRL's, a method of that name is a tool."""
-        if self.kind.is_text and hasattr(self.instance, "close"):
-            self._wait_for("close", self._worker.start(self.instance.close))
+        if self._is_hung or not (self.kind.is_text and hasattr(self.instance, "close")):
+            return None
+        return run_coroutine(
+            finish(self._worker.start(self.instance.close), self._timeout), "sampling"
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # it stays in its process
@@ -129,22 +137,25 @@ class Environment:
         return outcome.value
 
     def _hang(self, name: str) -> Broken:
+        self._is_hung = True
         return Broken(f"{name} took more than {self._timeout:g} s, which is environment.timeout")
 
 
 class Kind:
-    """What one factory makes, and those of its instances that are idle."""
+    """What one factory makes, and the pool of its instances."""
 
     def __init__(self, key: str, factory: Any, config: EnvironmentConfig, row: Row) -> None:
         """Make one instance, which shows the tools. `row` is one that it may be reset with."""
         self.config = config
+        self._idle: list[Environment] = []
+        self._lent: set[Environment] = set()
         self.make = factory and partial(
             instantiate, "environment", _resolve(key, factory), config.args
         )
         tools = [_resolve(f"environment.tools.{at}", tool) for at, tool in enumerate(config.tools)]
         self.functions = {getattr(tool, "__name__", ""): tool for tool in tools}
         try:
-            self.idle = [first := Environment(self)]
+            self.give_back(first := self.borrow())
             if factory and not callable(getattr(first.instance, "reset", None)):
                 raise Broken(f"a {type(first.instance).__name__} has no method reset")
             self.is_text = hasattr(first.instance, "step") and first.returns_pairs(row)
@@ -161,7 +172,19 @@ class Kind:
             raise UsageError(f"environment: two tools have the name {twice[0]!r}. Rename one.")
 
     def borrow(self) -> Environment:
-        return self.idle.pop() if self.idle else Environment(self)
+        self._lent.add(environment := self._idle.pop() if self._idle else Environment(self))
+        return environment
+
+    def give_back(self, environment: Environment, is_broken: bool = False) -> None:
+        self._lent.discard(environment)
+        if is_broken:
+            environment.start_closing()
+        else:
+            self._idle.append(environment)
+
+    def close(self) -> None:
+        every, self._idle, self._lent = [*self._idle, *self._lent], [], set()
+        wait([*filter(None, map(Environment.start_closing, every))], _SECONDS_TO_CLOSE)
 
 
 class Environments:
@@ -169,6 +192,7 @@ class Environments:
 
     def __init__(self, config: EnvironmentConfig, datasets: Sequence[Rows]) -> None:
         self.config = config
+        self.are_read = False  # by a reward, so that an instance stays with its episode until then
         self._kinds: dict[str, Kind] = {}
         for rows in datasets:
             for index, row in enumerate(rows if isinstance(config.factory, dict) else rows[:1]):
@@ -197,11 +221,7 @@ class Environments:
 
     def close(self) -> None:
         for kind in self.kinds:
-            while kind.idle:
-                try:
-                    kind.idle.pop().close()
-                except Broken:
-                    kind.idle.clear()  # the others would take as long, and the run is over
+            kind.close()
 
     def _name_kind(self, row: Row) -> str:
         return str(row.get("environment")) if isinstance(self.config.factory, dict) else ""
@@ -217,13 +237,9 @@ def _resolve(key: str, code: Any) -> Callable[..., Any]:
 
 
 def _list_public_methods(instance: Any) -> list[Callable[..., Any]]:
-    """List them without running any property, which may need a reset first."""
-    names = [name for name in dir(instance) if name[0] != "_" and name not in _NO_TOOLS]
-    found = {name: inspect.getattr_static(instance, name, None) for name in names}
-    kinds = (inspect.isfunction, lambda member: isinstance(member, classmethod))
-    return [
-        getattr(instance, n) for n, member in found.items() if any(is_(member) for is_ in kinds)
-    ]
+    """List them from the class, as TRL does, so that no property runs."""
+    names = (name for name, _ in inspect.getmembers(type(instance), inspect.isfunction))
+    return [getattr(instance, name) for name in names if name[0] != "_" and name not in _NO_TOOLS]
 
 
 def _describe_tool(tool: Callable[..., Any]) -> Row:
@@ -234,6 +250,13 @@ def _describe_tool(tool: Callable[..., Any]) -> Row:
             f"environment: the tool {getattr(tool, '__name__', tool)!r} should be a function with "
             f"type hints, and a docstring that describes each argument under 'Args:'. {error}"
         ) from None
+
+
+def _join_suffix(observation: Any, info: Any) -> str:
+    """GEM keeps part of an observation, such as a game's board, in the info's `suffix`."""
+    said = "" if observation is None else str(observation)
+    suffix = info.get("suffix") if isinstance(info, Mapping) else None
+    return f"{said}\n{suffix}" if isinstance(suffix, str) and suffix not in said else said
 
 
 def _is_pair(returned: Any) -> bool:

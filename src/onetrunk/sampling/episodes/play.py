@@ -33,6 +33,7 @@ class Play:
         self._prompt, self._key, self._limit = prompt, key, limit
         self._writer, self._reader = writer, reader
         self._environment: Environment | None = None
+        self._keeps_environment = False  # after the episode, for the rewards
         self._reset: Future[Outcome] = Future()
         self._ids: Ids = []
         self._logprobs: list[float] = []
@@ -41,7 +42,8 @@ class Play:
         self._messages: Messages = []
         self._turns = self._calls = self._errors = 0
 
-    def reset(self, kind: Kind, seed: int) -> None:
+    def reset(self, kind: Kind, seed: int, keeps_environment: bool) -> None:
+        self._keeps_environment = keeps_environment and kind.make is not None
         try:
             self._environment = kind.borrow()
             self._reset = self._environment.start_reset(self._prompt.row, seed)
@@ -57,6 +59,9 @@ class Play:
                     self._earn(reward)
             except Broken as error:
                 ending, self.fault = "broken", str(error)
+        if (environment := self._environment) and (self.fault or not self._keeps_environment):
+            environment.kind.give_back(environment, is_broken=self.fault is not None)
+            self._environment = None
         if not self._ids:  # a token that nothing learns from, so that every row has a response
             self._append([0], [nan], True)
         earned = [self._rewards.get(slot, 0.0) for slot in range(len(self._ids))]
@@ -70,7 +75,7 @@ class Play:
             self._calls,
             self._errors,
             self.fault,
-            None if self.fault else self._environment,
+            self._environment,
         )
         return Played(self._ids, self._logprobs, self._is_sampled, episode)
 
@@ -94,6 +99,8 @@ class Play:
             self._append(turn.ids, turn.logprobs, True)
             self._messages.append(reply.message)
             self._turns += 1
+            if kind.is_text:  # an episode that never gets to `step` has earned nothing, and counts
+                self._earn(0.0)
 
             answers, ending = await self._answer(environment, turn, reply, text)
             if answers:
@@ -113,18 +120,20 @@ class Play:
         last: Ending | None = "max_turns" if self._turns == kind.config.max_turns else None
         if not (turn.finished or kind.is_text):
             return [], "max_tokens"
-        if calls or reply.fault:
-            if last:  # the model would not get to read their results
-                return [], last
-            return [await self._call(environment, call) for call in calls] or self._refuse(
-                reply
-            ), None
+        if last and (calls or reply.fault):  # the model would not get to read their results
+            return [], last
+        if reply.fault:
+            return self._refuse(reply), None
+        if calls:
+            return [await self._call(environment, call) for call in calls], None
         if not kind.is_text:
             return [], "answered"
         step = await environment.step(text)
         self._earn(step.reward)
         ending = "terminated" if step.terminated else "truncated" if step.truncated else last
-        return [message("user", step.observation)] * bool(step.observation or not ending), ending
+        if ending and not step.observation:
+            return [], ending
+        return [message("user", step.observation)], ending
 
     async def _call(self, environment: Environment, call: Row) -> Row:
         name, arguments = call["function"]["name"], call["function"]["arguments"]

@@ -25,7 +25,7 @@ from onetrunk.sampling.rollouts import pad_logprobs
 
 logger = logging.getLogger(__name__)
 
-_FINISHED = ("answered", "terminated", "truncated")  # no limit of ours has cut these off
+_CUT_OFF = ("max_turns", "max_tokens")
 _LEAST_JUDGED = 32  # episodes, so that one bad group in a small batch does not stop the run
 
 
@@ -40,9 +40,10 @@ class EpisodeRunner(PromptEncoder):
         self._config = config = environments.config
         self._writer = TurnWriter(PromptEncoder(form, source), config.max_result_tokens)
         for kind in environments.kinds:
-            for schemas in [kind.schemas] * bool(kind.schemas) + [[]] * kind.is_text:
-                self._writer.check(schemas)
-        self._were_broken: list[bool] = []
+            self._writer.check(kind.schemas)
+            if kind.is_text:
+                self._writer.check([])
+        self._were_broken = [False] * _LEAST_JUDGED
         self._allowance = config.max_turns * (new_tokens + config.max_result_tokens)
         self._most = min(config.max_tokens or 2**31, source.context or 2**31)
         if config.max_tokens and config.max_tokens > self._most:
@@ -84,6 +85,8 @@ class EpisodeRunner(PromptEncoder):
         """Start an episode for each row, and return a function that waits for them all."""
         prompts = [request.prompt for request in requests]
 
+        tolerated = self._config.max_broken * max(len(prompts), _LEAST_JUDGED)
+
         def prepare(indices: list[int]) -> list[Script[Played]]:
             plays, faults = [], dict[int, str | None]()
             for at in indices:
@@ -94,12 +97,16 @@ class EpisodeRunner(PromptEncoder):
                 # Resets run one after another, so a group does not wait for the same hang again.
                 play.fault = faults.get(seeds[at])
                 if play.fault is None:
-                    play.reset(self.environments.get_kind(rows[at]), seeds[at])
+                    play.reset(
+                        self.environments.get_kind(rows[at]), seeds[at], self.environments.are_read
+                    )
                     faults[seeds[at]] = play.fault
+                if play.fault and sum(own.fault is not None for own in plays) > tolerated:
+                    faults = dict.fromkeys(seeds, play.fault)  # the run will stop, so try no more
             return list(plays)
 
         wait = sampler.start_scripts(prompts, self._limit(max(map(len, prompts))), prepare)
-        return lambda: self._collect(wait())
+        return lambda: self._collect(wait(), len(set(seeds)))
 
     @property
     def most_sampled(self) -> int:
@@ -108,20 +115,21 @@ class EpisodeRunner(PromptEncoder):
     def _limit(self, prompt_tokens: int) -> int:
         return self._config.max_tokens or min(prompt_tokens + self._allowance, self._most)
 
-    def _collect(self, played: list[Played]) -> Generations:
+    def _collect(self, played: list[Played], groups: int) -> Generations:
         ids, logprobs, is_sampled, episodes = map(list, zip(*played, strict=True))
-        ranks.on_rank_zero(partial(self._report_faults, episodes))
-        finished = [episode.ending in _FINISHED for episode in episodes]
+        ranks.on_rank_zero(partial(self._report_faults, episodes, groups))
+        finished = [episode.ending not in _CUT_OFF for episode in episodes]
         return Generations(ids, finished, pad_logprobs(logprobs), is_sampled, episodes=episodes)
 
-    def _report_faults(self, episodes: list[Episode]) -> None:
+    def _report_faults(self, episodes: list[Episode], groups: int) -> None:
         recent = [*self._were_broken, *(episode.fault is not None for episode in episodes)]
         self._were_broken = recent = recent[-max(len(episodes), _LEAST_JUDGED) :]
         if not (faults := Counter(episode.fault for episode in episodes if episode.fault)):
             return
         count = f"{faults.total()} of {len(episodes)} episodes are broken"
         cause = f"Most often, {harmless(faults.most_common(1)[0][0])}."
-        if fmean(recent) > self._config.max_broken:
+        is_total = groups > 1 and faults.total() == len(episodes)
+        if is_total or fmean(recent) > self._config.max_broken:
             raise TrainingError(f"{count}, which is more than environment.max_broken. {cause}")
         logger.warning(f"{count}, and are left out. {cause}")
 
@@ -137,7 +145,7 @@ def release(episodes: Sequence[Episode] | None) -> None:
     for episode in episodes or ():
         if (environment := episode.environment) is not None:
             episode.environment = None
-            environment.kind.idle.append(environment)
+            environment.kind.give_back(environment)
 
 
 class _Unsent:
@@ -169,7 +177,10 @@ def gather_instances(episodes: Sequence[Episode]) -> list[Any]:
     own = () if ranks.world.is_first else enumerate(instances)
     sent = ranks.all_gather({at: pack(instance) for at, instance in own if instance is not None})
     for at, packed in (item for part in sent for item in part.items() if ranks.world.is_first):
-        instances[at] = cloudpickle.loads(packed)
+        try:
+            instances[at] = cloudpickle.loads(packed)
+        except Exception as error:
+            instances[at] = _Unsent(str(error))
     return instances
 
 

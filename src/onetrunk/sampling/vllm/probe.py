@@ -1,12 +1,14 @@
 """Comparing the server's log-probs with the trainer's, which is how stale weights are found."""
 
+import math
+
 import torch
 
 from onetrunk.core.ops.randomness import Stream, permutation
 from onetrunk.core.types import Ids, Sequences
 from onetrunk.engine.policy import Policy
 from onetrunk.sampling.base import Request, Response
-from onetrunk.sampling.vllm.client import ServerError
+from onetrunk.sampling.vllm.client import Client, ServerError
 
 _PROMPT_TOKENS = 160  # more than a block of vLLM's prefix cache, which may be stale by itself
 _NEW_TOKENS = 16
@@ -33,6 +35,15 @@ class Probe:
         self._policy = policy
         self._last: tuple[Response, torch.Tensor] | None = None
         self._unmoved = 0
+
+    async def check_mode(self, client: Client) -> None:
+        """Refuse log-probs from before top-k, which in 16 bits could pass for rounding."""
+        certain = await client.complete(self.request, 1, self.settings | {"top_k": 1})
+        # A few of the likeliest tokens may be tied.
+        if not any(
+            math.isclose(math.exp(-certain.logprobs[0]), tied, rel_tol=1e-3) for tied in (1, 2, 3)
+        ):
+            raise ServerError("gives log-probs that do not follow top-k and the temperature.")
 
     def score(self, served: Response) -> torch.Tensor:
         """Compute the trainer's log-probs of the server's answer, in all processes together."""

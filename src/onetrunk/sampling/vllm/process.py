@@ -44,6 +44,7 @@ finally:
 """
 _FINDS_VLLM = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('vllm').origin)"
 _ERROR_LINE = re.compile(r"\b\w*(Error|Exception)\b: .*|\berror: .*")
+_SECONDS_TO_END = 5
 _LINES_SHOWN, _LOG_BYTES = 3, 2**16
 
 
@@ -58,7 +59,7 @@ def find_python(config: SamplerConfig) -> Path:
             f"sampler.python: {python} has no vLLM. Its pins differ from onetrunk's, so install it "
             "in an environment of its own, and name that with this key."
         )
-    return python
+    return python.absolute()
 
 
 class ServerProcess:
@@ -73,7 +74,7 @@ class ServerProcess:
         inherited = {k: v for k, v in os.environ.items() if not _NOT_INHERITED.fullmatch(k)}
         for name, first in (("PATH", python.parent), ("PYTHONPATH", folder)):
             inherited[name] = os.pathsep.join(filter(None, [str(first), inherited.get(name)]))
-        command = [str(python), "-P", "-m", "vllm.entrypoints.openai.api_server", *flags]
+        command = [str(python), "-P", "-m", "vllm.entrypoints.launchers.api_server.entry", *flags]
         command += [
             "--host",
             _LOOPBACK,
@@ -86,6 +87,7 @@ class ServerProcess:
         with self._log.open("wb") as log:
             self._server = subprocess.Popen(
                 command,
+                cwd=folder,
                 env={**inherited, **_SETTINGS, **variables, TOKEN_VARIABLE: self.token},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -120,7 +122,10 @@ class ServerProcess:
         return told + "".join(f"\n  {line}" for line in errors)
 
     def stop(self) -> None:
-        """Kill the whole group. It has nothing to save, and hangs if asked while it starts."""
+        """End the whole group. Asked, it frees its shared memory, but it may hang instead."""
+        self._server.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            self._server.wait(_SECONDS_TO_END)
         with suppress(ProcessLookupError):
             os.killpg(self._server.pid, signal.SIGKILL)
         self._reaper.kill()

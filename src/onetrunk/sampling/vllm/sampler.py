@@ -11,6 +11,8 @@ from onetrunk.sampling.rollouts import make_reader, pad_logprobs
 from onetrunk.sampling.vllm.client import Client, ServerError
 from onetrunk.sampling.vllm.server import Server
 
+_MOST_STOP_STRINGS = 4  # that vLLM takes. Our reader finds the others in what it has sent.
+
 
 class VllmSampler:
     def __init__(self, server: Server, policy: Policy, generation: GenerationConfig) -> None:
@@ -25,7 +27,7 @@ class VllmSampler:
             "repetition_penalty": 1,
             "ignore_eos": True,
             "stop_token_ids": reader.stop_ids,
-            "stop": reader.stop_strings,
+            "stop": reader.stop_strings[:_MOST_STOP_STRINGS],
             "skip_special_tokens": False,
             "spaces_between_special_tokens": False,
         }
@@ -35,7 +37,7 @@ class VllmSampler:
 
     def start(self, requests: Sequence[Request]) -> Callable[[], Generations]:
         limit = self.reader.config.max_new_tokens
-        wait = self._server.start(lambda client: [self._draw(client, r, limit) for r in requests])
+        wait = self._server.submit(lambda client: [self._draw(client, r, limit) for r in requests])
 
         def finish() -> Generations:
             ids, logprobs, finished = map(list, zip(*wait(), strict=True))
@@ -50,7 +52,7 @@ class VllmSampler:
         prepare: Callable[[list[int]], list[Script[Result]]],
     ) -> Callable[[], list[Result]]:
         every = list(range(len(prompts)))
-        return self._server.start(
+        return self._server.submit(
             lambda client: [script(partial(self._draw, client)) for script in prepare(every)]
         )
 

@@ -7,8 +7,8 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from concurrent.futures import Future, wait
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -20,16 +20,16 @@ from onetrunk.engine import ranks
 from onetrunk.engine.memory.hardware import release_unused
 from onetrunk.engine.policy import Policy
 from onetrunk.model.loading.generator import GeneratorSource
-from onetrunk.model.loading.serving import Part, find_servable_rank
+from onetrunk.model.loading.serving import Part, find_servable_rank, require_mergeable
 from onetrunk.model.network.trunk import has_q_heads
 from onetrunk.sampling.base import Result
 from onetrunk.sampling.config import TOKEN_VARIABLE, GenerationConfig, SamplerConfig
 from onetrunk.sampling.vllm.client import Client, ServerError
+from onetrunk.sampling.vllm.flags import LORA_RANKS, list_flags, list_variables
 from onetrunk.sampling.vllm.probe import Probe
-from onetrunk.sampling.vllm.process import PLUGIN, ServerProcess, find_python
+from onetrunk.sampling.vllm.process import ServerProcess, find_python
 
-_LEAST_TEMPERATURE = 0.01  # vLLM raises a lower one to this
-_ADAPTER_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that it can make room for
+_LEAST_TEMPERATURE, _HIGHEST_TEMPERATURE = 0.01, 2
 _CHECKING_SECONDS = 10
 _SECONDS_BETWEEN_TRIES = 0.2
 _FLAGS_OF_A_GIVEN_SERVER = (
@@ -44,10 +44,12 @@ def require_servable(source: GeneratorSource, generations: Iterable[GenerationCo
         raise UsageError("sampler.engine: vLLM does not serve encoder-decoder models. Use local.")
     if has_q_heads(source):
         raise UsageError("sampler.engine: vLLM cannot decode with ILQL's Q heads. Use local.")
-    if any(0 < own.temperature < _LEAST_TEMPERATURE for own in generations):
-        raise UsageError(
-            f"generation.temperature: vLLM's least is {_LEAST_TEMPERATURE}, or else 0."
-        )
+    for temperature in filter(None, (own.temperature for own in generations)):
+        if not _LEAST_TEMPERATURE <= temperature <= _HIGHEST_TEMPERATURE:
+            raise UsageError(
+                f"generation.temperature: vLLM takes {_LEAST_TEMPERATURE} to "
+                f"{_HIGHEST_TEMPERATURE}."
+            )
 
 
 def check_server(config: SamplerConfig) -> None:
@@ -77,12 +79,13 @@ class Server:
         self.probe = Probe(policy)
         self._config = config
         self._policy = policy
-        self._rank = None if config.merge else find_servable_rank(policy.model, _ADAPTER_RANKS[-1])
+        self._lora_rank = _choose_lora_rank(config, policy)
         self._sleeps = policy.budget.forecast.peaks.shares_with_server
         self._folder: Path | None = None
         # The rest is the first process's.
         self._held = ExitStack()
         self._process: ServerProcess | None = None
+        self._adapter: str | None = None  # the name of that which the server has
         self._running: set[Future[object]] = set()
         self._is_asleep = False
         weakref.finalize(self, self._held.close)
@@ -90,20 +93,28 @@ class Server:
     def close(self) -> None:
         for work in list(self._running):
             work.cancel()
+        if self._config.url and self._adapter:
+            unloading = self._client.ask("/v1/unload_lora_adapter", {"lora_name": self._adapter})
+            with suppress(ServerError, TimeoutError):
+                run_coroutine(unloading, "sampling").result(_CHECKING_SECONDS)
         self._held.close()
-        self._folder = self._process = None
+        self._adapter = self._folder = self._process = None
         self._is_asleep = False
 
     def wait_until_idle(self) -> None:
-        ranks.on_rank_zero(partial(call_interruptibly, partial(wait, set(self._running))))
+        def wait() -> None:
+            for work in list(self._running):
+                self._wait_for(work)
+
+        ranks.on_rank_zero(wait)
 
     def sync(self) -> None:
         """Send the policy's weights, and check that the server answers as the policy does."""
         self.wait_until_idle()
         try:
             if is_new := self._folder is None:
-                self._start()
-            if not is_new or self._rank or self._config.url:
+                self._launch()
+            if not is_new or self._lora_rank or self._config.url:
                 self._send_weights()
             self._check_weights()
         except BaseException:
@@ -123,7 +134,7 @@ class Server:
 
         ranks.on_rank_zero(compare)
 
-    def start(
+    def submit(
         self, prepare: Callable[[Client], Iterable[Awaitable[Result]]]
     ) -> Callable[[], list[Result]]:
         """Start some work in the first process, and return a function that waits for it."""
@@ -147,7 +158,7 @@ class Server:
         ranks.on_rank_zero(begin)
         return partial(ranks.on_rank_zero, finish)
 
-    def _start(self) -> None:
+    def _launch(self) -> None:
         def make_folder() -> Path:
             folder = Path(tempfile.mkdtemp(prefix="onetrunk-vllm-", dir=self._config.dir))
             self._held.callback(shutil.rmtree, folder, ignore_errors=True)
@@ -157,7 +168,7 @@ class Server:
 
         self._folder = folder = ranks.on_rank_zero(make_folder)
         if self._config.url is None:
-            self._policy.export(folder / "start", "base" if self._rank else "merged")
+            self._policy.export(folder / "start", "base" if self._lora_rank else "merged")
             self._make_room()
         self._call(partial(self._connect, folder))
         ranks.on_rank_zero(partial(_remove_weights, folder / "start"))
@@ -166,15 +177,22 @@ class Server:
         config, policy = self._config, self._policy
         url, token = config.url, os.environ.get(TOKEN_VARIABLE)
         if url is None:
-            flags = ["--model", str(folder / "start"), *self._list_flags(), *config.flags]
-            process = ServerProcess(find_python(config), flags, self._list_variables(), folder)
+            # Named from its folder, the model is the same to vLLM's compiler in every run.
+            flags = [
+                "--model",
+                "start",
+                *list_flags(config, policy, self._lora_rank, self.probe.length),
+            ]
+            process = ServerProcess(
+                find_python(config), flags, list_variables(config, policy.device), folder
+            )
             self._held.callback(process.stop)
             self._process, url, token = process, process.url, process.token
         self._client = client = Client(url, token, config.timeout, policy.source.vocabulary)
         deadline = asyncio.get_running_loop().time() + config.timeout
         while not client.model:
             try:
-                client.model = self._base_name = (await client.list_models())[0]
+                client.model = (await client.list_models())[0]
             except ServerError:
                 if self._process is None:
                     raise
@@ -183,66 +201,29 @@ class Server:
                 if asyncio.get_running_loop().time() > deadline:
                     raise ServerError(f"did not start in {config.timeout:g} s.") from None
                 await asyncio.sleep(_SECONDS_BETWEEN_TRIES)
-
-    def _list_flags(self) -> list[str]:
-        policy, peaks = self._policy, self._policy.budget.forecast.peaks
-        longest = max(
-            self.probe.length, *(own.texts.extent.longest for own in policy.job.samplings)
-        )
-        flags: dict[str, object] = {
-            "served-model-name": "policy",
-            "dtype": str(policy.numerics.dtype).removeprefix("torch."),
-            "max-model-len": longest,
-            "logprobs-mode": "processed_logprobs",
-            "generation-config": "vllm",  # not the model's own defaults
-            "tensor-parallel-size": len(self._config.devices or [0]),
-            "worker-extension-cls": f"{PLUGIN}.Worker",
-        }
-        switches = ["enable-sleep-mode"] * self._sleeps
-        switches += ["trust-remote-code"] * policy.source.settings.load_kwargs.get(
-            "trust_remote_code", False
-        )
-        if self._rank:
-            flags["max-lora-rank"] = min(rank for rank in _ADAPTER_RANKS if rank >= self._rank)
-            switches.append("enable-lora")
-        if self._sleeps or policy.device.type == "cpu":  # or it claims nearly all memory
-            flags["kv-cache-memory-bytes"] = peaks.server_cache
-        if self._sleeps:
-            total = torch.cuda.get_device_properties(policy.device).total_memory
-            flags["gpu-memory-utilization"] = round(peaks.server_bytes / total, 3)
-        if policy.device.type == "cpu":
-            switches.append("enforce-eager")
-        return [f"--{name}={value}" for name, value in flags.items()] + [f"--{s}" for s in switches]
-
-    def _list_variables(self) -> dict[str, str]:
-        device = self._policy.device
-        if device.type == "cpu":
-            return {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-        numbers = self._config.devices or [device.index or 0]
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        names = [visible.split(",")[number] if visible else str(number) for number in numbers]
-        return {"CUDA_VISIBLE_DEVICES": ",".join(names)}
+        if config.url:
+            await self.probe.check_mode(client)
 
     def _send_weights(self) -> None:
         assert self._folder is not None
         # A new name each time: vLLM caches by name, and reads an adapter that was replaced in
         # place from the disk for every token.
         place = self._folder / ranks.on_rank_zero(lambda: f"onetrunk-{secrets.token_hex(8)}")
-        part: Part = "adapter" if self._rank else "merged"
+        part: Part = "adapter" if self._lora_rank else "merged"
         self._policy.export(place, part)
         self._make_room()
         self._call(partial(self._load, place))
 
     async def _load(self, place: Path) -> None:
         client = self._client
-        if self._rank:
+        if self._lora_rank:
             await client.ask(
                 "/v1/load_lora_adapter", {"lora_name": place.name, "lora_path": str(place)}
             )
-            if (old := client.model) != self._base_name:
+            if old := self._adapter:
                 await client.ask("/v1/unload_lora_adapter", {"lora_name": old})
                 shutil.rmtree(place.with_name(old))
-            client.model = place.name
+            client.model = self._adapter = place.name
             return
         reload = {"method": "reload_weights", "kwargs": {"weights_path": str(place)}}
         await client.ask("/collective_rpc", reload)
@@ -282,6 +263,17 @@ class Server:
         except ServerError as error:
             more = self._process.describe_failure() if self._process else _FLAGS_OF_A_GIVEN_SERVER
             raise TrainingError(f"The vLLM server {error}{more}") from None
+
+
+def _choose_lora_rank(config: SamplerConfig, policy: Policy) -> int | None:
+    """Return the rank of an adapter that can travel alone, or None to send the whole model."""
+    require_mergeable(policy.model)
+    numerics = policy.numerics
+    lacks_kernels = numerics.device.type == "cuda" and not numerics.is_mixed
+    lacks_base = config.url and numerics.quantization
+    if config.merge or lacks_kernels or lacks_base:
+        return None
+    return find_servable_rank(policy.model, LORA_RANKS[-1])
 
 
 def _remove_weights(folder: Path) -> None:

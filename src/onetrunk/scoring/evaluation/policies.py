@@ -56,6 +56,8 @@ class PolicyEvaluator:
         self._demonstrations: TokenTable | None = None
         new_tokens = generation.max_new_tokens
         self._episodes = make_runner(environments, data, source, new_tokens)
+        if environments and eval_scorers.reads_environments:
+            environments.are_read = True
         self.prompts: list[Prompt] = []
         if eval_scorers.perplexities and not any(map(has_lesson, rows)):
             raise UsageError(

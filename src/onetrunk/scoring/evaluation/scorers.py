@@ -71,6 +71,11 @@ class EvalScorers:
         return [*(self.scorer.scorer_models if self.scorer else ()), *metrics]
 
     @property
+    def reads_environments(self) -> bool:
+        every = (self.scorer, *self._metrics.values())
+        return any(getattr(own, "reads_environments", False) for own in every)
+
+    @property
     def reads_completions(self) -> bool:
         return self.scorer is not None or bool(self._metrics)
 

@@ -39,6 +39,7 @@ class FunctionReward:
         self._function = call.bound(key)
         named, self._accepts_all = keywords_of(self._function)
         self._accepted = set(named)
+        self.reads_environments = has_environment and (self._accepts_all or "environments" in named)
         self._fixed = set(getattr(self._function, "keywords", ())) & set(call.args)
         if clash := self._fixed.intersection(given):
             raise UsageError(f"{key}.args.{min(clash)}: this argument comes from the samples.")
@@ -80,9 +81,8 @@ class FunctionReward:
             for name, values in arguments.items()
             if self._accepts_all or name in self._accepted
         }
-        takes_environments = self._accepts_all or "environments" in self._accepted
-        if samples.environments is not None and takes_environments:
-            copies["environments"] = list(samples.environments)
+        if self.reads_environments and (samples.environments or "environments" in self._accepted):
+            copies["environments"] = list(samples.environments or [None] * len(rows))
         # These two only by name, since a function may take all of **columns for lists.
         if "tokenizer" in self._accepted:
             copies.setdefault("tokenizer", samples.tokenizer)

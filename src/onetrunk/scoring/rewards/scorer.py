@@ -137,6 +137,10 @@ class Scorer:
         """The rewards that may hold a model. Each has to be loaded before it is called."""
         return [r for r in self._rewards.values() if isinstance(r, ClassifierReward | MetricReward)]
 
+    @property
+    def reads_environments(self) -> bool:
+        return any(getattr(own, "reads_environments", False) for own in self._rewards.values())
+
     def require_room(self, new_tokens: int) -> None:
         """Refuse a limit on responses that lets them outgrow a reward model's context."""
         for reward in self._rewards.values():
@@ -260,6 +264,7 @@ def read_own_scores(given: Any, rollouts: Rollouts) -> Scores | None:
     samples = Samples(rollouts.rows, rollouts.completions, ids, 0)
     found = torch.from_numpy(_parse_scores("update(): your scoring", samples, rows)).float()
     found = found.to(rollouts.mask.device)
+    found[[at for at, own in enumerate(rollouts.episodes or ()) if own.fault]] = torch.nan
     return Scores(found.nan_to_num(), {}, ~found[:, 0].isnan())
 
 

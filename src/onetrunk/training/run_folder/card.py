@@ -96,6 +96,9 @@ def _introduction(sections: Sections, saved: SavedModel, record: Mapping[str, An
     origin = f"random weights in the shape of {origin}" if model.get("random_init") else origin
     sets = (_describe(name, "data") for name in _set_names(sections["data"]["train"]))
     data = " and ".join(dict.fromkeys(sets))
+    if environment := sections.get("environment"):
+        played = "episodes in an environment" if environment["factory"] else "episodes with tools"
+        data = played if sections["data"]["train"] is None else f"{played}, from {data}"
     sentences = [f"It started from {origin}, and was trained with onetrunk on {data}."]
     if (step := record.get("step")) is not None:
         total = f" of {record['steps']}" if "steps" in record else ""
