@@ -116,7 +116,10 @@ OWN = f"{Path(__file__).parents[1]}/examples/own_method.py:RWRConfig"
     "options",
     [
         {"name": "ppo", "entropy_coef": 0.1, "score_scaling": "running", "kl": {"target": 1}},
-        {"name": "grpo", "entropy_coef": 0.1, "loss_divisor": "constant"},
+        pytest.param(
+            {"name": "grpo", "entropy_coef": 0.1, "loss_divisor": "constant"},
+            marks=pytest.mark.full,
+        ),
         *(
             pytest.param({"name": name}, marks=pytest.mark.full)
             for name in ("a2c", "rloo", "reinforce_pp", "rft", OWN)
@@ -242,6 +245,7 @@ def first_only(prompts, trainer_state):
     return [trainer_state.global_step if prompt == "a" else None for prompt in prompts]
 
 
+@pytest.mark.full
 def test_a_run_and_eval_show_rows_without_a_score(make_config, capsys):
     rows = [{"prompt": prompt, "completion": " b"} for prompt in "ab"]
     Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))

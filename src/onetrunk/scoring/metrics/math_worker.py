@@ -6,14 +6,17 @@ import re
 import signal
 import sys
 from functools import lru_cache
+from importlib import import_module
 from typing import Any, NoReturn
 
 import math_verify
 from latex2sympy2_extended import latex2sympy
+from sympy import Float, Integer
 from sympy.parsing import sympy_parser
 
 _DELIMITED = re.compile(r"\\boxed|\\fbox|(?<!\\)\$[^$]+\$|\\\(|\\\[")
 _COMMAND = re.compile(r"\\(text\w*|mathrm|mbox|begin|end)\s*\{[^{}]*\}|\\[a-zA-Z]+")
+_POWER = re.compile(r"\*\*\s*(-?[\d.]+|\([^()]*\))")
 _WORDS = re.compile(r"[^\W\d_]{2,}:?\s|\s[^\W\d_]{3,}")
 
 
@@ -30,13 +33,25 @@ def main(cpu_seconds: float) -> None:
 
 
 def _forbid_evaluating() -> None:
-    """Close the one place where sympy hands text to `eval`, and read arithmetic as LaTeX."""
+    """Close the one place where sympy hands text to `eval`.
+
+    math-verify gets there with every numeral, and with plain arithmetic such as 1/2, so these
+    are read in other ways.
+    """
 
     def refuse(*_: Any) -> NoReturn:
         raise ValueError("text is not evaluated")
 
+    def read_numeral(text: str, **_: Any) -> Any:
+        return Integer(int(text)) if text.strip().lstrip("+-").isdecimal() else Float(text)
+
+    def read_arithmetic(text: str, **_: Any) -> Any:
+        return latex2sympy(_POWER.sub(r"^{\1}", text.rstrip(". ")))
+
+    import_module("sympy.physics.units")  # `simplify` needs it, and it evaluates its own names
     sympy_parser.eval_expr = refuse
-    math_verify.parser.parse_expr = lambda text, **_: latex2sympy(text.replace("**", "^"))
+    sympy_parser.parse_expr = read_numeral
+    math_verify.parser.parse_expr = read_arithmetic
 
 
 def _compare(completion: str, references: list[str]) -> bool | None:
