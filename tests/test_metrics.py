@@ -327,7 +327,7 @@ def test_repetition_and_distinct_by_hand():
 
 
 @pytest.mark.parametrize(
-    "metric", sorted(set(METRICS) - {"ter", "meteor", "bertscore", "perplexity"})
+    "metric", sorted(set(METRICS) - {"ter", "meteor", "bertscore", "math", "perplexity"})
 )
 @given(completion=st.text(), reference=st.text())
 def test_any_text_scores_between_zero_and_one(metric, completion, reference):

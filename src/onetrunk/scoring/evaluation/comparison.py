@@ -37,7 +37,7 @@ def difference_interval(measurement: Measurement, baseline: Measurement) -> Inte
 def _on_common_rows(one: Measurement, other: Measurement) -> tuple[Measurement, Measurement]:
     if one.statistics is None or other.statistics is None or one.rows != other.rows:
         return one, other
-    common = one.statistics.any(1) & other.statistics.any(1)
+    common = one.measured & other.measured
     return one.only(common), other.only(common)
 
 

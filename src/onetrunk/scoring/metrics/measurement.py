@@ -34,8 +34,15 @@ class Measurement:
         return 0 if self.statistics is None else len(self.statistics)
 
     @property
+    def measured(self) -> np.ndarray:
+        """Whether each row counts."""
+        if self.per_sample is None:
+            return np.ones(self.rows, dtype=bool)
+        return np.array([figure is not None for figure in self.per_sample], dtype=bool)
+
+    @property
     def is_empty(self) -> bool:
-        return self.statistics is not None and not self.statistics.any()
+        return self.statistics is not None and not self.measured.any()
 
     def only(self, rows: np.ndarray) -> Self:
         """Measure again on the rows that a mask selects."""
@@ -58,8 +65,8 @@ class Measurement:
         combine: Callable[[np.ndarray], float],
         per_sample: Sequence[float | None] | None = None,
     ) -> Self:
-        value = combine(statistics.sum(0)) if statistics.any() else math.nan
-        return cls(value, per_sample, statistics, combine)
+        unknown = cls(math.nan, per_sample, statistics, combine)
+        return unknown if unknown.is_empty else replace(unknown, value=combine(statistics.sum(0)))
 
     @classmethod
     def ratio(cls, sums: Sequence[float], counts: Sequence[float]) -> Self:
