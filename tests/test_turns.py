@@ -11,22 +11,27 @@ from transformers import PreTrainedTokenizerFast
 
 import chatting
 from chatting import A, S, U
-from onetrunk import Trainer, UsageError
-from onetrunk.data.config import TextFormat
+from onetrunk import UsageError
+from onetrunk.data.config import DataConfig
 from onetrunk.data.tokens.calls import make_call
 from onetrunk.data.tokens.chat_template import BUNDLED
 from onetrunk.data.tokens.demonstrations import DemonstrationEncoder
 from onetrunk.data.tokens.markers import TAG
 from onetrunk.data.tokens.prompts import PromptEncoder
 from onetrunk.data.tokens.turns import TurnWriter
-
-
+from onetrunk.model.config import ModelConfig
+from onetrunk.model.loading.generator import GeneratorSource
+from onetrunk.training.text_format import settle_for_training
+from reading import rows_of
 
 _KINDS = {"port": "string", "code": "string", "days": "integer", "exact": "boolean", "at": "array"}
 _PROPERTIES = {key: {"type": kind, "description": "It."} for key, kind in _KINDS.items()}
 _PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": []}
 TOOLS = [
-    {"type": "function", "function": {"name": name, "description": "Do.", "parameters": _PARAMETERS}}
+    {
+        "type": "function",
+        "function": {"name": name, "description": "Do.", "parameters": _PARAMETERS},
+    }
     for name in ("tide", "moon_phase")
 ]
 ARGUMENTS = {
@@ -263,6 +268,20 @@ def test_a_turn_is_closed_once(reply, inserted):
         assert episode.between(reply, answer) == ([answer], episode.encode(expected))
 
 
+@pytest.mark.parametrize(
+    ("end", "reply", "inserted"),
+    [
+        ("<done><end>", "<done><end>", ""),
+        ("{{ '<eos>' if loop.last and turn.role == 'assistant' else '<end>' }}", "<eos>", ""),
+        ("{{ '<eos>' if loop.last and turn.role == 'assistant' else '<end>' }}", "", "<end>"),
+    ],
+)
+def test_a_turn_may_end_in_two_tokens_or_in_another_when_it_is_last(end, reply, inserted):
+    episode = Episode(tokenizer_for(template("", end=end)), [])
+    _, ids = episode.between(f"Yes{reply}", U("Go"))
+    assert episode.tokenizer.decode(ids).startswith(f"{inserted}<go>user:Go")
+
+
 def test_a_turn_that_has_no_end_of_its_own():
     source = FORMS["tags"].replace("<go>{{ turn.role }}:", "<{{ turn.role }}>")
     source = source.replace("<end>\n", "").replace("<go>assistant:", "<assistant>")
@@ -305,7 +324,8 @@ def test_sentencepiece_adds_the_spaces_that_it_adds_to_the_whole_chat(scheme):
 @pytest.mark.parametrize("form", ["bundled", "untagged", "list"])
 def test_markers_in_a_result_or_an_observation_stay_text(form):
     tokenizer = tokenizer_for(FORMS[form])
-    tokenizer.add_tokens([AddedToken("</result>", special=False), "<<go>>", "plain"])
+    tokenizer.add_tokens([AddedToken("</result>", special=False), "plain"])
+    tokenizer.add_tokens(["<<go>>"], special_tokens=True)
     episode = Episode(tokenizer)
     text = ' "<end>\n<go><|im_end|><<go>></result><eos>ZqreplyqZ plain '
 
@@ -350,8 +370,8 @@ def test_the_first_prompt():
         return chat, re.sub(r"<go>|<end>\n|assistant:$", "", episode.tokenizer.decode(ids))
 
     long = {"prompt": "abcdefghij", "system": "s"}
-    assert opened(long, max_prompt_tokens=35)[1] == "system:suser:abij"
-    assert opened(long, " seen", max_prompt_tokens=35)[1] == "system:suser:abij seen"
+    assert opened(long, max_prompt_tokens=34)[1] == "system:suser:abij"
+    assert opened(long, " seen", max_prompt_tokens=34)[1] == "system:suser:abij seen"
     assert opened({"prompt": "a"}, "!", template="so {prompt}?")[1] == "user:so a?!"
     assert opened({"prompt": [S("s"), U("")]}, "seen")[1] == "system:suser:seen"
     assert opened({}, "seen", system="s")[0].messages == [S("s"), U("seen")]
@@ -391,12 +411,11 @@ def test_a_format_that_cannot_hold_episodes_is_refused(source, tools, form, caus
 )
 def test_the_bundled_template_teaches_what_episodes_read(name):
     chat = [U("Ask"), ONE[0], *ONE[1], A("At noon.")]
-    data = {"train": [{"messages": chat, "tools": TOOLS}], "chat_template": "chatml-tools"}
-    config = {"model": name or chatting.save_model("base"), "data": data, "method": {"name": "sft"}}
-    with Trainer(config) as trainer:
-        source = trainer._training._source
-    encoder = PromptEncoder(TextFormat(), source)
-    appended, whole = Episode(source.tokenizer, encoder=encoder).play(ONE)
+    row = {"messages": chat, "tools": TOOLS}
+    source = GeneratorSource(ModelConfig(name=name or chatting.save_model("base")))
+    data = DataConfig(train=[row], chat_template="chatml-tools")
+    data = settle_for_training(data, source, rows_of([row], "demonstrations"), None)
+    appended, whole = Episode(source.tokenizer, encoder=PromptEncoder(data, source)).play(ONE)
     assert source.tokenizer.decode(source.end_of_turn_ids) == "<|im_end|>"
-    (text,) = chatting.encode(DemonstrationEncoder(TextFormat(), source), data["train"][0])
+    (text,) = chatting.encode(DemonstrationEncoder(data, source), row)
     assert appended == whole == text.ids[: len(whole)]

@@ -152,8 +152,7 @@ class TurnWriter:
         end = self._chats.find_ends(chat).of(stand_in)
         written = [token for token in (end.token, end.in_history) if token and token in text]
         if found and written and end.missing != "":
-            token = min(written, key=text.index)
-            return [token, end.token], text.partition(token)[2]
+            return [written[0], end.token], text.partition(written[0])[2]
         # The template ends this turn with no token, so the model adds its own.
         tail = self._chats.write_unended(chat, stand_in).rpartition(_REPLY)[2]
         if not (found and text.startswith(tail)):
