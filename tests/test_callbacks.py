@@ -101,6 +101,7 @@ class MineConfig(PPOConfig): ...
 """
 
 
+@pytest.mark.full
 def test_on_two_processes_only_the_first_calls_and_both_stop(make_config):
     """The method and the callback are a file's, which the new processes have not imported."""
     Path("own.py").write_text(STOPPER)

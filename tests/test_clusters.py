@@ -328,6 +328,7 @@ def assert_one_run(config, outputs, count, engine):
     assert not Path("scratch-1/cache").exists()
 
 
+@pytest.mark.full
 def test_srun_trains_and_resumes_as_one_process_would(config, start):
     port = {"MASTER_PORT": free_port()}
     outputs = outputs_of([start(n, srun(n, node=n) | port, "../script.py") for n in (0, 1)])

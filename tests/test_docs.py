@@ -181,6 +181,7 @@ def test_the_readme_leads_from_an_empty_folder_to_a_model_and_its_report(reader)
     assert "ppo-2" in Path("report.html").read_text()
 
 
+@pytest.mark.full
 def test_every_command_of_the_tutorial_runs(reader):
     for folder, rows in {"summaries": tiny.DEMONSTRATIONS, "comparisons": tiny.PAIRS}.items():
         write_rows(f"{folder}/train.jsonl", rows)

@@ -62,7 +62,7 @@ def test_three_processes_train_as_one(saved_model, engines):
     assert_as_alone(engines, {"nlpo": job("nlpo", saved_model("t5"), "top_layers")}, count=3)
 
 
-@pytest.mark.rotated(at_most=1)
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("engine", "case"),
     rotate(["ddp", "zero2", *SHARDING], stops="fsdp", idle="zero3", kl="ddp", overflow="zero2"),
@@ -158,6 +158,7 @@ def test_low_precision_keeps_what_trains_in_fp32_on_every_engine(saved_model, pr
         assert scale["value"] < 2**14 if precision == "fp16" else scale is None
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("engines", split("zero1"), ids="-".join)
 def test_a_run_resumes_on_another_number_of_processes(saved_model, engines):
     run, constant = {"steps": 4, "eval_every": 2}, {"schedule": "constant"}

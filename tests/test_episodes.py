@@ -104,7 +104,7 @@ def test_three_turns_equal_the_plain_computation(make_job, monkeypatch, name, to
     assert metrics["response_tokens"] == pytest.approx(len(own) / 6) and metrics["turns"] == 3
 
 
-@pytest.mark.rotated(at_most=3)
+@pytest.mark.rotated(at_most=1)
 @pytest.mark.parametrize(
     "family, way, method",
     [

@@ -139,6 +139,7 @@ def test_every_ratio_is_one_at_learning_rate_zero_in_spite_of_dropout(make_train
     assert metrics["update_kl"] < 1e-9 and metrics["clip_fraction"] == 0
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("way", tiny.WAYS)
 def test_a_model_that_comes_with_checkpointing_on_samples_and_learns_the_same(make_trainer, way):
     results = []

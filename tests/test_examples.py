@@ -55,6 +55,7 @@ def test_the_own_loop_gives_every_prompt_a_turn_and_saves(saved_model, capsys):
     assert Path("runs/grpo-1/model/adapter_model.safetensors").is_file()
 
 
+@pytest.mark.full
 def test_the_trlx_ppo_script_learns(saved_model):
     trainer = main_of("trlx_ppo.py")(
         on_tiny(saved_model("gpt2"), 3e-3) | {"scheduler.kwargs.eta_min": 3e-3}

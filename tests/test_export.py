@@ -70,7 +70,7 @@ def test_a_checkpoint_exports_as_the_model_of_its_step(saved_model, method, fami
     assert_exports_as_if_it_had_ended_there(lambda: job(method, saved_model(family), way))
 
 
-@pytest.mark.rotated(at_most=2)
+@pytest.mark.full
 @pytest.mark.parametrize(
     "method, changes",
     [
@@ -87,6 +87,7 @@ def test_so_it_does_under_each_option(saved_model, method, changes):
     assert_exports_as_if_it_had_ended_there(lambda: job(method, saved_model("llama"), **changes))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "method, way",
     [

@@ -48,6 +48,7 @@ def test_it_skips_without_a_gpu(capsys):
     assert not Path("runs").exists()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "chosen", [ONE_OF_EACH_KIND, pytest.param((), marks=pytest.mark.full)], ids=["some", "all"]
 )

@@ -47,7 +47,7 @@ def test_replayed_steps_draw_what_plain_ones_do(make_trainer, traces, family, wa
     assert len(traces) == 2  # the check at the start, and one for the whole batch
 
 
-@pytest.mark.rotated(at_most=1)
+@pytest.mark.full
 @pytest.mark.parametrize("family", ["gpt2", "t5"])
 def test_restrictions_and_leaving_rows_are_replayed(make_trainer, traces, monkeypatch, family):
     monkeypatch.setattr(token_loop, "_STRIDE", 2)

@@ -56,8 +56,8 @@ def fail():
     raise ZeroDivisionError("mine")
 
 
+@pytest.mark.full
 # The reward is called for: an evaluation, step 1, step 2, an evaluation, step 3, step 4, ...
-@pytest.mark.rotated(at_most=1)
 @pytest.mark.parametrize("call, saved", [(3, 1), (4, 2), (6, 3), (10, 6)])
 def test_a_reward_that_raises_leaves_its_traceback_and_a_checkpoint(saved_model, call, saved):
     config = job("ppo", saved_model("gpt2"))
@@ -163,6 +163,7 @@ def test_training_works_outside_the_main_thread(saved_model):
         )
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "number", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.full)]
 )

@@ -154,7 +154,7 @@ def test_the_mask_policy_repeats_no_frozen_work(make_trainer, family, frozen):
     assert calls["nlpo"] == calls["ppo"] > 0
 
 
-@pytest.mark.rotated(at_most=1)
+@pytest.mark.full
 @pytest.mark.parametrize("seed", [0, *(pytest.param(s, marks=pytest.mark.full) for s in (1, 2))])
 @pytest.mark.parametrize("family", ["gpt2", "bart"])
 def test_it_learns(make_trainer, family, seed):

@@ -214,6 +214,7 @@ def test_less_memory_gives_up_speed_in_order_and_always_fits(medium):
     assert smaller.needed_bytes > limit  # the leanest plan is what it gave up on
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_memory_that_buys_no_speed_is_left_alone(medium, device):
     def peak(limit, rollouts):
@@ -336,6 +337,7 @@ def test_a_job_that_cannot_fit_is_refused_before_loading_with_what_would(medium)
         )
 
 
+@pytest.mark.full
 def test_a_refusal_names_settings_by_hand_and_more_devices(medium):
     memory = {"limit": "4GiB", "micro_batch_tokens": 100_000, "offload": []}
     alternatives = planned(medium(memory=memory)).alternatives

@@ -272,6 +272,7 @@ def failing_to_gather(config):
     onetrunk.train(config)
 
 
+@pytest.mark.full
 def test_an_error_while_gathering_weights_is_what_the_user_reads(saved_model):
     config = job("ppo", saved_model("gpt2"), distributed={"timeout": 60})
     with pytest.raises(TrainingError, match="Process 1 failed with ZeroDivisionError"):

@@ -67,6 +67,7 @@ def test_policy(saved_model, with_own_code, capsys):
         cli.main([*command, "--model.load_kwargs.trust_remote_code", "true"])
 
 
+@pytest.mark.full
 def test_reward(saved_model, with_own_code):
     judge = onetrunk.train(job("reward", saved_model("gpt2"), run={"dir": "judge", "steps": 1}))
     reward = {"model": with_own_code(judge.dir / "model", "ForSequenceClassification")}

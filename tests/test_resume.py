@@ -50,7 +50,7 @@ def test_every_method_goes_on_exactly(saved_model, method, family, way):
     assert_resumes(job(method, saved_model(family), way))
 
 
-@pytest.mark.rotated(at_most=1)
+@pytest.mark.full
 @pytest.mark.parametrize(
     "changes",
     [
@@ -90,6 +90,7 @@ def test_real_kills_in_other_processes_change_nothing(saved_model, method, monke
     assert differences(Path("whole"), Path("broken")) == []
 
 
+@pytest.mark.full
 def test_a_kill_at_any_rename_is_survived(saved_model, monkeypatch):
     config = job(
         "sft", saved_model("gpt2"), run={"steps": 2, "eval_every": 1, "keep_checkpoints": 1}
@@ -170,6 +171,7 @@ def test_a_checkpoint_holds_only_what_cannot_be_loaded_again(saved_model):
     assert not list(Path("run/checkpoints/shared").rglob("*.safetensors"))
 
 
+@pytest.mark.full
 def test_a_large_state_is_spread_over_files(saved_model, monkeypatch):
     monkeypatch.setattr("onetrunk.engine.checkpoint._FILE_BYTES", 50_000)
     assert_resumes(job("ppo", saved_model("gpt2")))
@@ -218,6 +220,7 @@ def test_a_best_model_that_a_kill_cut_short_is_written(saved_model):
     assert differences(Path("run"), onetrunk.train(in_folder(config, "whole")).dir) == []
 
 
+@pytest.mark.full
 def test_more_steps_continue_a_constant_schedule_exactly(saved_model, caplog):
     config = job("ppo", saved_model("gpt2"), optimizer={"schedule": "constant"})
     onetrunk.train(changed(config, run={"steps": 4}))

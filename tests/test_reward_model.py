@@ -315,7 +315,7 @@ def test_a_critic_from_it_starts_with_its_scores(make_offline, make_trainer, fam
                 assert_close(values[row, slot], expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.rotated(at_most=1)
+@pytest.mark.full
 @pytest.mark.parametrize("family", ["llama", "t5"])
 def test_such_a_critic_learns_and_is_saved(make_offline, make_trainer, family):
     Trainer(make_offline("reward", family)).save("judge")

@@ -34,6 +34,7 @@ def refusal(flags, capsys):
     return capsys.readouterr().err
 
 
+@pytest.mark.full
 def test_the_command_serves_until_it_is_interrupted(request):
     # A background job ignores SIGINT, and the server would inherit that.
     before = signal.signal(signal.SIGINT, signal.default_int_handler)

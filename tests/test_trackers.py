@@ -126,6 +126,7 @@ def assert_mirrors(found, records, but=()):
             assert dict(found[key]) == pytest.approx(dict(points), rel=1e-6), key
 
 
+@pytest.mark.full
 def test_a_resumed_run_goes_on_in_each_tracker(saved_model, store):
     """Step 3 is trained twice, and step 4 is lost before it is logged."""
     trackers = [

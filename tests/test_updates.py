@@ -39,7 +39,7 @@ def test_it_learns_and_a_control_does_not(make_trainer, family, way, critic, rew
     assert gap_closed(trainer(lr=0), steps=2) == 0
 
 
-@pytest.mark.rotated(at_most=1)
+@pytest.mark.full
 @pytest.mark.parametrize("restriction", [{}, {"top_p": 0.95}], ids=str)
 def test_the_kl_penalty_pulls_a_perturbed_policy_back(make_trainer, restriction):
     trainer = make_trainer(

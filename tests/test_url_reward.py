@@ -249,6 +249,7 @@ def test_a_plan_asks_no_server(ppo, stopped, pauses, capsys):
     assert json.loads(capsys.readouterr().out)["fits"] and not pauses
 
 
+@pytest.mark.full
 def test_eval_gives_the_figures_of_the_local_model(ppo, capsys):
     def report(*flags):
         capsys.readouterr()

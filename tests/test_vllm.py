@@ -51,7 +51,7 @@ def make_served(make_config, servers):
     [
         ("llama", "full", {}, "/reset_prefix_cache"),
         ("llama", "lora", {}, "/v1/load_lora_adapter"),
-        ("gpt2", "lora", {}, "/reset_prefix_cache"),
+        pytest.param("gpt2", "lora", {}, "/reset_prefix_cache", marks=pytest.mark.full),
         pytest.param("llama", "lora", {"merge": True}, "/collective_rpc", marks=pytest.mark.full),
         pytest.param("gpt2", "top_layers", {}, "/collective_rpc", marks=pytest.mark.full),
     ],
@@ -172,7 +172,7 @@ def _break(choice):
     raise RuntimeError("EngineCore is dead")
 
 
-@pytest.mark.rotated(at_most=3)
+@pytest.mark.rotated(at_most=2)
 @pytest.mark.parametrize(
     "harm, cause",
     [
