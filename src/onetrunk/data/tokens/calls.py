@@ -64,7 +64,7 @@ class CallReader:
 
     def _parse_response(self, tools: list[Row], prompt: Ids, ids: Ids) -> Row:
         try:
-            turn = self._tokenizer.parse_response(ids, prefix=prompt, tools=tools)
+            turn = self._tokenizer.parse_response(ids, prefix=prompt, tools=[*tools])
         except Exception as error:  # each response template fails in its own way
             raise ValueError("it is malformed or incomplete") from error
         return dict(turn) | message("assistant", str(turn.get("content") or "").strip())
@@ -223,7 +223,7 @@ def _type_call(call: Row, tools: list[Row], is_bare: bool) -> Row:
     if not isinstance(arguments, Mapping):
         raise ValueError("its arguments should be an object")
     functions = (tool.get("function", {}) for tool in tools)
-    tool = next((function for function in functions if function.get("name") == name), {})
+    tool: Row = next((function for function in functions if function.get("name") == name), {})
     schemas = tool.get("parameters", {}).get("properties", {})
     typed = {key: cast(value, schemas.get(key), is_bare) for key, value in arguments.items()}
     try:

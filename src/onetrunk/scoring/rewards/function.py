@@ -68,7 +68,7 @@ class FunctionReward:
     def __call__(self, samples: Samples) -> Any:
         rows = samples.rows
         columns = self._columns.union(*rows) - {"prompt"}
-        arguments = {name: [row.get(name) for row in rows] for name in sorted(columns)}
+        arguments: dict[str, list[Any]] = {n: [row.get(n) for row in rows] for n in sorted(columns)}
         arguments["prompts"] = [row["prompt"] for row in rows]
         arguments["completions"] = samples.transcripts or [
             text if isinstance(row["prompt"], str) else [{"role": "assistant", "content": text}]

@@ -13,6 +13,7 @@ from unicodedata import normalize
 
 import httpx2
 
+from onetrunk.core.coroutines import gather
 from onetrunk.core.errors import UsageError, suggest
 from onetrunk.core.template import split_at_places
 from onetrunk.core.types import Messages, Row
@@ -74,7 +75,7 @@ class Judge:
             self._require_columns(rows)
 
     async def __call__(self, samples: Samples) -> list[float | None]:
-        transcripts = samples.transcripts or [None] * len(samples.completions)
+        transcripts = samples.transcripts or [[] for _ in samples.completions]
         questions = list(map(self._write_question, samples.rows, samples.completions, transcripts))
         distinct = list(dict.fromkeys(questions))  # so that equal responses get equal scores
         with closing(Connection(self._key, self._name, self._config)) as server:
@@ -126,12 +127,7 @@ class Judge:
                 asking = start_in_background(partial(self._ask, server, question))
                 return await asyncio.wrap_future(asking)
 
-        tasks = [asyncio.create_task(ask(question)) for question in questions]
-        try:
-            return await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
+        return await gather(map(ask, questions))
 
     def _ask(self, server: Connection, question: _Question) -> _Verdict:
         config = self._config

@@ -72,7 +72,10 @@ class Experiment:
         if (name := config.data.chat_template) is not None:
             digest = xxh3_64(json.dumps(read_chat_template(name)[0]).encode()).hexdigest()
             self._models["data.chat_template"] = {"the chat template": digest}
-        measures = {"rewards": config.rewards, "evaluation.metrics": config.evaluation.metrics}
+        measures: dict[str, list[Any]] = {
+            "rewards": config.rewards,
+            "evaluation.metrics": config.evaluation.metrics,
+        }
         self._models |= {
             f"{key}.{at}.model": {"the name": entry.model}
             for key, entries in measures.items()
