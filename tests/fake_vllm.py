@@ -62,6 +62,7 @@ class FakeVllm:
                 self.is_asleep = route != "/wake_up"
             return {"success": True}
 
+    @torch.random.fork_rng([])  # a reward in this process may draw next
     def _load_adapter(self, folder, route):
         if route in self.skipped:
             return list(self._models.values())[-1]

@@ -102,6 +102,7 @@ commands:
 others:
   routes: GET/health POST/score
   variables: ONETRUNK_ALLOW_UNSUPPORTED ONETRUNK_CACHE ONETRUNK_JUDGE_TOKEN ONETRUNK_REWARD_TOKEN
+    ONETRUNK_VLLM_TOKEN
   recipes: cnndm-rouge gsm8k-grpo randomwalks randomwalks-ilql sentiment tldr-ppo tldr-reward
     tldr-sft translate-chrf
   metrics: bertscore bleu chrf distinct1 distinct2 distinct3 distinct4 exact_match length math
