@@ -15,7 +15,7 @@ import yaml
 from benchmarks.onetrunk_side import config_of
 from benchmarks.workloads import Workload
 
-TOLERANCE = 0.15
+MOST_LOW, MOST_HIGH = 0.05, 0.15
 GIB = 2**30
 STEPS = 2  # so that optimizer state counts
 _COMMAND = [sys.executable, "-m", "onetrunk"]
@@ -113,14 +113,14 @@ def main() -> None:
             file = job_file(workload, Path(folder))
             plan, peak = planned(file), training_peak(file)
         error = plan["peak_bytes"] / peak - 1
-        all_met &= abs(error) <= TOLERANCE and peak <= plan["limit_bytes"]
+        all_met &= -MOST_LOW <= error <= MOST_HIGH and peak <= plan["limit_bytes"]
         cells = [
             f"`{name}`",
             str(workload.rollouts),
             f"{plan['limit_bytes'] / GIB:.2f}" if workload.limit != "auto" else "",
             "on" * plan["settings"]["checkpointing"],
             *(f"{size / GIB:.2f}" for size in (plan["peak_bytes"], peak)),
-            f"{error:+.0%}",
+            f"{error:+.1%}",
         ]
         print(f"| {' | '.join(cells)} |", flush=True)
     sys.exit(0 if all_met else 1)

@@ -1,12 +1,19 @@
 """Several real processes, on each engine, give the rollouts and the weights of one."""
 
+import gc
+import weakref
+from contextlib import closing
 from itertools import product
 from pathlib import Path
 
 import pytest
+import torch
 
 import jobs
 import tiny
+from onetrunk import Trainer
+from onetrunk.engine import ranks
+from onetrunk.engine.backends.load import ShardLoader
 from servers import save_judge
 from together import (
     ENGINES,
@@ -132,6 +139,63 @@ def test_every_option_works_on_the_engine(saved_model, engine, option):
     }
     assert configs.keys() == OPTIONS.keys()
     assert_as_alone([engine], {option: configs[option]})
+
+
+def _count_whole_weights(config):
+    """Counts the delivered weights, and those of them that outlive sharding, in each process."""
+    delivered, deliver = {}, ShardLoader.deliver
+
+    def noting(loader, weights):
+        weights = list(weights)
+        delivered.update({id(w): weakref.ref(w) for w in weights if w in loader._waiting})
+        deliver(loader, weights)
+
+    gc.disable()
+    try:
+        with pytest.MonkeyPatch.context() as changes:
+            changes.setattr(ShardLoader, "deliver", noting)
+            with closing(Trainer(config)):
+                alive = sum(weight() is not None for weight in delivered.values())
+                return ranks.all_gather((len(delivered), alive))
+    finally:
+        gc.enable()
+
+
+def test_sharding_frees_the_whole_weights_without_the_garbage_collector(saved_model):
+    config = on("fsdp", job("ppo", saved_model("gpt2")))
+    for delivered, alive in in_processes(2, _count_whole_weights, config):
+        assert delivered and not alive
+
+
+def _list_gathered_tables(config):
+    """Tells, for each model that runs in a step, whose embeddings are whole at that moment."""
+    with closing(Trainer(config)) as trainer:
+        network, seen = trainer._training.runner.network, set()
+        models = {name: getattr(network, name) for name in ("policy", "reference", "mask_policy")}
+        tables = {name: own.model.get_input_embeddings() for name, own in models.items()}
+
+        def note(runs):
+            weights = {name: table.weight for name, table in tables.items()}
+            whole = [
+                name for name, w in weights.items() if w.numel() and not hasattr(w, "to_local")
+            ]
+            seen.add((runs if not torch.is_grad_enabled() else "update", *whole))
+
+        for name, table in tables.items():
+            table.register_forward_hook(lambda *_, name=name: note(name))
+        trainer.update()
+        return seen
+
+
+@pytest.mark.parametrize("engine", ["fsdp", *in_full("zero3")])
+def test_a_snapshots_embedding_is_gathered_only_while_it_is_read(saved_model, engine):
+    config = on(engine, job("nlpo", saved_model("gpt2"), method={"rollouts": 2, "batch_size": 2}))
+    seen = in_processes(2, _list_gathered_tables, config)
+    assert {whole for whole in seen if whole[0] != "policy"} == {
+        ("mask_policy", "policy", "mask_policy"),
+        ("reference", "policy", "reference"),
+        ("update", "policy"),
+    }
 
 
 @pytest.mark.full

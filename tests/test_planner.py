@@ -309,6 +309,16 @@ def test_each_engine_shards_what_it_says(medium):
     assert parts(zero_stage=3) == [size // 4, size // 4, size // 2]
 
 
+@pytest.mark.parametrize("sharded", [{"engine": "fsdp"}, {"zero_stage": 3}], ids=str)
+def test_sharding_over_two_processes_lowers_the_planned_peak(medium, sharded):
+    def peak(distributed):
+        memory = {"limit": "80GiB", "micro_batch_tokens": 550, "sampling_tokens": 550}
+        config = medium(memory=memory, distributed=distributed)
+        return planned(config, processes=2).forecast.peak_bytes
+
+    assert peak(sharded) < 0.85 * peak({"engine": "ddp"})
+
+
 def test_auto_shards_only_what_does_not_fit_whole(medium):
     def plan(limit):
         forecast = planned(medium(memory={"limit": limit}), processes=8).forecast

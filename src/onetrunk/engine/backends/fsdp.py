@@ -1,9 +1,9 @@
-"""FSDP2, with each block as a unit and all other weights in the root's."""
+"""FSDP2, with a unit for each block and each snapshot, and all other weights in the root's."""
 
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -50,6 +50,9 @@ class FsdpShards(Shards):
                     "Use ddp or deepspeed."
                 )
             shard(block, ignored_params=replicated)
+        for twin in self.snapshots:
+            deliver(twin.parameters())
+            shard(twin, ignored_params=set(self.network.policy.parameters()))
         deliver(network.parameters())
         shard(network)
         if hasattr(network, "set_reduce_scatter_unused_params"):  # newer torch only
@@ -77,15 +80,11 @@ class FsdpShards(Shards):
         # The backward pass begins with the head, so the root stays whole for it.
         self.network.set_reshard_after_forward(False, recurse=False)
 
-    @contextmanager
-    def _gathering_block(self, block: nn.Module) -> Iterator[None]:
-        for unit in (units := _units(block)):
-            unit.unshard()
-        try:
-            yield
-        finally:
-            for unit in units:
-                unit.reshard()
+    def _gathering_block(self, block: nn.Module) -> AbstractContextManager[None]:
+        return _gathering(_units(block))
+
+    def _gathering_snapshot(self, twin: nn.Module) -> AbstractContextManager[None]:
+        return _gathering(_units(twin)[:1])
 
 
 class FSDP(Engine):
@@ -146,6 +145,17 @@ class _Nothing:
 def _clone_output(_layer: nn.Module, _inputs: Any, output: Any) -> Any:
     """Clone a layer's output, since an in-place change would take FSDP's hook off a view."""
     return output.clone() if isinstance(output, Tensor) and output.requires_grad else output
+
+
+@contextmanager
+def _gathering(units: list[FSDPModule]) -> Iterator[None]:
+    for unit in units:
+        unit.unshard()
+    try:
+        yield
+    finally:
+        for unit in units:
+            unit.reshard()
 
 
 def _units(module: nn.Module) -> list[FSDPModule]:

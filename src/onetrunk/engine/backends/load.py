@@ -23,6 +23,7 @@ from onetrunk.engine.backends.weights import WeightStore
 from onetrunk.engine.backends.zero_settings import zero_settings
 from onetrunk.engine.config import OptimizerConfig
 from onetrunk.engine.memory.budget import Budget
+from onetrunk.engine.memory.hardware import release_unused
 from onetrunk.engine.ranks.join import require_group
 from onetrunk.model.loading.weights import Held
 from onetrunk.model.network.network import Root
@@ -45,14 +46,17 @@ class ShardLoader(Generic[Built]):
         builds = ranks.world.is_first or is_given
         built: list[Built] = []
 
-        def outline() -> bytes | None:
+        def outline() -> bytes:
             if builds:
                 with _on_all_threads():
                     built.append(build(numerics.on_host()))
-            return _pickle_outline(built[0]) if ranks.world.is_first else None
+            file = io.BytesIO()
+            if ranks.world.is_first:
+                _Outliner(file, built[0].network).dump(built[0])
+            return file.getvalue()
 
-        self._outline = ranks.on_every_rank(outline)[0] or b""
-        self.built = built[0] if builds else _unpickle_outline(self._outline, {})
+        self._outline = ranks.on_every_rank(outline)[0]
+        self.built: Built = built[0] if builds else _Filler(self._outline, {}).load()
         self._waiting = set(self.built.network.parameters())
         for buffer in self.built.network.buffers():
             buffer.data = buffer.data.to(self._device)
@@ -72,32 +76,36 @@ class ShardLoader(Generic[Built]):
             gathered = weight.detach()
             if ranks.world.is_first:
                 whole[name] = gathered.cpu()
-        return _unpickle_outline(self._outline, whole) if ranks.world.is_first else None
+        return _Filler(self._outline, whole).load() if ranks.world.is_first else None
 
 
-def _pickle_outline(built: HasNetwork) -> bytes:
-    names = {weight: name for name, weight in built.network.named_parameters()}
-
-    class Outliner(cloudpickle.Pickler):  # type: ignore[misc]
-        def persistent_id(self, value: Any) -> Any:
-            if isinstance(value, nn.Parameter) and value in names:
-                return names[value], value.shape, value.dtype, value.requires_grad
-            return None
-
-    Outliner(file := io.BytesIO()).dump(built)
-    return file.getvalue()
+# Not classes in a function: those live until a full collection, and would keep every weight whole.
 
 
-def _unpickle_outline(outline: bytes, values: Mapping[str, Tensor]) -> Any:
-    weights: dict[str, nn.Parameter] = {}
+class _Outliner(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles a model with a description in place of each of its network's weights."""
 
-    class Filler(pickle.Unpickler):
-        def persistent_load(self, description: Any) -> nn.Parameter:
-            name, shape, dtype, trains = description
-            hollow = torch.zeros((), dtype=dtype).expand(shape)  # a shape without memory
-            return weights.setdefault(name, nn.Parameter(values.get(name, hollow), trains))
+    def __init__(self, file: io.BytesIO, network: nn.Module) -> None:
+        super().__init__(file)
+        self._names = {id(weight): name for name, weight in network.named_parameters()}
 
-    return Filler(io.BytesIO(outline)).load()
+    def persistent_id(self, value: Any) -> Any:
+        name = self._names.get(id(value))
+        return name and (name, value.shape, value.dtype, value.requires_grad)
+
+
+class _Filler(pickle.Unpickler):
+    """Unpickles an outline with these values. The other weights get a shape without memory."""
+
+    def __init__(self, outline: bytes, values: Mapping[str, Tensor]) -> None:
+        super().__init__(io.BytesIO(outline))
+        self._values = values
+        self._weights: dict[str, nn.Parameter] = {}
+
+    def persistent_load(self, description: Any) -> nn.Parameter:
+        name, shape, dtype, trains = description
+        value = self._values.get(name, torch.zeros((), dtype=dtype).expand(shape))
+        return self._weights.setdefault(name, nn.Parameter(value, trains))
 
 
 @contextmanager
@@ -145,6 +153,9 @@ class LoadedModel(Generic[Built]):
         """Call `use` on rank 0, with a model in which at least these weights are whole."""
         whole: Any = self._shard_loader.gather_copy(weights) if self._shard_loader else self.built
         ranks.on_rank_zero(lambda: use(whole))
+        if self._shard_loader:
+            whole = None
+            release_unused(ranks.world.device)  # the copy's modules may refer to themselves
 
     # The engines are imported late, since that takes seconds.
 

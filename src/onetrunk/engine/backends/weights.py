@@ -13,6 +13,7 @@ from onetrunk.engine import ranks
 from onetrunk.engine.memory.budget import Budget, Work
 from onetrunk.engine.ranks.collectives import BrokenOff, in_step
 from onetrunk.model.loading.weights import Held
+from onetrunk.model.network.network import Network
 from onetrunk.model.patches.reroute import blocks_in
 
 Result = TypeVar("Result")
@@ -77,12 +78,33 @@ class Shards(WeightStore, ABC):
     All must gather the same block at the same time, although they sample different numbers of
     batches and tokens. So before each block, a process says which one it needs. All gather one
     of those, and a process that is done goes on helping. The code of a pass knows nothing of it.
+
+    A snapshot's own weights outside the blocks, such as the reference's embedding, are asked for
+    in the same way, so an update never gathers them.
     """
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__(network)
         self.blocks = running_blocks(network)
+        self.snapshots: list[nn.Module] = []
+        self._whole_snapshots: set[int] = set()
+        self._until_done = ExitStack()
+        self._is_reading = False
         self._last_gathered = -1
+        if isinstance(network, Network):
+            for twin in filter(None, (network.reference, network.mask_policy)):
+                self._add_snapshot(twin, set(network.policy.parameters()))
+        network.register_forward_hook(self._end_pass)
+
+    def _add_snapshot(self, twin: nn.Module, shared: set[nn.Parameter]) -> None:
+        """Have a twin's own weights outside the blocks gathered when a module first needs them."""
+        own = set(weights_outside(twin, set(self.blocks))) - shared
+        fetch = partial(self._fetch_snapshot, len(self.blocks) + len(self.snapshots))
+        for module in twin.modules():
+            if not own.isdisjoint(module.parameters()):
+                module.register_forward_pre_hook(fetch, prepend=True)
+        if own:
+            self.snapshots.append(twin)
 
     @abstractmethod
     def _gathering_outside(self) -> AbstractContextManager[None]:
@@ -90,6 +112,9 @@ class Shards(WeightStore, ABC):
 
     @abstractmethod
     def _gathering_block(self, block: nn.Module) -> AbstractContextManager[None]: ...
+
+    @abstractmethod
+    def _gathering_snapshot(self, twin: nn.Module) -> AbstractContextManager[None]: ...
 
     @contextmanager
     def _reading(self, keep: Sequence[nn.Module]) -> Iterator[None]:
@@ -105,6 +130,9 @@ class Shards(WeightStore, ABC):
                 whole.enter_context(block.register_forward_hook(lambda *_: running.close()))
             if not kept:
                 whole.enter_context(without_cached_casts())
+            whole.enter_context(self._until_done)
+            whole.callback(setattr, self, "_is_reading", False)
+            self._is_reading = True
             try:
                 yield
             except BrokenOff:
@@ -119,8 +147,28 @@ class Shards(WeightStore, ABC):
         self._help_until(number)
         _enter(running, self._gathering_block(self.blocks[number]))
 
+    def _fetch_snapshot(self, number: int, *_: object) -> None:
+        if number not in self._whole_snapshots:
+            if self._is_reading:
+                self._help_until(number)
+            self._keep_snapshot(number)
+
+    def _keep_snapshot(self, number: int) -> None:
+        """Gather a snapshot's weights. Helpers keep them too, so all agree on what is whole."""
+        twin = self.snapshots[number - len(self.blocks)]
+        _enter(self._until_done, self._gathering_snapshot(twin))
+        self._whole_snapshots.add(number)
+        self._until_done.callback(self._whole_snapshots.remove, number)
+
+    def _end_pass(self, *_: object) -> None:
+        if not self._is_reading:
+            self._until_done.close()
+
     def _help_until(self, wanted: int) -> None:
         while (number := self._choose_block(ranks.all_gather_int(wanted))) != wanted:
+            if number >= len(self.blocks):
+                self._keep_snapshot(number)
+                continue
             with in_step(), self._gathering_block(self.blocks[number]):
                 pass
 
@@ -128,10 +176,10 @@ class Shards(WeightStore, ABC):
         """Choose the nearest wanted block ahead, so that ranks that are out of step meet again."""
         if _FAILED in wanted:
             raise BrokenOff
-        after = self._last_gathered + 1
+        after, count = self._last_gathered + 1, len(self.blocks) + len(self.snapshots)
         self._last_gathered = min(
             (number for number in wanted if number != _DONE),
-            key=lambda number: (number - after) % len(self.blocks),
+            key=lambda number: (number - after) % count,
             default=_DONE,
         )
         return self._last_gathered
@@ -165,6 +213,14 @@ def running_blocks(network: nn.Module) -> list[nn.Module]:
         for block in blocks_in(network)
         if type(block).forward is not nn.Module.forward and list(block.parameters())
     ]
+
+
+def weights_outside(module: nn.Module, blocks: set[nn.Module]) -> Iterator[nn.Parameter]:
+    """Yield a module's weights that are in none of these blocks. A tied one comes twice."""
+    if module not in blocks:
+        yield from module.parameters(recurse=False)
+        for child in module.children():
+            yield from weights_outside(child, blocks)
 
 
 def without_cached_casts() -> AbstractContextManager[None]:

@@ -19,7 +19,12 @@ from torch import Tensor, nn
 
 from onetrunk.engine import ranks
 from onetrunk.engine.backends.base import Engine
-from onetrunk.engine.backends.weights import Shards, WeightStore, without_cached_casts
+from onetrunk.engine.backends.weights import (
+    Shards,
+    WeightStore,
+    weights_outside,
+    without_cached_casts,
+)
 from onetrunk.engine.config import OptimizerConfig
 from onetrunk.engine.memory.budget import Budget
 from onetrunk.engine.optimizer import MOMENTS, adamw_arguments
@@ -84,13 +89,18 @@ class ZeroShards(Shards):
     ) -> None:
         super().__init__(network)
         self._whole_weights: set[nn.Parameter] = set()
-        outside = dict.fromkeys(_weights_outside(network, set(self.blocks)))
-        self.root = Holder(outside)
+        outside = dict.fromkeys(weights_outside(network, set(self.blocks)))
+        in_root = dict.fromkeys(weights_outside(network, {*self.blocks, *self.snapshots}))
+        self.root = Holder(in_root)
+        self._snapshot_holders = {
+            twin: Holder(w for w in twin.parameters() if w in outside and w not in in_root)
+            for twin in self.snapshots
+        }
         self.holders = {
             block: Holder(weight for weight in block.parameters() if weight not in outside)
             for block in self.blocks
         }
-        for holder in (*self.holders.values(), self.root):
+        for holder in (*self.holders.values(), *self._snapshot_holders.values(), self.root):
             deliver(holder.parameters())
             deepspeed.zero.Init(module=holder, config_dict_or_path=settings)
         self.root.blocks.extend(self.holders.values())
@@ -121,6 +131,9 @@ class ZeroShards(Shards):
 
     def _gathering_block(self, block: nn.Module) -> AbstractContextManager[None]:
         return self._gathering(self.holders[block])
+
+    def _gathering_snapshot(self, twin: nn.Module) -> AbstractContextManager[None]:
+        return self._gathering(self._snapshot_holders[twin])
 
     @contextmanager
     def _gathering(self, holder: Holder) -> Iterator[None]:
@@ -246,13 +259,6 @@ class ZeRO(Engine):
         read = partial(zero_utils.safe_get_full_optimizer_state, weight, entry)
         write = partial(self.weight_store.write_moment, weight, entry)
         return Scattered(self.weight_store.held(weight).shape, torch.float32, False, read, write)
-
-
-def _weights_outside(module: nn.Module, blocks: set[nn.Module]) -> Iterator[nn.Parameter]:
-    if module not in blocks:
-        yield from module.parameters(recurse=False)
-        for child in module.children():
-            yield from _weights_outside(child, blocks)
 
 
 def _local_shard(whole: Tensor) -> Tensor:

@@ -44,7 +44,7 @@ class Budget:
             logger.warning(f"memory.offload: this job has nothing to move for {', '.join(absent)}.")
         if hardware.is_cpu:
             has_room = hardware.limit >= _ROOMY * forecast.peak_bytes
-            size = round(forecast.peak_bytes * (_SLACK if has_room else 1))
+            size = round(forecast.steady_bytes * (_SLACK if has_room else 1))
             self._ceiling = Ceiling(size, hardware.limit)
         elif hardware.is_rationed:
             # The allocator then frees its cache, or fails, rather than go beyond the limit.

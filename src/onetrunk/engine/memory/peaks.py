@@ -1,5 +1,6 @@
 """The peak of each phase of a job under a plan. All sizes are in bytes."""
 
+from collections.abc import Sequence
 from math import ceil
 from typing import NamedTuple
 
@@ -133,25 +134,18 @@ class Peaks:
             return sum(self.parts.get(name, 0) for name in self._weights())
         return self.parts.get(part, 0)
 
-    def _gathered_bytes(self, *models: Footprint, twins: int = 0) -> int:
+    def _gathered_bytes(self, *models: Footprint, snapshots: int = 0) -> int:
         """Return the size of the gathered weights, under sharding, and of a message's buffer."""
         if not self._plan.is_sharded:
             return 0
-        weights = [model.weights for model in models]
-        outside = sum(own.outside for own in weights) + twins * weights[0].outside_trainable
-        block = max(own.largest_block for own in weights)
-        return outside + max(3 * block, outside) * self._message_copies
-
-    @property
-    def _message_copies(self) -> int:
-        """The number of copies of a message. Gloo makes one of its own."""
-        return 1 + self._hardware.is_cpu
+        root, block = _root_bytes(models), max(model.weights.largest_block for model in models)
+        return root + snapshots * models[0].weights.outside_trainable + max(3 * block, root)
 
     @property
     def _network_gathered(self) -> int:
-        job = self._job
-        twins = bool(job.reference) + bool(job.mask_policy) + (job.critic is job.model)
-        return self._gathered_bytes(*dict.fromkeys(self._learners), twins=twins)
+        """What a pass without gradients gathers. It reads at most one snapshot."""
+        has_snapshot = bool(self._job.reference or self._job.mask_policy)
+        return self._gathered_bytes(*self._learners, snapshots=has_snapshot)
 
     @property
     def _scorers_here(self) -> list[ScorerFootprint]:
@@ -282,6 +276,8 @@ class Peaks:
         ):
             # In a single micro-batch, the gradients take the place of the activations.
             passing -= min(passing, gradients) / 2
+        if plan.is_sharded:
+            return gradients + max(self._sharded_backward_bytes(passing), self._step_bytes())
         return gradients + max(passing + incoming + self._reduction_bytes(), self._step_bytes())
 
     @property
@@ -291,13 +287,27 @@ class Peaks:
         return self._plan.engine in ("none", "ddp") and not is_rounded
 
     def _reduction_bytes(self) -> int:
-        """Return the size of gathered weights, and of whole gradients on their way into shards."""
+        """Return the size of ZeRO's gradients on their way into shards."""
         weights, engine = self._job.model.weights, self._plan.engine
-        outside = (1 + self._message_copies) * weights.outside_trainable
-        whole = (outside + self.blocks) * self._plan.is_sharded
         in_flight = 2 * max(self.bucket, weights.largest_trainable)  # a large weight goes alone
         part = self._trainable // self._state_ways * (engine == "zero1")
-        return self._network_gathered + whole + part + in_flight * engine.startswith("zero")
+        return part + in_flight * engine.startswith("zero")
+
+    def _sharded_backward_bytes(self, passing: float) -> float:
+        """Return the peak of a pass with its gathered weights, whole gradients and messages."""
+        root = _root_bytes(self._learners)
+        weights = [model.weights for model in self._learners]
+        gradient = sum(own.outside_trainable for own in weights)
+        # The block that runs, its gradient, the next one, and the last one's gradient as it leaves.
+        blocks = 4 * max(own.largest_block for own in weights)
+        # A tied embedding's second gradient comes last, when the activations are gone.
+        ending = min(gradient, max(own.largest_trainable for own in weights))
+        if self._plan.engine == "zero3":
+            blocks += 2 * self.bucket
+            ending *= 2  # its message
+            passing += max(root - gradient - blocks, 0)  # the root is gathered again for backward
+        # Before and after, the root's weights or its gradient are copied into a message.
+        return max(root + gradient + blocks + max(passing, ending), 2 * root + blocks)
 
     def _step_bytes(self) -> float:
         largest, state = self._job.model.weights.largest_trainable, self._away_bytes("optimizer")
@@ -353,3 +363,9 @@ class Peaks:
     def _generator(self) -> GeneratorFootprint:
         assert isinstance(self._job.model, GeneratorFootprint)
         return self._job.model
+
+
+def _root_bytes(models: Sequence[Footprint]) -> int:
+    """Return the size of the weights outside the blocks. A twin adds only those that train."""
+    frozen = sum(model.weights.outside - model.weights.outside_trainable for model in set(models))
+    return frozen + sum(model.weights.outside_trainable for model in models)

@@ -89,6 +89,13 @@ class Forecast:
         return max(self.needed_bytes, min(roomy, self.hardware.limit))
 
     @property
+    def steady_bytes(self) -> int:
+        """The peak without loading and saving, in which rank 0 alone holds a sharded model."""
+        apart = ("loading", "saving") if self.plan.is_sharded else ()
+        steady = [peak.device for phase, peak in self.phases.items() if phase not in apart]
+        return self.peak_bytes * max(steady, default=self.in_use_bytes) // self.in_use_bytes
+
+    @property
     def host_bytes(self) -> int:
         return max(peak.host for peak in self.phases.values())
 
