@@ -34,7 +34,7 @@ SHARDING = ("ZeRO-3", "FSDP2")
 MOST_HELD, MOST_LARGE_PEAK, LEAST_SPEED_UP = 0.55, 0.7, 1.6
 GPT2 = "openai-community/gpt2"
 _SMALL = Workload(rollouts=4, prompt_tokens=16, new_tokens=8, batch_size=4, update_epochs=1)
-# 735M weights. With more than half of its blocks training, DDP needs over 8 GiB in each process.
+# 735M weights. Only half of its blocks train, since DDP would need over 11 GiB in each process.
 _LARGE = {"n_embd": 1280, "n_head": 20, "n_layer": 34}
 
 
@@ -75,7 +75,7 @@ def _live_bytes() -> int:
 
 
 def _measure(config: dict[str, Any], folder: str) -> Sizes:
-    """Return the fuller process's sizes. What it holds is counted before the second step."""
+    """Return the fuller process's sizes, with what it holds before the second optimizer step."""
     trainer, held, step = Trainer(config), [], Engine.step
 
     def measuring(engine: Engine, lr: float) -> float:
