@@ -7,6 +7,8 @@ modules:
     OfflineMethod OnlineConfig OnlineMethod Outputs PPO PPOConfig PairwiseMethod RFT RFTConfig RLOO
     RLOOConfig Reads ReinforcePlusPlus ReinforcePlusPlusConfig RewardModelling RewardModellingConfig
     SFT SFTConfig Targets Terms
+  onetrunk.recipes.password: Game
+  onetrunk.recipes.rooms: demonstrations() find_room(guest) questions(split)
   onetrunk.recipes.walks: jumps(prompts,completion_ids) optimality(prompts,completion_ids)
   onetrunk.compat.trlx: ILQLConfig ModelConfig OptimizerConfig PPOConfig RFTConfig SFTConfig
     SchedulerConfig TRLConfig TokenizerConfig TrainConfig default_ilql_config() default_ppo_config()
@@ -102,7 +104,7 @@ commands:
 others:
   routes: GET/health POST/score
   variables: ONETRUNK_ALLOW_UNSUPPORTED ONETRUNK_CACHE ONETRUNK_JUDGE_TOKEN ONETRUNK_REWARD_TOKEN
-  recipes: cnndm-rouge gsm8k-grpo randomwalks randomwalks-ilql sentiment tldr-ppo tldr-reward
-    tldr-sft translate-chrf
+  recipes: cnndm-rouge gsm8k-grpo password randomwalks randomwalks-ilql rooms-grpo rooms-sft
+    sentiment tldr-ppo tldr-reward tldr-sft translate-chrf
   metrics: bertscore bleu chrf distinct1 distinct2 distinct3 distinct4 exact_match length math
     meteor numeric_match perplexity repetition rouge1 rouge2 rougeL rougeLsum ter

@@ -1,11 +1,14 @@
 """The files in examples/, on a tiny model."""
 
 import runpy
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from transformers import AutoModelForCausalLM
 
+import chatting
 import jobs
 import learning
 from onetrunk import cli
@@ -53,6 +56,25 @@ def test_the_own_loop_gives_every_prompt_a_turn_and_saves(saved_model, capsys):
     first, second, *_ = capsys.readouterr().out.splitlines()
     assert "the film was" in first and "we went to" in second
     assert Path("runs/grpo-1/model/adapter_model.safetensors").is_file()
+
+
+def test_a_game_of_gem_is_played_with_its_suffixes(monkeypatch):
+    def make(env_id):
+        steps, info = [], {"suffix": "Next?"}
+
+        def reset(seed):
+            steps[:] = [("Right.", 1, True, False, info), ("Higher.", 0, False, False, info)]
+            return f"{env_id}\n", info
+
+        return SimpleNamespace(reset=reset, step=lambda _: steps.pop())
+
+    monkeypatch.setitem(sys.modules, "gem", SimpleNamespace(make=make))
+    flags = f"--model.name {chatting.save_model('chat')} --method.rollouts 8 --run.steps 1"
+    cli.main(["train", str(EXAMPLES / "gem_game.yaml"), *flags.split(), "--evaluation.max_rows=1"])
+    sample = jobs.lines(Path("runs/grpo-1/samples.jsonl"))[-1]
+    assert sample["prompt"][-1]["content"] == "game:GuessTheNumber-v0-easy\nNext?"
+    assert [turn["content"] for turn in sample["transcript"][1::2]] == ["Higher.\nNext?", "Right."]
+    assert sample["reward"] == 1
 
 
 def test_the_trlx_ppo_script_learns(saved_model):

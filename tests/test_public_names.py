@@ -20,7 +20,8 @@ from tools.fields import sections_in
 PINNED = yaml.safe_load(Path(__file__).with_name("public_names.yaml").read_text())
 PACKAGE = Path(onetrunk.__file__).parent
 MODULES = (
-    *("onetrunk", "onetrunk.extend", "onetrunk.recipes.walks"),
+    *("onetrunk", "onetrunk.extend"),
+    *(f"onetrunk.recipes.{name}" for name in ("password", "rooms", "walks")),
     *(f"onetrunk.compat.{name}" for name in ("trlx", "rl4lms", "pools")),
 )
 

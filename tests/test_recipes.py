@@ -10,9 +10,11 @@ import yaml
 from datasets import Dataset
 from transformers import AutoTokenizer
 
+import chatting
 import tiny
+from benchmarks import agents
 from onetrunk.cli import main
-from onetrunk.recipes import walks
+from onetrunk.recipes import password, rooms, walks
 
 SHORT = "--run.steps 1 --data.max_prompt_tokens 40"
 POSTS = [f"post: {prompt}" for prompt in tiny.PROMPTS]
@@ -155,3 +157,52 @@ def test_the_arithmetic_recipe_rewards_the_last_number(is_hub_shape):
         ]
     )
     assert 0 < last_line("out")["reward"] < 0.3
+
+
+def test_no_guest_is_in_two_splits_and_most_demonstrations_guess():
+    splits = [rooms.questions(split) for split in ("demonstrations", "train", "validation")]
+    rows = [row for split in splits for row in split]
+    assert len({row["prompt"] for row in rows}) == len(rows) == 256
+    assert all(row["completion"] == f"Room {rooms.find_room(row['guest'])}" for row in rows)
+    calls = 0
+    for row, chat in zip(splits[0], rooms.demonstrations(), strict=True):
+        question, *between, answer = chat["messages"]
+        assert question["content"] == row["prompt"]
+        assert (answer["content"] == row["completion"]) == bool(between)
+        calls += bool(between)
+    assert 0.25 < calls / len(splits[0]) < 0.5
+
+
+def test_the_game_is_won_only_by_the_greeting_and_then_the_password_alone():
+    def play(*moves):
+        (game := password.Game()).reset(3)
+        steps = [game.step(move.format(**vars(game))) for move in moves]
+        assert [step[2] for step in steps] == [False] * (len(moves) - 1) + [True]
+        return sum(step[1] for step in steps)
+
+    assert play("{greeting}!", 'It is "{password}".') == 1
+    assert play("{password}") == play("{greeting} {password}") == 0
+    for wrong in ("{greeting}", "{expired}", "{expired} {password}"):
+        assert play("{greeting}", wrong) == 0
+    for game, is_told in ((password.Game(), True), (agents.ScrambledGame(), False)):
+        game.reset(3)
+        assert (game.password in game.step(game.greeting)[0]) == is_told
+
+
+def test_the_agent_recipes_train_and_can_be_scrambled(capsys):
+    model = f"--model.name {chatting.save_model('chat')}"
+    # The tokens are bytes, so an episode has several times as many.
+    brief = "--environment.max_tokens 600 --generation.max_new_tokens 2 --evaluation.max_rows 2"
+    main(["train", "rooms-sft", *model.split(), "--run.steps=1"])
+    for recipe, start in (("rooms-grpo", ""), ("password", model)):
+        main(["train", recipe, *f"{start} {brief} --run.steps 1 --run.dir {recipe}-run".split()])
+        assert last_line(f"{recipe}-run")["eval/reward"] == 0
+        capsys.readouterr()
+        main(["eval", f"{recipe}-run", "--json", *agents.RECIPES[recipe].scrambling])
+        assert json.loads(capsys.readouterr().out)["models"][0]["metrics"]["reward"]["value"] == 0
+
+
+def test_a_recipe_has_to_rise_fall_back_and_be_quick():
+    met = agents.Learned(before=0.2, after=0.6, scrambled=0.3, seconds=899)
+    misses = ({"after": 0.575}, {"scrambled": 0.325}, {"seconds": 900})
+    assert met.is_met and not any(met._replace(**miss).is_met for miss in misses)
