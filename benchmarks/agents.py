@@ -151,22 +151,24 @@ class AsyncSleeper(Sleeper):
 
 
 def measure_waiting(factory: type[Sleeper], slots: int) -> bool:
-    """Print a row for the worst of three steps, and tell whether it meets the target."""
+    """Print three steps' ratios and the worst one's times, and tell whether it meets the target."""
     from onetrunk import Trainer
 
     sleeps: list[list[float]] = []
     trainer, steps = Trainer(_make_config(lambda: factory(sleeps.append), slots)), []
     for _ in range(3):
         sleeps.clear()
-        start = time.perf_counter()
+        start, cpu_start = time.perf_counter(), time.process_time()
         rollouts = trainer.generate()
         waited, slowest = time.perf_counter() - start, max(map(sum, sleeps))
+        cpu_seconds = time.process_time() - cpu_start
         assert trainer.update(rollouts, trainer.score(rollouts))["turns"] == _TURNS
         in_lockstep = sum(map(max, zip(*sleeps, strict=True)))
-        steps.append((waited / slowest, waited, slowest, in_lockstep))
+        steps.append((waited / slowest, waited, slowest, in_lockstep, cpu_seconds))
     ratio, *seconds = max(steps)
     kind = "Async" if factory is AsyncSleeper else "Sync"
-    print(markdown.row([kind, str(slots), f"{ratio:.2f}x", *(f"{s:.2f}" for s in seconds)]))
+    each = ", ".join(f"{step[0]:.2f}" for step in steps)
+    print(markdown.row([kind, str(slots), each, *(f"{s:.2f}" for s in seconds)]), flush=True)
     return ratio <= _MOST_WAIT
 
 
@@ -191,7 +193,7 @@ def _make_config(factory: Any, slots: int) -> dict[str, Any]:
         "data": {"chat_template": "chatml-tools"},
         "environment": {"factory": factory, "max_turns": _TURNS, "max_tokens": _LONGEST},
         "method": {"name": "ppo", "rollouts": _EPISODES},  # each episode has a seed of its own
-        "generation": {"max_new_tokens": 8},
+        "generation": {"max_new_tokens": 2},  # so that sampling takes little of the time
         "memory": {"sampling_tokens": slots * _LONGEST},
     }
 
@@ -205,8 +207,8 @@ def main() -> None:
     parser.add_argument("--cpu-time", action="store_true", help="judge by CPU seconds")
     given, verdicts = parser.parse_args(), []
     if "waiting" in given.parts:
-        seconds = ["Waited, s", "Slowest episode, s", "In lockstep, s"]
-        print(markdown.header(["`step`", "Slots", "Ratio", *seconds]))
+        seconds = ["Waited, s", "Slowest episode, s", "In lockstep, s", "CPU, s"]
+        print(markdown.header(["`step`", "Slots", "Each step's ratio", *seconds]))
         for factory in (Sleeper, AsyncSleeper):
             verdicts += [measure_waiting(factory, slots) for slots in (_EPISODES, 4)]
     if recipes := [part for part in given.parts if part in RECIPES]:

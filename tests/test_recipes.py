@@ -189,6 +189,7 @@ def test_the_game_is_won_only_by_the_greeting_and_then_the_password_alone():
         assert (game.password in game.step(game.greeting)[0]) == is_told
 
 
+@pytest.mark.full
 def test_the_agent_recipes_train_and_can_be_scrambled(capsys):
     model = f"--model.name {chatting.save_model('chat')}"
     # The tokens are bytes, so an episode has several times as many.

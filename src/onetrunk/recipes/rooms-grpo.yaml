@@ -24,4 +24,4 @@ evaluation:
 optimizer:
   lr: 3.0e-4
 run:
-  steps: 5
+  steps: 10  # the first call that succeeds may take 5 of them
