@@ -25,7 +25,7 @@ from onetrunk.sampling.vllm.server import check_server
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SEEDS, _STEPS, _HELD_OUT = (0, 1), 10, 48
-_TIMED_STEPS, _SLEEP_SECONDS, _LEAST_HIDDEN = 3, 8, 0.8
+_TIMED_STEPS, _SLEEP_SECONDS, _LEAST_HIDDEN = 3, 10, 0.8
 
 
 def speaks_to_the_reader(completions: list[Any]) -> list[float]:
@@ -34,7 +34,7 @@ def speaks_to_the_reader(completions: list[Any]) -> list[float]:
 
 def sleeps(completions: list[Any]) -> list[float]:
     time.sleep(_SLEEP_SECONDS)
-    return speaks_to_the_reader(completions)
+    return list(range(len(completions)))  # never tied, so that every update does the same work
 
 
 def make_config(sampler: dict[str, Any], seed: int = 0) -> dict[str, Any]:
@@ -69,7 +69,7 @@ def learn(config: dict[str, Any]) -> tuple[float, float]:
 def time_steps(sampler: dict[str, Any]) -> tuple[float, float]:
     """Return the seconds of a step, and those in it that were spent waiting for samples."""
     config = make_config(sampler) | {"rewards": [sleeps]}
-    config["generation"] = {"max_new_tokens": 32, "min_new_tokens": 32}
+    config["generation"] = {"max_new_tokens": 48, "min_new_tokens": 48}
     config["method"]["rollouts"] = config["method"]["samples_per_prompt"]
     steps = []
     with closing(Trainer(config)) as trainer:

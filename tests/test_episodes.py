@@ -208,7 +208,7 @@ def test_eval_and_generate_play_episodes(make_job, capsys, monkeypatch):
     assert sample["ending"] == "terminated" and len(sample["transcript"]) == 6
     assert sample["transcript"][1]["content"] in Path("run/report.html").read_text()
     capsys.readouterr()
-    cli.main(["eval", "run", "--json", "--evaluation.max_rows", "3"])
+    cli.main(["eval", "run", "--json"])
     figures = json.loads(capsys.readouterr().out)["models"][0]["metrics"]
     assert figures["reward"]["value"] == pytest.approx(lines[0]["eval/reward"])
     cli.main(["generate", "run"])

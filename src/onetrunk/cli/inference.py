@@ -114,7 +114,9 @@ def shared_sections(runs: Sequence[dict[str, Any]], data: Any) -> dict[str, Any]
     if (prepare := theirs.get("prepare")) and not holds_placeholder(prepare):
         sections["data"]["prepare"] = prepare
     environment = next((run["environment"] for run in runs if run.get("environment")), None)
-    return sections | {"evaluation": {}, "environment": environment}
+    # Without rows, this many episodes are the run's held-out set.
+    count = first.get("evaluation", {}).get("max_rows") if data is None else None
+    return sections | {"evaluation": {"max_rows": count}, "environment": environment}
 
 
 def _evaluation_generation(run: dict[str, Any]) -> GenerationConfig:
