@@ -2,7 +2,7 @@
 model: {name: Qwen/Qwen2.5-0.5B-Instruct, lora: {rank: 8}}
 data: {system: 'Reply with your guess alone, as in \boxed{5}.'}
 environment:
-  factory: gem_game.py:GemGame
+  factory: gem:make
   args: {env_id: "game:GuessTheNumber-v0-easy"}
   max_turns: 4
   max_tokens: 768

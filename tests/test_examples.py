@@ -3,7 +3,7 @@
 import runpy
 import sys
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import pytest
 from transformers import AutoModelForCausalLM
@@ -64,11 +64,12 @@ def test_a_game_of_gem_is_played_with_its_suffixes(monkeypatch):
 
         def reset(seed):
             steps[:] = [("Right.", 1, True, False, info), ("Higher.", 0, False, False, info)]
-            return f"{env_id}\n", info
+            return env_id, info
 
         return SimpleNamespace(reset=reset, step=lambda _: steps.pop())
 
-    monkeypatch.setitem(sys.modules, "gem", SimpleNamespace(make=make))
+    monkeypatch.setitem(sys.modules, "gem", gem := ModuleType("gem"))
+    gem.make = make
     flags = f"--model.name {chatting.save_model('chat')} --method.rollouts 8 --run.steps 1"
     cli.main(["train", str(EXAMPLES / "gem_game.yaml"), *flags.split(), "--evaluation.max_rows=1"])
     sample = jobs.lines(Path("runs/grpo-1/samples.jsonl"))[-1]
