@@ -30,8 +30,8 @@ class Result(NamedTuple):
 
     @property
     def timed(self) -> list[Step]:
-        """The last three. The first of all also pays for allocating the optimizer."""
-        return self.steps[-3:]
+        """The last three. The first pays for the optimizer too, which a median of three drops."""
+        return self.steps[-3:] if len(self.steps) > 2 else self.steps[1:]
 
     @property
     def seconds(self) -> float:

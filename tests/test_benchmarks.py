@@ -53,7 +53,7 @@ def test_figures_come_from_the_median_of_the_timed_steps_and_the_better_rate():
     row = long_row()
     figures = row.ours.seconds, row.speed, row.share, row.gib, row.memory, row.lean_memory
     assert figures == pytest.approx((10, 4, 0.7, 2, 0.25, 0.4))
-    assert result(9, 1, 2).seconds == 1.5
+    assert result(9, 1, 2).seconds == result(9, 2).seconds == 2
 
 
 def test_sampling_is_compared_in_tokens_a_second():

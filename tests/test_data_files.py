@@ -72,9 +72,9 @@ def test_compressed_text_is_read_whole_or_refused(suffix, pack):
 
 
 def test_text_that_a_model_reads_is_as_written():
-    write({"a.csv": "prompt;completion;n;score\na;1,2;3,4;0,5\n"})
+    write({"a.csv": "prompt;completion;n;score\na;1,2;3,4;0,05\n"})
     (row,), _ = both("a.csv", template="{prompt} {n}")
-    assert (row["completion"], row["n"], row["score"]) == ("1,2", "3,4", "0.5")
+    assert (row["completion"], row["n"], row["score"]) == ("1,2", "3,4", "0.05")
     write({"a.jsonl": '{"prompt": "a", "completion": 19.90, "n": 1e-5}'})
     (row,), _ = both("a.jsonl")
     assert (row["completion"], str(row["n"]), row["n"]) == ("19.90", "1e-5", 0.00001)

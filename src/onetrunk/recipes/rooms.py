@@ -46,7 +46,7 @@ def questions(split: str) -> list[Row]:
 
 def demonstrations() -> list[Row]:
     """List chats of which one in three calls the tool. The others make up a room."""
-    from transformers.utils import get_json_schema
+    from transformers.utils.chat_template_utils import get_json_schema
 
     draw, chats = random.Random(1), []
     for number, row in enumerate(questions("demonstrations")):
