@@ -104,7 +104,7 @@ def test_processes_that_see_different_things_stay_in_step(saved_model, engine, c
         assert all(line["updates"] and line["skipped_updates"] for line in lines)
 
 
-@pytest.mark.rotated(at_most=2)
+@pytest.mark.full
 @pytest.mark.parametrize(("engine", "option"), rotate(ENGINES, **OPTIONS))
 def test_every_option_works_on_the_engine(saved_model, engine, option):
     judge = {"model": str(Path(save_judge("judge")).absolute())}

@@ -114,6 +114,7 @@ def test_splitting_changes_neither_rollouts_nor_gradient(make_trainer, family, m
     assert_close(split, whole, atol=1e-5, rtol=1e-3)
 
 
+@pytest.mark.full
 def test_splitting_changes_no_weight_beyond_rounding(make_trainer):
     # With its usual eps, Adam would blow up gradients that are zero but for rounding.
     whole, split = (
@@ -125,6 +126,7 @@ def test_splitting_changes_no_weight_beyond_rounding(make_trainer):
     assert_close(weights(split), weights(whole), atol=1e-5, rtol=0)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("family", ["gpt2", "t5", "bart", "falcon"])
 @pytest.mark.parametrize("way", tiny.WAYS)
 def test_every_ratio_is_one_at_learning_rate_zero_in_spite_of_dropout(make_trainer, family, way):

@@ -27,6 +27,7 @@ def sizes(completions, prompts):
     return {"each": [len(text) for text in completions], "rows": len(prompts)}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("family", "generation"),
     [

@@ -82,6 +82,7 @@ def test_a_fault_that_only_cudnn_has_is_recorded_and_fails_nothing(monkeypatch):
     assert "cuDNN found no plan" in findings.figures["with_cudnn"]["problems"][0]
 
 
+@pytest.mark.full
 def test_a_failure_loses_no_other_result(monkeypatch):
     def measures(findings):
         findings.at_most("gap", math.nan, 1)

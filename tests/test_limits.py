@@ -122,6 +122,7 @@ def test_deep_rows_in_python():
         rows(nested(9, width=1000))
 
 
+@pytest.mark.full
 def test_rows_in_python_do_not_count_as_config():
     rows = ["a"] * 2 * CONFIG.values
     assert load_config(MINIMAL | {"data": {"train": rows}}, ["--run.seed=1"]).data.train == rows

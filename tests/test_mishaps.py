@@ -348,6 +348,7 @@ def test_the_spread_of_rewards_and_the_share_of_tied_groups(saved_model, caplog)
     assert (metrics["reward_std"], metrics["tied_groups"]) == (pytest.approx(5.5**0.5), 0.5)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kl", [{"coef": 0}, {"coef": 1e-6}, {"coef": 0.001, "target": 0.1}])
 def test_a_runaway_kl_is_pointed_out_if_it_has_a_penalty(saved_model, caplog, kl):
     config = job("ppo", saved_model("gpt2"), method={"kl": kl}, optimizer={"lr": 0.1})

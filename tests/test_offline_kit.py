@@ -113,6 +113,7 @@ def test_a_cache_that_cannot_be_written_is_named(monkeypatch):
         offline.install_wheels([], Path("pip.whl"))
 
 
+@pytest.mark.full
 def test_the_script_installs_once_and_runs_on_a_python_with_no_pip():
     Path("tools").mkdir()
     shutil.copy(offline.__file__, "tools")

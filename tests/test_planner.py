@@ -296,6 +296,7 @@ def test_a_reward_model_counts_on_its_own_device(medium):
     )
 
 
+@pytest.mark.full
 def test_each_engine_shards_what_it_says(medium):
     def parts(**distributed):
         config = medium(memory={"limit": "80GiB"}, distributed=distributed)
@@ -357,6 +358,7 @@ def test_a_refusal_names_settings_by_hand_and_more_devices(medium):
     )
 
 
+@pytest.mark.full
 def test_two_limits_give_the_same_run(make_trainer, saved_model, monkeypatch):
     monkeypatch.setattr(
         "onetrunk.training.planning.hardware_for",
@@ -422,6 +424,7 @@ def test_what_is_no_size(make_config, size):
         load_config(make_config(memory={"limit": size}))
 
 
+@pytest.mark.full
 def test_the_command(medium, capsys):
     Path("job.yaml").write_text(yaml.safe_dump(medium()))
     main(["plan", "job.yaml", "--memory.limit", "80GiB", "--device", "cuda", "--json"])

@@ -101,6 +101,7 @@ def done_once(config, judge):
     }
 
 
+@pytest.mark.full
 def test_what_one_process_can_do_for_all_is_done_once(saved_model):
     counts = in_processes(2, done_once, job("ppo", saved_model("gpt2")), {"model": save_judge("j")})
     assert counts == {
@@ -247,7 +248,7 @@ SLOW = [
 ]
 
 
-@pytest.mark.rotated(at_most=1)
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("engine", "owner", "kind"), [*QUICK, *(pytest.param(*c, marks=pytest.mark.full) for c in SLOW)]
 )

@@ -21,7 +21,7 @@ def constant(completions):
     return [0.0] * len(completions)
 
 
-@pytest.mark.rotated(at_most=1)
+@pytest.mark.full
 @pytest.mark.parametrize("seed", [0, *(pytest.param(s, marks=pytest.mark.full) for s in (1, 2))])
 @pytest.mark.parametrize(
     ("family", "way", "critic", "reward"),
