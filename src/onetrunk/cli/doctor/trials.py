@@ -75,7 +75,7 @@ def run_trials(trials: Mapping[str, Trial], processes: int, stop: Event) -> list
 
 
 def try_vllm(python: str | None) -> Finding:
-    if python is None and find_spec("vllm") is None:
+    if python is None and not getattr(find_spec("vllm"), "origin", None):  # a folder has none
         return Finding("vllm", "name its environment with --vllm", "absent")
     [(_, outcome)] = run_checks(f"{_STEP}_with_vllm", [python or sys.executable])
     remedy = "Install vLLM in an environment of its own, or set sampler.engine to local."
