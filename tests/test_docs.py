@@ -31,6 +31,7 @@ NOTHING_TO_RUN = (
     "contributing.md",
     "data.md",
     "gpu-check.md",
+    "metrics.md",
     "reference.md",
     "samplers.md",
     "speed.md",

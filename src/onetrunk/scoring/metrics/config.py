@@ -44,7 +44,7 @@ _OPTIONS = sorted({option for traits in METRICS.values() for option in traits.op
 
 class MetricConfig(Section):
     metric: str
-    """One of the [metrics](evaluation.md#metrics), such as `rougeL`."""
+    """One of the [metrics](metrics.md), such as `rougeL`."""
     name: str | None = None
     """The name in the logs. By default, the metric's."""
     column: str | None = None
