@@ -2,6 +2,8 @@
 
 import json
 import math
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -16,7 +18,9 @@ from driving import perturb
 from onetrunk import Trainer, UsageError
 from onetrunk.scoring.evaluation import responses
 from onetrunk.scoring.evaluation.comparison import difference_interval, interval, win_rate
+from onetrunk.scoring.evaluation.result import Best
 from onetrunk.scoring.metrics.measurement import Measurement
+from onetrunk.training import online
 
 ROWS = [row | {"references": [row["completion"], "a b c"]} for row in tiny.DEMONSTRATIONS]
 ROWS = [*ROWS, ROWS[0]]  # a repeated row counts twice
@@ -62,6 +66,21 @@ def test_each_row_counts_once_whatever_the_batch(make_trainer, family, generatio
     assert figures["eval/sizes/rows"] == 7
     assert figures["eval/length"] == pytest.approx(figures["eval/response_tokens"] / 10)
     assert ("eval/kl" in figures) == (not generation)
+
+
+@pytest.mark.parametrize("generation", [{}, {"temperature": 0}, {"beams": 2}], ids=str)
+def test_a_probe_measures_the_responses_tokens(make_trainer, generation, monkeypatch):
+    def probe(sequences):
+        return {"teacher_kl": [len(response) for response in sequences.responses]}
+
+    monkeypatch.setattr(online, "PolicyEvaluator", partial(online.PolicyEvaluator, probe=probe))
+    trainer = make_trainer(data=DATA, evaluation={"generation": generation})
+    found = trainer.evaluate()
+    assert found.metrics["eval/teacher_kl"] == found.metrics["eval/response_tokens"]
+    best = Best(trainer.config.evaluation, ["teacher_kl"])
+    for step, value in enumerate([2, 1, 3]):
+        best.consider(replace(found, measurements={"teacher_kl": Measurement(value)}), step)
+    assert best.step == 1
 
 
 def test_perplexity_needs_more_than_prompts(make_trainer):

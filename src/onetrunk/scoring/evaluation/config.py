@@ -42,7 +42,8 @@ class EvaluationConfig(Section):
     """The figure by which `best/` is chosen. By default `reward` where there are rewards, else the
     first metric that reads the text, else the loss. For a reward model, `accuracy`."""
     best_is: Literal["auto", "highest", "lowest"] = "auto"
-    """`auto` is lowest for `loss`, `truncated`, `ter`, `repetition` and `perplexity`."""
+    """`auto` is lowest for `loss`, `teacher_kl`, `truncated`, `ter`, `repetition` and
+    `perplexity`."""
 
 
 def is_perplexity(entry: MetricEntry) -> bool:

@@ -1,10 +1,11 @@
 """Evaluating a policy: its loss on given responses, and the scores of its own."""
 
 import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from onetrunk.core.errors import UsageError
-from onetrunk.core.types import Prompt
+from onetrunk.core.types import Prompt, Sequences
 from onetrunk.data.columns.table import Rows
 from onetrunk.data.config import DataConfig
 from onetrunk.data.tokens.demonstrations import DemonstrationEncoder, has_lesson
@@ -29,6 +30,10 @@ _LARGEST_EXPONENT = 700  # exp overflows beyond it
 # Their values for single rows would only repeat what a sample shows.
 _NOT_IN_SAMPLES = ("kl", "entropy", "response_tokens", "truncated")
 
+# Gets all the responses as tokens, under any decoding, and returns a value for each by name. A
+# figure that is no mean over responses, such as one a token, comes as a whole `Measurement`.
+Probe = Callable[[Sequences], Mapping[str, Sequence[float] | Measurement]]
+
 
 class PolicyEvaluator:
     """Evaluates a policy on held-out rows, which it checks before any weights load."""
@@ -46,7 +51,9 @@ class PolicyEvaluator:
         samples: bool = False,
         mask: MaskConfig | None = None,
         environments: Environments | None = None,
+        probe: Probe | None = None,
     ) -> None:
+        self._probe = probe
         self._rows = rows
         self._eval_scorers = eval_scorers
         self._generation = generation
@@ -67,7 +74,7 @@ class PolicyEvaluator:
         if loss or eval_scorers.perplexities:
             encoder = DemonstrationEncoder(data, source)
             self._demonstrations = tokenise_once(rows, encoder, data.cache)
-        if eval_scorers.reads_completions or samples:
+        if eval_scorers.reads_completions or samples or probe:
             without = [index for index, row in enumerate(rows) if "prompt" not in row]
             if without and not environments:
                 raise UsageError(
@@ -101,6 +108,8 @@ class PolicyEvaluator:
                 self._episodes,
             )
             found = self._eval_scorers.measure(responses.samples) | responses.measurements
+            for name, own in (self._probe(responses.sequences) if self._probe else {}).items():
+                found[name] = own if isinstance(own, Measurement) else Measurement.mean(own)
             release(responses.episodes)
             columns = {
                 "prompt": [row["prompt"] for row in responses.samples.rows],

@@ -9,7 +9,7 @@ import torch
 
 from onetrunk.core.ops.advantages import masked, sequence_kl
 from onetrunk.core.ops.randomness import Stream, sequence_keys
-from onetrunk.core.types import Episode, Extent, Prompt
+from onetrunk.core.types import Episode, Extent, Prompt, Sequences
 from onetrunk.engine.memory.job import Sampling
 from onetrunk.engine.policy import Policy
 from onetrunk.sampling.base import Generations, Sampler
@@ -29,6 +29,7 @@ class Responses(NamedTuple):
     samples: Samples
     finished: list[bool]
     measurements: dict[str, Measurement]
+    sequences: Sequences
     episodes: list[Episode] | None = None
 
 
@@ -83,7 +84,9 @@ def respond(
     measurements["truncated"] = Measurement.mean([not ended for ended in found.finished])
     counts = measure_episodes(found.episodes) if found.episodes else {}
     measurements |= {name: Measurement.mean(own) for name, own in counts.items()}
-    return Responses(samples, found.finished, measurements, found.episodes)
+    ids = [prompt.ids for prompt in prompts]
+    sequences = Sequences.of(ids, found.responses, policy.device, found.loss_mask)
+    return Responses(samples, found.finished, measurements, sequences, found.episodes)
 
 
 def _sample(

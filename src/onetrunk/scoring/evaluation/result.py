@@ -13,7 +13,10 @@ from onetrunk.scoring.rewards.config import FunctionConfig, entry_names
 
 Sample = dict[str, Any]
 
-_LOWER_IS_BETTER = ("loss", "q_loss", "value_loss", "cql_loss", "policy_loss", "truncated")
+_LOWER_IS_BETTER = (
+    *("loss", "q_loss", "value_loss", "cql_loss", "policy_loss"),
+    *("truncated", "teacher_kl"),
+)
 
 
 @dataclass(frozen=True)

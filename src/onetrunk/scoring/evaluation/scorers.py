@@ -31,7 +31,7 @@ from onetrunk.scoring.rewards.scorer import (
 # Figures and columns of samples.jsonl that every evaluation may write.
 _TAKEN = (
     *("reward", "loss", "kl", "entropy", "response_tokens", "truncated", "win_rate", "initial"),
-    *("prompt", "completion", "finished", "step", "split", "unscored", "unparsed"),
+    *("prompt", "completion", "finished", "step", "split", "unscored", "unparsed", "teacher_kl"),
 )
 _TAKEN_BY_EPISODES = ("turns", "tool_calls", "tool_errors", "ended", "ending", "transcript")
 
