@@ -43,6 +43,7 @@ _SECTIONS = {
     "sft": _offline(tiny.DEMONSTRATIONS),
     "reward": _offline(tiny.PAIRS),
     "dpo": _offline(tiny.PAIRS),
+    "kto": _offline(tiny.LABELLED[:4] + tiny.PAIRS[4:]),
     "ilql": _offline(tiny.REWARDED[:4] + tiny.PAIRS[:2], target_sync_every=2),
 }
 assert _SECTIONS.keys() == METHODS.keys(), "every method has to be resumed"

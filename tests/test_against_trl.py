@@ -1,9 +1,10 @@
-"""The first step on tool-calling chats, beside that of TRL's trainers."""
+"""Losses and gradient norms beside those of TRL's trainers. With -s, both are printed."""
 
 import pytest
 from datasets import Dataset
 
 import chatting
+import tiny
 from chatting import TEMPLATE, TOOLS, A, T, U, call
 from onetrunk import Trainer
 
@@ -28,7 +29,6 @@ PAIRS = [
 
 @pytest.mark.parametrize(("method", "rows"), [("sft", CHATS), ("dpo", PAIRS)])
 def test_the_loss_and_the_gradient_norm_agree(method, rows):
-    """With -s, it prints both sides' figures."""
     import trl
 
     rows, model = [row | {"tools": TOOLS} for row in rows], chatting.save_model("base", TAGGED)
@@ -52,3 +52,41 @@ def test_the_loss_and_the_gradient_norm_agree(method, rows):
     for name in ("loss", "grad_norm"):
         print(f"{method} {name}: {ours[name]:.6f}, and in TRL {theirs[name]:.6f}")
         assert ours[name] == pytest.approx(theirs[name], rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["dpo", "simpo", "kto"])
+def test_four_steps_on_full_batches_agree(make_offline, saved_model, name):
+    import trl
+    from trl.experimental import cpo
+
+    method = {"kto": {"good_weight": 2}, "simpo": {"loss": "simpo"}}.get(name, {})
+    optimizer = {"lr": 2e-3, "schedule": "constant", "betas": [0.9, 0.999]}
+    config = make_offline("kto" if name == "kto" else "dpo", method=method, optimizer=optimizer)
+    rows, model, trainer = config["data"]["train"], saved_model("gpt2"), Trainer(config)
+    ours = [trainer.update() for _ in range(4)]
+
+    options = {"per_device_train_batch_size": len(rows), "max_steps": 4, "logging_steps": 1}
+    options |= {"use_cpu": True, "bf16": False, "report_to": [], "save_strategy": "no"}
+    options |= {"learning_rate": 2e-3, "lr_scheduler_type": "constant"}
+    if name == "dpo":
+        kind, settings = trl.DPOTrainer, trl.DPOConfig("trl", beta=0.1, **options)
+    elif name == "simpo":
+        options |= {"loss_type": "simpo", "cpo_alpha": 0, "beta": 2, "simpo_gamma": 0.5}
+        kind, settings = cpo.CPOTrainer, cpo.CPOConfig("trl", **options)
+    else:
+        options |= {"desirable_weight": 2, "shuffle_dataset": False}
+        kind, settings = trl.KTOTrainer, trl.KTOConfig("trl", **options)
+        assert ours[-1]["baseline"] > 0
+    peer = kind(
+        model,
+        args=settings,
+        train_dataset=Dataset.from_list(rows),
+        processing_class=tiny.tokenizer(),
+    )
+    peer.train()
+    for figure in ("loss", "grad_norm"):
+        found, theirs = (
+            [line[figure] for line in log[:4]] for log in (ours, peer.state.log_history)
+        )
+        print(f"{name} {figure}: {found}, and in TRL {theirs}")
+        assert found == pytest.approx(theirs, rel=1e-3)

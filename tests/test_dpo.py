@@ -12,11 +12,13 @@ from torch.testing import assert_close
 
 import plain
 import tiny
-from driving import first_update, network, perturb
+from driving import budget, first_update, network, perturb
 from onetrunk import Trainer, UsageError
+from onetrunk.core.types import Text
 from onetrunk.methods.dpo import DPO, DPOConfig
 
 pytestmark = pytest.mark.rotated
+CPU = torch.device("cpu")
 
 
 @pytest.mark.parametrize(
@@ -33,6 +35,28 @@ def test_the_loss_matches_a_hand_calculation(loss, expected):
     assert terms.logged["accuracy"].tolist() == [1, 0.5, 0]
     assert terms.logged["margin"].tolist() == pytest.approx([math.log(3), 0, -100], abs=1e-5)
     assert terms.logged["rejected_score"][1] == -0.5
+
+
+def test_simpo_compares_means_and_asks_for_a_margin():
+    config = DPOConfig(name="dpo", loss="simpo", target_margin=1)
+    model = SimpleNamespace(totals=lambda _: tensor([[-2.0, -6.0], [-3.0, -2.0]]), device=CPU)
+    # Means of -1 and -1.5, and of -3 and -1. The slot that is given counts for nothing.
+    pairs = [
+        [Text([1], [2] * 2, []), Text([1], [2] * 5, [3])],
+        [Text([1], [2], []), Text([1], [2] * 2, [])],
+    ]
+    method = config.build([])
+    terms = method.terms(model, pairs, method.targets(model, pairs, []))
+    assert terms.loss.tolist() == pytest.approx([math.log(2), math.log(1 + math.exp(5))])
+    assert terms.logged["margin"].tolist() == [1, -4]
+    with pytest.raises(ValueError, match="target_margin has no effect with loss: sigmoid"):
+        DPOConfig(name="dpo", target_margin=1)
+
+
+def test_simpo_loads_no_reference(make_offline):
+    trainer = Trainer(make_offline("dpo", method={"loss": "simpo"}, data={"eval": tiny.PAIRS}))
+    assert network(trainer).reference is None and budget(trainer).job.reference is None
+    assert trainer.evaluate().metrics["eval/loss"] == pytest.approx(trainer.update()["loss"])
 
 
 def plain_losses(model, reference):

@@ -16,13 +16,15 @@ ONLINE = {
     "nlpo": {"mask": {"top_p": 0.9, "min_tokens": 1}},
     "a2c": {"batch_size": 32, "whiten_advantages": True},
     "grpo": GROUPS,
+    "gspo": GROUPS | {"name": "grpo", "loss": "gspo"},
+    "cispo": GROUPS | {"name": "grpo", "loss": "cispo"},
     "rloo": GROUPS,
     "reinforce_pp": {},
     "rft": GROUPS,
 }
 _CHARACTERS = tiny.TOKENS[len(tiny.SPECIAL) :]
-OFFLINE = ("sft", "reward", "dpo", "ilql")
-assert {*ONLINE, *OFFLINE} == METHODS.keys()
+OFFLINE = ("sft", "reward", "dpo", "kto", "ilql")
+assert {*ONLINE, *OFFLINE} >= METHODS.keys()
 
 pytestmark = [pytest.mark.parametrize("seed", [0, 1, 2]), pytest.mark.rotated]
 
@@ -30,7 +32,7 @@ pytestmark = [pytest.mark.parametrize("seed", [0, 1, 2]), pytest.mark.rotated]
 @pytest.mark.rotated(at_most=2)
 @pytest.mark.parametrize("name", ONLINE)
 def test_an_online_method_learns(make_trainer, name, seed):
-    task = learning.task(3e-3, seed, name=name, **ONLINE[name])
+    task = learning.task(3e-3, seed, **{"name": name} | ONLINE[name])
     if name == "rft":
         del task["method"]["kl"]
     trainer = make_trainer(rewards=[learning.share_of_vowels], **task)
@@ -54,6 +56,9 @@ def rows_for(name, count, seed):
     if name in ("sft", "ilql"):
         texts = [(prompt, text()) for prompt in prompts]
         return [{"prompt": p, "completion": t, "reward": vowels(t)} for p, t in texts]
+    if name == "kto":
+        texts = [(prompt, text()) for prompt in prompts]
+        return [{"prompt": p, "completion": t, "label": vowels(t) > 0} for p, t in texts]
     pairs = [(prompt, *sorted([text(), text()], key=vowels)) for prompt in prompts]
     return [{"prompt": p, "chosen": b, "rejected": a} for p, a, b in pairs if vowels(a) < vowels(b)]
 
@@ -74,6 +79,11 @@ def test_a_reward_model_learns(make_offline, seed):
 TAUGHT = {
     "sft": {"run": {"steps": 45}},
     "dpo": {"run": {"steps": 140}, "method": {"batch_size": 32, "kl": {"coef": 1}}},
+    "simpo": {"run": {"steps": 140}, "method": {"batch_size": 32, "loss": "simpo"}},
+    "kto": {
+        "run": {"steps": 140},
+        "method": {"batch_size": 32, "kl": {"coef": 1}, "good_weight": 3},
+    },
     "ilql": {
         "run": {"steps": 150},
         "method": {"batch_size": 32, "awac_coef": 0.1},  # there is nothing to imitate
@@ -87,7 +97,7 @@ TAUGHT = {
 @pytest.mark.parametrize("name", TAUGHT)
 def test_an_offline_method_learns(make_offline, name, seed):
     config = make_offline(
-        name,
+        "dpo" if name == "simpo" else name,
         rewards=[learning.share_of_vowels],
         data={"train": rows_for(name, 4000, seed), "eval": rows_for(name, 100, -1)},
         generation={"max_new_tokens": 2, "min_new_tokens": 2},

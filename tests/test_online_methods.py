@@ -76,6 +76,81 @@ def test_grpo_divides_by_the_tokens_or_by_a_constant_length(make_trainer):
     assert found[1]["grad_norm"] == pytest.approx(found[0]["grad_norm"] * share, rel=1e-4)
 
 
+UNSCALED = {**PAIRED, "scale_advantages": False, "kl": {"coef": 0}}  # advantages -1, 1 | 0, 0
+
+
+@pytest.mark.parametrize(
+    ("ratios", "loss", "gradient"),
+    [
+        # The first response's ratio is the root of 1.21, and the second's is clipped.
+        ([[2, 0.605], [1.5, 9]], [0.55, 0.55, -1.2], [0.55, 0.55, 0]),
+        ([[0.5, 0.5], [1.1, 9]], [0.4, 0.4, -1.1], [0, 0, -1.1]),
+    ],
+)
+def test_gspo_clips_one_mean_ratio_and_weighs_each_response_alike(ratios, loss, gradient):
+    gspo = method("grpo", **UNSCALED, loss="gspo", ratio_clip=0.2)
+    logprobs = moved(*ratios, [1, 1], [1, 1])
+    terms = gspo.loss(Outputs(logprobs), targets_of(gspo), MASK)
+    assert_close(terms.loss[MASK], tensor([*loss, 0, 0, 0]))
+    terms.loss[MASK].sum().backward()
+    assert_close(logprobs.grad, tensor([gradient[:2], [gradient[2], 0], [0, 0], [0, 0]]))
+    assert gspo.divisor(MASK, 7) == 4 and not gspo.is_tokenwise
+
+
+def test_cispo_caps_a_tokens_weight_and_keeps_its_gradient():
+    cispo = method("grpo", **UNSCALED, loss="cispo")
+    logprobs = moved([0.5, 8], [6, 1], [1, 1], [1, 1])
+    terms = cispo.loss(Outputs(logprobs), targets_of(cispo), MASK)
+    weights = tensor([0.5, 5, -5, 0, 0, 0])
+    assert_close(terms.loss[MASK], weights * logprobs[MASK])
+    assert terms.logged["clip_fraction"][MASK].tolist() == [0, 1, 1, 0, 0, 0]
+    terms.loss[MASK].sum().backward()
+    assert_close(logprobs.grad[MASK], weights)
+    assert logprobs.grad.isfinite().all()
+
+
+def test_each_loss_has_its_own_bounds():
+    gspo = method("grpo", loss="gspo").config
+    assert (gspo.ratio_clip, gspo.ratio_clip_high) == (3e-4, 4e-4)
+    assert type(gspo)(**dict(gspo)) == gspo
+    with pytest.raises(ValueError, match="ratio_clip has no effect with loss: cispo"):
+        method("grpo", loss="cispo", ratio_clip=0.1)
+    with pytest.raises(ValueError, match="ratio_cap has no effect with loss: clipped"):
+        method("grpo", ratio_cap=2)
+
+
+@pytest.mark.parametrize("divisor", ["tokens", "sequences"])
+def test_an_unfinished_response_is_in_the_baseline_but_not_in_the_loss(make_trainer, divisor):
+    options = {"name": "grpo", "rollouts": 12, "samples_per_prompt": 4, "batch_size": 12}
+    options |= {"mask_unfinished": True, "kl": {"coef": 0}, "scale_advantages": False}
+    trainer = make_trainer(
+        method=options | {"loss_divisor": divisor},
+        optimizer={"lr": 0, "max_grad_norm": None},
+        memory={"head_tokens": 5},
+    )
+    rollouts = trainer.generate()
+    scores, sequences = trainer.score(rollouts).total.view(3, 4), rollouts.sequences
+    advantages, finished = (scores - scores.mean(-1, keepdim=True)).flatten(), rollouts.finished
+    assert advantages[finished].any() and advantages[~finished].any()
+    losses = []
+    for at in finished.nonzero()[:, 0].tolist():
+        logits, _ = plain.forward(trainer.model, sequences.prompts[at], sequences.responses[at])
+        logprobs = plain.chosen(logits.log_softmax(-1), sequences.responses[at])
+        loss = -advantages[at] * logprobs
+        losses.append(loss if divisor == "tokens" else loss.mean(0, keepdim=True))
+    named = dict(network(trainer).named_parameters())
+    expected = torch.autograd.grad(torch.cat(losses).mean(), list(named.values()))
+
+    found = first_update(trainer, rollouts)[1]
+
+    assert_close(found, dict(zip(named, expected, strict=True)), atol=1e-5, rtol=1e-3)
+
+
+def test_masking_needs_responses_that_can_finish(make_trainer):
+    with pytest.raises(UsageError, match="lets no response finish"):
+        make_trainer(method={"mask_unfinished": True}, generation={"min_new_tokens": 10})
+
+
 def test_rloo_leaves_one_out_and_has_one_ratio_a_sequence():
     rloo = method("rloo", **PAIRED, kl={"coef": 0.1})
     targets = targets_of(rloo)  # less the penalty: 1.05, 2.8 | 1.8, 2

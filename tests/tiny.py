@@ -242,7 +242,8 @@ REWARDED = [
     for pair in PAIRS[1:5]
     for side in ("chosen", "rejected")
 ]
-ROWS = {"sft": DEMONSTRATIONS, "reward": PAIRS, "dpo": PAIRS, "ilql": REWARDED}
+LABELLED = [row | {"label": at % 3 > 0} for at, row in enumerate(DEMONSTRATIONS)]
+ROWS = {"sft": DEMONSTRATIONS, "reward": PAIRS, "dpo": PAIRS, "kto": LABELLED, "ilql": REWARDED}
 
 
 def tokenizer(wrap="<s> $A", tokens=TOKENS, **options):

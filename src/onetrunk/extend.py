@@ -6,6 +6,7 @@ from onetrunk.methods.base import OfflineMethod, PairwiseMethod, Targets
 from onetrunk.methods.dpo import DPO, DPOConfig
 from onetrunk.methods.grpo import GRPO, GRPOConfig
 from onetrunk.methods.ilql import ILQL, ILQLConfig
+from onetrunk.methods.kto import KTO, KTOConfig
 from onetrunk.methods.nlpo import NLPOConfig
 from onetrunk.methods.online import Experience, OnlineConfig, OnlineMethod, Reads
 from onetrunk.methods.ppo import PPO, PPOConfig
@@ -20,6 +21,7 @@ __all__ = [
     "DPO",
     "GRPO",
     "ILQL",
+    "KTO",
     "PPO",
     "RFT",
     "RLOO",
@@ -29,6 +31,7 @@ __all__ = [
     "Experience",
     "GRPOConfig",
     "ILQLConfig",
+    "KTOConfig",
     "NLPOConfig",
     "OfflineMethod",
     "OnlineConfig",

@@ -30,6 +30,7 @@ from onetrunk.methods.base import GUIDANCE_KEYS, HEAD_KEYS, MethodConfig, Offlin
 from onetrunk.methods.dpo import DPOConfig
 from onetrunk.methods.grpo import GRPOConfig
 from onetrunk.methods.ilql import ILQLConfig
+from onetrunk.methods.kto import KTOConfig
 from onetrunk.methods.nlpo import NLPOConfig
 from onetrunk.methods.online import OnlineConfig
 from onetrunk.methods.own import by_reference, own_method
@@ -57,6 +58,7 @@ METHODS: dict[str, type[MethodConfig]] = {
     "reinforce_pp": ReinforcePlusPlusConfig,
     "rft": RFTConfig,
     "dpo": DPOConfig,
+    "kto": KTOConfig,
     "ilql": ILQLConfig,
 }
 OWN_METHOD = "<file.py:Class>"
@@ -269,6 +271,12 @@ class Config(Settings):
             raise ValueError(
                 f"generation.temperature: {self.method.name} learns from samples, so it has to be "
                 "above 0. Greedy decoding and beams belong in evaluation.generation"
+            )
+        generation, masks = self.generation, getattr(self.method, "mask_unfinished", False)
+        if masks and generation.min_new_tokens >= generation.max_new_tokens:
+            raise ValueError(
+                "method.mask_unfinished: generation.min_new_tokens lets no response finish, so "
+                "none would be learned from"
             )
         reads_completions = any(map(is_perplexity, self.evaluation.metrics))
         if self.data.max_completion_tokens is not None and not reads_completions:

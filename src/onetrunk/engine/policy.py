@@ -102,6 +102,11 @@ class Policy(ModelRunner):
     def switch_off(self, fast_path: str) -> None:
         self._trunk.fast_paths[fast_path] = False
 
+    def fit_to_context(self, text: Text) -> Text:
+        """Cut off the end of a response that the model could not read after this prompt."""
+        response = text.response[: self.source.room_after(text.prompt)]
+        return Text(text.prompt, response, [slot for slot in text.given if slot < len(response)])
+
     # Decoding.
 
     def decode_share(

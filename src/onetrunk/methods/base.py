@@ -1,7 +1,7 @@
 """The base classes of method configs, and the interface of offline methods."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, PositiveInt
@@ -46,12 +46,22 @@ class MethodConfig(Section):
     def takes(cls, key: str) -> bool:
         return not any(f"{key}.".startswith(f"{unused}.") for unused in cls.unused_keys)
 
+    def refuse_keys(self, keys: Iterable[str], setting: str) -> None:
+        """Refuse those of its own keys that are set although they mean nothing under `setting`."""
+        for key in keys:
+            if getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"{key} has no effect with {setting}")
+
 
 class OfflineConfig(MethodConfig):
     default_schedule = "linear"
 
     batch_size: PositiveInt = 16
     """Rows, or pairs, in an optimizer step."""
+
+    @property
+    def needs_reference(self) -> bool:
+        return False
 
     @abstractmethod
     def build(self, rows: Sequence[Row]) -> "OfflineMethod":

@@ -9,7 +9,16 @@ from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 from torch import Tensor
 
 from onetrunk.core.ops.advantages import above_group, fill_unscored, last_token
-from onetrunk.core.types import Mask, Metrics, Outputs, PerToken, Rollouts, Scores, Terms
+from onetrunk.core.types import (
+    Mask,
+    Metrics,
+    Outputs,
+    PerSequence,
+    PerToken,
+    Rollouts,
+    Scores,
+    Terms,
+)
 from onetrunk.methods.base import GUIDANCE_KEYS, HEAD_KEYS, MethodConfig, Targets
 from onetrunk.sampling.config import MaskConfig
 
@@ -139,6 +148,10 @@ class OnlineMethod(ABC):
 
     @abstractmethod
     def loss(self, outputs: Outputs, targets: Targets, mask: Mask) -> Terms: ...
+
+    def counted(self, experience: Experience) -> PerSequence:
+        """Mark the rollouts that reach the loss and the divisor. The others leave their batches."""
+        return experience.scores.scored
 
     def chosen(self, targets: Targets, epoch: int) -> list[bool] | None:
         """Return which rollouts an epoch learns from, or None for all."""

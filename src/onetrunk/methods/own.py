@@ -11,13 +11,14 @@ from onetrunk.core.user_code import import_object, is_reference
 from onetrunk.methods.base import MethodConfig
 from onetrunk.methods.dpo import DPOConfig
 from onetrunk.methods.ilql import ILQLConfig
+from onetrunk.methods.kto import KTOConfig
 from onetrunk.methods.online import OnlineConfig
 from onetrunk.methods.reward import RewardModellingConfig
 from onetrunk.methods.sft import SFTConfig
 
 _KEY = "method.name"
 # Each decides what the rows hold, and which networks there are.
-_BASES = (OnlineConfig, SFTConfig, DPOConfig, ILQLConfig, RewardModellingConfig)
+_BASES = (OnlineConfig, SFTConfig, DPOConfig, KTOConfig, ILQLConfig, RewardModellingConfig)
 
 
 def by_reference(section: Any) -> Any:

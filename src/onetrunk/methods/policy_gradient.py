@@ -87,6 +87,9 @@ class PolicyGradientConfig(OnlineConfig):
     update_kl_target: PositiveFloat | None = None
     """In nats a token. A batch whose `update_kl` exceeds 1.5 times this is dropped, and the step's
     updates end."""
+    mask_unfinished: bool = False
+    """A response that reaches `max_new_tokens` without a stop carries no loss. Its score still
+    counts in the baseline of the others."""
 
     def clipped(self, scores: Scores) -> PerToken:
         return clip_scores(scores.per_token, self.score_clip)
@@ -130,6 +133,10 @@ class PolicyGradient(OnlineMethod, Generic[Config]):
         metrics = {"kl_coef": self._kl_coef}
         self._kl_coef = adapt_kl_coef(self._kl_coef, experience.kl, self.config.kl.target)
         return {"logprobs": experience.rollouts.logprobs, **own}, metrics
+
+    def counted(self, experience: Experience) -> PerSequence:
+        scored = super().counted(experience)
+        return scored & experience.rollouts.finished if self.config.mask_unfinished else scored
 
     def has_gradient(self, targets: Targets) -> list[bool] | None:
         # Whatever else a loss reads is a term without an advantage, and stopping goes by all rows.

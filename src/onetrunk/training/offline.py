@@ -1,4 +1,4 @@
-"""Learning from given examples: SFT, DPO, ILQL and reward models."""
+"""Learning from given examples: SFT, DPO, KTO, ILQL and reward models."""
 
 import math
 from contextlib import AbstractContextManager
@@ -18,6 +18,7 @@ from onetrunk.data.columns.table import Rows
 from onetrunk.data.order import rows_for_step
 from onetrunk.data.tokens.demonstrations import (
     DemonstrationEncoder,
+    LabelledEncoder,
     PreferenceEncoder,
     RewardedEncoder,
 )
@@ -54,12 +55,11 @@ class _Batch(NamedTuple):
 
 
 class OfflineTraining(Training):
-    _targets_phase = "update"
-
     def _learn_from(self, rows: Rows, examples: TokenTable) -> None:
         settings = self.config.method
         assert isinstance(settings, OfflineConfig)
         self._rows = rows
+        self._needs_reference = settings.needs_reference
         self._examples = examples
         self._method = settings.build(rows.select(examples.row_indices.tolist()))
         self._steps_an_epoch = math.ceil(len(examples) / self.config.method.batch_size)
@@ -82,14 +82,14 @@ class OfflineTraining(Training):
 
     def sample(self) -> _Batch:
         config, examples = self.config, self._examples
-        indices = rows_for_step(
-            len(examples), config.method.batch_size, config.run.seed, self.step + 1
-        )
+        size, seed = config.method.batch_size, config.run.seed
+        # In the data's order, so that a loss which relates rows depends on the batch alone.
+        indices = sorted(rows_for_step(len(examples), size, seed, self.step + 1))
         rows = self._rows.select(examples.row_indices[indices].tolist())
         return _Batch([examples[index] for index in indices], rows)
 
     def score(self, batch: _Batch) -> Targets:
-        with self.clock.timing(self._targets_phase):
+        with self.clock.timing("reference" if self._needs_reference else "update"):
             return self._method.targets(self.runner, batch.examples, batch.rows)
 
     def update(self, batch: _Batch, scored: Targets) -> StepResult:
@@ -132,7 +132,7 @@ class SupervisedTraining(OfflineTraining):
     _purpose: Purpose = "demonstrations"
     _encoding: type[DemonstrationEncoder] = DemonstrationEncoder
     _if_judged: HeldOutPurpose = "judged"  # what held-out rows need where responses are scored
-    _roles = Roles()
+    _has_q_heads = False
     _figures: tuple[str, ...] = ("loss",)  # of held-out rows that are like those of training
 
     def __init__(self, config: Config, device: torch.device) -> None:
@@ -172,6 +172,10 @@ class SupervisedTraining(OfflineTraining):
         self.best = Best(config.evaluation, figures)
         self._scorer_models = eval_scorers.scorer_models
 
+    @property
+    def _roles(self) -> Roles:
+        return Roles(reference=self._needs_reference, q_heads=self._has_q_heads)
+
     def _job(self, model: ModelConfig) -> Job:
         numerics, roles = model.numerics(self.device), self._roles
         policy = GeneratorFootprint(self._source, model, numerics, roles.q_heads)
@@ -210,16 +214,20 @@ class SupervisedTraining(OfflineTraining):
 class PreferenceTraining(SupervisedTraining):
     _purpose = "pairs"
     _encoding = PreferenceEncoder
-    _roles = Roles(reference=True)
     _figures = ("loss", "accuracy", "margin", "chosen_score", "rejected_score")
-    _targets_phase = "reference"
+
+
+class LabelTraining(SupervisedTraining):
+    _purpose = "labelled"
+    _encoding = LabelledEncoder
+    _figures = ("loss", "accuracy", "margin")
 
 
 class QTraining(SupervisedTraining):
     _purpose = "rewarded"
     _encoding = RewardedEncoder
     _if_judged = "prompts"  # its loss says little
-    _roles = Roles(q_heads=True)
+    _has_q_heads = True
     _figures = ("loss", "q_loss", "value_loss", "cql_loss", "policy_loss")
 
     def __init__(self, config: Config, method: ILQLConfig, device: torch.device) -> None:

@@ -24,6 +24,7 @@ from onetrunk.engine.ranks.environment import ALONE, Placement, count_srun_tasks
 from onetrunk.engine.ranks.join import find_placement, join
 from onetrunk.methods.dpo import DPOConfig
 from onetrunk.methods.ilql import ILQLConfig
+from onetrunk.methods.kto import KTOConfig
 from onetrunk.methods.online import OnlineConfig
 from onetrunk.methods.reward import RewardModellingConfig
 from onetrunk.methods.sft import SFTConfig
@@ -31,6 +32,7 @@ from onetrunk.sampling.vllm.server import check_server
 from onetrunk.scoring.rewards.url import check_servers
 from onetrunk.training.base import Training
 from onetrunk.training.offline import (
+    LabelTraining,
     PreferenceTraining,
     QTraining,
     RewardTraining,
@@ -74,6 +76,8 @@ def build_training(config: Config, device: torch.device) -> Training:
             return RewardTraining(config, method, device)
         case DPOConfig():
             return PreferenceTraining(config, device)
+        case KTOConfig():
+            return LabelTraining(config, device)
         case ILQLConfig() as method:
             return QTraining(config, method, device)
         case method:

@@ -51,7 +51,7 @@ class PolicyUpdater:
     def update(self, experience: Experience, epochs: Iterable[list[int]], lr: float) -> Metrics:
         """Run an epoch for each order of the rollouts, and return the batches' mean metrics."""
         before = self._method.state_dict()
-        if not any(scored := experience.scores.scored.tolist()):
+        if not any(scored := self._method.counted(experience).tolist()):
             is_broken = int(not experience.rollouts.logprobs.isfinite().all())
             nothing = dict.fromkeys(("loss", "grad_norm"), math.nan if is_broken else 0.0)
             return {**nothing, "sampler_gap": 0.0, "updates": 0, "skipped_updates": is_broken}

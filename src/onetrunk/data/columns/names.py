@@ -15,9 +15,11 @@ from onetrunk.core.errors import UsageError, suggest
 Row = dict[str, Any]
 Messages = list[dict[str, Any]]
 
-Purpose = Literal["prompts", "demonstrations", "pairs", "rewarded", "episodes"]
+Purpose = Literal["prompts", "demonstrations", "pairs", "rewarded", "labelled", "episodes"]
 _Textual = Literal["prompt", "completion", "references", "chosen", "rejected", "messages", "text"]
-Standard = Literal[_Textual, "reward"]
+Standard = Literal[_Textual, "reward", "label"]
+# The column that rates a single text. Rows that are read for these purposes may also be pairs.
+RATINGS: dict[Purpose, Standard] = {"rewarded": "reward", "labelled": "label"}
 STANDARD_COLUMNS: tuple[str, ...] = get_args(_Textual)  # those that hold text
 REPLIES = ("completion", "chosen", "rejected")
 SOURCE_COLUMN = "data_source"

@@ -8,9 +8,18 @@ from unicodedata import normalize
 
 from onetrunk.core.errors import UsageError
 from onetrunk.data.columns.messages import turns_column
-from onetrunk.data.columns.names import REPLIES, Purpose, Row, as_text, missing_column, null_column
+from onetrunk.data.columns.names import (
+    RATINGS,
+    REPLIES,
+    Purpose,
+    Row,
+    as_text,
+    missing_column,
+    null_column,
+)
 
 _LARGEST_REWARD = 1e38
+_LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _GROUPED = re.compile(r"[-+]?\d{1,3}(,\d{3})+\.\d+")
 
 
@@ -20,15 +29,15 @@ def complete_for(purpose: Purpose, row: Row, original: Row, named: Container[str
     `row` has no nulls. `original` is the row as given, which tells a null column from a missing
     one. `named` holds the standard columns that the config names.
     """
-    if purpose == "rewarded":
-        purpose = "pairs" if is_pair(row) else "demonstrations"
+    if rating := RATINGS.get(purpose):
+        purpose = "pairs" if is_pair(row, rating) else "demonstrations"
         if purpose == "demonstrations":
-            _require(row, original, "reward")
-            row["reward"] = _as_reward(row["reward"])
-        elif "reward" in named and "reward" in row:
+            _require(row, original, rating)
+            row[rating] = (_as_reward if rating == "reward" else _as_label)(row[rating])
+        elif rating in named and rating in row:
             raise UsageError(
-                "data.columns.reward does not apply to a pair, whose sides get 1 and -1. To rate "
-                "one text, name it in data.columns.completion."
+                f"data.columns.{rating} does not apply to a pair, whose sides rate themselves. To "
+                "rate one text, name it in data.columns.completion."
             )
     if purpose == "demonstrations" and "text" in named and "text" in row:
         row["text"] = as_text("text", row["text"])
@@ -64,15 +73,26 @@ def is_labelled_bad(row: Row) -> bool:
     return is_false and str(row.get("completion")).strip().lower() != "false"
 
 
-def is_pair(row: Row) -> bool:
-    """Tell a preference pair from a single text with its own reward."""
-    has_own_reward = "reward" in row and ("completion" in row or "text" in row)
-    return ("chosen" in row or "rejected" in row) and not has_own_reward
+def is_pair(row: Row, rating: str = "reward") -> bool:
+    """Tell a preference pair from a single text with its own rating."""
+    is_rated = row.get(rating) is not None and ("completion" in row or "text" in row)
+    return ("chosen" in row or "rejected" in row) and not is_rated
 
 
 def rewards_of(row: Row) -> list[float]:
     """Return the reward of each text in a row that was read for "rewarded"."""
     return [1.0, -1.0] if is_pair(row) else [row["reward"]]
+
+
+def labels_of(row: Row) -> list[bool]:
+    """Tell whether each text is good, in a row that was read for "labelled"."""
+    return [True, False] if is_pair(row, "label") else [row["label"]]
+
+
+def _as_label(value: object) -> bool:
+    if (label := _LABELS.get(str(value).strip().lower())) is None:
+        raise UsageError(f"'label' should be true or false, or 1 or 0, but is {value!r:.60}.")
+    return label
 
 
 def _as_reward(value: object) -> float:

@@ -11,6 +11,7 @@ from onetrunk.data.columns.chats import split_texts
 from onetrunk.data.columns.messages import turns_column, with_standard_tool_turns, without_nulls
 from onetrunk.data.columns.names import (
     ABSENT,
+    RATINGS,
     REPLIES,
     SOURCE_COLUMN,
     STANDARD_COLUMNS,
@@ -116,19 +117,20 @@ class Normaliser:
             return row | {name: value for name, value in found.items() if value is not ABSENT}
         if self.purpose == "pairs":
             raise UsageError(f"a pair needs the columns chosen and rejected; found {item!r:.80}.")
-        if self.purpose == "rewarded":
-            raise UsageError(f"a row needs a text and its reward, or a pair; found {item!r:.80}.")
+        if rating := RATINGS.get(self.purpose):
+            raise UsageError(f"a row needs a text and its {rating}, or a pair; found {item!r:.80}.")
         if self.purpose in ("prompts", "episodes"):
             return {"prompt": item}
         return {"messages" if isinstance(item, list) else "text": item}
 
     @cached_property
     def _column_paths(self) -> Mapping[Standard, str | list[str]]:
-        """The columns that the config names. Rows that are only prompted with may lack a reward."""
-        paths = self.columns.get("reward")
-        if paths is None or self.purpose == "rewarded":
-            return self.columns
-        return {**self.columns, "reward": [*as_list(paths), "reward"]}
+        """The columns that the config names. Rows that are only prompted with may lack a rating."""
+        optional = set(RATINGS.values()) - {RATINGS.get(self.purpose)}
+        return {
+            name: [*as_list(paths), name] if name in optional else paths
+            for name, paths in self.columns.items()
+        }
 
     def _fill_from_template(self, row: Row) -> None:
         """Give rewards and logs a `prompt` where the template reads only other columns."""
@@ -159,11 +161,11 @@ class Normaliser:
 
     def _convert_rejected_response(self, row: Row) -> None:
         """Read ms-swift's pair, in which the row itself ends in the chosen response."""
-        if self.purpose not in ("pairs", "rewarded") or "chosen" in row:
+        if self.purpose not in ("pairs", *RATINGS) or "chosen" in row:
             return
         names = ("rejected", "rejected_response", "rejected_messages")
         name = next((name for name in names if name in row), None)
-        if name is None or (self.purpose == "rewarded" and "reward" in row):
+        if name is None or RATINGS.get(self.purpose) in row:
             return
         if whole := row.get("messages") or row.get("conversations"):
             chosen, rejected = chats.as_chat("'messages'", whole), chats.as_reply(name, row[name])

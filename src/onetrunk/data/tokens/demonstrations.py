@@ -252,8 +252,10 @@ class PreferenceEncoder(DemonstrationEncoder):
 class RewardedEncoder(PreferenceEncoder):
     """A pair, or one text for each reward: a completion, a chat's last reply, or plain text."""
 
+    _rating = "reward"
+
     def encode(self, row: Row, notes: Notes) -> Example:
-        if is_pair(row):
+        if is_pair(row, self._rating):
             return super().encode(row, notes)
         (row,) = self._sides(row)
         if "prompt" in row and "completion" in row:
@@ -267,7 +269,7 @@ class RewardedEncoder(PreferenceEncoder):
         return texts[:1]
 
     def _sides(self, row: Row) -> list[Row]:
-        if is_pair(row):
+        if is_pair(row, self._rating):
             return super()._sides(row)
         if "messages" not in row:
             return [row]
@@ -278,3 +280,9 @@ class RewardedEncoder(PreferenceEncoder):
         reply = self._chats.as_reply(chat[replies[-1]])
         columns = {name: row.get(name) for name in CHAT_COLUMNS}
         return [columns | {"prompt": chat[: replies[-1]], "completion": reply}]
+
+
+class LabelledEncoder(RewardedEncoder):
+    """A pair, or one text that is marked good or bad."""
+
+    _rating = "label"

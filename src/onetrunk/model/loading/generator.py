@@ -90,6 +90,10 @@ class GeneratorSource(ModelSource):
             return []
         return start_ids(self.config, self.generation_defaults())
 
+    def room_after(self, prompt: Ids) -> int | None:
+        """Return the most tokens that a response to this prompt can have, if there is a limit."""
+        return self.context and self.context - len(self.start_ids or prompt)
+
     def check(self, text: Text, new_tokens: int = 0) -> None:
         self.check_ids(text.prompt)
         self.check_ids(text.response, self.vocabulary)
