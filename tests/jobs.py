@@ -36,10 +36,12 @@ _SECTIONS = {
     "ppo": _online(**_ADAPTING),
     "nlpo": _online(**_ADAPTING, mask=_MASK),
     "a2c": _online(**_ADAPTING, samples_per_prompt=2, critic="separate"),
+    "trpo": _online(**_ADAPTING, update_epochs=2, cg_steps=2),
     "grpo": _online(**_ADAPTING, samples_per_prompt=2),
     "rloo": _online(**_ADAPTING, samples_per_prompt=2),
     "reinforce_pp": _online(**_ADAPTING, samples_per_prompt=2, group_baseline=True),
     "rft": _online(samples_per_prompt=4, first_quantile=0.2),
+    "distill": _online(),
     "sft": _offline(tiny.DEMONSTRATIONS),
     "reward": _offline(tiny.PAIRS),
     "dpo": _offline(tiny.PAIRS),
@@ -68,6 +70,8 @@ def job(name, base, way="full", **changes):
         **_SECTIONS[name],
     }
     sections["method"] = sections["method"] | {"name": name}
+    if name == "distill":
+        sections["method"]["teacher"] = tiny.teacher_for(base)
     return changed(sections, **changes)
 
 

@@ -62,7 +62,9 @@ def test_four_steps_on_full_batches_agree(make_offline, saved_model, name):
     method = {"kto": {"good_weight": 2}, "simpo": {"loss": "simpo"}}.get(name, {})
     optimizer = {"lr": 2e-3, "schedule": "constant", "betas": [0.9, 0.999]}
     config = make_offline("kto" if name == "kto" else "dpo", method=method, optimizer=optimizer)
-    rows, model, trainer = config["data"]["train"], saved_model("gpt2"), Trainer(config)
+    rows, model = Dataset.from_list(config["data"]["train"]), saved_model("gpt2")
+    # KTO pairs a prompt with the response before it, and TRL first shuffles the rows like this.
+    trainer = Trainer(config | {"data": {"train": rows.shuffle(seed=42).to_list()}})
     ours = [trainer.update() for _ in range(4)]
 
     options = {"per_device_train_batch_size": len(rows), "max_steps": 4, "logging_steps": 1}
@@ -74,13 +76,13 @@ def test_four_steps_on_full_batches_agree(make_offline, saved_model, name):
         options |= {"loss_type": "simpo", "cpo_alpha": 0, "beta": 2, "simpo_gamma": 0.5}
         kind, settings = cpo.CPOTrainer, cpo.CPOConfig("trl", **options)
     else:
-        options |= {"desirable_weight": 2, "shuffle_dataset": False}
+        options["desirable_weight"] = 2
         kind, settings = trl.KTOTrainer, trl.KTOConfig("trl", **options)
         assert ours[-1]["baseline"] > 0
     peer = kind(
         model,
         args=settings,
-        train_dataset=Dataset.from_list(rows),
+        train_dataset=rows,
         processing_class=tiny.tokenizer(),
     )
     peer.train()

@@ -135,7 +135,6 @@ def test_convert_warns_of_marked_places_and_train_refuses_them(capsys, caplog):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        (task(alg__id="trpo"), "TRPO is not supported"),
         (trlx_config(train__trainer="NeMoPPOTrainer"), "NeMoPPOTrainer is a NeMo trainer"),
         ({"trainer": {"devices": 8}, "exp_manager": {}}, "NeMo trainers are not supported"),
         ({"tune_config": {"mode": "max"}}, "a trlX sweep"),

@@ -15,6 +15,7 @@ ONLINE = {
     "ppo": {},
     "nlpo": {"mask": {"top_p": 0.9, "min_tokens": 1}},
     "a2c": {"batch_size": 32, "whiten_advantages": True},
+    "trpo": {"max_kl": 0.1, "cg_steps": 3, "update_epochs": 1},
     "grpo": GROUPS,
     "gspo": GROUPS | {"name": "grpo", "loss": "gspo"},
     "cispo": GROUPS | {"name": "grpo", "loss": "cispo"},
@@ -24,7 +25,7 @@ ONLINE = {
 }
 _CHARACTERS = tiny.TOKENS[len(tiny.SPECIAL) :]
 OFFLINE = ("sft", "reward", "dpo", "kto", "ilql")
-assert {*ONLINE, *OFFLINE} >= METHODS.keys()
+assert {*ONLINE, *OFFLINE, "distill"} >= METHODS.keys()
 
 pytestmark = [pytest.mark.parametrize("seed", [0, 1, 2]), pytest.mark.rotated]
 
@@ -37,6 +38,19 @@ def test_an_online_method_learns(make_trainer, name, seed):
         del task["method"]["kl"]
     trainer = make_trainer(rewards=[learning.share_of_vowels], **task)
     assert learning.gap_closed(trainer, 25) > 0.8
+
+
+@pytest.mark.rotated(at_most=1)
+@pytest.mark.parametrize("loss", ["kl", "sampled"])
+def test_a_student_nears_its_teacher(make_trainer, saved_model, loss, seed):
+    teacher = tiny.teacher_for(saved_model("gpt2"))
+    task = learning.task(3e-3, seed, name="distill", loss=loss, teacher=teacher)
+    del task["method"]["kl"]
+    trainer = make_trainer(rewards=[], **task)
+    before = trainer.evaluate().metrics["eval/teacher_kl"]
+    for _ in range(25):
+        trainer.update()
+    assert trainer.evaluate().metrics["eval/teacher_kl"] < before * 2 / 3
 
 
 def rows_for(name, count, seed):

@@ -31,7 +31,11 @@ from together import (
 PLACES = ["one", *ENGINES]
 KINDS, PRECISIONS, WAYS = ("gpt2", "t5"), ("fp32", "bf16"), list(tiny.WAYS)
 _CHOICES = PLACES, list(METHODS), KINDS, PRECISIONS
-WHOLE = list(product(*_CHOICES))
+WHOLE = [
+    case
+    for case in product(*_CHOICES)
+    if case[1] != "trpo" or (case[0] in ("one", "ddp") and case[3] == "fp32")  # it refuses the rest
+]
 QUICK = [
     ("one", "sft", "gpt2", "fp32"),
     ("ddp", "reward", "gpt2", "fp32"),

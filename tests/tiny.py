@@ -2,6 +2,7 @@
 
 import string
 from copy import deepcopy
+from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, processors
@@ -11,6 +12,7 @@ from transformers import (
     AutoModelForImageTextToText,
     AutoModelForMaskedLM,
     AutoModelForSeq2SeqLM,
+    AutoTokenizer,
     PreTrainedTokenizerFast,
 )
 
@@ -294,3 +296,15 @@ def model(family, **changes):
 
 def ids_of(text):
     return [TOKENS.index(character) for character in text]
+
+
+def teacher_for(student, **changes):
+    """Saves a model of the student's kind with other weights and its tokenizer, and names it."""
+    folder = Path(f"{student}-teacher{''.join(map(str, changes.values()))}")
+    if not folder.exists():
+        config = AutoConfig.from_pretrained(student, **changes)
+        with torch.random.fork_rng():
+            torch.manual_seed(7)
+            auto_class(config).from_config(config).save_pretrained(folder)
+        AutoTokenizer.from_pretrained(student).save_pretrained(folder)
+    return str(folder)

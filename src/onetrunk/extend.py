@@ -3,6 +3,7 @@
 from onetrunk.core.types import Outputs, Terms
 from onetrunk.methods.a2c import A2C, A2CConfig
 from onetrunk.methods.base import OfflineMethod, PairwiseMethod, Targets
+from onetrunk.methods.distill import Distill, DistillConfig
 from onetrunk.methods.dpo import DPO, DPOConfig
 from onetrunk.methods.grpo import GRPO, GRPOConfig
 from onetrunk.methods.ilql import ILQL, ILQLConfig
@@ -15,6 +16,7 @@ from onetrunk.methods.reward import RewardModelling, RewardModellingConfig
 from onetrunk.methods.rft import RFT, RFTConfig
 from onetrunk.methods.rloo import RLOO, RLOOConfig
 from onetrunk.methods.sft import SFT, SFTConfig
+from onetrunk.methods.trpo import TRPO, TRPOConfig
 
 __all__ = [
     "A2C",
@@ -26,8 +28,11 @@ __all__ = [
     "RFT",
     "RLOO",
     "SFT",
+    "TRPO",
     "A2CConfig",
     "DPOConfig",
+    "Distill",
+    "DistillConfig",
     "Experience",
     "GRPOConfig",
     "ILQLConfig",
@@ -47,6 +52,7 @@ __all__ = [
     "RewardModelling",
     "RewardModellingConfig",
     "SFTConfig",
+    "TRPOConfig",
     "Targets",
     "Terms",
 ]

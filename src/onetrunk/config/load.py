@@ -134,7 +134,7 @@ _PATHS: dict[str, _IsPath] = {
     "model.name": _is_model_path,
     "model.tokenizer": _is_model_path,
     "data.chat_template": _is_template_path,
-    "method.critic_from": _is_model_path,
+    **{f"method.{key}": _is_model_path for key in ("critic_from", "teacher", "teacher.model")},
     "distributed.deepspeed_config": lambda *_: True,
     **{f"data.{s}{key}": _is_data_path for s in ("train", "eval") for key in ("", ".name")},
     **{f"{entries}.*.model": _is_model_path for entries in ("rewards", "evaluation.metrics")},

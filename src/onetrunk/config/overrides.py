@@ -43,6 +43,8 @@ def _as_section(path: list[str], entry: Any) -> Any:
             return {"metric": entry} if isinstance(entry, str) else entry
         case ["data", "prepare"]:
             return function_entry(entry)
+        case ["method", "teacher"]:
+            return {"model": entry}
         case ["callbacks", _]:
             return {"callback": entry}
         case ["trackers", _]:

@@ -24,9 +24,17 @@ from pydantic import (
 from onetrunk.core.config_base import Section
 from onetrunk.core.user_code import is_reference
 from onetrunk.data.config import DataConfig
-from onetrunk.engine.config import DistributedConfig, MemoryConfig, OptimizerConfig, SpeedConfig
+from onetrunk.engine.config import (
+    DistributedConfig,
+    FrozenModelConfig,
+    MemoryConfig,
+    OptimizerConfig,
+    SpeedConfig,
+)
+from onetrunk.engine.frozen import frozen_numerics
 from onetrunk.methods.a2c import A2CConfig
 from onetrunk.methods.base import GUIDANCE_KEYS, HEAD_KEYS, MethodConfig, OfflineConfig
+from onetrunk.methods.distill import DistillConfig
 from onetrunk.methods.dpo import DPOConfig
 from onetrunk.methods.grpo import GRPOConfig
 from onetrunk.methods.ilql import ILQLConfig
@@ -40,6 +48,7 @@ from onetrunk.methods.reward import RewardModellingConfig
 from onetrunk.methods.rft import RFTConfig
 from onetrunk.methods.rloo import RLOOConfig
 from onetrunk.methods.sft import SFTConfig
+from onetrunk.methods.trpo import TRPOConfig
 from onetrunk.model.config import ModelConfig
 from onetrunk.monitoring.config import CallbackConfig, TrackerConfig
 from onetrunk.sampling.config import GenerationConfig, SamplerConfig
@@ -53,10 +62,12 @@ METHODS: dict[str, type[MethodConfig]] = {
     "ppo": PPOConfig,
     "nlpo": NLPOConfig,
     "a2c": A2CConfig,
+    "trpo": TRPOConfig,
     "grpo": GRPOConfig,
     "rloo": RLOOConfig,
     "reinforce_pp": ReinforcePlusPlusConfig,
     "rft": RFTConfig,
+    "distill": DistillConfig,
     "dpo": DPOConfig,
     "kto": KTOConfig,
     "ilql": ILQLConfig,
@@ -204,16 +215,21 @@ class Config(Settings):
     def resolved(self, device: torch.device) -> Self:
         """Return a copy with every default that depends on the method or the device filled in."""
         asked = self.model.precision
+
+        def settle(entry: FrozenModelConfig) -> FrozenModelConfig:
+            precision = frozen_numerics(entry, device, asked).precision
+            return entry.model_copy(update={"precision": precision})
+
         rewards = [
-            entry.model_copy(update={"precision": entry.numerics(device, asked).precision})
-            if isinstance(entry, ClassifierRewardConfig)
-            else entry
+            settle(entry) if isinstance(entry, ClassifierRewardConfig) else entry  # type: ignore
             for entry in self.rewards
         ]
+        method = self.method
+        if isinstance(method, DistillConfig):
+            method = method.model_copy(update={"teacher": settle(method.teacher)})
         model = self.model.model_copy(update={"precision": self.model.numerics(device).precision})
-        config = self.model_copy(
-            update={"model": model, "rewards": rewards, "optimizer": self.resolved_optimizer}
-        )
+        sections = {"model": model, "method": method, "rewards": rewards}
+        config = self.model_copy(update=sections | {"optimizer": self.resolved_optimizer})
         return reduce(_reset_key, self.idle_keys, config)
 
     @property
@@ -234,6 +250,8 @@ class Config(Settings):
             "model.tokenizer": self.model.tokenizer,
             "method.critic_from": getattr(self.method, "critic_from", None),
         }
+        if isinstance(self.method, DistillConfig):
+            named["method.teacher.model"] = self.method.teacher.model
         lists: dict[str, list[Any]] = {
             "rewards": self.rewards,
             "evaluation.metrics": self.evaluation.metrics,
@@ -265,7 +283,8 @@ class Config(Settings):
             return self
         if self.sampler.engine == "vllm" and self.method.token_mask:
             raise ValueError("sampler.engine: vLLM cannot sample through NLPO's mask. Use local")
-        if not (self.rewards or (self.environment and self.environment.factory)):
+        has_rewards = self.rewards or (self.environment and self.environment.factory)
+        if self.method.learns_from_rewards and not has_rewards:
             raise ValueError(f"rewards: {self.method.name} needs at least one reward")
         if self.generation.temperature == 0:
             raise ValueError(

@@ -9,7 +9,7 @@ t. A mask marks the slots that carry a loss, and may have gaps, as for a user's 
 tool's output. It never comes from token values, so the pad id may equal any other.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count
@@ -120,6 +120,16 @@ class FrozenStates(NamedTuple):
     blocks: Annotated[Tensor, "L D"] | None
 
 
+class Teaching(NamedTuple):
+    """Another model's distribution at each slot that carries a loss, kept without its logits."""
+
+    states: list[Annotated[Tensor, "N D"]]  # for each sequence, on the host
+    head: Callable[[Tensor], Logits]
+
+    def select(self, indices: Sequence[int]) -> Self:
+        return self._replace(states=[self.states[index] for index in indices])
+
+
 @dataclass(frozen=True)
 class Sequences:
     """Prompts and responses as token ids, with all that is needed to score them again."""
@@ -131,6 +141,7 @@ class Sequences:
     frozen: list[FrozenStates] | None = None
     loss_mask: list[list[bool]] | None = None  # `mask` on the host. None: it has no gaps.
     owner_ranks: list[int] | None = None  # the process that holds each one's frozen states and sets
+    teaching: Teaching | None = None
 
     @classmethod
     def of(
@@ -170,6 +181,7 @@ class Sequences:
             self.frozen and [self.frozen[index] for index in indices],
             self.loss_mask and [self.loss_mask[index] for index in indices],
             self.owner_ranks and [self.owner_ranks[index] for index in indices],
+            self.teaching and self.teaching.select(indices),
         )
 
 
@@ -180,6 +192,7 @@ class Outputs(NamedTuple):
     entropy: PerToken | None = None
     values: PerToken | None = None
     unrestricted_logprobs: PerToken | None = None
+    teacher_kl: PerToken | None = None  # over the vocabulary, where the sequences have a teaching
 
 
 class Terms(NamedTuple):

@@ -1,8 +1,10 @@
-"""The `optimizer`, `memory`, `speed` and `distributed` sections."""
+"""The `optimizer`, `memory`, `speed` and `distributed` sections, and where a model runs."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     ByteSize,
     Field,
     NonNegativeFloat,
@@ -16,6 +18,8 @@ from pydantic import (
 )
 
 from onetrunk.core.config_base import PathText, Section
+from onetrunk.core.ops.precision import Precision, Quantization
+from onetrunk.model.config import ModelConfig
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Schedule = Literal["constant", "linear", "cosine"]
@@ -38,6 +42,32 @@ def _parse_size(value: Any) -> Any:
 
 
 Size = Annotated[int | Literal["auto"], PlainValidator(_parse_size)]
+
+
+def _check_device(name: str) -> str:
+    if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", name):
+        raise ValueError(f"should be cpu, cuda or a GPU such as cuda:1, but is {name!r}")
+    return name
+
+
+class FrozenModelConfig(Section):
+    """A model beside the policy that never trains, such as a reward model or a teacher."""
+
+    model: PathText
+    device: Annotated[str, AfterValidator(_check_device)] | None = None
+    """`cpu`, `cuda` or a GPU such as `cuda:1`; by default the policy's. With several processes, one
+    copy there serves all."""
+    precision: Precision | None = None
+    """By default `model.precision`. What it gives is fp32."""
+    quantization: Quantization | None = None
+    """For its linear layers, with bitsandbytes."""
+    trust_remote_code: bool = False
+    """Lets the model's own code run."""
+
+    @property
+    def settings(self) -> ModelConfig:
+        trust = {"trust_remote_code": self.trust_remote_code}
+        return ModelConfig(name=self.model, quantization=self.quantization, load_kwargs=trust)
 
 
 class OptimizerConfig(Section):

@@ -27,6 +27,7 @@ from onetrunk.engine.splitting import (
     split_rounds,
 )
 from onetrunk.model.kv_cache.prefixes import (
+    Prefixes,
     PromptBackwardPass,
     PromptPass,
     PromptReader,
@@ -89,19 +90,32 @@ class ModelRunner(ABC):
         """Run `work` on each micro-batch without gradients, and gather all ranks' results."""
 
         def own(share: list[int]) -> list[tuple[list[int], Result]]:
-            found, tokens = [], self.plan.micro_batch_tokens
+            tokens = self.plan.micro_batch_tokens
             with within():
-                for groups in split_rounds(pieces, share, tokens):
-                    batches = split_batches(pieces, groups, tokens)
-                    opening = build_prompt_pass(readers, pieces, batches, frozen)
-                    prefixes = self.engine.forward(opening) if opening.readers else []
-                    with use_prefixes(opening.readers, prefixes):
-                        found += [(batch, work(batch)) for batch in batches]
-            return found
+                return read_share(self.engine.forward, pieces, share, tokens, work, readers, frozen)
 
         shares = shares or assign_by_prompt(pieces, ranks.world.count)
         results = self.engine.weight_store.read(self.budget, "scoring", shares, own)
         return [part for _, parts in results for part in parts]
+
+
+def read_share(
+    forward: Callable[[PromptPass], list[Prefixes]],
+    pieces: Sequence[Piece],
+    share: list[int],
+    tokens: int,
+    work: Callable[[list[int]], Result],
+    readers: Sequence[PromptReader],
+    frozen: Sequence[FrozenStates] | None = None,
+) -> list[tuple[list[int], Result]]:
+    """Run `work` on micro-batches of so many tokens, after the prompts that they share."""
+    found = []
+    for groups in split_rounds(pieces, share, tokens):
+        batches = split_batches(pieces, groups, tokens)
+        opening = build_prompt_pass(readers, pieces, batches, frozen)
+        with use_prefixes(opening.readers, forward(opening) if opening.readers else []):
+            found += [(batch, work(batch)) for batch in batches]
+    return found
 
 
 def build_prompt_pass(

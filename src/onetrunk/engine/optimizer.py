@@ -64,7 +64,7 @@ def adamw_arguments(
     network: Root, config: OptimizerConfig, shapes: Mapping[nn.Parameter, torch.Size]
 ) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     """Return AdamW's groups and options. `shapes` are given, since ZeRO-3 flattens weights."""
-    named = [(name, p) for name, p in network.named_parameters() if p.requires_grad]
+    named = network.optimized_parameters().items()
     in_head = set(network.head_parameters())
     head = [(name, p) for name, p in named if p in in_head]
     trunk = [(name, p) for name, p in named if p not in in_head]

@@ -38,7 +38,14 @@ from onetrunk.model.loading.generator import GeneratorSource
 from onetrunk.model.loading.serving import Part
 from onetrunk.model.network.language_model import LanguageModel
 from onetrunk.model.network.network import Network, Pass
-from onetrunk.model.network.passes import CriticPass, LogProbPass, QPass, RescoringPass, Restrict
+from onetrunk.model.network.passes import (
+    CriticPass,
+    LogProbPass,
+    QPass,
+    RescoringPass,
+    Restrict,
+    StatesPass,
+)
 from onetrunk.model.network.trunk import Roles, Trunk
 from onetrunk.model.network.twin import refresh
 from onetrunk.model.patches.mixed_precision import keeping_casts
@@ -88,12 +95,14 @@ class Policy(ModelRunner):
         }
         for name in paths.keys() & {"shared_prompts", "packing"}:
             # A critic that began as a reward model has its own.
-            paths[name] = all(getattr(model.fast_paths, name) for model in self.learners)
+            models = filter(None, (self.network.policy, self.network.critic))
+            paths[name] = all(getattr(model.fast_paths, name) for model in models)
         return paths | self.engine.fast_paths
 
     @property
     def learners(self) -> list[LanguageModel]:
-        return [model for model in (self.network.policy, self.network.critic) if model is not None]
+        policy = self.network.policy if self.network.optimizes_policy else None
+        return [model for model in (policy, self.network.critic) if model is not None]
 
     @property
     def stop_ids(self) -> list[int]:
@@ -250,6 +259,11 @@ class Policy(ModelRunner):
         unrestricted, reference = replace(sequences, allowed=None), self.network.reference
         parts = self._read(unrestricted, reference, make_pass, self._reference.visiting)
         return stack_in_order([(batch, outputs.logprobs) for batch, outputs in parts])
+
+    def states(self, sequences: Sequences) -> list[Tensor]:
+        """Compute the hidden states that predict each response's tokens, on the host."""
+        unrestricted = replace(sequences, allowed=None)
+        return list_in_order(self._read(unrestricted, self.network.policy, StatesPass))
 
     def critic_values(self, sequences: Sequences) -> PerToken:
         """Compute a separate critic's values."""

@@ -107,9 +107,8 @@ class GRPO(PolicyGradient[GRPOConfig]):
         log_ratio = logprobs - targets["logprobs"]
         if config.loss == "cispo":
             ratio, cap = ratio_of(log_ratio.detach()), config.ratio_cap
-            return -masked(ratio.clamp(max=cap), mask) * advantages * logprobs, (
-                ratio > cap
-            ).float()
+            weights = masked(ratio.clamp(max=cap), mask)
+            return -weights * advantages * logprobs, (ratio > cap).float()
         if config.loss == "gspo":
             mean = masked(log_ratio, mask).sum(-1, keepdim=True) / _lengths(mask)
             log_ratio = mean.expand_as(mask)

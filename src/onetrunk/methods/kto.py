@@ -73,12 +73,9 @@ class KTO(OfflineMethod):
         if crossed := [[model.fit_to_context(t)] for t in mismatch([text for (text,) in pieces])]:
             drift = model.all_totals(crossed, False) - model.all_totals(crossed, reference=True)
             baseline += drift.mean().clamp(min=0)
-        signs = [1 if label else -1 for row in rows for label in labels_of(row)]
-        return {
-            "reference": reference,
-            "baseline": baseline,
-            "sign": on_device(signs, model.device),
-        }
+        signs = [1 if is_good else -1 for row in rows for is_good in labels_of(row)]
+        sign = on_device(signs, model.device)
+        return {"reference": reference, "baseline": baseline, "sign": sign}
 
     def terms(self, model: Fits, pieces: Sequence[Example], targets: Targets) -> Terms:
         config, beta, sign = self.config, self.config.kl.coef, targets["sign"]

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 from torch import Tensor
@@ -33,6 +33,7 @@ class OnlineConfig(MethodConfig):
     unused_keys: ClassVar[tuple[str, ...]] = ("run.epochs", *GUIDANCE_KEYS, *HEAD_KEYS)
     default_lr = {"full": 1e-5, "top_layers": 3e-5, "lora": 1e-4}
     default_schedule = "constant"
+    learns_from_rewards: ClassVar[bool] = True  # otherwise they only evaluate
 
     rollouts: PositiveInt = 64
     """Sequences sampled in a step."""
@@ -106,6 +107,7 @@ class Experience(NamedTuple):
     reference_logprobs: PerToken | None  # if the method needs a reference
     values: PerToken | None  # if the method has a critic
     kl: float | None  # from the reference, in nats a sequence, as logged
+    teacher_logprobs: PerToken | None = None  # if the method needs those
 
     @property
     def mask(self) -> Mask:
@@ -129,6 +131,8 @@ class OnlineMethod(ABC):
     lacks_ratio = False
     # It learns from chosen samples as from data, so it does not matter what drew them.
     imitates = False
+    # `logprobs` come in the experience, and `logits` give the loss its `teacher_kl`.
+    needs_teacher: Literal["logprobs", "logits"] | None = None
 
     @cached_property
     def needs_reference(self) -> bool:

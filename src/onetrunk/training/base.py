@@ -33,6 +33,7 @@ from onetrunk.engine.memory.budget import Budget
 from onetrunk.engine.memory.job import Job
 from onetrunk.engine.microbatches import ModelRunner
 from onetrunk.engine.optimizer import lr_factor
+from onetrunk.engine.teacher import Teacher
 from onetrunk.model.config import ModelConfig
 from onetrunk.model.loading.prepare import trains_all
 from onetrunk.model.loading.source import ModelSource
@@ -95,7 +96,7 @@ class Training(ABC):
         self.patches = Patches()
         self._optimizer_config = config.resolved_optimizer
         self._budget: Budget | None = None
-        self._scorer_models: list[ClassifierReward | MetricReward] = []
+        self._scorer_models: list[ClassifierReward | MetricReward | Teacher] = []
         for key, reason in config.idle_keys.items():
             logger.warning(f"{key} has no effect: {reason}.")
         if config.optimizer.name == "adamw_8bit":

@@ -170,7 +170,7 @@ class SupervisedTraining(OfflineTraining):
             self._loss_evaluator = LossEvaluator(held_out, table, self._method)
         figures = [*eval_scorers.figures, *(() if holds_out_prompts else self._figures)]
         self.best = Best(config.evaluation, figures)
-        self._scorer_models = eval_scorers.scorer_models
+        self._scorer_models = [*eval_scorers.scorer_models]
 
     @property
     def _roles(self) -> Roles:

@@ -11,11 +11,12 @@ import torch
 
 from onetrunk.config.schema import Config
 from onetrunk.core.errors import UsageError
-from onetrunk.core.ops.advantages import comparable, masked_mean, onto_mask, sequence_kl
+from onetrunk.core.ops.advantages import comparable, masked, masked_mean, onto_mask, sequence_kl
 from onetrunk.core.ops.randomness import Stream, seeded_globals, sequence_keys
-from onetrunk.core.types import Metrics, Prompt, Rollouts, Scores, Text
+from onetrunk.core.types import Metrics, Prompt, Rollouts, Scores, Sequences, Text
 from onetrunk.data.columns.names import Purpose
 from onetrunk.data.columns.reading import read_rows
+from onetrunk.data.columns.table import Rows
 from onetrunk.data.order import epoch_order, prompts_for_step, redrawn_prompts
 from onetrunk.data.tokens.prompts import PromptEncoder
 from onetrunk.engine import ranks
@@ -23,8 +24,11 @@ from onetrunk.engine.memory.budget import Budget
 from onetrunk.engine.memory.job import Job, Sampling, Texts
 from onetrunk.engine.policy import Policy
 from onetrunk.engine.ranks.tokens import tokenise_once, tokenise_prompts
+from onetrunk.engine.teacher import Teacher
 from onetrunk.methods.actor_critic import ActorCriticConfig
+from onetrunk.methods.distill import DistillConfig
 from onetrunk.methods.online import Experience, OnlineConfig
+from onetrunk.methods.trpo import TRPO
 from onetrunk.model.config import CriticKind, ModelConfig
 from onetrunk.model.footprint.generator import GeneratorFootprint
 from onetrunk.model.loading.generator import GeneratorSource
@@ -44,11 +48,14 @@ from onetrunk.sampling.vllm.server import Server, require_servable
 from onetrunk.scoring.evaluation.policies import PolicyEvaluator
 from onetrunk.scoring.evaluation.result import Best, Evaluation, Sample
 from onetrunk.scoring.evaluation.scorers import EvalScorers
+from onetrunk.scoring.metrics.measurement import Measurement
 from onetrunk.scoring.rewards.samples import Samples
 from onetrunk.scoring.rewards.scorer import Scorer, summarise_scores
 from onetrunk.training.base import StepResult, Training
+from onetrunk.training.descent import GradientDescent
 from onetrunk.training.health import Health
-from onetrunk.training.update import PolicyUpdater
+from onetrunk.training.trust_region import TrustRegion
+from onetrunk.training.update import PolicyUpdater, UpdateRule
 
 _DEFAULT_STEPS = 100
 _SAMPLES_A_STEP = 4
@@ -82,30 +89,27 @@ class OnlineTraining(Training):
         mask = method.token_mask
         self._mask = mask = mask if mask and mask.excludes_any(source.vocabulary) else None
         self._critic = _get_critic(method, source)
+        self._teacher = None
+        if isinstance(method, DistillConfig):
+            self._teacher = Teacher(method.teacher, source, device)
         self._resampled: tuple[ScoredRollouts, Metrics] | None = None  # scored already
         self._ahead: dict[int, Callable[[], Rollouts]] = {}  # by step, under staleness
         environments = Environments(config.environment, datasets) if config.environment else None
         self._episodes = make_runner(environments, data, source, generation.max_new_tokens)
         self._encoder = self._episodes or PromptEncoder(data, source, generation.max_new_tokens)
         self._prompts = tokenise_once(self._rows, self._encoder, data.cache)
-        if isinstance(self._critic, RewardCritic):
-            longest = Text([0] * self._prompts.extent.prompt, [], [])
-            self._critic.check(
-                longest, self._describe_rollouts().texts.extent.longest - longest.length
-            )
+        longest = Text([0] * self._prompts.extent.prompt, [], [])
+        for reader in (self._critic, self._teacher):
+            if isinstance(reader, RewardCritic | Teacher):
+                reader.check(
+                    longest, self._describe_rollouts().texts.extent.longest - longest.length
+                )
 
-        earns = bool(environments and environments.give_rewards)
-        if not (config.rewards or earns):
-            raise UsageError("rewards: the environment has no `get_reward`, so one is needed here.")
-        self._scorer = Scorer(
-            config.rewards, datasets, device, data, has_environment=bool(environments), earns=earns
-        )
-        self._scorer.require_room(generation.max_new_tokens)
-        self._scorer_models = self._scorer.scorer_models
-        if environments and self._scorer.reads_environments:
-            environments.are_read = True
+        scorer = self._build_scorer(datasets[not method.learns_from_rewards :], environments)
+        self._scorer = scorer if method.learns_from_rewards else None
+        self._scorer_models = [*scorer.scorer_models] if scorer else []
         if held_out is not None:
-            eval_scorers = EvalScorers(config.evaluation.metrics, self._scorer, held_out, device)
+            eval_scorers = EvalScorers(config.evaluation.metrics, scorer, held_out, device)
             self._evaluator = PolicyEvaluator(
                 held_out,
                 eval_scorers,
@@ -115,9 +119,38 @@ class OnlineTraining(Training):
                 config.run.seed,
                 mask=mask if mask and mask.in_evaluation else None,
                 environments=environments,
+                probe=self._measure_teacher_kl if self._teacher else None,
             )
-            self.best = Best(config.evaluation, eval_scorers.figures)
-            self._scorer_models = eval_scorers.scorer_models
+            own = ["teacher_kl"] if self._teacher else []
+            self.best = Best(config.evaluation, [*eval_scorers.figures, *own])
+            self._scorer_models = [*eval_scorers.scorer_models]
+        if self._teacher:
+            self._scorer_models.append(self._teacher)
+
+    def _build_scorer(
+        self, datasets: list[Rows], environments: Environments | None
+    ) -> Scorer | None:
+        config, earns = self.config, bool(environments and environments.give_rewards)
+        if not (datasets and (config.rewards or earns)):
+            if not self._method.learns_from_rewards:
+                return None
+            raise UsageError("rewards: the environment has no `get_reward`, so one is needed here.")
+        scorer = Scorer(
+            config.rewards,
+            datasets,
+            self.device,
+            config.data,
+            has_environment=bool(environments),
+            earns=earns,
+        )
+        scorer.require_room(config.generation.max_new_tokens)
+        if environments and scorer.reads_environments:
+            environments.are_read = True
+        return scorer
+
+    def _evaluation_keys(self) -> list[str]:
+        only_evaluates = not self._method.learns_from_rewards
+        return [*super()._evaluation_keys(), *["rewards"] * only_evaluates]
 
     def _describe_rollouts(self) -> Sampling:
         method, vocabulary = self._method, self._source.vocabulary
@@ -149,6 +182,8 @@ class OnlineTraining(Training):
             mask_policy=policy.weights.snapshot if self._mask else 0,
             critic=critic,
             head_extras=reads.entropy + (reads.unrestricted and rollouts.set_bytes > 0),
+            reads_teacher_logits=self._algorithm.needs_teacher == "logits",
+            is_second_order=isinstance(self._algorithm, TRPO),
         )
         return job if self.best is None else self._evaluator.added_to(job)
 
@@ -158,6 +193,7 @@ class OnlineTraining(Training):
             reference=self._algorithm.needs_reference,
             mask_policy=self._mask is not None,
             critic=self._critic,
+            optimizes_policy=not budget.job.is_second_order,
         )
         self.runner = Policy(self._source, roles, config.optimizer, budget)
         if config.sampler.engine == "vllm":
@@ -165,8 +201,14 @@ class OnlineTraining(Training):
         self.sampler = make_sampler(
             self.runner, config.generation, self._server, self._mask, budget.job.rollouts
         )
+        algorithm, generation = self._algorithm, config.generation
+        rule: UpdateRule = (
+            TrustRegion(self.runner, algorithm, generation.temperature)
+            if isinstance(algorithm, TRPO)
+            else GradientDescent(self.runner, algorithm, generation)
+        )
         self._updater = PolicyUpdater(
-            self.runner, self._algorithm, config.generation, config.sampler, method.batch_size
+            self.runner, algorithm, rule, generation, config.sampler, method.batch_size
         )
 
     def close(self) -> None:
@@ -207,8 +249,11 @@ class OnlineTraining(Training):
 
     @torch.no_grad()
     def score(self, batch: Rollouts, scores: Scores | None = None) -> Experience:
-        """Add the rewards, the reference's log-probs and a separate critic's values."""
+        """Add the rewards, and what the reference, a separate critic and a teacher say."""
+        if self._scorer is None and scores is not None and scores.per_token.any():
+            raise UsageError(f"update(): {self._method.label} does not learn from scores.")
         policy, values = self.runner, batch.values
+        temperature = self.config.generation.temperature
         # The rewards may be computed on another device meanwhile.
         wait_for_scores = (
             self.start_rewards(batch) if scores is None else partial(_move_onto_mask, scores, batch)
@@ -216,16 +261,22 @@ class OnlineTraining(Training):
         reference = kl = None
         if self._algorithm.needs_reference:
             with self.clock.timing("reference"):
-                temperature = self.config.generation.temperature
                 reference = policy.reference_logprobs(batch.sequences, temperature)
                 each_kl = sequence_kl(batch, reference).cpu()
         if values is None and self._algorithm.reads.values:
             with self.clock.timing("reference"):
                 values = policy.critic_values(batch.sequences)
+        taught = None
+        if self._teacher is not None:
+            with self.clock.timing("teacher"):
+                if self._algorithm.needs_teacher == "logits":
+                    batch = replace(batch, sequences=self._teacher.teach(batch.sequences))
+                else:
+                    taught = self._teacher.logprobs(batch.sequences, temperature)
         scores = wait_for_scores()
         if reference is not None and scores.scored.any():
             kl = each_kl[scores.scored.cpu()].mean().item()
-        return Experience(batch, scores, reference, values, kl)
+        return Experience(batch, scores, reference, values, kl, taught)
 
     def update(self, batch: Rollouts, scored: Experience) -> StepResult:
         method, step, lr = self._method, self.step + 1, self.next_lr()
@@ -245,7 +296,9 @@ class OnlineTraining(Training):
                 self.runner.refresh_mask_policy()
         release(batch.episodes)
         tokens, samples = sum(map(len, batch.sequences.slots)), format_samples(batch, scored.scores)
-        self._health.watch(metrics, samples)
+        if not method.learns_from_rewards:
+            samples = [{k: v for k, v in sample.items() if k != "reward"} for sample in samples]
+        self._health.watch(metrics, samples if method.learns_from_rewards else [])
         return StepResult({**metrics, **learned, "lr": lr}, tokens, samples[:_SAMPLES_A_STEP])
 
     def require_progress(self) -> None:
@@ -261,6 +314,8 @@ class OnlineTraining(Training):
         """Start scoring the completions, and return a function that waits for the scores."""
         if self._resampled is not None and (drawn := self._resampled[0]).rollouts is rollouts:
             return lambda: drawn.scores
+        if self._scorer is None:
+            return partial(_score_nothing, rollouts)
         limit, tokenizer = self.config.generation.max_new_tokens, self._source.tokenizer
         samples = Samples(
             rollouts.rows, rollouts.completions, rollouts.completion_ids, limit, tokenizer
@@ -324,6 +379,15 @@ class OnlineTraining(Training):
     def _evaluate(self) -> Evaluation:
         return self._evaluator(self.runner, self._server)
 
+    def _measure_teacher_kl(self, sequences: Sequences) -> dict[str, Measurement]:
+        """Measure the KL to the teacher over the whole vocabulary, in nats a token."""
+        assert self._teacher is not None
+        temperature = self.config.generation.temperature
+        kl = self.runner.score(self._teacher.teach(sequences), temperature).teacher_kl
+        assert kl is not None
+        nats = masked(kl, sequences.mask).sum(-1).tolist()
+        return {"teacher_kl": Measurement.ratio(nats, list(map(len, sequences.slots)))}
+
     def _method_state(self) -> dict[str, Any]:
         return self._algorithm.state_dict()
 
@@ -345,6 +409,11 @@ def _require_room_to_overlap(config: Config, device: torch.device) -> None:
             "sampler.staleness: vLLM would sample while it has to sleep on the GPU that trains. "
             "Give it GPUs of its own in sampler.devices."
         )
+
+
+def _score_nothing(rollouts: Rollouts) -> Scores:
+    zeros = torch.zeros_like(rollouts.logprobs)
+    return Scores(zeros, {}, torch.ones_like(rollouts.finished))
 
 
 def _move_onto_mask(scores: Scores, rollouts: Rollouts) -> Scores:
@@ -386,9 +455,9 @@ def summarise(experience: Experience, method: OnlineConfig) -> Metrics:
     group = method.samples_per_prompt
     can_tie = comparable(scores.scored, group).view(-1, group).any(-1).tolist()
     tied = list(compress(method.tied_groups(scores, rollouts), can_tie))
+    rewards = summarise_scores(scores) | ({"tied_groups": fmean(tied)} if tied else {})
     return {
-        **summarise_scores(scores),
-        **({"tied_groups": fmean(tied)} if tied else {}),
+        **(rewards if method.learns_from_rewards else {}),
         **({} if experience.kl is None else {"kl": experience.kl}),
         "entropy": masked_mean(rollouts.entropy, rollouts.mask).item(),
         "response_tokens": fmean(map(len, rollouts.sequences.slots)),

@@ -69,7 +69,7 @@ def _forecast_alternatives(
             if engines:
                 setup = replace(job.setup, engines=engines)
                 yield flags, leanest(replace(training.job(changed), setup=setup))
-    if job.critic:
+    if job.critic and not job.is_second_order:
         yield "--method.critic shared", leanest(replace(job, critic=None))
     can_shard = not (hardware.is_cpu or job.model.numerics.quantization)
     if can_shard and not any(find_obstacles(config, "fsdp", {})):

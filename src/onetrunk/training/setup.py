@@ -223,8 +223,9 @@ def _require_same_numbers(config: Config) -> None:
 
 
 def _check_servers(training: Training) -> None:
-    is_online = isinstance(training, OnlineTraining)  # otherwise rewards only evaluate
-    scored = [rows for key, rows in training.data.items() if is_online or key == "data.eval"]
+    method = training.config.method
+    teaches = isinstance(method, OnlineConfig) and method.learns_from_rewards  # or they evaluate
+    scored = [rows for key, rows in training.data.items() if teaches or key == "data.eval"]
     check_server(training.config.sampler)
     check_servers(training.config.rewards, scored)
     if held_out := training.data.get("data.eval"):

@@ -1,22 +1,18 @@
-"""An online step's update: the method's targets, then epochs of optimizer batches."""
+"""An online step's update: the method's targets, then a rule that moves the weights."""
 
 import logging
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import partial
 from statistics import fmean
+from typing import NamedTuple, Protocol
 
-import numpy as np
 import torch
 
-from onetrunk.core.ops.advantages import masked, masked_mean, ratio_of, scale_gradient
-from onetrunk.core.ops.transfer import take_rows
-from onetrunk.core.types import Metrics, Outputs, PerToken, Rollouts, Terms
-from onetrunk.engine import ranks
-from onetrunk.engine.microbatches import GradientAccumulator, take_targets
-from onetrunk.engine.policy import Policy, fetch_share
+from onetrunk.core.ops.advantages import masked, masked_mean, ratio_of
+from onetrunk.core.types import Metrics, PerToken, Rollouts
+from onetrunk.engine.policy import Policy
 from onetrunk.methods.base import Targets
 from onetrunk.methods.online import Experience, OnlineMethod
 from onetrunk.sampling.config import GenerationConfig, SamplerConfig
@@ -28,11 +24,34 @@ _LOGIT_SIZE = 100  # about the largest that models give
 _CLEAR_GAP = 1.0  # nats, in any precision
 
 
+class Lesson(NamedTuple):
+    """What a step's updates learn from. Each part has a row for every rollout."""
+
+    rollouts: Rollouts
+    targets: Targets
+    weights: PerToken | None  # the sampler correction, by which the policy's loss is multiplied
+
+    @property
+    def drawn(self) -> PerToken:
+        """The log-probs with which the tokens were sampled."""
+        drawn = self.rollouts.sampler_logprobs
+        return self.rollouts.logprobs if drawn is None else drawn
+
+
+class UpdateRule(Protocol):
+    def apply(self, lesson: Lesson, batches: Iterable[list[int]], lr: float) -> Iterator[Metrics]:
+        """Move the weights, and yield each update's figures.
+
+        An update was skipped if its `grad_norm` is not finite, and called off if it has none.
+        """
+
+
 class PolicyUpdater:
     def __init__(
         self,
         policy: Policy,
         method: OnlineMethod,
+        rule: UpdateRule,
         generation: GenerationConfig,
         sampler: SamplerConfig,
         batch_size: int,
@@ -41,7 +60,7 @@ class PolicyUpdater:
         can_differ = sampler.engine != "local" or policy.numerics.is_mixed or policy.job.is_rescaled
         self._largest_weight = sampler.correction if can_differ and not method.imitates else None
         self._policy = policy
-        self._engine = policy.engine
+        self._rule = rule
         self._method = method
         self._generation = generation
         self._batch_size = batch_size
@@ -61,17 +80,11 @@ class PolicyUpdater:
         metrics |= {name: as_plain(figure) for name, figure in figures.items()}
         history: defaultdict[str, list[float]] = defaultdict(list)
         updates = skipped = 0
-        rollouts, has_gradient = experience.rollouts, self._method.has_gradient(targets)
-        for batch in self._iter_batches(epochs, targets, scored):
-            read = _drop_idle_rows(rollouts, batch, has_gradient)
-            logged = self._engine.gather(
-                partial(self._accumulate, rollouts, targets, weights, batch, read)
-            )
-            metrics.setdefault("sampler_gap", logged.pop("sampler_gap"))  # before any update
-            if self._method.should_stop(logged):
-                self._engine.discard_gradient()
-                break
-            logged["grad_norm"] = self._engine.step(lr)
+        rollouts, batches = experience.rollouts, self._iter_batches(epochs, targets, scored)
+        for logged in self._rule.apply(Lesson(rollouts, targets, weights), batches, lr):
+            metrics.setdefault("sampler_gap", logged.pop("sampler_gap", 0.0))  # before any update
+            if "grad_norm" not in logged:
+                continue
             if not math.isfinite(logged["grad_norm"]):
                 skipped += 1
                 continue
@@ -124,56 +137,6 @@ class PolicyUpdater:
                 if batch := [at for at in order[start : start + self._batch_size] if scored[at]]:
                     yield batch
 
-    @torch.enable_grad()
-    def _accumulate(
-        self,
-        rollouts: Rollouts,
-        targets: Targets,
-        weights: PerToken | None,
-        batch: list[int],
-        read: list[int],
-    ) -> Metrics:
-        """Sum the gradient of one optimizer batch over micro-batches of the rows that are read."""
-        whole = rollouts.sequences.select(read)
-        mask = take_rows(rollouts.mask, batch)
-        divisor = self._method.divisor(mask, self._generation.max_new_tokens)
-        gradient = GradientAccumulator(self._policy, whole.examples, divisor, whole.owner_ranks)
-        whole = fetch_share(whole, gradient.shares)
-        temperature, reads, gaps = self._generation.temperature, self._method.reads._asdict(), []
-        drawn = (
-            rollouts.logprobs if rollouts.sampler_logprobs is None else rollouts.sampler_logprobs
-        )
-
-        def terms_of(part: list[int]) -> Terms:
-            indices, sequences = [read[at] for at in part], whole.select(part)
-            own = take_targets(targets, indices)
-
-            def loss(outputs: Outputs) -> Terms:
-                # The policy's term reads these log-probs, and a KL term the unrestricted ones.
-                if weights is not None:
-                    scaled = scale_gradient(outputs.logprobs, take_rows(weights, indices))
-                    outputs = outputs._replace(logprobs=scaled)
-                return self._method.loss(outputs, own, sequences.mask)
-
-            outputs, terms = self._policy.compute_terms(
-                sequences,
-                temperature,
-                loss,
-                gradient.weigh if self._method.is_tokenwise else None,
-                **reads,
-            )
-            gap = outputs.logprobs.detach() - take_rows(drawn, indices)
-            gaps.append(masked(gap, sequences.mask).abs().max())
-            return terms
-
-        logged = gradient.gather(terms_of, whole.frozen)
-        slots = rollouts.sequences.slots
-        share = sum(len(slots[at]) for at in read) / sum(len(slots[at]) for at in batch)
-        # The other rows' losses are known to be 0. Their other figures are not known.
-        logged |= {name: mean * share for name, mean in logged.items() if name.endswith("_loss")}
-        largest = float(np.max(ranks.all_gather(torch.stack(gaps).max().item())))  # NaN if any is
-        return logged | {"sampler_gap": largest}
-
     def _check_gap(self, gap: float) -> None:
         if gap > self._largest_gap and not self._warned_of_gap:
             self._warned_of_gap = True
@@ -182,15 +145,3 @@ class PolicyUpdater:
                 "The rollouts are stale, or the model's output depends on the length of its batch "
                 "(as with RoPE that is rescaled beyond some length)."
             )
-
-
-def _drop_idle_rows(
-    rollouts: Rollouts, batch: list[int], has_gradient: list[bool] | None
-) -> list[int]:
-    """Leave out the rows without a gradient, but keep the shortest if that is all of them.
-
-    Its pass gives every engine the gradient of zeros on which the optimizer's moments still step.
-    """
-    learning = [index for index in batch if has_gradient is None or has_gradient[index]]
-    prompts, responses = rollouts.sequences.prompts, rollouts.completion_ids
-    return learning or [min(batch, key=lambda at: len(prompts[at]) + len(responses[at]))]

@@ -1,4 +1,4 @@
-"""From logits to log-probabilities and entropy, in fp32."""
+"""From logits to log-probabilities, entropy and KL, in fp32."""
 
 from typing import Any
 
@@ -55,3 +55,27 @@ class _TokenLogprobs(torch.autograd.Function):
             factor = surprise.mul_(-entropy_grad[:, None]).add_(factor)
         grad = logprobs.exp().mul_(factor)
         return grad.scatter_add_(1, tokens[:, None], chosen_grad[:, None]), None, None, None
+
+
+def token_kl(logits: Logits, teacher_logits: Logits) -> Tensor:
+    """Compute KL(policy || teacher) at each position. The teacher's table may have spare rows."""
+    return _TokenKL.apply(logits, teacher_logits)
+
+
+class _TokenKL(torch.autograd.Function):
+    """Keeps only the gradient, which is p (log p - log q - KL)."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Logits, teacher_logits: Logits) -> Tensor:
+        log_ratio = logits.log_softmax(-1).clamp_(min=EXCLUDED)
+        probabilities = log_ratio.exp()
+        log_ratio -= teacher_logits.log_softmax(-1)[:, : logits.shape[1]].clamp_(min=EXCLUDED)
+        terms = log_ratio.mul_(probabilities)
+        kl = terms.sum(-1)
+        ctx.save_for_backward(terms.addcmul_(probabilities, kl[:, None], value=-1))
+        return kl
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.saved_tensors[0] * grad[:, None], None

@@ -1,4 +1,4 @@
-"""Copying integers to a device without a host sync.
+"""Copying values to a device without a host sync.
 
 `torch.tensor(values, device=device)` waits, and so does indexing a tensor with a list.
 """
@@ -12,7 +12,10 @@ from torch import Tensor
 
 
 def on_device(values: Sequence[Any], device: torch.device) -> Tensor:
-    on_host = torch.tensor(values, dtype=torch.long, device="cpu")
+    return send(torch.tensor(values, dtype=torch.long, device="cpu"), device)
+
+
+def send(on_host: Tensor, device: torch.device) -> Tensor:
     if device.type != "cuda":
         return on_host.to(device)
     return on_host.pin_memory().to(device, non_blocking=True)

@@ -40,7 +40,7 @@ class Engine:
         self._scale = LossScale() if is_fp16 else None
         self._sums = InPlaceSums(network)
         self._blocks = blocks_in(network)
-        self._parameters = [p for p in network.parameters() if p.requires_grad]
+        self._parameters = list(network.optimized_parameters().values())
         self._is_last_pass = True
         self._pulse = ranks.world.pulse
         self._compiler = _build_compiler(network, budget)

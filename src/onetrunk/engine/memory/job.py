@@ -95,13 +95,14 @@ class Sampling(NamedTuple):
 
 
 class ScorerFootprint(NamedTuple):
-    """A model that reads completions, for a reward or a metric."""
+    """A model that reads completions, for a reward, a metric or distillation."""
 
     footprint: Footprint
     context: int  # tokens
     device: torch.device
     can_move: bool = True  # to the host, or into shards
     prompt_tokens: int | None = None  # the most, if it reads prompts in a way of its own
+    teaches: bool = False  # it reads the policy's own tokens, and leaves its head on the device
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,10 @@ class Job:
     mask_policy: int = 0
     critic: GeneratorFootprint | None = None  # a separate one; a twin has the model's own
     head_extras: int = 0  # how many of entropy and unrestricted log-probs the loss reads
+    reads_teacher_logits: bool = False  # in the update
+    is_second_order: bool = (
+        False  # the policy steps by TRPO's rule, and the optimizer is the critic's
+    )
     has_8bit_optimizer: bool = False
     saves_merged: bool = False
     loaded: int = 0  # bytes of the model that are in use already, since it came as an object
@@ -126,6 +131,10 @@ class Job:
     @property
     def samplings(self) -> list[Sampling]:
         return [sampling for sampling in (self.rollouts, self.held_out_responses) if sampling]
+
+    @property
+    def teacher(self) -> ScorerFootprint | None:
+        return next((scorer for scorer in self.scorer_footprints if scorer.teaches), None)
 
     def is_served(self, sampling: Sampling) -> bool:
         return self.server is not None and sampling.texts.group == 1

@@ -20,7 +20,9 @@ _CPU_RUNTIME, GPU_RUNTIME, _GPU_HOST_RUNTIME = 70 * MIB, 768 * MIB, 1024 * MIB
 
 # Vocabulary-wide fp32 tensors that are alive at once, for each position.
 _HEAD_COPIES, _EXTRA_COPIES, _DRAW_COPIES, _NUCLEUS_COPIES = 2.25, 2, 7, 7
-_Q_COPIES = 2
+_Q_COPIES, _TEACHER_COPIES, _FISHER_COPIES = 2, 3, 3
+# Of the policy's trainable weights: four for conjugate gradients, and one micro-batch's gradient.
+_TRUST_REGION_VECTORS = 5
 
 _8BIT_STATE = 0.51  # two moments and their scales, as a share of the fp32 weights
 _UNFUSED_COPIES = 5  # of a weight, in the step of the 8-bit optimizer on a CPU
@@ -44,7 +46,8 @@ class Peaks:
         self._hardware = hardware
         self._split = Split(plan, hardware.processes)
         self._learners = [job.model, *([job.critic] if job.critic else [])]
-        self._trainable = sum(model.weights.trainable for model in self._learners)
+        optimized = self._learners[job.is_second_order :]
+        self._trainable = sum(model.weights.trainable for model in optimized)
         # The number of processes over which each kind of tensor is spread.
         processes, engine = hardware.processes, plan.engine
         self._weight_ways = processes if plan.is_sharded else 1
@@ -106,9 +109,18 @@ class Peaks:
         if job.batch:
             held = self._kept_bytes(job.rollouts) if job.rollouts else 0
             away = self._gradients * self._offloads_gradients
+            away += self._state_bytes(job.rollouts) * job.reads_teacher_logits
             phases["update"] = self._peak(held + self._update_bytes(job.batch), away)
+            if job.is_second_order and job.rollouts:
+                phases["trust region"] = self._peak(
+                    held + self._trust_region_bytes(job.rollouts.texts),
+                    self._state_bytes(job.rollouts),
+                )
         if job.held_out_responses or job.held_out_texts:
-            phases["evaluation"] = self._peak(self._evaluation_bytes())
+            phases["evaluation"] = self._peak(
+                self._evaluation_bytes(),
+                self._state_bytes(job.held_out_responses) * bool(job.teacher),
+            )
         if job.batch:
             phases["saving"] = self._saving_peak()
         return phases
@@ -132,9 +144,25 @@ class Peaks:
             "gradients": self._gradients if engine in ("ddp", "zero3") else 0,
             "rewards": rewards // self._weight_ways,
             "other models": others,
+            "teacher's head": self._teacher_head,
             "vLLM, asleep": _SERVER_ASLEEP * self.shares_with_server,
         }
         return {name: size for name, size in parts.items() if size}
+
+    @property
+    def _teacher_head(self) -> int:
+        """The size of its copy on the device, which shares the memory of a teacher that stays."""
+        if (teacher := self._job.teacher) is None:
+            return 0
+        is_offloaded = "rewards" in self._plan.offload and not self._hardware.is_cpu
+        moves = teacher.can_move and (self._plan.is_sharded or is_offloaded)
+        return teacher.footprint.weights.outside * (moves or not self._hardware.has(teacher.device))
+
+    def _state_bytes(self, sampling: Sampling | None) -> int:
+        """Return the size of the hidden states that a teacher, or the old policy, leaves."""
+        model = self._job.teacher.footprint if self._job.teacher else self._job.model
+        tokens = sampling.texts.rows * sampling.texts.extent.response if sampling else 0
+        return tokens * 4 * model.width
 
     def _weights(self) -> dict[str, int]:
         job = self._job
@@ -286,6 +314,9 @@ class Peaks:
         return reading + min(visiting, self._away_bytes("rewards"))
 
     def _scorer_bytes(self, scorer: ScorerFootprint, texts: Texts) -> float:
+        if scorer.teaches:
+            prompts = self._split.round_prompt_tokens(texts) * scorer.footprint.prefix
+            return max(self._pass_bytes(scorer.footprint, texts), self._head_bytes(texts)) + prompts
         extent = texts.extent
         prompt = scorer.prompt_tokens or extent.prompt * _RETOKENISED
         tokens = min(round(prompt + extent.response * _RETOKENISED), scorer.context)
@@ -297,17 +328,20 @@ class Peaks:
         return max(*passes, self._head_bytes(texts)) + held
 
     def _update_bytes(self, batch: Texts) -> float:
-        model, plan = self._job.model, self._plan
+        job, model, plan = self._job, self._job.model, self._plan
         rows = self._split.micro_batch_rows(batch)
         padded = self._split.shares_prompts(batch) or is_padded(batch, rows)
-        costs = [own.learning(batch.extent, padded, plan.checkpointing) for own in self._learners]
+        learners = self._learners[job.is_second_order :]
+        costs = [own.learning(batch.extent, padded, plan.checkpointing) for own in learners]
         kept = rows * sum(cost.kept for cost in costs)
         kept += 2 * self._prefix_bytes(batch) * len(self._learners)  # with their gradients
         kept += sum(self._cast_bytes(m, all_blocks=not plan.checkpointing) for m in self._learners)
         # A weight's new gradient is whole before it is added to the sum.
         weights, in_place = model.weights, self._sums_in_place
         incoming = weights.largest_trainable_inside if in_place else weights.largest_trainable
-        head = self._head_bytes(batch, _EXTRA_COPIES * self._job.head_extras)
+        head = self._head_bytes(
+            batch, _EXTRA_COPIES * job.head_extras + _TEACHER_COPIES * job.reads_teacher_logits
+        )
         if self._split.positions(batch) > plan.head_tokens and not in_place:
             head += model.head_sum
         backward = rows * max(cost.backward for cost in costs) + model.weights.unpacked
@@ -324,6 +358,14 @@ class Peaks:
         if plan.is_sharded:
             return gradients + max(self._sharded_backward_bytes(passing), self._step_bytes())
         return gradients + max(passing + incoming + self._reduction_bytes(), self._step_bytes())
+
+    def _trust_region_bytes(self, texts: Texts) -> float:
+        """Return the peak of a product with the Fisher matrix."""
+        model, rows = self._generator, self._split.micro_batch_rows(texts._replace(samples=1))
+        cost = model.second_order(texts.extent, is_padded(texts, rows))
+        head = self._head_bytes(texts, _FISHER_COPIES) + model.trainable_head
+        vectors = _TRUST_REGION_VECTORS * model.weights.trainable
+        return vectors + rows * cost.kept + max(head, rows * cost.backward)
 
     @property
     def _sums_in_place(self) -> bool:
@@ -368,6 +410,9 @@ class Peaks:
             work = [self._sampling_bytes(sampling), self._reward_bytes(sampling.texts)]
             if job.reference is not None:
                 work.append(self._reference_bytes(sampling.texts))
+            if job.teacher:
+                comparing = self._head_bytes(sampling.texts, _TEACHER_COPIES - _HEAD_COPIES + 2)
+                work.append(self._reference_bytes(sampling.texts) + comparing)
             peaks.append(self._kept_bytes(sampling) + max(work))
         if (texts := job.held_out_texts) is not None:
             reading = self._pass_bytes(job.model, texts) + self._cast_bytes(job.model)

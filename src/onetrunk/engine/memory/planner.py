@@ -167,7 +167,7 @@ class Planner:
             "cache_frozen": [True, False] if job.has_frozen_work else [False],
             "share_prompts": [True, False] if job.has_shared_prompts else [False],
             "sampling_copy": [True, False] if can_copy else [False],
-            "checkpointing": [False, True] if job.batch else [False],
+            "checkpointing": [False, True] if job.batch and not job.is_second_order else [False],
             "offload": offloads[:1] if self._hardware.is_cpu else offloads,
             "keep_gathered": [True, False] if engine in SHARDING and job.decodings else [False],
             "engine": [engine],

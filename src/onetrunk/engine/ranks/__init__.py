@@ -6,6 +6,7 @@ Every function here that involves the others has to be called by all of them, in
 from onetrunk.engine.ranks.collectives import (
     all_gather,
     all_gather_int,
+    all_sum,
     all_to_all,
     broadcast,
     is_shared,
@@ -19,6 +20,7 @@ from onetrunk.engine.ranks.world import world
 __all__ = [
     "all_gather",
     "all_gather_int",
+    "all_sum",
     "all_to_all",
     "broadcast",
     "is_shared",

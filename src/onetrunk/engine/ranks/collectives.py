@@ -68,6 +68,14 @@ def broadcast(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def all_sum(tensor: Tensor) -> Tensor:
+    """Overwrites a tensor with the sum of every process's."""
+    if not world.is_alone:
+        with world.pulse.waiting():
+            dist.all_reduce(tensor, group=world.control if tensor.is_cpu else None)
+    return tensor
+
+
 def all_to_all(parcels: Sequence[Sequence[Tensor]]) -> list[list[Tensor]]:
     """Sends each process its tensors and returns those from each, from device to device."""
     labels = all_gather([[(t.dtype, t.shape) for t in parcel] for parcel in parcels])

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from onetrunk.core.ops.batching import BUCKET_PADDING, Bucket, Pack, length_mask
 from onetrunk.core.ops.precision import Numerics
 from onetrunk.core.types import Extent, Ids, Sequences
 from onetrunk.model.config import ModelConfig
 from onetrunk.model.fast_paths.verify import frozen_parts
-from onetrunk.model.footprint.base import CPU, Footprint, Recomputed
+from onetrunk.model.footprint.base import CPU, Activations, Footprint, Recomputed
 from onetrunk.model.footprint.tracing import Trace, Usage
 from onetrunk.model.footprint.weights import weigh
 from onetrunk.model.kv_cache.cache import has_slots
@@ -31,6 +32,7 @@ from onetrunk.model.patches.reroute import blocks_in
 from onetrunk.model.patches.sampling_copy import find_copied_layers
 
 _ATTENTION_SHARE = 1 / 4  # of what a block keeps: queries, keys, values and their result
+_BACKWARD_GRAPH = 1.5  # what a backward pass keeps, as a share of what its forward pass does
 
 
 class _Traced(LanguageModel):
@@ -93,6 +95,7 @@ class GeneratorFootprint(Footprint):
         self._decoding = self._record_decoding_trace()
         self.cache = cache(self._estimate_cache)
         self.sampling_copy = cache(self._weigh_sampling_copy)
+        self._unfused_trace = cache(self._record_unfused_trace)
         self._trimmed_trace = cache(self._record_trimmed_trace)
         if anatomy.is_recurrent:
             self.recurrent_state = self.cache(Extent(0, 0, 0, 0))
@@ -122,6 +125,16 @@ class GeneratorFootprint(Footprint):
         blocks = self._model.get_submodule(self._policy.anatomy.blocks)
         layers = () if self.numerics.quantization else find_copied_layers(blocks, packs)
         return sum(layer.weight.nbytes for layer in layers)
+
+    def second_order(self, extent: Extent, padded: bool) -> Activations:
+        """Estimate one sequence's memory when its backward pass is differentiated too."""
+        usage = self._unfused_trace(padded).at(self._lengths(extent))
+        kept = usage.kept // (1 + padded)
+        return Activations(kept, round(_BACKWARD_GRAPH * kept))
+
+    def _record_unfused_trace(self, padded: bool) -> Trace:
+        with sdpa_kernel(SDPBackend.MATH):
+            return self._record_trace(padded, True, "nothing")
 
     def frozen_states(self, extent: Extent) -> int:
         """Return the size of one sequence's cached frozen states."""

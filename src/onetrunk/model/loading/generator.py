@@ -90,6 +90,18 @@ class GeneratorSource(ModelSource):
             return []
         return start_ids(self.config, self.generation_defaults())
 
+    def find_mismatch(self, policy: "GeneratorSource") -> str | None:
+        """Say why this model could not read the token ids that a policy samples."""
+        if self.response_continues_prompt != policy.response_continues_prompt:
+            return "is not of the same kind (causal or encoder-decoder)"
+        own = self.tokenizer.get_vocab()
+        if others := policy.tokenizer.get_vocab().items() - own.items():
+            token, number = min(others, key=lambda entry: entry[1])
+            return f"has another tokenizer, in which {token!r} is not token {number}"
+        if self.vocabulary < policy.vocabulary:
+            return f"has only {self.vocabulary:,} of the {policy.vocabulary:,} that can be sampled"
+        return None
+
     def room_after(self, prompt: Ids) -> int | None:
         """Return the most tokens that a response to this prompt can have, if there is a limit."""
         return self.context and self.context - len(self.start_ids or prompt)

@@ -30,6 +30,10 @@ class Root(nn.Module, ABC):
     def head_parameters(self) -> Iterable[nn.Parameter]:
         """Return the value or score head's parameters, which have their own learning rate."""
 
+    def optimized_parameters(self) -> dict[str, nn.Parameter]:
+        """Return the parameters that the optimizer moves, by name."""
+        return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
+
 
 class Critic(NamedTuple):
     trunk: LanguageModel | None  # None: it reads the policy's states
@@ -46,8 +50,10 @@ class Network(Root):
         mask_policy: LanguageModel | None,
         critic: Critic | None,
         q_heads: QHeads | None = None,
+        optimizes_policy: bool = True,
     ) -> None:
         super().__init__()
+        self.optimizes_policy = optimizes_policy
         self.policy = policy
         self.reference = reference
         self.mask_policy = mask_policy
@@ -66,6 +72,14 @@ class Network(Root):
     def head_parameters(self) -> Iterable[nn.Parameter]:
         head = self.value_head or self.q_heads
         return () if head is None else head.parameters()
+
+    @property
+    def policy_weights(self) -> list[nn.Parameter]:
+        return [weight for weight in self.policy.parameters() if weight.requires_grad]
+
+    def optimized_parameters(self) -> dict[str, nn.Parameter]:
+        others = set(() if self.optimizes_policy else self.policy_weights)
+        return {n: p for n, p in super().optimized_parameters().items() if p not in others}
 
     def shared_values(self, states: States) -> Tensor | None:
         """Compute values from the policy's states, or None if the critic is not a head on those."""

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from onetrunk.core.ops.batching import coordinates
-from onetrunk.core.ops.logprobs import apply_temperature, token_logprobs
-from onetrunk.core.ops.transfer import on_device
+from onetrunk.core.ops.logprobs import apply_temperature, token_kl, token_logprobs
+from onetrunk.core.ops.transfer import on_device, send
 from onetrunk.core.types import ActionValues, Logits, Outputs, PerToken, Sequences, SetCodec
 from onetrunk.model.kv_cache.decoding import Decoding
 from onetrunk.model.network.language_model import LanguageModel
@@ -69,6 +69,18 @@ class CriticPass:
         return _align(network.value_head(network.critic.hidden(states)), self._sequences)
 
 
+class StatesPass:
+    """The hidden states that predict each given response's tokens, on the host."""
+
+    def __init__(self, sequences: Sequences) -> None:
+        self._sequences = sequences
+
+    def run(self, network: Network) -> list[Tensor]:
+        states = network.policy.response_states(self._sequences).cpu()
+        # A view would bring the whole tensor along to other processes.
+        return [own.clone() for own in states.split(list(map(len, self._sequences.slots)))]
+
+
 class LogProbPass:
     """Log-probs of given responses: the policy's over the allowed set, or the reference's over all.
 
@@ -114,21 +126,28 @@ class LogProbPass:
         tokens, sets = _tokens(sequences), None if self._reference else sequences.allowed
         places = _slots(sequences)
         has_two_logprobs = self._unrestricted and sets is not None
+        teaching = None if self._reference else sequences.teaching
+        taught = send(torch.cat(teaching.states), states.device) if teaching else states
 
-        def head(own: Tensor, rows: slice) -> tuple[Tensor | None, ...]:
+        def head(own: Tensor, rows: slice) -> Results:
             logits = apply_temperature(model.logits(own), self._temperature)
             allowed = sets and sets.unpack(places[0][rows], places[1][rows], logits.shape[1])
             logprobs, entropy = token_logprobs(logits, tokens[rows], allowed, self._entropy)
-            if not has_two_logprobs:
-                return logprobs, entropy, None
-            return logprobs, entropy, token_logprobs(logits, tokens[rows], None, False)[0]
+            unrestricted = kl = None
+            if has_two_logprobs:
+                unrestricted, _ = token_logprobs(logits, tokens[rows], None, False)
+            if teaching:
+                kl = token_kl(
+                    logits, apply_temperature(teaching.head(taught[rows]), self._temperature)
+                )
+            return logprobs, entropy, unrestricted, kl
 
         def to_outputs(results: Results, rows: slice, values: Tensor | None) -> Outputs:
             own = places[0][rows], places[1][rows]
-            logprobs, entropy, unrestricted = _align_all(results, sequences, own)
+            logprobs, entropy, unrestricted, kl = _align_all(results, sequences, own)
             if self._unrestricted and not has_two_logprobs:
                 unrestricted = logprobs
-            return Outputs(logprobs, entropy, values, unrestricted)
+            return Outputs(logprobs, entropy, values, unrestricted, kl)
 
         def loss_of(results: Results, rows: slice) -> Tensor:
             assert self._objective is not None
@@ -138,7 +157,8 @@ class LogProbPass:
         way: Way = recompute
         # Sharding engines would take a backward pass through the head for the real one.
         if self._is_unsharded and states.requires_grad and len(states) > self._head_tokens:
-            if not (self._entropy or has_two_logprobs) and model.has_frozen_head(states):
+            has_one_output = not (self._entropy or has_two_logprobs or teaching)
+            if has_one_output and model.has_frozen_head(states):
                 way = run_with_slopes
             elif self._objective is not None:
                 way = partial(run_with_backward, loss_of)

@@ -46,6 +46,7 @@ class Roles:
     mask_policy: bool = False
     critic: CriticKind | RewardCritic | None = None
     q_heads: bool = False
+    optimizes_policy: bool = True  # otherwise the optimizer is the critic's alone
 
 
 class Trunk:
@@ -95,6 +96,7 @@ class Trunk:
             refreshable_snapshot(policy, numerics.dtype) if roles.mask_policy else None,
             _build_critic(policy, roles, numerics, shares_prompts),
             q_heads,
+            roles.optimizes_policy,
         )
         self._critic_origin = roles.critic.name if isinstance(roles.critic, RewardCritic) else ""
         if (roles.critic or roles.q_heads) and (file := source.find_beside_weights(CRITIC_FILE)):

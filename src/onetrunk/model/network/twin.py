@@ -1,16 +1,17 @@
 """Copies of the policy that share its frozen weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from onetrunk.model.loading.trainable import trains
 from onetrunk.model.loading.weights import Held
 from onetrunk.model.network.language_model import LanguageModel
 from onetrunk.model.patches.mixed_precision import product_weights
+from onetrunk.model.patches.reroute import blocks_in
 
 
 def snapshot(policy: LanguageModel, dtype: torch.dtype) -> LanguageModel:
@@ -40,6 +41,19 @@ def copy_for_critic(policy: LanguageModel) -> LanguageModel:
     """Make a trainable copy for a critic, sharing the output layer that it never uses."""
     head = policy.model.get_output_embeddings()
     return _copy_trainable(policy, {id(head): head})
+
+
+def copy_head(model: LanguageModel, values: Mapping[nn.Parameter, Tensor]) -> LanguageModel:
+    """Make a frozen copy without blocks, which can only turn states into logits.
+
+    Its weights use the memory of the model's, or of their `values`, and stay if those move away.
+    """
+    inner = model.model
+    substitutes: dict[int, Any] = {id(block): nn.Identity() for block in blocks_in(inner)}
+    in_blocks = {weight for block in blocks_in(inner) for weight in block.parameters()}
+    for weight in set(inner.parameters()) - in_blocks:
+        substitutes[id(weight)] = nn.Parameter(values.get(weight, weight.data), False)
+    return LanguageModel(deepcopy(inner, substitutes), model.anatomy, model.fast_paths)
 
 
 def _round_weights(policy: LanguageModel, dtype: torch.dtype) -> dict[int, Any]:

@@ -101,12 +101,13 @@ class InPlaceSums:
     def __init__(self, network: Any) -> None:
         embedding = plain_layer(network.model.get_input_embeddings())
         vocabulary = getattr(embedding, "num_embeddings", None)
+        optimized = set(network.optimized_parameters().values())
         self._tables = [
             module
             for module in network.modules()
             if isinstance(module, nn.Embedding)
             and module.num_embeddings == vocabulary
-            and module.weight.requires_grad
+            and module.weight in optimized
         ]
         self._layers = [module for module in network.modules() if isinstance(module, OutputLayer)]
         head = network.model.get_output_embeddings()

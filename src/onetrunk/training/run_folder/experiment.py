@@ -35,6 +35,7 @@ from onetrunk.training.text_format import read_chat_template
 # Keys that may change on resume.
 _FREE = (
     *("memory", "distributed", "data.cache", "rewards.*.device", "evaluation.before_training"),
+    "method.teacher.device",
     *(f"run.{key}" for key in ("dir", "steps", "epochs", "eval_every", "max_non_finite_steps")),
     *("run.save_every", "run.keep_checkpoints", "*.trust_remote_code"),
     *(f"model.load_kwargs.{key}" for key in (*LOGIN_OPTIONS, "cache_dir", "local_files_only")),
@@ -49,6 +50,7 @@ _FREE = (
 # Keys that name an input. What counts is its content, so it may move.
 _INPUTS = (
     *("model.name", "model.tokenizer", "model.revision", "method.critic_from"),
+    "method.teacher.model",
     *(
         "data.train",
         "data.eval",

@@ -15,6 +15,7 @@ from onetrunk.core.errors import UsageError
 from onetrunk.core.versions import require_extra
 from onetrunk.engine.config import EngineKind, Idle
 from onetrunk.engine.memory.job import SHARDING, Setup, offload_obstacle
+from onetrunk.methods.trpo import TRPOConfig
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +43,9 @@ def reconcile_launcher(config: Config, processes: int) -> tuple[Config, Setup]:
             raise _conflict(
                 source, "false", origins.get("model.precision", "model.precision"), precision
             )
+    if isinstance(merged.method, TRPOConfig) and merged.model.precision == "auto":
+        model = merged.model.model_copy(update={"precision": "fp32"})
+        merged = merged.model_copy(update={"model": model})
     if merged.distributed.asks_for_deepspeed:
         require_extra("distributed.engine: deepspeed", "deepspeed")
     offloads = _resolve_offloads(merged, launcher)
@@ -117,6 +121,8 @@ def _choose_engines(
 
 
 def find_obstacles(config: Config, engine: EngineKind, offloads: dict[Idle, bool]) -> Iterator[str]:
+    if isinstance(config.method, TRPOConfig):
+        yield from _find_obstacles_to_trpo(config, engine)
     if config.model.quantization and engine in SHARDING:
         yield "model.quantization: quantised weights cannot be sharded. Use ddp, or ZeRO 1 or 2."
     attention = config.model.load_kwargs.get("attn_implementation", "sdpa")
@@ -135,3 +141,16 @@ def find_obstacles(config: Config, engine: EngineKind, offloads: dict[Idle, bool
     if not choices:
         reason = offload_obstacle(engine, forced)
         yield f"memory.offload: {reason}."
+
+
+def _find_obstacles_to_trpo(config: Config, engine: EngineKind) -> Iterator[str]:
+    model, why = config.model, "trpo differentiates the backward pass"
+    if engine not in ("none", "ddp"):
+        yield f"distributed.engine: {why}, which FSDP and DeepSpeed do not allow. Use ddp."
+    if model.precision != "fp32" or model.quantization:
+        key = "quantization" if model.quantization else "precision"
+        yield f"model.{key}: trpo solves a linear system that needs fp32. Leave the key out."
+    if (name := model.load_kwargs.get("attn_implementation")) not in ("sdpa", "eager", None):
+        yield f"model.load_kwargs.attn_implementation: {why}, which {name} does not allow."
+    if config.memory.checkpointing is True:
+        yield f"memory.checkpointing: {why}, which needs every activation. Leave the key out."

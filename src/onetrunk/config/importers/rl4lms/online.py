@@ -1,4 +1,4 @@
-"""RL4LMs' PPO, NLPO and A2C, which count tokens where onetrunk counts sequences."""
+"""RL4LMs' PPO, NLPO, A2C and TRPO, which count tokens where onetrunk counts sequences."""
 
 import math
 from typing import Any
@@ -107,7 +107,8 @@ def _convert_sizes(env: Keys, args: Keys, length: int, name: str) -> dict[str, A
     )
     if name == "a2c":
         return {"rollouts": rollouts}
-    tokens, epochs = args.count("batch_size", 64), args.count("n_epochs", 10)
+    tokens = args.count("batch_size", 128 if name == "trpo" else 64)
+    epochs = args.count("n_critic_updates" if name == "trpo" else "n_epochs", 10)
     batch_size = min(max(round(tokens / length), 1), rollouts)
     args.note(
         "batch_size",
@@ -134,22 +135,37 @@ def _convert_kl(kl_div: Keys, length: int) -> dict[str, Any]:
 
 
 def _convert_losses(args: Keys, name: str) -> dict[str, Any]:
-    is_clipped = name != "a2c"
+    is_a2c = name == "a2c"
     section = {
         "critic": "separate",
         "gamma": args.number("gamma", 0.99),
-        "gae_lambda": args.number("gae_lambda", 0.95 if is_clipped else 1.0),
-        "whiten_advantages": args.switch("normalize_advantage", is_clipped),
-        "value_coef": 2 * args.number("vf_coef", 0.5),  # onetrunk halves the squared error
-        "entropy_coef": args.number("ent_coef", 0.0),
+        "gae_lambda": args.number("gae_lambda", 1.0 if is_a2c else 0.95),
+        "whiten_advantages": args.switch("normalize_advantage", not is_a2c),
     }
-    if not is_clipped:
+    if name == "trpo":
+        return section | _convert_trust_region(args)
+    section["value_coef"] = 2 * args.number("vf_coef", 0.5)  # onetrunk halves the squared error
+    section["entropy_coef"] = args.number("ent_coef", 0.0)
+    if is_a2c:
         return section
     section["ratio_clip"] = args.number("clip_range", 0.2)
     section["value_clip"] = args.number("clip_range_vf", None)
     if section["value_clip"] is not None:
         args.note("clip_range_vf", "the larger of the clipped and the plain error counts")
     return section | drop_empty(update_kl_target=args.number("target_kl", None))
+
+
+def _convert_trust_region(args: Keys) -> dict[str, Any]:
+    is_loss = args.count("sub_sampling_factor", 1) > 1
+    args.leave_out("sub_sampling_factor", "a step learns from all of its rollouts", is_loss)
+    return {
+        "value_coef": 2,
+        "max_kl": args.number("target_kl", 0.01),
+        "cg_steps": args.count("cg_max_steps", 15),
+        "cg_damping": args.number("cg_damping", 0.1),
+        "line_search_steps": args.count("line_search_max_iter", 10),
+        "line_search_shrink": args.number("line_search_shrinking_factor", 0.8),
+    }
 
 
 def _convert_mask(policy: Keys) -> dict[str, Any]:
@@ -177,10 +193,10 @@ def _convert_optimizer(args: Keys, policy: Keys, name: str) -> dict[str, Any]:
     args.lost("rms_prop_eps", "the optimizer is AdamW")
     kwargs.needless("lr", "alg.args.learning_rate takes its place")
     return {
-        "lr": args.number("learning_rate", 7e-4 if name == "a2c" else 3e-4),
+        "lr": args.number("learning_rate", {"a2c": 7e-4, "trpo": 1e-3}.get(name, 3e-4)),
         "value_head_lr_scale": 1,
         "betas": kwargs.value("betas", [0.9, 0.999]),
         **drop_empty(eps=kwargs.number("eps", None)),
         "weight_decay": policy.number("weight_decay", 1e-6),
-        "max_grad_norm": args.number("max_grad_norm", 0.5),
+        "max_grad_norm": None if name == "trpo" else args.number("max_grad_norm", 0.5),
     }

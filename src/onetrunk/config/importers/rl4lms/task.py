@@ -9,7 +9,7 @@ from onetrunk.config.importers.rl4lms.online import convert_online
 from onetrunk.config.importers.rl4lms.pools import convert_pool
 from onetrunk.config.importers.rl4lms.supervised import convert_supervised
 
-_METHODS = {"ppo": "ppo", "nlpo": "nlpo", "a2c": "a2c", "supervised": "sft"}
+_METHODS = {"ppo": "ppo", "nlpo": "nlpo", "a2c": "a2c", "trpo": "trpo", "supervised": "sft"}
 
 
 def convert_rl4lms(sections: Mapping[str, Any]) -> Conversion:
@@ -49,8 +49,6 @@ def _read_method_name(keys: Keys) -> str:
     keys.require("alg")
     alg = keys.section("alg")
     alg.require("id")
-    if alg.text("id", "").lower() == "trpo":
-        alg.refuse("id", "TRPO is not supported. The nearest is ppo, so set alg.id to that")
     keys.require("datapool")
     return alg.choice("id", _METHODS, "")
 

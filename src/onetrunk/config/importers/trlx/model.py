@@ -47,7 +47,11 @@ def _convert_lora(model: Keys) -> dict[str, Any] | None:
     peft = model.section("peft_config")
     kind = peft.value("peft_type", "LORA")
     if str(kind := getattr(kind, "value", kind)).upper() != "LORA":
-        peft.refuse("peft_type", f"{kind} is not supported. onetrunk trains LORA adapters")
+        peft.refuse(
+            "peft_type",
+            f"{kind} is not supported. LoRA is its replacement, as for prompt and prefix tuning: "
+            "make peft_config {peft_type: LORA, r: 8}",
+        )
     peft.needless("task_type", "the model says what kind it is")
     peft.lost("lora_dropout", "dropout is always off")
     targets = peft.value("target_modules")
