@@ -6,7 +6,7 @@ modules:
   onetrunk.extend: A2C A2CConfig DPO DPOConfig Experience GRPO GRPOConfig ILQL ILQLConfig NLPOConfig
     OfflineMethod OnlineConfig OnlineMethod Outputs PPO PPOConfig PairwiseMethod RFT RFTConfig RLOO
     RLOOConfig Reads ReinforcePlusPlus ReinforcePlusPlusConfig RewardModelling RewardModellingConfig
-    SFT SFTConfig Targets Terms
+    SFT SFTConfig Targets Terms Distill DistillConfig KTO KTOConfig TRPO TRPOConfig
   onetrunk.recipes.password: Game
   onetrunk.recipes.rooms: demonstrations() find_room(guest) questions(split)
   onetrunk.recipes.walks: jumps(prompts,completion_ids) optimality(prompts,completion_ids)
@@ -66,25 +66,33 @@ methods:
   reward: batch_size name zero_point zero_point_pairs
   ppo: batch_size critic critic_from entropy_coef gae_lambda gamma kl kl.coef kl.target name
     ratio_clip ratio_clip_high rollouts samples_per_prompt score_clip score_scaling
-    unfinished_penalty update_epochs update_kl_target value_clip value_coef whiten_advantages
+    unfinished_penalty update_epochs update_kl_target mask_unfinished value_clip value_coef whiten_advantages
   nlpo: batch_size critic critic_from entropy_coef gae_lambda gamma kl kl.coef kl.target mask
     mask.in_evaluation mask.min_tokens mask.refresh_every mask.top_k mask.top_p name ratio_clip
     ratio_clip_high rollouts samples_per_prompt score_clip score_scaling unfinished_penalty
-    update_epochs update_kl_target value_clip value_coef whiten_advantages
+    update_epochs update_kl_target mask_unfinished value_clip value_coef whiten_advantages
   a2c: batch_size critic critic_from entropy_coef gae_lambda gamma kl kl.coef kl.target name
     rollouts samples_per_prompt score_clip score_scaling unfinished_penalty update_epochs
-    update_kl_target value_coef whiten_advantages
-  grpo: batch_size entropy_coef kl kl.coef kl.target loss_divisor name ratio_clip ratio_clip_high
+    update_kl_target mask_unfinished value_coef whiten_advantages
+  grpo: batch_size entropy_coef kl kl.coef kl.target loss loss_divisor name ratio_cap
+    ratio_clip ratio_clip_high
     resample_rounds rollouts samples_per_prompt scale_advantages score_clip score_scaling
-    unfinished_penalty update_epochs update_kl_target
+    unfinished_penalty update_epochs update_kl_target mask_unfinished
   rloo: batch_size entropy_coef kl kl.coef kl.target name ratio_clip ratio_clip_high rollouts
-    samples_per_prompt score_clip score_scaling unfinished_penalty update_epochs update_kl_target
+    samples_per_prompt score_clip score_scaling unfinished_penalty update_epochs update_kl_target mask_unfinished
   reinforce_pp: batch_size entropy_coef gamma group_baseline kl kl.coef kl.target name ratio_clip
     ratio_clip_high rollouts samples_per_prompt score_clip score_scaling unfinished_penalty
-    update_epochs update_kl_target
+    update_epochs update_kl_target mask_unfinished
   rft: batch_size first_quantile last_quantile name rollouts samples_per_prompt unfinished_penalty
     update_epochs
-  dpo: batch_size kl kl.coef loss name
+  dpo: batch_size kl kl.coef loss name target_margin
+  kto: bad_weight batch_size good_weight kl kl.coef name
+  trpo: batch_size cg_damping cg_steps critic critic_from entropy_coef gae_lambda gamma kl kl.coef
+    kl.target line_search_shrink line_search_steps mask_unfinished max_kl name rollouts
+    samples_per_prompt score_clip score_scaling unfinished_penalty update_epochs update_kl_target
+    value_coef whiten_advantages
+  distill: batch_size loss name rollouts samples_per_prompt teacher teacher.device teacher.model
+    teacher.precision teacher.quantization teacher.trust_remote_code unfinished_penalty update_epochs
   ilql: awac_beta awac_coef batch_size cql_coef expectile gamma name target_rate target_sync_every
 
 commands:
