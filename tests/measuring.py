@@ -1,6 +1,7 @@
 """Metrics without a training run, and some texts to measure."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,7 +9,8 @@ import torch
 from onetrunk.core.errors import UsageError
 from onetrunk.scoring.metrics.catalogue import build_metric
 from onetrunk.scoring.metrics.config import MetricConfig
-from onetrunk.scoring.metrics.measurement import EncoderMetric, Texts
+from onetrunk.scoring.metrics.encoders import EncoderMetric
+from onetrunk.scoring.metrics.measurement import Texts
 
 COMPLETIONS = [
     " The cats were sitting on the mat, purring.",
@@ -27,10 +29,12 @@ REFERENCES = [
 ROWS = list(zip(COMPLETIONS, REFERENCES, strict=True))
 
 
-def build(metric, **options):
-    built = build_metric("rewards.0", MetricConfig(metric=metric, **options), torch.device("cpu"))
+def build(metric, corpus=REFERENCES, batch_tokens=64, **options):
+    config = MetricConfig(metric=metric, **options)
+    built = build_metric("rewards.0", config, torch.device("cpu"), corpus=lambda: corpus)
     if isinstance(built, EncoderMetric):
-        built.load()
+        plan = SimpleNamespace(micro_batch_tokens=batch_tokens)
+        built.load(SimpleNamespace(plan=plan, attempt=lambda _, work: work()))
     return built
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from onetrunk.compat import rewards
 from onetrunk.config.importers.rl4lms.task import convert_rl4lms
 from onetrunk.config.load import load_config
 from onetrunk.core.errors import UsageError
@@ -151,6 +152,8 @@ def test_supervised():
 
 
 JUDGE = {"model_name": "owner/judge", "label_ix": 0}
+PARENT = {"metric": "parent", "source": "raw_table"}
+OURS = "onetrunk.compat.rewards"
 
 
 @pytest.mark.parametrize(
@@ -159,6 +162,24 @@ JUDGE = {"model_name": "owner/judge", "label_ix": 0}
         ("rouge", {"rouge_type": "rougeLsum"}, [{"metric": "rougeLsum"}]),
         ("rouge_combined", {}, [{"metric": f"rouge{n}", "weight": 1 / 3} for n in "12L"]),
         ("meteor", {"shaping_fn": "chrf"}, [{"metric": "meteor"}, {"metric": "chrf"}]),
+        ("meteor", {"shaping_fn": "parent"}, [{"metric": "meteor"}, PARENT]),
+        (
+            "bleurt",
+            {"checkpoint": "bleurt-tiny-512"},
+            [{"metric": "bleurt", "model": "Elron/bleurt-tiny-512"}],
+        ),
+        (
+            "spider",
+            {"cider_coeff": 0.07, "shaping_fn": "common_gen_repeat_penalty_batched"},
+            [{"metric": "cider", "weight": 0.7}, {"function": f"{OURS}:common_gen_repeat_penalty"}],
+        ),
+        ("increasing_numbers", {"min_tokens": 20}, [{"function": f"{OURS}:increasing_numbers"}]),
+        (
+            "increasing_numbers",
+            {"min_tokens": 6},
+            [{"function": f"{OURS}:increasing_numbers", "args": {"min_tokens": 6}}],
+        ),
+        ("sentences_with_dates", {}, [{"function": f"{OURS}:sentences_with_dates"}]),
         ("bleu", {}, [{"metric": "bleu", "tokenize": "none"}]),
         (
             "bert_score",
@@ -207,6 +228,54 @@ def test_metrics_are_translated_once_each_or_warned_of():
         *("distinct1", "distinct2", "distinct3", "perplexity"),
     ]
     assert "train_evaluation.metrics.2.id: the metric spice is not supported" in notes
+
+
+ENTAILMENT = {"metric": "summac", "contradiction": False}
+BLEURT = {"metric": "bleurt", "model": "Elron/bleurt-large-512"}
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "expected", "note"),
+    [
+        ("cider", {}, {"metric": "cider"}, "a tenth of RL4LMs'"),
+        ("parent_totto", {}, PARENT, "no figures for subsets"),
+        ("bleu_totto", {}, {"metric": "bleu", "name": "bleu_totto", "lowercase": True}, "Moses"),
+        ("bleurt", {"config_name": "bleurt-large-512"}, BLEURT, "third party's conversion"),
+        ("bleurt", {"config_name": "BLEURT-20"}, BLEURT, "cannot load BLEURT-20"),
+        ("summaCZS", {}, {"metric": "summac"}, "granularity: summac always compares single"),
+        ("summaCZS", {"use_con": False, "op2": "min"}, ENTAILMENT, "op2: left out"),
+        (
+            "summaCZS",
+            {"model_name": "vitc"},
+            {"metric": "summac", "model": "tals/albert-xlarge-vitaminc-mnli"},
+            "twice it less 1",
+        ),
+        ("summaCConv", {"granularity": "sentence"}, ENTAILMENT, "became zero-shot"),
+    ],
+)
+def test_a_metric_that_differs_says_how(name, args, expected, note):
+    config, notes = checked(train_evaluation__metrics=[{"id": name, "args": args}])
+    assert entries(config.evaluation.metrics) == [expected]
+    assert note in notes
+
+
+def test_spider_loses_its_spice():
+    def spider(cider, spice):
+        return {"id": "spider", "args": {"cider_coeff": cider, "spice_coeff": spice}}
+
+    assert "spice_coeff: left out, as onetrunk has no SPICE" in checked(reward_fn=spider(1, 1))[1]
+    assert "spice_coeff" not in checked(reward_fn=spider(1, 0))[1]
+    with pytest.raises(UsageError, match="marked fill_in, for the reward SPICE"):
+        checked(reward_fn=spider(0, 1))
+
+
+def test_the_rewards_of_single_tasks():
+    texts = ["1 and 2.5 3 3 4", "7", "none", ""]
+    assert rewards.increasing_numbers(texts, min_tokens=4) == [3 / 6, 1 / 2, 0, 0]
+    assert rewards.increasing_numbers(["1 2 3"]) == [3 / 10]
+    assert rewards.sentences_with_dates(["on 2020-01-31.", "in 2020"]) == [1, 0]
+    texts = ["A Dog run.", "A sentence.", "It generates.", "A dog can run."]
+    assert rewards.common_gen_repeat_penalty(["dog run"] * 4, texts) == [-1, -1, -1, 0]
 
 
 def test_a_classifier_among_the_metrics_never_changes_the_reward():

@@ -21,6 +21,7 @@ from onetrunk.scoring.metrics import overlap, translation
 from onetrunk.scoring.metrics.catalogue import build_metric
 from onetrunk.scoring.metrics.config import METRICS, MetricConfig
 from onetrunk.scoring.metrics.measurement import Texts
+from onetrunk.scoring.metrics.sources import Table
 
 _WORDS = st.sampled_from(["the", "The", "cat", "cats", "running", "runs", "3.5", "“", ",", "\n"])
 TEXT = st.lists(_WORDS, max_size=9).map(" ".join)
@@ -40,10 +41,11 @@ def test_a_name_alone_is_an_entry():
 
 def test_what_each_metric_needs_and_gives():
     def having(trait, value):
-        return {name for name in METRICS if getattr(MetricConfig(metric=name), trait) == value}
+        configs = (MetricConfig.model_construct(metric=name) for name in METRICS)
+        return {config.metric for config in configs if getattr(config, trait) == value}
 
     distinct = {"distinct1", "distinct2", "distinct3", "distinct4"}
-    assert having("needs_references", False) == {"length", "repetition", *distinct}
+    assert having("needs_references", False) == {"length", "repetition", "summac", *distinct}
     assert having("lower_is_better", True) == {"ter", "repetition", "perplexity"}
     assert having("scores_each_sample", False) == {"perplexity", *distinct}
 
@@ -59,6 +61,8 @@ def test_what_each_metric_needs_and_gives():
         ({"metric": "length", "column": "answer"}, "not an option of length"),
         ({"metric": "perplexity", "column": "answer"}, "not an option of perplexity"),
         ({"metric": "distinct2", "n": 3}, "not an option of distinct2"),
+        ({"metric": "summac", "column": "article"}, "not an option of summac, which takes source"),
+        ("bleurt", "bleurt needs `model`"),
         ({"metric": "repetition", "n": 0}, "greater than 0"),
         ({"metric": "repetition", "n": True}, "not a switch"),
     ],
@@ -181,7 +185,7 @@ def test_rouge_leaves_logging_alone():
 )
 @given(rows=SOME_ROWS | st.just(ROWS))
 def test_bleu_chrf_and_ter_are_those_of_sacrebleu(metric, options, rows):
-    completions, references, _ = texts_of(rows)
+    completions, references, *_ = texts_of(rows)
     of_corpus = getattr(sacrebleu, f"corpus_{metric}")
     of_sentence = getattr(sacrebleu, f"sentence_{metric}")
     corpus = of_corpus(completions, list(zip_longest(*references)), **options)
@@ -326,9 +330,17 @@ def test_repetition_and_distinct_by_hand():
     assert build("distinct2")(Texts([""], [], [])).value == 0
 
 
-@pytest.mark.parametrize(
-    "metric", sorted(set(METRICS) - {"ter", "meteor", "bertscore", "math", "perplexity"})
-)
+def test_bleu_can_ignore_case():
+    assert score("bleu", "The Cat sat", "the cat SAT", lowercase=True) == pytest.approx(1)
+    assert score("bleu", "The Cat sat", "the cat SAT") == 0
+
+
+_WITH_MODELS = {"bertscore", "bleurt", "summac", "perplexity"}
+
+
+@pytest.mark.parametrize("metric", sorted(set(METRICS) - {"ter", "meteor", "math", *_WITH_MODELS}))
 @given(completion=st.text(), reference=st.text())
 def test_any_text_scores_between_zero_and_one(metric, completion, reference):
-    assert 0 <= measure(metric, [(completion, [reference])]).value <= 1 + 1e-12
+    table = Table([reference], [reference])
+    texts = texts_of([(completion, [reference])])._replace(sources=[table])
+    assert 0 <= build(metric)(texts).value <= 1 + 1e-12

@@ -5,9 +5,7 @@ that RoBERTa needs before the first word, which changes every score.
 """
 
 import csv
-import logging
 from collections import defaultdict
-from contextlib import suppress
 from copy import deepcopy
 from importlib.resources import files
 from typing import Any
@@ -17,20 +15,17 @@ import torch.nn.functional as F
 from bert_score.utils import bert_cos_score_idf, model2layers
 from torch import Tensor
 from transformers import AutoConfig, AutoModel, GPT2Tokenizer, RobertaTokenizer
-from transformers.utils.hub import cached_file
 
 from onetrunk.core.errors import UsageError
+from onetrunk.engine.memory.budget import Budget
 from onetrunk.model.loading import hub
 from onetrunk.model.patches.libraries import without_load_report
 from onetrunk.scoring.metrics.config import MetricConfig
-from onetrunk.scoring.metrics.measurement import EncoderMetric, Measurement, Texts
-
-logger = logging.getLogger(__name__)
+from onetrunk.scoring.metrics.encoders import EncoderMetric, announce_download
+from onetrunk.scoring.metrics.measurement import Measurement, Texts
 
 _DEFAULT_MODEL = "FacebookAI/roberta-large"
 _BATCH_SIZE = 16  # it shares the device with the policy
-
-_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
 
 
 class BertScore(EncoderMetric):
@@ -56,10 +51,9 @@ class BertScore(EncoderMetric):
             model.config.is_encoder_decoder = False
         return model
 
-    def load(self) -> None:
+    def load(self, _budget: Budget) -> None:
         key, name, config = f"{self._key}.model", self._name, self._config
-        if not _is_on_disk(name):
-            logger.warning(f"{self._key}: downloading {name} for BERTScore.")
+        announce_download(self._key, name, "BERTScore")
         with hub.loading(key, name, can_trust=False), without_load_report():
             options = hub.UNTRUSTING | hub.NO_HUB_KERNELS
             model, report = AutoModel.from_pretrained(
@@ -166,14 +160,6 @@ def encoder_source(key: str, name: str, layer: int) -> tuple[Any, Any]:
             raise UsageError(f"{key}.layer: {name!r} has only {layers} layers. Choose a lower one.")
         config.num_hidden_layers = layer
     return _load_tokenizer(f"{key}.model", name, config), config
-
-
-def _is_on_disk(name: str) -> bool:
-    for file in _WEIGHT_FILES:
-        with suppress(OSError):
-            if cached_file(name, file, local_files_only=True):
-                return True
-    return False
 
 
 def _load_tokenizer(key: str, name: str, config: Any) -> Any:

@@ -1,20 +1,21 @@
 """What a metric reads and what it returns."""
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
 
 Statistics = Annotated[np.ndarray, "rows K"]
+Corpus = Callable[[], Iterable[Sequence[str]]]  # reads the references of each row of the data
 
 
 class Texts(NamedTuple):
     completions: Sequence[str]
     references: Sequence[Sequence[str]]  # for each completion; none if the metric needs none
     lengths: Sequence[float]  # response tokens, as a share of the most that were allowed
+    sources: Sequence[Any] = ()  # for a metric that reads them, each row's document or table
 
 
 @dataclass(frozen=True)
@@ -84,16 +85,3 @@ def _quotient(sums: np.ndarray) -> float:
 
 
 Metric = Callable[[Texts], Measurement]
-
-
-class EncoderMetric(ABC):
-    """A metric with a model of its own, which is planned for before it is loaded."""
-
-    context: int  # tokens
-
-    @abstractmethod
-    def hollow(self) -> Any:
-        """Build the model on the meta device."""
-
-    @abstractmethod
-    def load(self) -> None: ...

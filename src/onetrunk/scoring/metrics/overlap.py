@@ -1,7 +1,6 @@
 """ROUGE and METEOR, which match stemmed words against the best reference."""
 
 import logging
-import re
 from collections.abc import Sequence
 from functools import lru_cache, partial
 from types import SimpleNamespace
@@ -15,21 +14,12 @@ from rouge_score.tokenize import tokenize
 
 from onetrunk.core.errors import UsageError
 from onetrunk.scoring.metrics.measurement import Measurement, Texts
-from onetrunk.scoring.metrics.words import find_words, is_english
+from onetrunk.scoring.metrics.words import find_words, is_english, one_sentence_a_line
 
 logger = logging.getLogger(__name__)
 
 # Finding stems is most of the work in ROUGE and METEOR.
 _STEMMER = SimpleNamespace(stem=lru_cache(maxsize=2**17)(PorterStemmer().stem))
-
-_SENTENCE_END = re.compile(r"""([.!?]["')\]\u2019\u201d]*)\s+""")
-# The full stops, question and exclamation marks of East Asian, Indic, Arabic and other scripts.
-_OTHER_SENTENCE_END = re.compile("[\u3002\uff01\uff1f\u0964\u061f\u06d4\u0589\u1362\u104b\u17d4]")
-
-
-def _one_sentence_a_line(text: str) -> str:
-    # By a rule, since nltk would need a download to find sentences.
-    return _SENTENCE_END.sub("\\1\n", text)
 
 
 def _tokenize(text: str, stemmer: SimpleNamespace | None) -> list[str]:
@@ -66,8 +56,7 @@ class Rouge:
         return scorer.score_multi(references, completion)[self._variant].fmeasure
 
     def _split_sentences(self, text: str) -> str:
-        text = _one_sentence_a_line(text)
-        return text if self._is_legacy else _OTHER_SENTENCE_END.sub("\n", text)
+        return one_sentence_a_line(text, any_script=not self._is_legacy)
 
     def _warn_if_unreadable(self, references: Sequence[str]) -> None:
         for text in references:
@@ -102,5 +91,5 @@ def _meteor_score(completion: str, references: Sequence[str]) -> float:
 
 
 def _words(text: str) -> list[str]:
-    sentences = _one_sentence_a_line(text).split("\n")
+    sentences = one_sentence_a_line(text, any_script=False).split("\n")
     return [word for line in sentences for word in word_tokenize(line, preserve_line=True)]

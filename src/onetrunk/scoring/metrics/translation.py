@@ -24,8 +24,9 @@ logger = logging.getLogger(__name__)
 _EXTRAS = {"ja-mecab": "'sacrebleu[ja]'", "ko-mecab": "'sacrebleu[ko]'"}
 
 
-def bleu(key: str, tokenize: str) -> Metric:
+def bleu(key: str, tokenize: str, lowercase: bool) -> Metric:
     of_corpus = _bleu_with_tokenizer(f"{key}.tokenize", tokenize)
+    of_corpus.lowercase = lowercase
     of_sentence = copy(of_corpus)
     of_sentence.effective_order = True  # or a text under four words would always score 0
     return partial(_measure, of_corpus, of_sentence)

@@ -1,4 +1,4 @@
-"""What a reward gets to read, and the check that rows have references for it."""
+"""What a reward gets to read, and the check that rows have what it compares with."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,7 +9,9 @@ from onetrunk.core.errors import UsageError
 from onetrunk.core.types import Episode, Ids, Messages, Row
 from onetrunk.data.columns.table import Rows, references_of
 from onetrunk.sampling.episodes.runner import gather_instances
+from onetrunk.scoring.metrics.config import MetricConfig
 from onetrunk.scoring.metrics.simple import last_number
+from onetrunk.scoring.metrics.sources import read_source
 
 LARGEST_SCORE = float(np.finfo(np.float32).max)
 
@@ -60,6 +62,14 @@ def require_references(key: str, rows: Rows, column: str | None = None) -> None:
                     "it has no reference. Give it `references` or a `completion`, or name their "
                     "column in data.columns."
                 )
+        except UsageError as error:
+            raise UsageError(f"{key} cannot use {rows.place(index)}: {error}") from error
+
+
+def require_sources(key: str, rows: Rows, config: MetricConfig) -> None:
+    for index, row in enumerate(rows):
+        try:
+            read_source(row, config)
         except UsageError as error:
             raise UsageError(f"{key} cannot use {rows.place(index)}: {error}") from error
 

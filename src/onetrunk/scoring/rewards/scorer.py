@@ -1,7 +1,7 @@
 """Metrics as rewards, and the scorer that sums all of a run's rewards by weight."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import partial
@@ -14,7 +14,7 @@ import torch
 from onetrunk.core.coroutines import run_coroutine
 from onetrunk.core.errors import UsageError
 from onetrunk.core.ops.precision import Numerics, Precision
-from onetrunk.core.types import Metrics, Rollouts, Scores
+from onetrunk.core.types import Metrics, Rollouts, Row, Scores
 from onetrunk.data.columns.table import Rows, references_of
 from onetrunk.data.config import TextFormat
 from onetrunk.engine import ranks
@@ -23,7 +23,9 @@ from onetrunk.engine.memory.job import ScorerFootprint
 from onetrunk.model.footprint.base import ReaderFootprint
 from onetrunk.scoring.metrics.catalogue import build_metric
 from onetrunk.scoring.metrics.config import MetricConfig
-from onetrunk.scoring.metrics.measurement import EncoderMetric, Measurement, Texts
+from onetrunk.scoring.metrics.encoders import EncoderMetric
+from onetrunk.scoring.metrics.measurement import Measurement, Texts
+from onetrunk.scoring.metrics.sources import read_source
 from onetrunk.scoring.rewards.calls import Query, run_queries
 from onetrunk.scoring.rewards.classifier import ClassifierReward
 from onetrunk.scoring.rewards.config import (
@@ -42,6 +44,7 @@ from onetrunk.scoring.rewards.samples import (
     Samples,
     require_numbers,
     require_references,
+    require_sources,
 )
 from onetrunk.scoring.rewards.url import UrlReward
 
@@ -52,13 +55,16 @@ class MetricReward:
     def __init__(
         self, key: str, config: MetricConfig, datasets: Sequence[Rows], device: torch.device
     ) -> None:
+        """The first of `datasets` is the corpus, so held-out rows shape no reward in training."""
         self._key = key
         self._config = config
         self._device = device
         self._datasets = datasets
         for rows in datasets if config.needs_references else ():
             require_references(key, rows, config.column)
-        self._metric = build_metric(key, config, device)
+        for rows in datasets if config.source_column else ():
+            require_sources(key, rows, config)
+        self._metric = build_metric(key, config, device, corpus=self._read_corpus)
 
     def scorer_footprints(self, _precision: Precision) -> list[ScorerFootprint]:
         if not isinstance(self._metric, EncoderMetric):
@@ -66,24 +72,30 @@ class MetricReward:
         footprint = ReaderFootprint("", self._metric.hollow(), None, Numerics(self._device))
         return [ScorerFootprint(footprint, self._metric.context, self._device, can_move=False)]
 
-    def load(self, _budget: Budget, _precision: Precision, is_legacy: bool = False) -> None:
+    def load(self, budget: Budget, _precision: Precision, is_legacy: bool = False) -> None:
         if is_legacy:
-            self._metric = build_metric(self._key, self._config, self._device, is_legacy)
+            self._metric = build_metric(
+                self._key, self._config, self._device, is_legacy, self._read_corpus
+            )
         elif self._config.metric == "numeric_match":
             for rows in self._datasets:
                 require_numbers(self._key, rows, self._config.column)
         if isinstance(self._metric, EncoderMetric) and ranks.world.is_first:
-            self._metric.load()
+            self._metric.load(budget)
 
     def measure(self, samples: Samples) -> Measurement:
         config = self._config
-        references = [
-            [text for text in references_of(row, config.column) if text.strip()]
-            for row in (samples.rows if config.needs_references else ())
-        ]
+        references = list(map(self._references, samples.rows if config.needs_references else ()))
+        sources = [read_source(row, config) for row in samples.rows if config.source_column]
         counts = samples.sampled_tokens or map(len, samples.completion_ids)
         lengths = [count / samples.max_new_tokens for count in counts]
-        return self._metric(Texts(samples.completions, references, lengths))
+        return self._metric(Texts(samples.completions, references, lengths, sources))
+
+    def _references(self, row: Row) -> list[str]:
+        return [text for text in references_of(row, self._config.column) if text.strip()]
+
+    def _read_corpus(self) -> Iterable[list[str]]:
+        return map(self._references, self._datasets[0])
 
     def __call__(self, samples: Samples) -> list[float | None]:
         scores, sign = self.measure(samples).per_sample, -1 if self._config.lower_is_better else 1

@@ -2,12 +2,20 @@
 
 from typing import Any
 
-from onetrunk.config.importers.conversion import Keys, drop_empty, mark_place
+from onetrunk.config.importers.conversion import Keys, drop_empty, mark_place, tidy
+from onetrunk.config.importers.rl4lms.model_metrics import convert_bleurt, convert_summac
 
 Entry = dict[str, Any]
 
 ADAPTERS = "onetrunk.compat.rl4lms"
 
+_FUNCTIONS = "onetrunk.compat.rewards"
+_MIN_TOKENS = 20  # the default of increasing_numbers
+_NO_SPICE = "onetrunk has no SPICE"
+_CIDER = (
+    "CIDEr's document frequencies are those of the data, not of a batch, and it ignores case and "
+    "punctuation"
+)
 _ROUGES = {name.lower(): name for name in ("rouge1", "rouge2", "rougeL", "rougeLsum")}
 _ENCODERS = {  # bert-score's own choices
     "en": None,
@@ -74,6 +82,10 @@ def _convert_reward(name: str, owner: Keys, key: str, args: Keys) -> list[Entry]
         owner.note(key, "the reward is -TER, where RL4LMs gives 1 - TER")
     if name == "bleu":
         owner.note(key, "BLEU is smoothed, so a response without a matching 4-gram can score")
+    if name == "spider":
+        return [_convert_spider(owner, key, args)]
+    if name in ("common_gen_repeat_penalty", "common_gen_repeat_penalty_batched"):
+        return [{"function": f"{_FUNCTIONS}:common_gen_repeat_penalty"}]
     if found := _convert_shared(name, owner, key, args):
         return [found]
     owner.note(
@@ -84,6 +96,21 @@ def _convert_reward(name: str, owner: Keys, key: str, args: Keys) -> list[Entry]
     settings = [f"{arg}={args.peek(arg)!r}" for arg in args if arg != "shaping_fn"]
     args.lose_the_rest(f"it belongs to {name}. Give it to your function in `args`")
     return [mark_place(f"the reward {name}" + (f" ({', '.join(settings)})" if settings else ""))]
+
+
+def _convert_spider(owner: Keys, key: str, args: Keys) -> Entry:
+    args.require("cider_coeff")
+    has_spice = bool(args.number("spice_coeff", 0))
+    if not (coefficient := args.number("cider_coeff", 0)):
+        args.lose_the_rest(_NO_SPICE)
+        owner.note(key, f"{_NO_SPICE}, so a place is marked for your own function")
+        return mark_place("the reward SPICE")
+    args.leave_out("spice_coeff", _NO_SPICE if has_spice else "it is 0", has_spice)
+    owner.note(
+        key,
+        f"spider became cider, at ten times cider_coeff since its scale is 0 to 1 here. {_CIDER}",
+    )
+    return {"metric": "cider", "weight": tidy(10 * coefficient)}
 
 
 def convert_metrics(
@@ -104,7 +131,7 @@ def convert_metrics(
             else:
                 judges.append(judge)
         elif (found := _convert_metric(entry, args)) and all(metric in metrics for metric in found):
-            entry.needless("id", f"{read_id(entry)} is listed twice")
+            entry.needless("id", f"an earlier entry gives the same as {read_id(entry)}")
         else:
             metrics += [metric for metric in found if metric not in metrics]
     names = [metric.get("name") for metric in metrics]
@@ -132,6 +159,18 @@ def _convert_metric(entry: Keys, args: Keys) -> list[Entry]:
         )
         args.lose_the_rest("perplexity reads each row on its own, with the policy's tokenizer")
         return [{"metric": "perplexity"}]
+    if name == "cider":
+        entry.note("id", f"cider is on a scale of 0 to 1, and so a tenth of RL4LMs'. {_CIDER}")
+        return [{"metric": name}]
+    if name == "bleu_totto":
+        entry.note(
+            "id",
+            "bleu_totto became BLEU in lower case, without Moses' detokenizer and without figures "
+            "for the overlap and non-overlap subsets",
+        )
+        return [{"metric": "bleu", "name": name, "lowercase": True}]
+    if name in ("summaCZS", "summaCConv"):
+        return [convert_summac(name, entry, args)]
     if found := _convert_shared(name, entry, "id", args):
         return [found]
     entry.note("id", f"the metric {name} is not supported, and is left out")
@@ -158,6 +197,22 @@ def _convert_shared(name: str, owner: Keys, key: str, args: Keys) -> Entry | Non
             model = _ENCODERS.get(args.text("language", "en").lower(), _MULTILINGUAL)
             owner.note(key, "bert_score needs a package (pip install bert-score) and an encoder")
             return drop_empty(metric="bertscore", model=model)
+        case "bleurt":
+            return convert_bleurt(owner, key, args)
+        case "parent" | "parent_totto":
+            owner.note(
+                key,
+                "PARENT gives its F1 over all rows, and no figures for subsets. Rows with fewer "
+                "than three references get no <null> for the rest, so they can score lower",
+            )
+            return {"metric": "parent", "source": "raw_table"}
+        case "increasing_numbers":
+            least = args.count("min_tokens", _MIN_TOKENS, least=0)
+            # Without `args`, a flag can still put another function in its place.
+            own = None if least == _MIN_TOKENS else {"min_tokens": least}
+            return drop_empty(function=f"{_FUNCTIONS}:{name}", args=own)
+        case "sentences_with_dates" | "dates":
+            return {"function": f"{_FUNCTIONS}:sentences_with_dates"}
     return None
 
 
