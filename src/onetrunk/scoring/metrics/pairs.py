@@ -21,10 +21,12 @@ logger = logging.getLogger(__name__)
 Pair = tuple[str, str]
 
 _PAIRS_AT_ONCE = 4096  # that are held as tokens; an evaluation by SummaC can have millions
+# The plan counts a text for each sample, and pairs can be many more, so a pass is kept small.
+_MOST_TOKENS = 2048
 
 
 class PairMetric(EncoderMetric):
-    """A sequence classifier in fp32, which reads in passes of the plan's size."""
+    """A sequence classifier in fp32, which reads in smaller passes if memory runs out."""
 
     title: str
 
@@ -79,7 +81,7 @@ class PairMetric(EncoderMetric):
 
     @torch.no_grad()
     def _forward(self, inputs: Sequence[dict[str, list[int]]]) -> Tensor:
-        tokens = self._budget.plan.micro_batch_tokens if self._can_pad else 1
+        tokens = min(self._budget.plan.micro_batch_tokens, _MOST_TOKENS) if self._can_pad else 1
         logits = torch.empty(len(inputs), self._config.num_labels)
         for batch in token_batches([len(row["input_ids"]) for row in inputs], tokens):
             rows = [inputs[at] for at in batch]
