@@ -19,6 +19,8 @@ modules:
   onetrunk.compat.pools: cnn_daily_mail(row,words) commongen(row,separator)
     daily_dialog(row,context) dummy_pool(prompt,count) imdb(row,words) imdb_seq2seq(row,share,words)
     narrative_qa(row) totto(row,whole)
+  onetrunk.compat.rewards: common_gen_repeat_penalty(prompts,completions)
+    increasing_numbers(completions,min_tokens) sentences_with_dates(completions)
 
 classes:
   Trainer: __init__(config,resume,overwrite) checkpoint() close() evaluate() fast_paths
@@ -39,6 +41,7 @@ keys:
   rewards: args column device function label layer metric model n name precision quantization
     rescale retries stem subtract_reference template timeout token_env tokenize trust_remote_code
     url weight word_order concurrency judge max_tokens prompt request scale
+    contradiction lowercase source
   generation: beams guidance length_penalty max_new_tokens min_new_tokens stop stop_ids temperature
     top_k top_p
   evaluation: before_training best best_is generation generation.beams generation.guidance
@@ -48,6 +51,7 @@ keys:
     metrics.n metrics.name metrics.rescale metrics.stem metrics.tokenize metrics.word_order
     metrics.concurrency metrics.judge metrics.max_tokens metrics.prompt metrics.request
     metrics.retries metrics.scale metrics.timeout metrics.token_env
+    metrics.contradiction metrics.lowercase metrics.source
   sampler: correction devices dir engine flags merge python staleness timeout url
   environment: args factory max_broken max_result_tokens max_tokens max_turns timeout tools
   speed: compile cuda_graphs
@@ -115,5 +119,6 @@ others:
     ONETRUNK_VLLM_TOKEN
   recipes: cnndm-rouge gsm8k-grpo password randomwalks randomwalks-ilql rooms-grpo rooms-sft
     sentiment tldr-ppo tldr-reward tldr-sft translate-chrf
-  metrics: bertscore bleu chrf distinct1 distinct2 distinct3 distinct4 exact_match length math
-    meteor numeric_match perplexity repetition rouge1 rouge2 rougeL rougeLsum ter
+  metrics: bertscore bleu bleurt chrf cider distinct1 distinct2 distinct3 distinct4 exact_match
+    length math meteor numeric_match parent perplexity repetition rouge1 rouge2 rougeL rougeLsum
+    summac ter

@@ -25,9 +25,9 @@ FILES = {
     **{f"rl4lms-{name}": task(name) for name in ("ppo", "nlpo", "a2c", "supervised")},
     **{f"trlx-{name}": trlx_config(name) for name in ("ppo", "ilql", "sft", "rft")},
     "rl4lms-marked": task(
-        reward_fn={"id": "spider", "args": {"cider_coeff": 0.5, "shaping_fn": "chrf"}},
+        reward_fn={"id": "intent_accuracy", "args": {"auto_coeff": 0.5, "shaping_fn": "chrf"}},
         datapool={"id": "crd3", "args": {"max_context_size": 5}},
-        train_evaluation__metrics=[{"id": "bleurt", "args": {"config_name": "large"}}],
+        train_evaluation__metrics=[{"id": "spice"}],
     ),
 }
 
@@ -118,13 +118,13 @@ def test_convert_warns_of_marked_places_and_train_refuses_them(capsys, caplog):
     main(["convert", saved(FILES["rl4lms-marked"])])
     Path("ours.yaml").write_text(capsys.readouterr().out)
     assert "rewards.0: this place is marked" in caplog.text
-    assert "the metric bleurt is not supported" in caplog.text
+    assert "the metric spice is not supported" in caplog.text
     for file in ("theirs.yml", "ours.yaml"):
         with pytest.raises(SystemExit, match="2"):
             main(["train", file])
         error = capsys.readouterr().err
         assert "for the rows of the pool crd3" in error and "--data.train FILE" in error
-        assert "spider (cider_coeff=0.5)" in error and "--rewards.0.function" in error
+        assert "intent_accuracy (auto_coeff=0.5)" in error and "--rewards.0.function" in error
     with pytest.raises(UsageError, match=r"rewards\.0: this place is marked"):
         load_config("ours.yaml", ["--data.train.name=a/b", "--rewards.0.name=mine"])
     config = load_config("ours.yaml", ["--data.train.name=a/b", "--rewards.0.model=c/d"])

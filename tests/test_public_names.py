@@ -22,7 +22,7 @@ PACKAGE = Path(onetrunk.__file__).parent
 MODULES = (
     *("onetrunk", "onetrunk.extend"),
     *(f"onetrunk.recipes.{name}" for name in ("password", "rooms", "walks")),
-    *(f"onetrunk.compat.{name}" for name in ("trlx", "rl4lms", "pools")),
+    *(f"onetrunk.compat.{name}" for name in ("trlx", "rl4lms", "pools", "rewards")),
 )
 
 
