@@ -61,6 +61,16 @@ def checked(name="ppo", **changes):
     return load_config(conversion.sections), "\n".join(conversion.changes)
 
 
+def test_trpo_keeps_its_trust_region_and_its_critics_epochs():
+    args = {"n_steps": 32, "target_kl": 0.03, "cg_max_steps": 4, "n_critic_updates": 3}
+    config, notes = checked("trpo", alg__args=args | {"sub_sampling_factor": 2})
+    method = config.method
+    assert (method.name, method.max_kl, method.cg_steps) == ("trpo", 0.03, 4)
+    assert (method.rollouts, method.batch_size, method.update_epochs) == (13, 13, 3)
+    assert (config.optimizer.lr, config.optimizer.max_grad_norm) == (1e-3, None)
+    assert "sub_sampling_factor" in notes
+
+
 def entries(section):
     return [entry.model_dump(exclude_defaults=True) for entry in section]
 
@@ -295,7 +305,6 @@ def test_a_sweep_gives_its_first_value():
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"alg__id": "trpo"}, "alg.id: TRPO is not supported"),
         ({"alg__id": "oldt"}, "alg.id: 'oldt' is not supported"),
         ({"alg__policy__id": "mine"}, "alg.policy.id: 'mine' is not supported"),
         ({"alg__id": "nlpo"}, "alg.policy.args.top_mask: this key is required"),

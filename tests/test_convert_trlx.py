@@ -265,7 +265,10 @@ def test_a_tracker_is_on_only_if_it_is_named():
         ({"train__trainer": "MyTrainer"}, "train.trainer: MyTrainer is not supported"),
         ({"method__name": "A2CConfig"}, "method.name: 'A2CConfig' is not supported"),
         ({"optimizer__name": "sgd"}, "optimizer.name: 'sgd' is not supported"),
-        ({"model__peft_config": PromptTuningConfig()}, "PROMPT_TUNING is not supported"),
+        (
+            {"model__peft_config": PromptTuningConfig()},
+            "PROMPT_TUNING is not supported. LoRA is its",
+        ),
         ({"train__batch_size": 0}, "train.batch_size: should be a whole number of at least 1"),
         ({"method__gamma": "high"}, "method.gamma: should be a number"),
         ({"method__num_rollouts": None}, "method.num_rollouts: this key is required"),

@@ -118,7 +118,7 @@ def own_loop(config):
     def named(_name, own):  # as `cuda:1` is, for the second process alone its own device
         return own if ranks.world.rank == 1 else torch.device("meta")
 
-    with patch("onetrunk.scoring.rewards.classifier.device_named", named):
+    with patch("onetrunk.engine.frozen.device_named", named):
         trainer = onetrunk.Trainer(config)
     lines = []
     while trainer.step < trainer.steps:

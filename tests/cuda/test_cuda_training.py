@@ -12,7 +12,7 @@ import fake_cuda
 import onetrunk
 import tiny
 from driving import first_gradient, network, step, weights
-from jobs import assert_resumes, job
+from jobs import assert_resumes, changed, job
 from onetrunk.config.schema import METHODS
 
 _WAYS = list(product(["bf16", "fp16"], tiny.WAYS))
@@ -32,6 +32,7 @@ _QUICK = {
     ],
 )
 def test_a_method_trains_resumes_and_saves(saved_model, warnings, method, precision, way):
+    precision = "auto" if method == "trpo" else precision  # which is fp32
     config = job(method, saved_model("llama"), way, model={"precision": precision})
     run = assert_resumes(config | {"run": config["run"] | {"steps": 4}}, after=2)
     assert list(run.dir.glob("model/*.safetensors"))
@@ -94,3 +95,25 @@ def test_offload_and_sharding_change_no_result(make_trainer, warnings, lone_grou
     if "memory" in sections:
         assert network(other).reference.model.lm_head.weight.is_cpu
         assert_close(weights(other), weights(plain), check_device=False)
+
+
+@pytest.mark.rotated(at_most=2)
+@pytest.mark.parametrize("loss", ["kl", "sampled"])
+@pytest.mark.parametrize("place", ["offloaded", "on the host", "sharded"])
+def test_a_teacher_teaches_the_same_wherever_it_is(saved_model, lone_group, place, loss):
+    config = job(
+        "distill", saved_model("llama"), model={"precision": "fp32"}, method={"loss": loss}
+    )
+    changes = {
+        "offloaded": {"memory": {"offload": ["rewards"]}},
+        "on the host": {
+            "method": {"teacher": {"model": config["method"]["teacher"], "device": "cpu"}}
+        },
+        "sharded": {"distributed": {"engine": "fsdp"}},
+    }
+    plain, other = map(onetrunk.Trainer, (config, changed(config, **changes[place])))
+    for _ in range(2):
+        assert step(other)["grad_norm"] == pytest.approx(step(plain)["grad_norm"], rel=1e-3)
+    teacher = other._training._teacher
+    assert all(weight.is_cuda for weight in teacher._head.parameters())
+    assert next(teacher._model.built.network.parameters()).is_cpu == (place != "sharded")

@@ -221,7 +221,7 @@ class Config(Settings):
             return entry.model_copy(update={"precision": precision})
 
         rewards = [
-            settle(entry) if isinstance(entry, ClassifierRewardConfig) else entry  # type: ignore
+            settle(entry) if isinstance(entry, ClassifierRewardConfig) else entry
             for entry in self.rewards
         ]
         method = self.method

@@ -58,7 +58,7 @@ class FrozenModelConfig(Section):
     """`cpu`, `cuda` or a GPU such as `cuda:1`; by default the policy's. With several processes, one
     copy there serves all."""
     precision: Precision | None = None
-    """By default `model.precision`. What it gives is fp32."""
+    """By default `model.precision`. Scores and logits are fp32."""
     quantization: Quantization | None = None
     """For its linear layers, with bitsandbytes."""
     trust_remote_code: bool = False

@@ -55,8 +55,8 @@ class FisherPass:
             pull, *gradient = torch.autograd.grad(logits, inputs, change, allow_unused=True)
             add_gradient(self._sums, gradient)
             pulls.append(pull)
-        gradient = torch.autograd.grad(states, weights, torch.cat(pulls), allow_unused=True)
-        add_gradient(self._sums, gradient)
+        below = torch.autograd.grad(states, weights, torch.cat(pulls), allow_unused=True)
+        add_gradient(self._sums, below)
 
 
 def _push_forward(output: Tensor, inputs: Sequence[Tensor], tangents: Sequence[Tensor]) -> Tensor:

@@ -19,13 +19,10 @@ from onetrunk.data.tokens.conversation import CHAT_COLUMNS
 from onetrunk.data.tokens.text_format import StoredFormat
 from onetrunk.data.tokens.tokenise import Notes
 from onetrunk.engine import ranks
-from onetrunk.engine.backends.load import LoadedModel
+from onetrunk.engine.frozen import FrozenModel
 from onetrunk.engine.memory.budget import Budget
-from onetrunk.engine.memory.hardware import device_named, is_present
 from onetrunk.engine.memory.job import ScorerFootprint
-from onetrunk.engine.memory.offload import OffloadedWeights
 from onetrunk.engine.splitting import assign_evenly, stack_in_order
-from onetrunk.model.config import ModelConfig
 from onetrunk.model.footprint.base import ReaderFootprint
 from onetrunk.model.loading.source import ModelSource
 from onetrunk.model.loading.trainable import without_wrapper
@@ -52,17 +49,12 @@ class ClassifierReward:
         device: torch.device,
         run_format: TextFormat | None = None,
     ) -> None:
-        trust = {"trust_remote_code": config.trust_remote_code}
-        settings = ModelConfig(
-            name=config.model, quantization=config.quantization, load_kwargs=trust
-        )
-        self._source = ModelSource(settings, f"{key}.model")
+        self._source = ModelSource(config.settings, f"{key}.model")
         model_config, tokenizer = self._source.config, self._source.tokenizer
         self._key = key
         self._config = config
-        self._policy_device = device
-        # As the first process sees it, since that one holds such a model.
-        self.runs_elsewhere = ranks.all_gather(device_named(config.device, device) != device)[0]
+        self._model = FrozenModel[_Built](key, config, self._source, device)
+        self.is_divided, self.runs_elsewhere = self._model.is_divided, self._model.runs_elsewhere
         self._label = _label_index(f"{key}.label", config.label, model_config.id2label)
         self._is_multi_label = model_config.problem_type == "multi_label_classification"
         run_format = run_format or TextFormat()
@@ -99,42 +91,20 @@ class ClassifierReward:
         return [name for name in names if name not in self.columns]
 
     def scorer_footprints(self, precision: Precision) -> list[ScorerFootprint]:
-        numerics = self._numerics(precision)
+        numerics = self._model.numerics(precision)
         hollow = self._source.hollow_as(AutoModelForSequenceClassification)
         footprint = ReaderFootprint(f"{self._key}.precision", hollow, None, numerics)
-        return [
-            ScorerFootprint(
-                footprint, self._context, numerics.device, self._can_move, self._prompt_tokens
-            )
-        ]
-
-    @property
-    def is_divided(self) -> bool:
-        """Whether each process scores a share. With a device of its own, one copy serves all."""
-        return self._config.device in (None, "cuda")
-
-    @property
-    def _can_move(self) -> bool:
-        is_whole = not self._numerics("auto").quantization  # its scales would stay behind
-        return is_whole and self.is_divided and not self.runs_elsewhere
+        can_move, prompt = self._model.can_move, self._prompt_tokens
+        return [ScorerFootprint(footprint, self._context, numerics.device, can_move, prompt)]
 
     def load(self, budget: Budget, precision: Precision, is_legacy: bool = False) -> None:
         """Load the weights. For a run that `is_legacy`, it scores as in the first release."""
-        if not (self.is_divided or ranks.world.is_first):
-            return
-        numerics = self._numerics(precision)
-        if not is_present(numerics.device):
-            raise UsageError(f"{self._key}.device: this machine has no {numerics.device}.")
-        is_sharded = self._can_move and budget.plan.is_sharded
-        waits = self._can_move and "rewards" in budget.plan.offload
-        loaded = LoadedModel(partial(self._build, is_legacy), numerics, is_sharded, is_given=False)
-        self._classifier, self._weight_store = loaded.built.network, loaded.frozen(on_host=waits)
         self._budget = budget
-        parked = self._classifier.parameters() if waits and not is_sharded else ()
-        self._weights = OffloadedWeights(parked, self._policy_device)
+        self._model.load(partial(self._build, is_legacy), budget, precision)
 
-    def _numerics(self, precision: Precision) -> Numerics:
-        return self._source.as_stored(self._config.numerics(self._policy_device, precision), None)
+    @property
+    def _classifier(self) -> Classifier:
+        return self._model.built.network
 
     def _build(self, is_legacy: bool, numerics: Numerics) -> _Built:
         loaded, _ = self._source.load_as(AutoModelForSequenceClassification, numerics)
@@ -204,13 +174,9 @@ class ClassifierReward:
     def _logits(self, texts: list[Ids]) -> Tensor:
         def of(rows: Sequence[int]) -> Tensor:
             own = [texts[row] for row in rows]
-            with self._weights.visiting():
-                return self._classifier(ClassifierPass(own, self._budget.plan.micro_batch_tokens))
+            return self._classifier(ClassifierPass(own, self._budget.plan.micro_batch_tokens))
 
-        if not self.is_divided:
-            return self._budget.attempt("scoring", partial(of, range(len(texts))))
-        shares = assign_evenly(list(map(len, texts)))
-        return stack_in_order(self._weight_store.read(self._budget, "scoring", shares, of))
+        return stack_in_order(self._model.read(assign_evenly(list(map(len, texts))), of))
 
     def _score(self, logits: Tensor) -> Tensor:
         if self._label is None:

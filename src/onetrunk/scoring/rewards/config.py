@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
-import torch
 from pydantic import (
     AfterValidator,
     BeforeValidator,
@@ -23,18 +22,11 @@ from onetrunk.core.addresses import TOKEN_ELSEWHERE, check_url
 from onetrunk.core.config_base import PathText, Section
 from onetrunk.core.errors import UsageError
 from onetrunk.core.files import SAVED_MODELS
-from onetrunk.core.ops.precision import Numerics, Precision, Quantization
 from onetrunk.core.template import Template, split_at_places
 from onetrunk.core.user_code import Call, function_entry
-from onetrunk.engine.memory.hardware import device_named
+from onetrunk.engine.config import FrozenModelConfig
 from onetrunk.scoring.metrics.config import MetricConfig
 from onetrunk.scoring.rewards.protocol import JUDGE_TOKEN_VARIABLE, TOKEN_VARIABLE
-
-
-def _check_device(name: str) -> str:
-    if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", name):
-        raise ValueError(f"should be cpu, cuda or a GPU such as cuda:1, but is {name!r}")
-    return name
 
 
 def _check_token_variable(name: str) -> str:
@@ -66,7 +58,7 @@ class FunctionRewardConfig(FunctionConfig, _Reward):
     pass
 
 
-class ClassifierRewardConfig(_Reward):
+class ClassifierRewardConfig(FrozenModelConfig, _Reward):
     model: PathText
     """The run folder of a reward model, or the hub id or folder of any sequence classifier."""
     label: str | int | None = None
@@ -78,19 +70,6 @@ class ClassifierRewardConfig(_Reward):
     subtract_reference: bool = False
     """Subtract the score of the row's first reference or `completion`. That removes what a score
     owes to the prompt, and reads twice the text."""
-    device: Annotated[str, AfterValidator(_check_device)] | None = None
-    """`cpu`, `cuda` or a GPU such as `cuda:1`; by default the policy's. With several processes, one
-    copy there serves all."""
-    precision: Precision | None = None
-    """By default `model.precision`. The score itself is fp32."""
-    quantization: Quantization | None = None
-    """For its linear layers, with bitsandbytes."""
-    trust_remote_code: bool = False
-    """Lets the model's own code run."""
-
-    def numerics(self, policy_device: torch.device, policy_precision: Precision) -> Numerics:
-        device = device_named(self.device, policy_device)
-        return Numerics.of(device, self.precision or policy_precision, self.quantization)
 
     @field_validator("template")
     @classmethod
