@@ -303,8 +303,8 @@ def teacher_for(student, **changes):
     folder = Path(f"{student}-teacher{''.join(map(str, changes.values()))}")
     if not folder.exists():
         config = AutoConfig.from_pretrained(student, **changes)
-        with torch.random.fork_rng():
-            torch.manual_seed(7)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(7)
             auto_class(config).from_config(config).save_pretrained(folder)
         AutoTokenizer.from_pretrained(student).save_pretrained(folder)
     return str(folder)

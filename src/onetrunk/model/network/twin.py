@@ -48,10 +48,10 @@ def copy_head(model: LanguageModel, values: Mapping[nn.Parameter, Tensor]) -> La
 
     Its weights use the memory of the model's, or of their `values`, and stay if those move away.
     """
-    inner = model.model
-    substitutes: dict[int, Any] = {id(block): nn.Identity() for block in blocks_in(inner)}
-    in_blocks = {weight for block in blocks_in(inner) for weight in block.parameters()}
-    for weight in set(inner.parameters()) - in_blocks:
+    inner, blocks = model.model, nn.ModuleList(blocks_in(model.model))
+    substitutes: dict[int, Any] = {id(block): nn.Identity() for block in blocks}
+    substitutes |= {id(buffer): buffer.data for buffer in inner.buffers()}
+    for weight in set(inner.parameters()) - set(blocks.parameters()):
         substitutes[id(weight)] = nn.Parameter(values.get(weight, weight.data), False)
     return LanguageModel(deepcopy(inner, substitutes), model.anatomy, model.fast_paths)
 
