@@ -76,7 +76,7 @@ def test_recipes_are_listed_and_printed(capsys):
     assert yaml.safe_load(capsys.readouterr().out)["method"]["name"] == "ppo"
 
 
-@pytest.mark.parametrize("command", ["--help", "train --help", "recipes"])
+@pytest.mark.parametrize("command", ["--help", "train --help", "sweep --help", "recipes"])
 def test_help_does_not_import_torch(command):
     ran = python("-X", "importtime", "-m", "onetrunk", *command.split())
     assert ran.returncode == 0 and ran.stdout

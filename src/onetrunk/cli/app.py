@@ -15,6 +15,7 @@ from onetrunk.cli import (
     recipes,
     report,
     serve,
+    sweep,
     train,
     trust,
 )
@@ -47,6 +48,7 @@ app.command(recipes.show_recipes, name="recipes")
 app.command(convert.convert)
 app.command(plan.plan)
 app.command(train.train)
+app.command(sweep.sweep)
 app.command(report.report)
 app.command(evaluate.evaluate, name="eval")
 app.command(generate.generate)
@@ -57,14 +59,14 @@ app.command(doctor)
 
 
 def parseable(arguments: Sequence[str]) -> list[str]:
-    takes_changes = list(arguments[:1]) in (["plan"], ["eval"], ["generate"], ["export"])
+    takes_changes = list(arguments[:1]) in (["plan"], ["sweep"], ["eval"], ["generate"], ["export"])
     return list(rewrite_config_flags(arguments) if takes_changes else arguments)
 
 
 def run(arguments: Sequence[str]) -> None:
     try:
         with ExitStack() as stack:
-            if list(arguments[:1]) in (["train"], ["plan"], ["eval"], ["generate"]):
+            if list(arguments[:1]) in (["train"], ["plan"], ["sweep"], ["eval"], ["generate"]):
                 from onetrunk.core.files import fixing_cache_folder
                 from onetrunk.core.user_modules import claim_modules
 

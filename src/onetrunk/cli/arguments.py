@@ -19,7 +19,9 @@ def rewrite_config_flags(arguments: Sequence[str]) -> Iterator[str]:
     for argument in remaining:
         if argument == "--":
             yield from (argument, *remaining)
-        elif not re.match(r"--(\w+\.|(rewards|generation|model)(=|$))", argument):
+        elif not re.match(
+            r"--(\w+\.|(rewards|generation|model|trackers|callbacks)(=|$))", argument
+        ):
             yield argument
         elif "=" in argument:
             yield f"--set={argument[2:]}"

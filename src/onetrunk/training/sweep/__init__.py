@@ -1,0 +1,1 @@
+"""A search over settings, in which each trial is a run."""
