@@ -177,6 +177,7 @@ def test_no_path_and_no_secret_goes_up(hub, capsys, tmp_path):
     assert hub.repos["me/mine"].commits == 1
 
 
+@pytest.mark.full
 def test_a_critic_goes_up_without_the_path_of_its_reward_model(hub, saved_model, tmp_path):
     onetrunk.train(job("reward", saved_model("gpt2"), run={"steps": 1, "dir": "judge"}))
     changes = {"method": {"critic_from": "judge"}, "run": {"steps": 1}}

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from onetrunk.config.importers.trlx.sweep import TRAINING
 from onetrunk.scoring.evaluation.result import Evaluation
@@ -41,8 +41,10 @@ def match_figure(metric: str, names: Collection[str]) -> str | None:
 
 def read_figures(run: Path) -> Figures:
     """Read the figures of a run's last step, and those of its last evaluation."""
-    lines = RunFolder(run).metrics.records()
-    evaluated = next((ln for ln in reversed(lines) if Evaluation.logged_in(ln).measurements), {})
-    held_out = {n: evaluated[f"eval/{n}"] for n in Evaluation.logged_in(evaluated).measurements}
-    last = {TRAINING + n: v for ln in lines[-1:] for n, v in ln.items() if n[:5] != "eval/"}
+    lines = RunFolder(run).metrics.records() or [{}]  # a callback may stop it at the start
+    held_out: dict[str, Any] = {}
+    for line in lines:
+        names = Evaluation.logged_in(line).measurements
+        held_out = {name: line[f"eval/{name}"] for name in names} or held_out
+    last = {TRAINING + name: v for name, v in lines[-1].items() if not name.startswith("eval/")}
     return {n: v for n, v in (held_out | last).items() if isinstance(v, int | float | None)}

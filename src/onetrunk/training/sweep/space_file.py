@@ -19,9 +19,12 @@ _SEARCHES: dict[str, Search] = {"grid": "grid", "random": "random", "optuna": "o
 _DIRECTIONS = {"auto": None, "highest": True, "lowest": False}
 _LISTS, _RANGES = ("choice", "grid"), ("uniform", "loguniform", "normal")
 
-_TRLX_SEARCHES: dict[str, Search] = {"random": "random"} | dict.fromkeys(
-    ("bayesopt", "bohb", "optuna"), "optuna"
-)
+_TRLX_SEARCHES: dict[str, Search] = {
+    "random": "random",
+    "optuna": "optuna",
+    "bayesopt": "optuna",
+    "bohb": "optuna",
+}
 # What the numbers of each strategy mean. A logarithm's base changes no draw, and may be left out.
 _TRLX_RANGES = {
     "uniform": ("uniform", "low, high"),
@@ -103,7 +106,7 @@ def _read_trlx(file: str, raw: dict[str, Any]) -> Space:
     if "time_budget_s" in tune:
         tune.refuse("time_budget_s", "a sweep ends after num_samples, so remove this limit")
     metric = tune.text("metric", None)
-    is_highest = tune.choice("mode", {"max": True, "min": False, "": None}, "")
+    is_highest = tune.choice("mode", {"max": True, "min": False}, "") if "mode" in tune else None
     draws = tune.count("num_samples", 1)
     parameters: dict[str, Distribution] = {}
     for name in (name for name in raw if name != "tune_config"):
@@ -133,7 +136,8 @@ def _read_strategy(key: str, entry: Keys) -> Distribution:
     counts = (len(names), len(names) - ("base" in names))
     if not _are_numbers(values) or len(values) not in counts:
         entry.refuse("values", f"{strategy} takes the numbers [{meaning}]")
-    first, second, step = *values[:2], values[2] if "step" in names else None
+    first, second = values[:2]
+    step = values[2] if "step" in names else None
     if strategy.endswith("int") and step in (None, 1):  # as in Ray Tune, this end is left out
         second, step = second - 1, 1
     return _make_range(key, kind, [first, second], step)
@@ -155,9 +159,9 @@ def _make_choice(key: str, values: Any, is_grid: bool) -> Choice:
 
 def _make_range(key: str, kind: str, numbers: Any, step: Any) -> Uniform | Normal:
     if not _are_numbers(numbers) or len(numbers) != 2:
-        raise UsageError(f"{key}: {kind} takes two numbers, as in [1e-6, 1e-4].")
+        raise UsageError(f"{key}: {kind} takes two numbers without quotes, as in [1e-6, 1e-4].")
     if step is not None and not (_are_numbers([step]) and step > 0):
-        raise UsageError(f"{key}: the step should be a number above 0.")
+        raise UsageError(f"{key}: the step should be a number above 0, without quotes.")
     first, second = numbers
     if kind == "normal":
         if second <= 0:
