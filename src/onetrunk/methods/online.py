@@ -3,13 +3,22 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 from torch import Tensor
 
 from onetrunk.core.ops.advantages import above_group, fill_unscored, last_token
-from onetrunk.core.types import Mask, Metrics, Outputs, PerToken, Rollouts, Scores, Terms
+from onetrunk.core.types import (
+    Mask,
+    Metrics,
+    Outputs,
+    PerSequence,
+    PerToken,
+    Rollouts,
+    Scores,
+    Terms,
+)
 from onetrunk.methods.base import GUIDANCE_KEYS, HEAD_KEYS, MethodConfig, Targets
 from onetrunk.sampling.config import MaskConfig
 
@@ -24,6 +33,7 @@ class OnlineConfig(MethodConfig):
     unused_keys: ClassVar[tuple[str, ...]] = ("run.epochs", *GUIDANCE_KEYS, *HEAD_KEYS)
     default_lr = {"full": 1e-5, "top_layers": 3e-5, "lora": 1e-4}
     default_schedule = "constant"
+    learns_from_rewards: ClassVar[bool] = True  # otherwise they only evaluate
 
     rollouts: PositiveInt = 64
     """Sequences sampled in a step."""
@@ -97,6 +107,7 @@ class Experience(NamedTuple):
     reference_logprobs: PerToken | None  # if the method needs a reference
     values: PerToken | None  # if the method has a critic
     kl: float | None  # from the reference, in nats a sequence, as logged
+    teacher_logprobs: PerToken | None = None  # if the method needs those
 
     @property
     def mask(self) -> Mask:
@@ -120,6 +131,8 @@ class OnlineMethod(ABC):
     lacks_ratio = False
     # It learns from chosen samples as from data, so it does not matter what drew them.
     imitates = False
+    # `logprobs` come in the experience, and `logits` give the loss its `teacher_kl`.
+    needs_teacher: Literal["logprobs", "logits"] | None = None
 
     @cached_property
     def needs_reference(self) -> bool:
@@ -139,6 +152,10 @@ class OnlineMethod(ABC):
 
     @abstractmethod
     def loss(self, outputs: Outputs, targets: Targets, mask: Mask) -> Terms: ...
+
+    def counted(self, experience: Experience) -> PerSequence:
+        """Mark the rollouts that reach the loss and the divisor. The others leave their batches."""
+        return experience.scores.scored
 
     def chosen(self, targets: Targets, epoch: int) -> list[bool] | None:
         """Return which rollouts an epoch learns from, or None for all."""

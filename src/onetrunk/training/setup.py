@@ -24,6 +24,7 @@ from onetrunk.engine.ranks.environment import ALONE, Placement, count_srun_tasks
 from onetrunk.engine.ranks.join import find_placement, join
 from onetrunk.methods.dpo import DPOConfig
 from onetrunk.methods.ilql import ILQLConfig
+from onetrunk.methods.kto import KTOConfig
 from onetrunk.methods.online import OnlineConfig
 from onetrunk.methods.reward import RewardModellingConfig
 from onetrunk.methods.sft import SFTConfig
@@ -31,6 +32,7 @@ from onetrunk.sampling.vllm.server import check_server
 from onetrunk.scoring.rewards.url import check_servers
 from onetrunk.training.base import Training
 from onetrunk.training.offline import (
+    LabelTraining,
     PreferenceTraining,
     QTraining,
     RewardTraining,
@@ -74,6 +76,8 @@ def build_training(config: Config, device: torch.device) -> Training:
             return RewardTraining(config, method, device)
         case DPOConfig():
             return PreferenceTraining(config, device)
+        case KTOConfig():
+            return LabelTraining(config, device)
         case ILQLConfig() as method:
             return QTraining(config, method, device)
         case method:
@@ -219,8 +223,9 @@ def _require_same_numbers(config: Config) -> None:
 
 
 def _check_servers(training: Training) -> None:
-    is_online = isinstance(training, OnlineTraining)  # otherwise rewards only evaluate
-    scored = [rows for key, rows in training.data.items() if is_online or key == "data.eval"]
+    method = training.config.method
+    teaches = isinstance(method, OnlineConfig) and method.learns_from_rewards  # or they evaluate
+    scored = [rows for key, rows in training.data.items() if teaches or key == "data.eval"]
     check_server(training.config.sampler)
     check_servers(training.config.rewards, scored)
     if held_out := training.data.get("data.eval"):
