@@ -171,10 +171,11 @@ def test_a_mistake_is_found_before_the_first_trial(sweep, capsys, settings, flag
     assert not Path("runs").exists()
 
 
-def test_a_sweep_without_a_score_is_a_failure(sweep, capsys):
-    space = "parameters: {model.top_layers: [1], optimizer.lr: [0.5]}"
+def test_a_sweep_without_a_score_is_a_failure(sweep, capsys, warnings):
+    space = "parameters: {method.kl.coef: [1], optimizer.lr: [0.5]}"
     Path("broken").touch()
-    assert "No trial has a score" in refusal(capsys, partial(sweep, space), status=1)
+    assert "No trial has a score" in refusal(capsys, partial(sweep, space, method="dpo"), status=1)
+    assert any("method.kl.coef may change what loss measures" in line for line in warnings())
     assert "this rate is broken" in Path("runs/sweep-1/trial-001.log").read_text()
 
 

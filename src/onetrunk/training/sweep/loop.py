@@ -24,11 +24,8 @@ from onetrunk.training.sweep.space_file import read_space
 
 logger = logging.getLogger(__name__)
 
-# Keys that change what a figure measures, and not only how well a model does by it.
-_DEFINING = {
-    "reward": ("rewards",),
-    "loss": ("method.name", "method.loss", "method.kl", "method.expectile", "method.cql_coef"),
-}
+# Sections whose keys change what a figure measures, and not only how well a model does by it.
+_DEFINING = {"reward": "rewards", "loss": "method"}
 
 
 def run_sweep(
@@ -83,12 +80,13 @@ def _inspect(
 
 
 def _warn_of_changing_goal(space: Space, goal: Goal) -> None:
-    defining = _DEFINING.get(goal.metric.rpartition("/")[2], ())
-    for key in (key for key in space.parameters if key.startswith(defining)):
-        logger.warning(
-            f"{key} changes what {goal.metric} measures, so the trials may not be comparable by "
-            "it. Consider another metric."
-        )
+    section = _DEFINING.get(goal.metric.rpartition("/")[2])
+    for key in space.parameters:
+        if key.partition(".")[0] == section and key != "method.batch_size":
+            logger.warning(
+                f"{key} may change what {goal.metric} measures, and then the trials cannot be "
+                "compared by it. Consider another metric."
+            )
 
 
 class Sweep:
@@ -105,9 +103,8 @@ class Sweep:
 
     def run(self) -> None:
         goal, direction = self._goal, "highest" if self._goal.is_highest else "lowest"
-        self._say(
-            f"{self._space.trials} trials for the {direction} {goal.metric}, in {self._folder}"
-        )
+        count = f"{self._space.trials} trial{'s' * (self._space.trials > 1)}"
+        self._say(f"{count} for the {direction} {goal.metric}, in {self._folder}")
         if ended := sum(trial.status != "begun" for trial in self._trials):
             self._say(f"{ended} of them have ended already.")
         self._require_metric()
