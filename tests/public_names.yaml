@@ -100,10 +100,11 @@ commands:
   convert: ""
   plan: --device --json --processes
   train: --overwrite --resume
+  sweep: --dir --resume --retry-failed
   report: --output
   eval: --checkpoint --config --data --json --label --metrics --samples --split
   generate: --chat --checkpoint --no-chat
-  export: --checkpoint --merge
+  export: --checkpoint --merge --public --push
   trust: ""
   serve-reward: --batch-tokens --device --host --label --max-request-size --memory-limit --port
     --precision --quantization --subtract-reference --template --token --trust-remote-code

@@ -21,9 +21,10 @@ from onetrunk.compat.trlx import default_ppo_config
 from onetrunk.config.keys import types_at
 from onetrunk.config.load import load_config
 from onetrunk.config.yaml_loader import parse_yaml
+from onetrunk.training.sweep import loop as sweep_loop
 
 # These need a GPU, a download or minutes, or never end. Other tests run their like.
-ONLY_PARSED = re.compile(r"serve-reward|doctor|distributed")
+ONLY_PARSED = re.compile(r"serve-reward|doctor|distributed|--push")
 NOTHING_TO_RUN = (
     "CHANGELOG.md",
     "architecture.md",
@@ -164,6 +165,9 @@ class Reader:
         arguments = arguments_of(words)
         if "<" in words:
             self.monkeypatch.setattr("sys.stdin", io.StringIO(Path(words[-1]).read_text()))
+        if arguments[0] == "sweep":  # without the seconds that each new process takes to start
+            self.monkeypatch.setattr(sweep_loop, "run_in_process", lambda work, *_: work())
+            arguments += ["--run.steps", "1", "--data.eval", "test.jsonl"]
         if arguments[0] == "train":
             arguments += FLAGS.get(arguments[1], "").split()
             arguments += ["--run.steps", str(1 + ("--run.steps" in arguments))]

@@ -38,7 +38,7 @@ _IsPath = Callable[[str, Path], bool]
 def load_config(source: ConfigLike, overrides: Sequence[str] = ()) -> Config:
     if isinstance(source, Config | Mapping):
         return load_sections(Config, source, overrides)
-    path = _find_file(os.fspath(source))
+    path = find_config_file(os.fspath(source))
     stored = read_config_file(path, os.fspath(source))
     raw = _apply_flags(stored, overrides)
     if path.name == RUN_CONFIG and is_run(path.parent):
@@ -77,7 +77,7 @@ def _validate(schema: type[Schema], raw: dict[str, Any]) -> Schema:
         raise UsageError(explain(error.errors())) from None
 
 
-def _find_file(name: str) -> Path:
+def find_config_file(name: str) -> Path:
     if Path(name).is_file():
         return Path(name).absolute()
     if name in recipes.names():

@@ -19,18 +19,23 @@ def apply_overrides(raw: dict[str, Any], arguments: Sequence[str]) -> None:
             path = [part.replace("-", "_") for part in path]
         if len(path) > CONFIG.depth:
             raise UsageError(f"--{key:.40}: {CONFIG.too_deep}")
-        holder: Any = raw
-        for depth, part in enumerate(path):
-            slot = _find_slot(holder, part, key)
-            if depth == len(path) - 1:
-                holder[slot] = _parse_value(key, path, text)
-            elif isinstance(holder, dict) and holder.get(slot) is None:
-                holder[slot] = [] if path[depth + 1].isdecimal() else {}
-            elif isinstance(holder[slot], dict | list):
-                holder[slot] = copy(holder[slot])  # it may be the caller's own rows
-            else:
-                holder[slot] = _as_section(path[: depth + 1], holder[slot])
-            holder = holder[slot]
+        set_key(raw, path, _parse_value(key, path, text))
+
+
+def set_key(raw: dict[str, Any], path: list[str], value: Any) -> None:
+    """Set the value at a path, making the sections on the way."""
+    holder: Any = raw
+    for depth, part in enumerate(path):
+        slot = _find_slot(holder, part, ".".join(path))
+        if depth == len(path) - 1:
+            holder[slot] = value
+        elif isinstance(holder, dict) and holder.get(slot) is None:
+            holder[slot] = [] if path[depth + 1].isdecimal() else {}
+        elif isinstance(holder[slot], dict | list):
+            holder[slot] = copy(holder[slot])  # it may be the caller's own rows
+        else:
+            holder[slot] = _as_section(path[: depth + 1], holder[slot])
+        holder = holder[slot]
 
 
 def _as_section(path: list[str], entry: Any) -> Any:

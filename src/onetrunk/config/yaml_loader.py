@@ -116,7 +116,7 @@ def _fault(node: yaml.Node, problem: str) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
 
 
-def read_sections(path: Path) -> dict[str, Any]:
+def read_sections(path: Path, what: str = "the sections model, data and method") -> dict[str, Any]:
     text = ""
     try:
         with path.open("rb") as file:
@@ -128,7 +128,7 @@ def read_sections(path: Path) -> dict[str, Any]:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
     raw = parse_yaml(str(path), text)
     if not isinstance(raw, dict):
-        raise UsageError(f"{path} should hold the sections model, data and method.")
+        raise UsageError(f"{path} should hold {what}.")
     return raw
 
 

@@ -26,7 +26,7 @@ _CONVERTERS = {"RL4LMs": convert_rl4lms, "trlX": convert_trlx}
 _NEIGHBOURS = {
     "exp_manager": "a NeMo config. NeMo trainers are not supported",
     "restore_from_path": "a NeMo config. NeMo trainers are not supported",
-    "tune_config": "a trlX sweep, which is not supported. Convert the config that it varies",
+    "tune_config": "a trlX sweep. Give it after its config: onetrunk sweep CONFIG SPACE",
     "compute_environment": "for Accelerate. Pass it to accelerate launch --config_file",
     "zero_optimization": "for DeepSpeed. Name it in distributed.deepspeed_config",
 }
@@ -47,7 +47,7 @@ _Readable.add_representer(list, _Readable.represent_list)
 def convert_file(path: str) -> str:
     """Return the file as an onetrunk config in YAML, and log what is not carried over exactly."""
     raw = read_sections(Path(path))
-    library = _detect_library(path, raw)
+    library = detect_library(path, raw)
     if library is None:
         if {"model", "data", "method"} <= raw.keys():
             raise UsageError(f"{path} is already an onetrunk config. Run: onetrunk train {path}")
@@ -71,7 +71,7 @@ def convert_file(path: str) -> str:
 
 def convert_if_foreign(path: str, raw: dict[str, Any]) -> dict[str, Any]:
     """Return the file's sections, converted if they are another library's."""
-    library = _detect_library(path, raw)
+    library = detect_library(path, raw)
     if library is None:
         return raw
     try:
@@ -83,7 +83,7 @@ def convert_if_foreign(path: str, raw: dict[str, Any]) -> dict[str, Any]:
     return conversion.sections
 
 
-def _detect_library(path: str, raw: dict[str, Any]) -> str | None:
+def detect_library(path: str, raw: dict[str, Any]) -> str | None:
     """Return the library whose config this is, if any, and refuse the files that lie beside one."""
     if "data" not in raw:
         if raw.keys() & {"alg", "datapool", "train_evaluation"}:

@@ -17,6 +17,7 @@ from onetrunk.core.files import REPORT, write_text
 from onetrunk.monitoring.report import numbers, tables
 from onetrunk.monitoring.report.charts import charts_by_section
 from onetrunk.monitoring.report.completions import completions
+from onetrunk.monitoring.report.ranking import Ranking
 from onetrunk.monitoring.report.reading import LoggedRun, read_runs, run_folders
 
 _MARK = '<meta name="generator" content="onetrunk report">'
@@ -28,14 +29,16 @@ _GOLDEN_ANGLE = 137.5
 _UNSHOWABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\ud800-\udfff]")
 
 
-def write_report(runs: Sequence[str | Path], destination: Path | None = None) -> Path:
+def write_report(
+    runs: Sequence[str | Path], destination: Path | None = None, ranking: Ranking | None = None
+) -> Path:
     """Write the page, by default into the run's folder, or for several into the working one."""
     folders = run_folders(runs)
     if destination is None:
         destination = folders[0] / REPORT if len(folders) == 1 else Path(REPORT)
     _require_free(destination)
     try:
-        page = _render_page(read_runs(folders))
+        page = _render_page(read_runs(folders), ranking)
     except OSError as error:
         raise UsageError(f"Cannot read {error.filename}: {error.strerror}.") from None
     write_text(destination, page)
@@ -65,7 +68,7 @@ def _require_free(path: Path) -> None:
         raise UsageError(f"{path} exists, and is not a report of onetrunk's. Move it, or {remedy}.")
 
 
-def _render_page(runs: list[LoggedRun]) -> str:
+def _render_page(runs: list[LoggedRun], ranking: Ranking | None) -> str:
     folder = files(__package__) / "page"
     style, script = ((folder / name).read_text("utf-8") for name in ("page.css", "page.js"))
     page = _template().render(
@@ -75,6 +78,7 @@ def _render_page(runs: list[LoggedRun]) -> str:
         script_digest=b64encode(sha256(script.encode()).digest()).decode(),
         written=datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
         runs=runs,
+        ranking=ranking,
         colours=[_colour(run.index) for run in runs],
         summaries=[tables.summary(run) for run in runs],
         charts=charts_by_section(runs),

@@ -52,6 +52,7 @@ class Best:
         is_lower = self.name in _LOWER_IS_BETTER or getattr(entry, "lower_is_better", False)
         self._sign = {"highest": 1, "lowest": -1, "auto": -1 if is_lower else 1}[config.best_is]
         self._is_default = config.best is None
+        self.figures, self.is_highest = figures, self._sign > 0
         self.value: float | None = None
         self.step: int | None = None
         self._metrics: Metrics = {}
