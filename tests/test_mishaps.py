@@ -350,10 +350,10 @@ def test_the_spread_of_rewards_and_the_share_of_tied_groups(saved_model, caplog)
 
 @pytest.mark.full
 @pytest.mark.parametrize("kl", [{"coef": 0}, {"coef": 1e-6}, {"coef": 0.001, "target": 0.1}])
-def test_a_runaway_kl_is_pointed_out_if_it_has_a_penalty(saved_model, caplog, kl):
+def test_a_leap_of_kl_is_pointed_out_if_it_ends_far_above_its_target(saved_model, caplog, kl):
     config = job("ppo", saved_model("gpt2"), method={"kl": kl}, optimizer={"lr": 0.1})
     said, _ = warnings_of(config, caplog, 6)
-    assert sum("KL is running away" in line for line in said) == (kl["coef"] > 0)
+    assert sum("Raise method.kl.coef" in line for line in said) == ("target" in kl)
 
 
 @pytest.mark.parametrize("least, warnings", [(1, 1), (2, 0)])

@@ -1,7 +1,7 @@
 """Signs that an online run is not learning, each of which is pointed out once or stops it."""
 
 import logging
-from collections import deque
+from collections.abc import Iterable
 
 from onetrunk.core.errors import TrainingError
 from onetrunk.core.types import Metrics
@@ -10,13 +10,14 @@ from onetrunk.methods.online import OnlineConfig
 from onetrunk.methods.policy_gradient import PolicyGradientConfig
 from onetrunk.sampling.config import GenerationConfig
 from onetrunk.scoring.evaluation.result import Sample
+from onetrunk.training.trends import Change, Collapse, Runaway, is_steep
 
 logger = logging.getLogger(__name__)
 
 _NEARLY_ALL = 0.9
-_RUNAWAY_STEPS = 3
 _RUNAWAY_TARGETS = 4  # as a multiple of kl.target
 _RUNAWAY_NATS_A_TOKEN = 1.0  # where there is no target
+_FAR_LIMITS, _FAR_STEPS = 4, 3  # so far beyond those, it is bad even if it has stopped rising
 _MOST_UNSCORED_STEPS = 5
 
 
@@ -24,11 +25,18 @@ class Health:
     def __init__(self, method: OnlineConfig, generation: GenerationConfig) -> None:
         self._method = method
         self._generation = generation
-        self._is_kl_high: deque[bool] = deque([False] * _RUNAWAY_STEPS, maxlen=_RUNAWAY_STEPS)
+        self._kl, self._entropy = Runaway(), Collapse()
+        self._far_kls: list[float] = []  # in a row
         self._warned: set[str] = set()
         # In a row. No checkpoint has it, so that a run resumes once its reward is mended.
         self._unscored_steps = 0
         self._unscored_example = ""
+
+    def recall(self, lines: Iterable[Metrics]) -> None:
+        """Follow the steps before a resume, without saying again what was said then."""
+        for line in lines:
+            finite = {name: value for name, value in line.items() if value is not None}
+            self._warned |= {kind for kind, sign in self._check_trends(finite).items() if sign}
 
     def watch(self, metrics: Metrics, samples: list[Sample]) -> None:
         self._unscored_steps = self._unscored_steps + 1 if metrics.get("unscored") == 1 else 0
@@ -37,7 +45,7 @@ class Health:
         signs = {
             "unscored": self._check_unscored(metrics),
             "rewards": self._check_rewards(metrics, len(samples) - len(unscored)),
-            "kl": self._check_kl(metrics),
+            **self._check_trends(metrics),
             "length": self._check_truncation(metrics),
             "tools": self._check_tools(metrics, samples),
         }
@@ -89,20 +97,45 @@ class Health:
             "response from a worse one. Read the samples, and check the reward on them."
         )
 
+    def _check_trends(self, metrics: Metrics) -> dict[str, str | None]:
+        checks = {"kl": self._check_kl, "entropy": self._check_entropy}
+        return {
+            name: check(metrics)
+            for name, check in checks.items()
+            if name in metrics and name not in self._warned
+        }
+
     def _check_kl(self, metrics: Metrics) -> str | None:
         if not (isinstance(self._method, PolicyGradientConfig) and self._method.kl.coef):
             return None  # nothing is meant to hold it back
-        kl, target = metrics.get("kl", 0.0), self._method.kl.target
-        if target is None:
+        if (target := self._method.kl.target) is None:
             limit = _RUNAWAY_NATS_A_TOKEN * metrics["response_tokens"]
         else:
             limit = _RUNAWAY_TARGETS * target
-        self._is_kl_high.append(kl > limit)
-        if not all(self._is_kl_high):
+        kl, remedy = metrics["kl"], "Raise method.kl.coef, or lower optimizer.lr."
+        far = self._far_kls = [*self._far_kls, kl] if kl > _FAR_LIMITS * limit else []
+        rise = self._kl.watch(kl, limit)
+        if rise is None and len(far) == _FAR_STEPS:
+            if not is_steep(far):
+                return (
+                    f"the policy is far from its reference, at {kl:.3g} nats a response. {remedy}"
+                )
+            rise = Change(far[0], kl, _FAR_STEPS)
+        return rise and (
+            f"KL is running away: it has risen from {rise.start:.3g} to {rise.end:.3g} nats a "
+            f"response within {rise.steps} steps. {remedy}"
+        )
+
+    def _check_entropy(self, metrics: Metrics) -> str | None:
+        if (fall := self._entropy.watch(metrics["entropy"])) is None:
             return None
+        has_keys = isinstance(self._method, PolicyGradientConfig)
         return (
-            f"KL is running away: it is {kl:.1f} nats a response, and has been above {limit:.3g} "
-            f"for {_RUNAWAY_STEPS} steps. Raise method.kl.coef, or lower optimizer.lr."
+            f"entropy has collapsed, from {fall.start:.2f} to {fall.end:.2f} nats a token in "
+            f"{fall.steps} steps. Samples now hardly differ from the greedy response, so sampled "
+            "figures can rise while greedy ones stand still. Check with `onetrunk eval "
+            "--generation.temperature 0`. To go on exploring, lower optimizer.lr"
+            f"{', or raise method.kl.coef or method.entropy_coef' * has_keys}."
         )
 
     def _check_tools(self, metrics: Metrics, samples: list[Sample]) -> str | None:
