@@ -213,7 +213,8 @@ def test_two_processes_leave_out_the_same_samples(saved_model):
 
 
 def evaluation_of(rewards):
-    return Evaluation({"reward": Measurement.mean(rewards)}, [], len(rewards))
+    samples = [{"reward": reward} for reward in rewards]
+    return Evaluation({"reward": Measurement.mean(rewards)}, samples, len(rewards))
 
 
 def test_models_are_compared_on_the_rows_that_both_have_scores_for():

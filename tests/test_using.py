@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 import onetrunk
+import plain
 import tiny
 from onetrunk.cli import main
 
@@ -118,6 +119,51 @@ def test_reward_models_are_compared_on_pairs(make_offline, command):
         assert values(model) == pytest.approx(logged(run.metrics[-1], "eval/"), abs=1e-5)
 
 
+@pytest.mark.parametrize("generation", [{}, pytest.param({"top_k": 9}, marks=pytest.mark.full)])
+def test_eval_repeats_a_runs_kl_and_pass_at_k(make_config, saved_model, command, generation):
+    sections = {"data": {"eval": "pairs.jsonl"}, "evaluation": {"samples": 2, "pass_score": 5}}
+    rewards = [{"function": "mine.py:size"}]
+    run = onetrunk.train(make_config(rewards=rewards, generation=generation, **sections))
+    arguments = "eval", run.dir, "--data", "pairs.jsonl", "--json"
+    report = command(*arguments)
+    (model,), line = report["models"], run.metrics[-1]
+    for name in ("kl", "pass@2/size", "reward"):
+        assert 0 != values(model)[name] == pytest.approx(line[f"eval/{name}"], abs=1e-5)
+    assert model["reference"] == saved_model("gpt2") and model["rows"] == len(tiny.PAIRS)
+    assert report["samples"] == 2 and "2 samples a row" in report["decoding"]
+    (itself,) = command(*arguments, "--reference", run.dir)["models"]
+    assert values(itself)["kl"] == pytest.approx(0, abs=1e-5)
+    assert values(itself)["preference_accuracy"] == 0.5
+
+
+def test_a_policy_is_judged_on_pairs(make_offline, saved_model, command):
+    run = onetrunk.train(make_offline("dpo", data={"eval": "pairs.jsonl"}, run={"steps": 2}))
+    flags = "--data", "pairs.jsonl", "--generation.max_new_tokens", 2, "--json"
+    base, trained = map(values, command("eval", saved_model("gpt2"), run.dir, *flags)["models"])
+    assert 0.5 < trained["preference_accuracy"] == pytest.approx(run.metrics[-1]["eval/accuracy"])
+    assert not {"kl", "preference_accuracy"} & base.keys()
+    model = plain.load(saved_model("gpt2"))
+
+    def likelihood(pair, side):
+        prompt, response = tiny.ids_of(pair["prompt"]), [*tiny.ids_of(pair[side]), tiny.EOS]
+        logits, _ = plain.forward(model, [tiny.BOS, *prompt], response)
+        return plain.chosen(logits.log_softmax(-1), response).mean()
+
+    wins = [likelihood(pair, "chosen") > likelihood(pair, "rejected") for pair in tiny.PAIRS]
+    assert base["likelihood_accuracy"] == pytest.approx(sum(wins) / len(wins))
+
+
+def test_eval_goes_on_without_a_reference_that_is_gone(sft, command, warnings):
+    config = yaml.safe_load(Path("sft/config.yaml").read_text())
+    config["model"]["name"] = "./gone"
+    Path("sft/config.yaml").write_text(yaml.safe_dump(config))
+    arguments = "eval", "sft", "--data", "rows.jsonl", "--generation.temperature", 1, "--json"
+    for flags in ((), ("--reference", "none")):
+        (model,) = command(*arguments, *flags)["models"]
+        assert model["reference"] is None and "kl" not in model["metrics"]
+        assert sum("sft has no reference, so no KL" in line for line in warnings()) == 1
+
+
 def test_generate_answers_as_the_run_was_evaluated(sft, command, monkeypatch):
     samples = [json.loads(line) for line in (sft.dir / "samples.jsonl").read_text().splitlines()]
     expected = [sample["completion"].strip() for sample in samples[-len(ROWS) :]]
@@ -181,6 +227,13 @@ def test_checkpoint_chooses_the_best_model(make_offline, command):
         ("eval sft --data rows.jsonl --samples mine.py", "should be a new file"),
         ("eval sft --data rows.jsonl --checkpoint bset", "Did you mean 'best'"),
         ("eval sft/model --data rows.jsonl --checkpoint best", "none is named"),
+        ("eval sft --data rows.jsonl --samples 8", "use --evaluation.samples"),
+        ("eval sft --data rows.jsonl --evaluation.samples 8", "all 8 would be the same"),
+        ("eval sft --data rows.jsonl --reference sft", "none are sampled"),
+        (
+            "eval sft --data pairs.jsonl --metrics length --reference ./absent",
+            "--reference: cannot",
+        ),
         ("generate sft a --rewards []", "--rewards is not a setting"),
         ("generate sft a --generation.top_k", "needs a value"),
         ("generate sft a --generation.top_k 3", "temperature 0 does not sample"),

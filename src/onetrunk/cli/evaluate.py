@@ -15,6 +15,7 @@ def evaluate(
     label: str | None = None,
     metrics: str | None = None,
     checkpoint: str | None = None,
+    reference: str | None = None,
     samples: Path | None = None,
     as_json: AsJson = False,
     changes: Changes = (),
@@ -41,13 +42,22 @@ def evaluate(
     checkpoint
         Which of a run's models: `model`, `best`, the checkpoint of a step, or the `last` of those.
         By default, its newest weights.
+    reference
+        The model from which KL and preferences are measured, or `none`. By default, the one that
+        each run began with.
     samples
-        Write every completion and its scores to this new JSON Lines file.
+        Write every completion and its scores to this new JSON Lines file. To draw several for
+        each row, use `--evaluation.samples`.
     as_json
         Print the figures as JSON.
     """
     if not models:
         raise UsageError("Name a run or a model: onetrunk eval MODEL... --data FILE.")
+    if samples is not None and str(samples).isdigit():
+        raise UsageError(
+            f"--samples names a file. For {samples} samples a row, use --evaluation.samples, or "
+            f"else write ./{samples}.jsonl."
+        )
     if samples is not None and (samples.exists() or not samples.parent.is_dir()):
         raise UsageError(f"--samples: {samples} should be a new file in a folder that exists.")
     samples = samples and samples.absolute()  # a reward may change the working directory
@@ -62,7 +72,7 @@ def evaluate(
         raise UsageError(f"--{min(options)} describes the rows in --data, which is missing.")
     source = {"function" if ".py:" in str(data) else "name": data, **options} if options else data
     named = [] if metrics is None else [f"evaluation.metrics=[{metrics.strip('[]')}]"]
-    comparison = compare(models, source, checkpoint, [*named, *changes])
+    comparison = compare(models, source, checkpoint, [*named, *changes], reference)
     if as_json:
         print(json.dumps(comparison.report(), indent=2))
     else:

@@ -50,6 +50,7 @@ GENERATING_KEYS = (
         "environment",
     ),
 )
+_SAMPLING_KEYS = ("samples", "pass_by", "pass_score")
 EVALUATING_KEYS = (
     *GENERATING_KEYS,
     *(
@@ -57,6 +58,7 @@ EVALUATING_KEYS = (
         for key in ("prepare", "columns", "strip", "encoding", "max_completion_tokens", "cache")
     ),
     *("rewards", "evaluation.metrics", "evaluation.max_rows"),
+    *(f"evaluation.{key}" for key in _SAMPLING_KEYS),
     *(
         f"sampler.{key}"
         for key in ("engine", "python", "devices", "flags", "url", "dir", "timeout")
@@ -117,6 +119,12 @@ def shared_sections(runs: Sequence[dict[str, Any]], data: Any) -> dict[str, Any]
     # Without rows, this many episodes are the run's held-out set.
     count = first.get("evaluation", {}).get("max_rows") if data is None else None
     return sections | {"evaluation": {"max_rows": count}, "environment": environment}
+
+
+def shared_sampling(runs: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Return how many samples a row the first run drew, and which of them passed."""
+    first = runs[0].get("evaluation", {}) if runs else {}
+    return {key: first[key] for key in _SAMPLING_KEYS if key in first}
 
 
 def _evaluation_generation(run: dict[str, Any]) -> GenerationConfig:

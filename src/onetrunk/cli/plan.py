@@ -17,7 +17,7 @@ def plan(
     as_json: AsJson = False,
     changes: Changes = (),
 ) -> None:
-    """Predict a job's memory and show its settings, without loading weights.
+    """Predict a job's memory and show its settings and fast paths, without loading weights.
 
     Flags change keys as in `train`, such as `--memory.limit 80GiB`.
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from onetrunk.core.ops.randomness import Stream
 from onetrunk.sampling.config import GenerationConfig
+from onetrunk.scoring.evaluation.repeats import by_row
 from onetrunk.scoring.evaluation.result import Evaluation
 from onetrunk.scoring.metrics.measurement import Measurement
 
@@ -57,6 +58,24 @@ def _middle(values: np.ndarray | None) -> Interval | None:
     return float(low), float(high)
 
 
+def check_against_length(evaluation: Evaluation) -> str | None:
+    """Say so if a reward model does not clearly beat choosing by length on the same pairs."""
+    accuracy, by_length = map(evaluation.measurements.get, ("accuracy", "length_accuracy"))
+    if accuracy is None or by_length is None or evaluation.decoding:
+        return None
+    lead = difference_interval(accuracy, by_length)
+    if lead is not None and lead[0] > 0:
+        return None
+    doubt = (
+        f" The difference has the 95% interval [{lead[0]:+z.3f}, {lead[1]:+z.3f}]." if lead else ""
+    )
+    return (
+        f"is no better than length alone, as far as {evaluation.rows} held-out pairs can tell: its "
+        f"accuracy is {accuracy.value:.3f}, and that of length {by_length.value:.3f}.{doubt} A "
+        "policy may learn only length from it. Train longer, or on more pairs of equal length."
+    )
+
+
 def win_rate(scores: Any, rivals: Any) -> Measurement:
     """Measure the share of rows whose score beats its rival's. A tie counts a half.
 
@@ -83,6 +102,7 @@ class Comparison:
     labels: list[str]
     evaluations: list[Evaluation]
     generation: GenerationConfig | None
+    references: Mapping[str, str] = field(default_factory=dict)  # by label
 
     def report(self) -> dict[str, Any]:
         """Build what `onetrunk eval --json` prints."""
@@ -90,13 +110,19 @@ class Comparison:
         models = [
             {
                 "model": label,
+                "reference": self.references.get(label),
                 "rows": evaluation.rows,
                 "metrics": _figures(evaluation.measurements),
                 "against_first": {} if evaluation is first else _against(evaluation, first),
             }
             for label, evaluation in zip(self.labels, self.evaluations, strict=True)
         ]
-        return {"generation": self.generation and self.generation.model_dump(), "models": models}
+        return {
+            "decoding": first.explanation,
+            "generation": self.generation and self.generation.model_dump(),
+            "samples": self.generation and first.samples_per_row,
+            "models": models,
+        }
 
     def write_samples(self, path: Path) -> None:
         with path.open("w", encoding="utf-8") as file:
@@ -122,6 +148,6 @@ def _against(evaluation: Evaluation, first: Evaluation) -> dict[str, Any]:
         if not (one.is_empty or other.is_empty)
     }
     if "reward" in own:
-        wins = win_rate(own["reward"].per_sample, theirs["reward"].per_sample)
-        figures |= _figures({"win_rate": wins})
+        wins = win_rate(*([s["reward"] for s in side.samples] for side in (evaluation, first)))
+        figures |= _figures({"win_rate": by_row(wins, first.samples_per_row)})
     return figures

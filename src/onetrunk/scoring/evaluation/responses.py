@@ -19,10 +19,11 @@ from onetrunk.sampling.episodes.runner import EpisodeRunner, measure_episodes
 from onetrunk.sampling.local import LocalSampler, describe_sampling
 from onetrunk.sampling.rollouts import build_rollouts, interleave, read_completions
 from onetrunk.sampling.vllm.server import Server
+from onetrunk.scoring.evaluation.repeats import repeat
 from onetrunk.scoring.metrics.measurement import Measurement
 from onetrunk.scoring.rewards.samples import Samples
 
-_CHUNK = 128  # prompts whose allowed sets and frozen states are held at once
+_CHUNK = 128  # responses whose allowed sets and frozen states are held at once
 
 
 class Responses(NamedTuple):
@@ -39,11 +40,18 @@ def sampling_for(
     mask: MaskConfig | None,
     vocabulary: int,
     episodes: EpisodeRunner | None = None,
+    samples: int = 1,
 ) -> Sampling:
     lengths = [len(prompt.ids) for prompt in prompts]
     extent = Extent(max(lengths), 0, max(lengths), min(lengths))
-    sampling = describe_sampling(min(len(prompts), _CHUNK), extent, generation, mask, vocabulary)
+    at_once = min(len(prompts) * samples, _chunk_size(samples))
+    sampling = describe_sampling(at_once, extent, generation, mask, vocabulary, samples)
     return episodes.describe(sampling) if episodes else sampling
+
+
+def _chunk_size(samples: int) -> int:
+    """Keep a row's samples together, to share its prompt and its environment's seed."""
+    return max(_CHUNK // samples, 1) * samples
 
 
 def respond(
@@ -54,20 +62,22 @@ def respond(
     mask: MaskConfig | None = None,
     server: Server | None = None,
     episodes: EpisodeRunner | None = None,
+    group: int = 1,
 ) -> Responses:
-    """Generate a response to each prompt, or play an episode from it.
+    """Generate `group` responses to each prompt, one after the other, or play so many episodes.
 
     The random draws are the same every time, so that two evaluations differ by the model alone.
     """
     sums: dict[str, list[float]] = {}
+    prompts, planned = repeat(prompts, group), policy.job.held_out_responses
     if generation.beams > 1:
-        search = LocalSampler(policy, generation, mask, policy.job.held_out_responses)
+        search = LocalSampler(policy, generation, mask, planned)
         responses, reader = search.search([prompt.ids for prompt in prompts]), search.reader
         found = Generations(responses, list(map(reader.has_ended, responses)), torch.empty(0))
     else:
-        sampler = make_sampler(policy, generation, server, mask)
+        sampler = make_sampler(policy, generation, server, mask, planned)
         (found, sums), reader = (
-            _sample(policy, sampler, prompts, seed, mask, episodes),
+            _sample(policy, sampler, prompts, seed, mask, episodes, group),
             sampler.reader,
         )
     prompts, texts = read_completions(prompts, found, reader)
@@ -96,18 +106,19 @@ def _sample(
     seed: int,
     mask: MaskConfig | None,
     episodes: EpisodeRunner | None,
+    group: int,
 ) -> tuple[Generations, dict[str, list[float]]]:
     """Return the responses, and each one's summed entropy and KL where those are known."""
     temperature = sampler.reader.config.temperature
     keys = sequence_keys(len(prompts), seed, Stream.EVALUATION, 0)
     sums: defaultdict[str, list[float]] = defaultdict(lambda: [0.0] * len(prompts))
     by_length = sorted(range(len(prompts)), key=lambda index: -len(prompts[index].ids))
-    parts = []
+    parts, size = [], _chunk_size(group)
     sampler.sync_weights()
-    for start in range(0, len(prompts), _CHUNK):
-        chunk = by_length[start : start + _CHUNK]
-        own = [prompts[index] for index in chunk]
-        generations = start_generating(sampler, episodes, own, [keys[index] for index in chunk])()
+    for start in range(0, len(prompts), size):
+        chunk = by_length[start : start + size]
+        own, own_keys = [prompts[index] for index in chunk], [keys[index] for index in chunk]
+        generations = start_generating(sampler, episodes, own, own_keys, group)()
         parts.append((chunk, replace(generations, cache=None)))
         if temperature == 0:  # both are means over the policy's own draws
             continue

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from onetrunk.core.errors import UsageError, suggest
-from onetrunk.core.types import Metrics
+from onetrunk.core.types import Metrics, Sequences
 from onetrunk.scoring.evaluation.config import EvaluationConfig
+from onetrunk.scoring.evaluation.decoding import explain_figures
 from onetrunk.scoring.metrics.measurement import Measurement
 from onetrunk.scoring.rewards.config import FunctionConfig, entry_names
 
@@ -24,16 +25,29 @@ class Evaluation:
     measurements: dict[str, Measurement]
     samples: list[Sample]
     rows: int
+    decoding: str | None = None  # in words. None: nothing was generated.
+    responses: Sequences | None = field(default=None, repr=False)  # the samples, as tokens
 
     @classmethod
-    def logged_in(cls, line: Mapping[str, Any]) -> Self:
+    def logged_in(cls, line: Mapping[str, Any], prefix: str = "eval/") -> Self:
         """Rebuild an evaluation's figures from a line of metrics.jsonl."""
         figures = {
-            name.removeprefix("eval/"): Measurement(math.nan if value is None else value)
+            name.removeprefix(prefix): Measurement(math.nan if value is None else value)
             for name, value in line.items()
-            if name.startswith("eval/") and not name.startswith("eval/initial/")
+            if name.startswith(prefix) and not name.startswith(f"{prefix}initial/")
         }
         return cls(figures, [], 0)
+
+    def with_figures(self, more: Mapping[str, Measurement]) -> Self:
+        return replace(self, measurements={**self.measurements, **more})
+
+    @property
+    def samples_per_row(self) -> int:
+        return len(self.samples) // self.rows
+
+    @property
+    def explanation(self) -> str:
+        return explain_figures(self.decoding, self.measurements)
 
     @property
     def metrics(self) -> Metrics:
@@ -47,11 +61,14 @@ class Best:
         metrics = dict(zip(names, config.metrics, strict=True))
         self.name = (config.best or figures[0]).removeprefix("eval/")
         entry = metrics.get(self.name.partition("/")[0])
-        if self.name not in figures and not isinstance(entry, FunctionConfig):
-            raise _unknown(self.name, figures)
+        passes = [f"pass@{k}" for k in config.pass_ks]
+        # The names of their parts are known only once there is an evaluation.
+        has_parts = isinstance(entry, FunctionConfig) or self.name.partition("/")[0] in passes
+        if self.name not in figures and not has_parts:
+            raise _unknown(self.name, [*figures, *passes])
         is_lower = self.name in _LOWER_IS_BETTER or getattr(entry, "lower_is_better", False)
         self._sign = {"highest": 1, "lowest": -1, "auto": -1 if is_lower else 1}[config.best_is]
-        self._is_default = config.best is None
+        self._takes_first_part = config.best is None or self.name in passes
         self.value: float | None = None
         self.step: int | None = None
         self._metrics: Metrics = {}
@@ -65,13 +82,13 @@ class Best:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.step, self.value, self._metrics = state["step"], state["value"], state["metrics"]
-        if self._is_default and state["by"].startswith(f"{self.name}/"):
+        if self._takes_first_part and state["by"].startswith(f"{self.name}/"):
             self.name = state["by"]
 
     def figure(self, evaluation: Evaluation) -> float:
         found = evaluation.measurements
         parts = [name for name in found if name.startswith(f"{self.name}/")]
-        if self.name not in found and self._is_default and parts:  # a function gave a dict
+        if self.name not in found and self._takes_first_part and parts:  # such as of a dict
             self.name = parts[0]
         if self.name not in found:
             if not evaluation.rows:  # it is from the log, which leaves out what scored no row

@@ -80,11 +80,16 @@ class EvalScorers:
         return self.scorer is not None or bool(self._metrics)
 
     @property
+    def scores(self) -> list[str]:
+        """The names of the rewards and metrics that read completions."""
+        rewards = ["reward", *(f"reward/{n}" for n in self.scorer.names)] if self.scorer else []
+        return [*rewards, *self._metrics]
+
+    @property
     def figures(self) -> list[str]:
         """The names that an evaluation by these scorers has, the most telling first."""
-        rewards = ["reward", *(f"reward/{n}" for n in self.scorer.names)] if self.scorer else []
         of_responses = ["response_tokens", "truncated"] if self.reads_completions else []
-        return [*rewards, *self._metrics, *self.perplexities, *of_responses]
+        return [*self.scores, *self.perplexities, *of_responses]
 
     def measure(self, samples: Samples) -> dict[str, Measurement]:
         queries = [self._build_query(name, samples) for name in self._metrics]
