@@ -4,12 +4,13 @@ from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import timedelta
-from math import nan
+from math import ceil, inf, nan
 from pathlib import Path
 from statistics import fmean
+from textwrap import fill
 from typing import Any, Self
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.measure import Measurement
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column, Table
@@ -21,11 +22,13 @@ from onetrunk.engine import ranks
 from onetrunk.engine.memory.planner import Forecast
 from onetrunk.engine.memory.verdict import PlanReport, gib
 from onetrunk.model.loading.weights import Held, count_of
+from onetrunk.monitoring.figures import fold, list_figures, list_step_figures
 from onetrunk.monitoring.transcript import list_turns
 from onetrunk.scoring.evaluation.result import Evaluation, Sample
 
 _CHARACTERS_SHOWN = 300
-_SAMPLES_SHOWN = 5
+SAMPLES_SHOWN = 5
+_LASTING_STEPS = 20  # of a run, that stay on a terminal above the bar
 
 _ENGINES = {"ddp": "DDP", "fsdp": "FSDP2"} | {f"zero{n}": f"DeepSpeed ZeRO-{n}" for n in (1, 2, 3)}
 
@@ -54,8 +57,18 @@ def format_transcript(messages: Messages) -> str:
     return "\n".join("\n  ".join(line.splitlines()) for line in lines)
 
 
+class _Bar(Progress):
+    """A bar with the latest figures under it."""
+
+    figures: RenderableType = ""
+
+    def get_renderables(self) -> Iterable[RenderableType]:
+        yield from super().get_renderables()
+        yield self.figures
+
+
 class Display:
-    """A run's progress: a live bar on a terminal, and plain lines anywhere else."""
+    """A run's progress: a live bar on a terminal, and a line for each step anywhere else."""
 
     def __init__(self, steps: int) -> None:
         self._steps = steps
@@ -64,12 +77,13 @@ class Display:
         # A run goes on, or saves, after its terminal or pipe has closed. rich would exit.
         self._console.on_broken_pipe = lambda: None  # type: ignore[method-assign]
         self._is_live = self._console.is_terminal and ranks.world.is_first
-        self._bar = Progress(
+        self._bar = _Bar(
             BarColumn(bar_width=None),
             TextColumn("{task.description}", markup=False),
             console=self._console,
             disable=not self._is_live,
             refresh_per_second=2,
+            transient=True,
         )
         self._task = self._bar.add_task("starting", total=steps)
         self._recent_seconds: deque[float] = deque(maxlen=20)
@@ -85,60 +99,65 @@ class Display:
                 self._bar.stop()
 
     def started(
-        self,
-        weights: Iterable[Held],
-        running: tuple[str, int],
-        forecast: Forecast,
-        fast_paths: dict[str, bool],
+        self, weights: Iterable[Held], running: tuple[str, int], forecast: Forecast
     ) -> None:
         counts = [(count_of(weight), weight.requires_grad) for weight in weights]
         total, trained = sum(n for n, _ in counts), sum(n for n, trains in counts if trains)
-        active = ", ".join(name for name, is_on in fast_paths.items() if is_on) or "none"
         where = f"on {devices(forecast, *running)}, in {forecast.job.model.numerics}"
-        self._line(f"Training {trained:,} of {total:,} weights {where}. Fast paths: {active}.")
+        self._sentence(f"Training {trained:,} of {total:,} weights {where}.")
         sizes = f"{gib(forecast.peak_bytes)} of {gib(forecast.hardware.limit)}"
-        self._line(f"Planned for {sizes}: {settings_line(forecast)}.")
+        self._sentence(f"Planned for {sizes}: {settings_line(forecast)}.")
 
     def resumed(self, step: int, folder: Path) -> None:
         self._bar.update(self._task, completed=step)
         self._line(f"Resuming {folder} after step {step} of {self._steps}.")
 
     def stepped(self, metrics: Metrics) -> None:
-        step = int(metrics["step"])
+        step, steps = int(metrics["step"]), self._steps
         self._recent_seconds.append(metrics["seconds"])
-        left = timedelta(seconds=round(fmean(self._recent_seconds) * (self._steps - step)))
-        reward = "first_reward" if "first_reward" in metrics else "reward"  # before any resampling
-        names = (reward, "kl") if reward in metrics else ("loss", "accuracy")
-        figures = "  ".join(f"{name} {metrics[name]:z.3f}" for name in names if name in metrics)
-        line = (
-            f"step {step}/{self._steps}  {figures}  "
-            f"{metrics['tokens_per_second']:,.0f} tokens/s  "
-            f"{gib(metrics['peak_memory_bytes'])}  {left} left"
-        )
+        left = timedelta(seconds=round(fmean(self._recent_seconds) * (steps - step)))
+        place, figures = f"step {step}/{steps}", list_step_figures(metrics)
+        speed, memory = metrics["tokens_per_second"], gib(metrics["peak_memory_bytes"])
+        costs = [f"{speed:,.0f} tokens/s", memory, f"{left} left"]
+        if not self._is_live:
+            self._line(self._fold([place, *figures, *costs]))
+            return
+        self._bar.update(self._task, completed=step, description="  ".join([place, *costs]))
+        lasts = step in (1, steps) or step % ceil(steps / _LASTING_STEPS) == 0
+        self._bar.figures = "" if lasts else _as_text(self._console, self._fold(figures))
+        if lasts:
+            self._line(self._fold([place, *figures]))
+
+    def evaluated(self, step: int, evaluation: Evaluation) -> None:
+        when = f"at step {step}" if step else "before training"
+        heading = f"Held out, {when}. {evaluation.explanation}"
+        found = {
+            name: own.value for name, own in evaluation.measurements.items() if not own.is_empty
+        }
         if self._is_live:
-            self._bar.update(self._task, completed=step, description=line)
+            self._sentence(heading, style="bold")
+            self._line(self._fold(["", *list_figures(found)]))
         else:
-            self._line(line)
-        held_out = [
-            f"{name.removeprefix('eval/')} {value:z.3f}"
-            for name, value in metrics.items()
-            if name.startswith("eval/") and not name.startswith(("eval/initial/", "eval/reward/"))
-        ]
-        if held_out and step < self._steps:
-            self._line(f"held out: {'  '.join(held_out)}")
+            self._line(self._fold([heading, *list_figures(found)]))
 
     def finished(self, before: Evaluation | None, after: Evaluation | None, saved: Path) -> None:
         columns = {name: e for name, e in (("before", before), ("after", after)) if e is not None}
         if after is not None:
-            for at, sample in enumerate(after.samples[:_SAMPLES_SHOWN]):
+            firsts = {
+                name: [s for s in own.samples if not s.get("draw")] for name, own in columns.items()
+            }
+            for at, sample in enumerate(firsts["after"][:SAMPLES_SHOWN]):
                 if "completion" in sample:
-                    self._compare({name: found.samples[at] for name, found in columns.items()})
-            table = Table(f"{after.rows} held-out rows", *columns, box=None)
+                    self._compare({name: own[at] for name, own in firsts.items() if at < len(own)})
+            headings = (Column(name, justify="right") for name in columns)
+            rows = f"{after.rows} held-out row{'s' * (after.rows != 1)}"
+            table = Table(Column(rows, overflow="fold"), *headings, box=None)
             for name in after.measurements:
                 figures = (found.metrics.get(f"eval/{name}", nan) for found in columns.values())
                 cells = (f"{figure:z.3f}" for figure in figures)
                 table.add_row(_as_text(self._console, name), *cells)
             self._line("")
+            self._sentence(after.explanation)
             with suppress(OSError):
                 self._console.print(table)
         self._line(f"\nSaved the model to {saved}")
@@ -150,6 +169,13 @@ class Display:
         for label, sample in samples.items():
             reward = "" if sample.get("reward") is None else f"{sample['reward']:5.2f}  "
             self._line(f"  {label:<6} {reward}{one_line(sample['completion'])}")
+
+    def _fold(self, figures: list[str]) -> str:
+        """Fit figures to a terminal. In a log file they stay on one line, for grep."""
+        return "\n".join(fold(figures, self._console.width if self._is_live else inf))
+
+    def _sentence(self, text: str, style: str | None = None) -> None:
+        self._line(fill(text, self._console.width) if self._is_live else text, style)
 
     def _line(self, text: str, style: str | None = None) -> None:
         with suppress(OSError):
@@ -193,6 +219,10 @@ def show_plan(report: PlanReport) -> None:
         phases.add_row(name, *(gib(size) if size else "" for size in sizes[: 2 - hardware.is_cpu]))
     console.print(phases)
     print_line(console, f"\nSettings: {settings_line(forecast)}.")
+    paths = ", ".join(report.fast_paths) or "none apply"
+    print_line(console, f"Fast paths to try: {paths}.")
+    if report.fast_paths:
+        print_line(console, "Each is used if it proves exact once the weights are loaded.")
     print_line(console, "It fits." if forecast.fits else f"It does not fit.\n{report.refusal}")
 
 
@@ -202,10 +232,13 @@ def _size_table(title: str, *figures: str) -> Table:
 
 def show_comparison(report: dict[str, Any]) -> None:
     console, (first, *others) = plain_console(), report["models"]
-    heading = f"{first['rows']} rows, with 95% intervals"
-    if report["generation"] is not None:
-        heading += f". {_describe_decoding(report['generation'])}"
-    print_line(console, f"{heading}.\n")
+    print_line(console, f"{first['rows']} rows, with 95% intervals. {report['decoding']}")
+    for model in report["models"]:
+        if model["reference"]:
+            print_line(console, f"The reference of {model['model']} is {model['reference']}.")
+    if report["generation"] and not report["generation"]["temperature"]:
+        print_line(console, "KL is a mean over samples, so it needs --generation.temperature 1.")
+    print_line(console, "")
     _print_comparison(console, "", report["models"], "metrics", "win rate over the references")
     if others:
         print_line(console, "")
@@ -236,10 +269,3 @@ def _cell(figure: dict[str, Any] | None, sign: str) -> str:
     digits = f"{sign}z.{3 if abs(figure['value']) < 10 else 1}f"
     ends = ", ".join(format(end, digits) for end in figure["interval"] or ())
     return format(figure["value"], digits) + (f" [{ends}]" if ends else "")
-
-
-def _describe_decoding(generation: dict[str, Any]) -> str:
-    way = f"Sampled at temperature {generation['temperature']:g}"
-    if generation["temperature"] == 0:
-        way = f"{generation['beams']} beams" if generation["beams"] > 1 else "Greedy"
-    return f"{way}, up to {generation['max_new_tokens']} new tokens"

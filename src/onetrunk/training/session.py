@@ -14,8 +14,9 @@ from onetrunk.engine import ranks
 from onetrunk.engine.memory.hardware import peak_bytes
 from onetrunk.monitoring.callbacks import Callback, Running
 from onetrunk.monitoring.report.writing import write_report
-from onetrunk.monitoring.terminal import Display
+from onetrunk.monitoring.terminal import SAMPLES_SHOWN, Display
 from onetrunk.monitoring.trackers.group import Trackers, require_trackers
+from onetrunk.scoring.evaluation.comparison import check_against_length
 from onetrunk.scoring.evaluation.result import Evaluation
 from onetrunk.training.base import StepResult
 from onetrunk.training.run_folder.checkpointer import Checkpointer, Unlogged
@@ -45,6 +46,8 @@ def open_session(config: Config, resume: bool, overwrite: bool) -> Iterator["Ses
             checkpointer.finish()
             saved = folder.as_given(folder.model)
             display.finished(session.first_evaluation, session.last_evaluation, saved)
+            if session.last_evaluation and (doubt := check_against_length(session.last_evaluation)):
+                logger.warning(f"The reward model {doubt}")
     except BaseException:
         if training.step == 0 and not (resume or overwrite) and folder.is_claimed:
             remove_run(folder.path)  # so that the same command can run again
@@ -73,16 +76,18 @@ class Session:
         """Evaluate before training, or complete the step in which a resumed run was stopped."""
         training, runner = self.training, self.training.runner
         weights = map(runner.engine.weight_store.held, runner.model.parameters())
-        self._display.started(
-            weights, runner.engine.running, runner.budget.forecast, runner.fast_paths
-        )
+        self._display.started(weights, runner.engine.running, runner.budget.forecast)
         if training.step > 0:
             self._display.resumed(training.step, self.folder.as_given(self.folder.path))
+            read = partial(self._checkpointer.read_first_evaluation, SAMPLES_SHOWN)
+            self.first_evaluation = ranks.on_rank_zero(read)
         elif training.best is not None and training.config.evaluation.before_training:
             self.first_evaluation = evaluation = training.evaluate()
             training.best.figure(evaluation)  # a wrong name should not wait for the end of training
             self._checkpointer.log_evaluation(evaluation)
             self._events.tell("on_evaluation", evaluation)
+        if self.first_evaluation is not None:
+            self._display.evaluated(0, self.first_evaluation)
         training.require_progress()
         if self._checkpointer.unlogged:
             ranks.on_every_rank(self._stop.obey)
@@ -127,6 +132,8 @@ class Session:
         self._display.stepped(line)
         self._events.log(line)
         if evaluation is not None:
+            if self.training.step < self.training.steps:  # the last is in the closing table
+                self._display.evaluated(self.training.step, evaluation)
             self._events.tell("on_evaluation", evaluation)
         self._events.tell("on_step", dict(line))
         self.training.require_progress()
@@ -151,9 +158,11 @@ class Events:
         self._run = Running(
             path, training.config, runner.model, runner.tokenizer, training.steps, training.step
         )
+        self._note_fast_paths = lambda: checkpointer.folder.record_fast_paths(runner.fast_paths)
         checkpointer.after_saving = partial(self.tell, "on_save")
         failed = True
         try:
+            ranks.on_rank_zero(self._note_fast_paths)
             ranks.on_rank_zero(partial(self._start_trackers, checkpointer))
             self.tell("on_start")
             yield
@@ -198,6 +207,7 @@ class Events:
 
     def _report(self) -> None:
         try:
+            self._note_fast_paths()  # one may have been switched off since
             write_report([self._run.dir])
         except Exception as error:  # no training should be lost to it
             if not self._report_has_failed:

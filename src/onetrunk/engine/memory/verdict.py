@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from onetrunk.core.errors import UsageError
+from onetrunk.engine.memory.fast_paths import foresee_fast_paths
 from onetrunk.engine.memory.planner import Forecast
 
 
@@ -21,6 +22,11 @@ class PlanReport:
         if not self.forecast.fits:
             raise UsageError(self.refusal)
         return self.forecast
+
+    @property
+    def fast_paths(self) -> list[str]:
+        forecast = self.forecast
+        return foresee_fast_paths(forecast.job, forecast.plan, forecast.hardware.processes)
 
     @property
     def refusal(self) -> str:
@@ -52,6 +58,7 @@ class PlanReport:
             "engine": forecast.plan.engine,
             "precision": forecast.job.model.numerics.precision,
             "settings": forecast.settings,
+            "fast_paths": self.fast_paths,
             "parts": forecast.peaks.parts,
             "phases": {
                 name: {"bytes": peak.device, "host_bytes": peak.host or peak.device}

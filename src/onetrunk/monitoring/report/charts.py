@@ -29,6 +29,7 @@ _ENDED = "ended/"
 _KNOWN = {
     "reward": ("reward", "Reward", "mean weighted score"),
     "kl": ("reward", "KL from the reference", "nats a sequence"),
+    "teacher_kl": ("reward", "KL to the teacher", ""),
     "unscored": ("reward", "Without a score", ""),
     "entropy": ("responses", "Entropy", "nats a token"),
     "response_tokens": ("responses", "Length", "tokens a response"),

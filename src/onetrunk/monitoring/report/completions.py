@@ -22,7 +22,7 @@ _BYTES_AT_AN_END = 2**20
 
 _MOST_PROMPTS = 20
 _MOST_CHARACTERS = 3000
-_NOT_SCORES = ("step", "finished")
+_NOT_SCORES = ("step", "finished", "draw")
 
 
 class SampleLog:
@@ -33,10 +33,12 @@ class SampleLog:
         self._size = file.seek(0, os.SEEK_END)
 
     def held_out(self, step: int, most: int) -> list[Sample]:
+        """Read the first sample of each of an evaluation's first rows."""
         own = takewhile(
             lambda sample: sample["step"] == step, self._read_from(self._start_of(step))
         )
-        return list(islice((sample for sample in own if sample.get("split") == "eval"), most))
+        firsts = (s for s in own if s.get("split") == "eval" and not s.get("draw"))
+        return list(islice(firsts, most))
 
     def earliest_rollouts(self) -> list[Sample]:
         return self._rollouts(self._start_of(1))

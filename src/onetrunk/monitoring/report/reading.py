@@ -18,6 +18,7 @@ from xxhash import xxh3_128
 from onetrunk.core.errors import UsageError
 from onetrunk.core.files import CONFIG, MARKER, METRICS_LOG, is_run
 from onetrunk.monitoring.redact import flatten, without_secrets
+from onetrunk.scoring.evaluation.decoding import decoding_of_run, explain_figures
 
 HELD_OUT = "eval/"
 
@@ -142,6 +143,14 @@ class LoggedRun:
     folder: Path
     settings: dict[str, Any]  # by dotted key
     curves: dict[str, Curve]
+    decoding: str | None  # of its evaluations, in words
+    fast_paths: dict[str, bool]
+
+    @property
+    def explanation(self) -> str:
+        """How its held-out figures came about."""
+        names = [name.removeprefix(HELD_OUT) for name in self.curves if name.startswith(HELD_OUT)]
+        return explain_figures(self.decoding, names) if names else ""
 
     @property
     def step(self) -> int:
@@ -165,10 +174,17 @@ def run_folders(runs: Sequence[str | Path]) -> list[Path]:
 
 
 def read_runs(folders: list[Path]) -> list[LoggedRun]:
-    return [
-        LoggedRun(index, name, folder, _read_settings(folder), read_curves(folder / METRICS_LOG))
-        for index, (name, folder) in enumerate(zip(_names(folders), folders, strict=True))
-    ]
+    named = zip(_names(folders), folders, strict=True)
+    return [_read_run(index, name, folder) for index, (name, folder) in enumerate(named)]
+
+
+def _read_run(index: int, name: str, folder: Path) -> LoggedRun:
+    sections, decoding = _read_sections(folder), None
+    with suppress(AttributeError, TypeError, ValueError):  # config.yaml has been edited
+        decoding = decoding_of_run(sections)
+    settings, curves = dict(flatten(without_secrets(sections))), read_curves(folder / METRICS_LOG)
+    fast_paths = from_json((folder / MARKER).read_bytes()).get("fast_paths", {})
+    return LoggedRun(index, name, folder, settings, curves, decoding, fast_paths)
 
 
 def _require_run(folder: Path) -> None:
@@ -198,10 +214,10 @@ def _names(folders: list[Path]) -> list[str]:
     return names
 
 
-def _read_settings(folder: Path) -> dict[str, Any]:
+def _read_sections(folder: Path) -> dict[str, Any]:
     """Read config.yaml as written, since the schema needs torch and today's keys."""
     try:
         sections = yaml.safe_load((folder / CONFIG).read_bytes())
     except (FileNotFoundError, yaml.YAMLError):
         return {}
-    return dict(flatten(without_secrets(sections))) if isinstance(sections, dict) else {}
+    return sections if isinstance(sections, dict) else {}

@@ -11,6 +11,7 @@ from onetrunk.monitoring.report.reading import HELD_OUT, LoggedRun
 _PHASES = ("sampling", "rewards", "reference", "update", "sync", "evaluation")
 _HEADLINES = {
     "reward": "Reward",
+    "teacher_kl": "KL to the teacher",
     "accuracy": "Accuracy",
     "kl": "KL",
     "response_tokens": "Length",

@@ -15,6 +15,7 @@ from onetrunk.core.files import CARD, SAVED_MODELS
 from onetrunk.data.config import lists_sources
 from onetrunk.data.sources.names import looks_like_hub_id
 from onetrunk.model.loading.manifest import add_file
+from onetrunk.scoring.evaluation.decoding import decoding_of_run, explain_figures
 from onetrunk.training.run_folder.snippet import SavedModel
 
 _SETTINGS = (
@@ -22,7 +23,10 @@ _SETTINGS = (
     *("generation", "optimizer", "data.max_prompt_tokens", "data.max_completion_tokens"),
     "run.seed",
 )
-_FIGURES = ("loss", "accuracy", "margin", "reward", "kl", "entropy", "response_tokens")
+_FIGURES = (
+    *("loss", "accuracy", "margin"),
+    *("reward", "kl", "teacher_kl", "entropy", "response_tokens"),
+)
 _NEW_TOKENS = 48  # in the snippet of a method that does not generate
 
 Sections = Mapping[str, Any]
@@ -52,7 +56,7 @@ def write_card(
         f"## Use\n\n```python\n{snippet}\n```",
         *_caveats(sections, saved),
         *_table("Rewards", ("Reward", "Weight"), _rewards(sections)),
-        *_held_out(lines),
+        *_held_out(sections, lines),
         *_last_step(lines),
         *_table("Settings", ("Key", "Value"), _settings(sections)),
     ]
@@ -133,7 +137,7 @@ def _rewards(sections: Sections) -> Iterator[tuple[str, str]]:
         yield name + what, _figure(entry.get("weight", 1))
 
 
-def _held_out(lines: Sequence[Line]) -> list[str]:
+def _held_out(sections: Sections, lines: Sequence[Line]) -> list[str]:
     before = _figures_under(lines[0], "eval/initial/") if lines else {}
     for line in reversed(lines):
         evaluated = _figures_under(line, "eval/")
@@ -142,7 +146,8 @@ def _held_out(lines: Sequence[Line]) -> list[str]:
             columns = {"Before training": before, f"After step {line['step']}": found}
             columns = {heading: column for heading, column in columns.items() if column}
             rows = ((_code(k), *(_figure(c.get(k)) for c in columns.values())) for k in found)
-            return _table("Held-out figures", ("Figure", *columns), rows)
+            title, table = _table("Held-out figures", ("Figure", *columns), rows)
+            return [title, explain_figures(decoding_of_run(sections), found), table]
     return []
 
 

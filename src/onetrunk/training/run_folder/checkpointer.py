@@ -4,12 +4,13 @@ import logging
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import asdict
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypedDict
 
+from onetrunk.config.runs import sections_of
 from onetrunk.core.errors import TrainingError, UsageError
 from onetrunk.core.files import shorten
 from onetrunk.core.types import Metrics
@@ -17,6 +18,8 @@ from onetrunk.engine import ranks
 from onetrunk.engine.checkpoint import Checkpoint, State, atomic_write_together, write_checkpoint
 from onetrunk.engine.memory.verdict import gib
 from onetrunk.model.loading.manifest import find_damage, write_manifest
+from onetrunk.monitoring.report.completions import SampleLog
+from onetrunk.scoring.evaluation.decoding import decoding_of_run
 from onetrunk.scoring.evaluation.result import Evaluation, Sample
 from onetrunk.training.base import Training
 from onetrunk.training.run_folder.card import write_card
@@ -85,8 +88,19 @@ class Checkpointer:
         if self.unlogged:
             self._catch_up()
         ranks.on_rank_zero(self._rewind_folder)
+        ranks.on_rank_zero(self._recall_steps)  # only this process warns
         if self._is_best and self._record_if_whole(folder.best).get("step") != training.step:
             self._save_best()  # it was killed between the checkpoint and this
+
+    def read_first_evaluation(self, most_samples: int) -> Evaluation | None:
+        """Read the figures and first samples from before training, if it was evaluated then."""
+        lines = self._read_steps()
+        first = Evaluation.logged_in(lines[0] if lines else {}, "eval/initial/")
+        if not first.measurements:
+            return None
+        with suppress(FileNotFoundError), self.folder.samples.path.open("rb") as file:
+            first = replace(first, samples=SampleLog(file).held_out(0, most_samples))
+        return replace(first, decoding=decoding_of_run(sections_of(self.folder.path)))
 
     def log_evaluation(self, evaluation: Evaluation) -> None:
         ranks.on_rank_zero(partial(self._log_samples, "eval", evaluation.samples))
@@ -233,6 +247,14 @@ class Checkpointer:
         self.folder.checkpoints.set_aside_damaged_shared()
         for log in (self.folder.metrics, self.folder.samples):
             log.cut_after(step - (self.unlogged is not None))
+
+    def _recall_steps(self) -> None:
+        self.training.recall(self._read_steps())
+
+    def _read_steps(self) -> list[Metrics]:
+        """Read the figures of every step that is done, be it logged yet or not."""
+        logged = self.folder.metrics.records() if self.folder.metrics.is_ours else []
+        return [*logged, *([self.unlogged["metrics"]] if self.unlogged else [])]
 
     def _catch_up(self) -> None:
         """Drop the pending step if an earlier resume has already logged it."""

@@ -292,6 +292,12 @@ class RunFolder:
                 "Set XDG_STATE_HOME to a folder that you can write to."
             )
 
+    def record_fast_paths(self, fast_paths: Mapping[str, bool]) -> None:
+        """Note in the marker which fast paths are on, for the report."""
+        marker = json.loads((self.path / MARKER).read_bytes())
+        if marker.get("fast_paths") != fast_paths:
+            write_text(self.path / MARKER, f"{json.dumps(marker | {'fast_paths': fast_paths})}\n")
+
     def would_clear(self, path: Path) -> bool:
         return any(path.resolve().is_relative_to((self.path / n).resolve()) for n in RESULTS)
 
