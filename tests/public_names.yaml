@@ -44,6 +44,7 @@ keys:
   evaluation: before_training best best_is generation generation.beams generation.guidance
     generation.length_penalty generation.max_new_tokens generation.min_new_tokens generation.stop
     generation.stop_ids generation.temperature generation.top_k generation.top_p max_rows metrics
+    pass_by pass_score samples
     metrics.args metrics.column metrics.function metrics.layer metrics.metric metrics.model
     metrics.n metrics.name metrics.rescale metrics.stem metrics.tokenize metrics.word_order
     metrics.concurrency metrics.judge metrics.max_tokens metrics.prompt metrics.request

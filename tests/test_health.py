@@ -118,6 +118,18 @@ def test_a_huge_kl_is_pointed_out_at_once_as_what_it_is(warnings, kl, said):
     assert [line.partition(" nats")[0] for line in warnings()] == said
 
 
+@pytest.mark.parametrize(
+    ("spreads", "steps"), [([0], [1]), ([1, 0, 0, 1], []), ([1, 0, 0, 0], [4])]
+)
+def test_a_step_in_which_all_succeed_is_no_fault_of_the_reward(warnings, spreads, steps):
+    health = Health(PPOConfig(name="ppo"), GenerationConfig())
+    for line in lines_of(reward_std=spreads):
+        health.watch(line, [{"reward": 0}] * 2)
+    assert [line.partition(": every rollout")[0] for line in warnings()] == [
+        f"Step {step}" for step in steps
+    ]
+
+
 def test_a_resumed_run_remembers_its_entropy(make_config, warnings, monkeypatch):
     monkeypatch.setattr("onetrunk.training.trends._ENTROPY_STEPS", 1)
     onetrunk.train(make_config(run={"dir": "run", "steps": 1}))

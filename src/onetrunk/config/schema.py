@@ -161,7 +161,7 @@ class Settings(Section):
     @model_validator(mode="after")
     def _evaluation_can_generate(self) -> Self:
         try:
-            self.evaluation.generation.applied_to(self.generation)
+            self.evaluation.require_variety(self.evaluation_generation)
         except ValidationError as error:
             raise ValueError(
                 f"evaluation.generation: {error.errors()[0]['ctx']['error']}"

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from onetrunk.core.ops import graphs
 from onetrunk.core.ops.advantages import masked
 from onetrunk.core.types import (
     ActionValues,
@@ -29,6 +28,7 @@ from onetrunk.engine import ranks
 from onetrunk.engine.backends.load import LoadedModel
 from onetrunk.engine.config import Idle, OptimizerConfig
 from onetrunk.engine.memory.budget import Budget
+from onetrunk.engine.memory.fast_paths import ask_for_fast_paths
 from onetrunk.engine.memory.offload import OffloadedWeights, own_weights
 from onetrunk.engine.microbatches import ModelRunner
 from onetrunk.engine.splitting import Piece, assign_by_prompt, list_in_order, stack_in_order
@@ -59,17 +59,7 @@ class Policy(ModelRunner):
     ) -> None:
         super().__init__(budget, source)
         job, plan = self.job, self.plan
-        has_no_beams = any(sampling.texts.group == 1 for sampling in job.decodings)
-        can_replay = graphs.has_graphs(self.device) and has_no_beams and not plan.is_sharded
-        build = partial(
-            Trunk,
-            source,
-            roles,
-            shares_prompts=plan.share_prompts,
-            shares_cache=job.has_shared_cache,
-            refills=job.has_waiting_rows(plan, ranks.world.count),
-            graphs=job.speed.cuda_graphs and can_replay,
-        )
+        build = partial(Trunk, source, roles, **ask_for_fast_paths(job, plan, ranks.world.count))
         self._loaded = LoadedModel(build, self.numerics, plan.is_sharded, source.is_given)
         self._trunk = self._loaded.built
         self.network, self.model = self._trunk.network, self._trunk.model

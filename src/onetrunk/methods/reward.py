@@ -25,6 +25,7 @@ class RewardModellingConfig(OfflineConfig):
         "generation",
         "evaluation.metrics",
         "evaluation.generation",
+        *("evaluation.samples", "evaluation.pass_by", "evaluation.pass_score"),
         "memory.sampling_tokens",
         "memory.sampling_copy",
         "memory.head_tokens",

@@ -4,7 +4,7 @@ import logging
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -246,6 +246,9 @@ class Training(ABC):
                 f"Step {self.step}: skipped {skipped} of {updates + skipped} updates, whose "
                 "gradient was not finite."
             )
+
+    def recall(self, lines: Sequence[Metrics]) -> None:  # noqa: B027 (most have no use for them)
+        """Take note of the steps that were logged before a resume."""
 
     def unstored_weights(self) -> Mapping[str, Held]:
         return unstored_weights(self.runner.engine.weight_store.weights(), self.config.model)

@@ -18,6 +18,7 @@ _NEARLY_ALL = 0.9
 _RUNAWAY_TARGETS = 4  # as a multiple of kl.target
 _RUNAWAY_NATS_A_TOKEN = 1.0  # where there is no target
 _FAR_LIMITS, _FAR_STEPS = 4, 3  # so far beyond those, it is bad even if it has stopped rising
+_FLAT_STEPS = 3
 _MOST_UNSCORED_STEPS = 5
 
 
@@ -27,6 +28,8 @@ class Health:
         self._generation = generation
         self._kl, self._entropy = Runaway(), Collapse()
         self._far_kls: list[float] = []  # in a row
+        # In a row. After rewards have varied, one step without a spread may be plain success.
+        self._flat_steps = _FLAT_STEPS
         self._warned: set[str] = set()
         # In a row. No checkpoint has it, so that a run resumes once its reward is mended.
         self._unscored_steps = 0
@@ -80,6 +83,7 @@ class Health:
             )
         if scored < 2:
             return None
+        self._flat_steps = 0 if metrics["reward_std"] > 0 else self._flat_steps + 1
         if (
             metrics["reward_std"] > 0
             and self._method.compares_samples
@@ -90,7 +94,7 @@ class Health:
                 "how they differ. Raise method.samples_per_prompt or generation.temperature, or "
                 "use a reward with finer steps."
             )
-        if metrics["reward_std"] > 0:
+        if self._flat_steps < _FLAT_STEPS:
             return None
         return (
             f"every rollout got the reward {metrics['reward']:.4g}, so nothing tells a better "

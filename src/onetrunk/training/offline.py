@@ -164,6 +164,7 @@ class SupervisedTraining(OfflineTraining):
             config.run.seed,
             loss=imitates,
             samples=config.is_set("evaluation.generation"),
+            config=config.evaluation,
         )
         if not (imitates or holds_out_prompts):
             table = tokenise_once(held_out, encoder, data.cache)

@@ -1,6 +1,6 @@
 """Learning from the policy's own samples."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import compress
@@ -115,6 +115,7 @@ class OnlineTraining(Training):
                 config.run.seed,
                 mask=mask if mask and mask.in_evaluation else None,
                 environments=environments,
+                config=config.evaluation,
             )
             self.best = Best(config.evaluation, eval_scorers.figures)
             self._scorer_models = eval_scorers.scorer_models
@@ -247,6 +248,9 @@ class OnlineTraining(Training):
         tokens, samples = sum(map(len, batch.sequences.slots)), format_samples(batch, scored.scores)
         self._health.watch(metrics, samples)
         return StepResult({**metrics, **learned, "lr": lr}, tokens, samples[:_SAMPLES_A_STEP])
+
+    def recall(self, lines: Sequence[Metrics]) -> None:
+        self._health.recall(lines)
 
     def require_progress(self) -> None:
         super().require_progress()

@@ -1,11 +1,20 @@
 """The fast paths that a job has a use for under its plan."""
 
+from typing import TypedDict
+
 from onetrunk.core.ops import graphs
 from onetrunk.engine.memory.job import Job, Plan
 from onetrunk.model.footprint.generator import GeneratorFootprint
 
 
-def ask_for_fast_paths(job: Job, plan: Plan, processes: int) -> dict[str, bool]:
+class Asked(TypedDict):
+    shares_prompts: bool
+    shares_cache: bool
+    refills: bool
+    graphs: bool
+
+
+def ask_for_fast_paths(job: Job, plan: Plan, processes: int) -> Asked:
     """Say which of the paths that only some jobs need are wanted of a language model."""
     has_no_beams = any(sampling.texts.group == 1 for sampling in job.decodings)
     has_graphs = graphs.has_graphs(job.model.numerics.device)

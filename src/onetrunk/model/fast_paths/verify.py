@@ -260,6 +260,28 @@ def enable_fast_paths(
             "or attends to later tokens, so it cannot be trained as a generator."
         )
 
+    options = list_fast_paths(model, anatomy, twin_decodes, shares, graphs, shares_cache, refills)
+    active = {}
+    for name, (route, values) in options.items():
+        candidates = (replace(fast_paths, **{name: value}) for value in values)
+        exact = next((tried for tried in candidates if probe.passes(route, tried)), None)
+        active[name] = exact is not None
+        fast_paths = exact or fast_paths
+        if exact is None:
+            warn_of_plain_path(name, model)
+    return LanguageModel(model, anatomy, fast_paths), active
+
+
+def list_fast_paths(
+    model: Any,
+    anatomy: Anatomy,
+    twin_decodes: bool,
+    shares_prompts: bool,
+    graphs: bool,
+    shares_cache: bool,
+    refills: bool,
+) -> dict[str, tuple[Route, list[Any]]]:
+    """List the paths that apply, each with its check and the values to try. It reads no weights."""
     options: dict[str, tuple[Route, list[Any]]] = {
         "chunked_head": (score_plainly, [True]),
         "kv_cache": (decode_plainly, [True]),
@@ -276,7 +298,7 @@ def enable_fast_paths(
         options["frozen_blocks"] = (score_from_frozen, [range(frozen), range(1, frozen)])
         if twin_decodes:
             options["twin_decoding"] = (decode_as_twin, [True])
-    if shares:
+    if shares_prompts:
         options["shared_prompts"] = (score_after_prompts, [True])
     if may_pack(model, anatomy):
         options["packing"] = (score_in_every_way, [True])
@@ -286,16 +308,7 @@ def enable_fast_paths(
         options["shared_cache"] = (decode_in_every_way, [True])
     if refills and can_refill(model, anatomy.caching):
         options["continuous_batching"] = (decode_with_refills, [True])
-
-    active = {}
-    for name, (route, values) in options.items():
-        candidates = (replace(fast_paths, **{name: value}) for value in values)
-        exact = next((tried for tried in candidates if probe.passes(route, tried)), None)
-        active[name] = exact is not None
-        fast_paths = exact or fast_paths
-        if exact is None:
-            warn_of_plain_path(name, model)
-    return LanguageModel(model, anatomy, fast_paths), active
+    return options
 
 
 def warn_of_plain_path(name: str, model: Any) -> None:

@@ -11,7 +11,7 @@ from onetrunk.core.ops.batching import BUCKET_PADDING, Bucket, Pack, length_mask
 from onetrunk.core.ops.precision import Numerics
 from onetrunk.core.types import Extent, Ids, Sequences
 from onetrunk.model.config import ModelConfig
-from onetrunk.model.fast_paths.verify import frozen_parts
+from onetrunk.model.fast_paths.verify import frozen_parts, list_fast_paths
 from onetrunk.model.footprint.base import CPU, Footprint, Recomputed
 from onetrunk.model.footprint.tracing import Trace, Usage
 from onetrunk.model.footprint.weights import weigh
@@ -122,6 +122,9 @@ class GeneratorFootprint(Footprint):
         blocks = self._model.get_submodule(self._policy.anatomy.blocks)
         layers = () if self.numerics.quantization else find_copied_layers(blocks, packs)
         return sum(layer.weight.nbytes for layer in layers)
+
+    def list_fast_paths(self, **asked: bool) -> list[str]:
+        return list(list_fast_paths(self._model, self._policy.anatomy, **asked))
 
     def frozen_states(self, extent: Extent) -> int:
         """Return the size of one sequence's cached frozen states."""

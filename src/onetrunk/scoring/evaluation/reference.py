@@ -1,15 +1,18 @@
 """A policy against a reference that is loaded after it: the KL, and preferences on pairs."""
 
+import logging
 from dataclasses import replace
 from typing import NamedTuple
 
 from torch import Tensor
 
+from onetrunk.core.errors import UsageError
 from onetrunk.core.ops.advantages import k3, masked
 from onetrunk.core.types import Extent, PerToken, Sequences
 from onetrunk.data.columns.table import Rows
 from onetrunk.data.config import DataConfig
 from onetrunk.data.tokens.demonstrations import PreferenceEncoder
+from onetrunk.data.tokens.table import TokenTable
 from onetrunk.engine.memory.job import Job, Sampling, Texts
 from onetrunk.engine.policy import Policy
 from onetrunk.engine.ranks.tokens import tokenise_once
@@ -19,6 +22,8 @@ from onetrunk.model.network.trunk import has_q_heads
 from onetrunk.sampling.config import GenerationConfig
 from onetrunk.scoring.evaluation.repeats import by_row
 from onetrunk.scoring.metrics.measurement import Measurement
+
+logger = logging.getLogger(__name__)
 
 _TIE = 1e-5  # nats
 
@@ -46,9 +51,7 @@ class ReferenceEvaluator:
         # KL is a mean over the policy's own draws, which those guided by Q heads are not.
         is_drawn = generation.temperature > 0 and not (generation.guidance and has_q_heads(source))
         self._sampling = sampling if is_drawn else None
-        self._pairs = None
-        if all("chosen" in row and "rejected" in row for row in rows):
-            self._pairs = tokenise_once(rows, PreferenceEncoder(data, source), data.cache)
+        self._pairs = _tokenise_pairs(rows, source, data)
 
     @property
     def needs_reference(self) -> bool:
@@ -97,3 +100,13 @@ class ReferenceEvaluator:
         # A model that is its own reference differs from it by how its batches round.
         wins = won(leads.where(leads.abs() > _TIE, 0))
         return Measurement.mean(wins.tolist()).spread(self._pairs.row_indices.tolist(), self._rows)
+
+
+def _tokenise_pairs(rows: Rows, source: GeneratorSource, data: DataConfig) -> TokenTable | None:
+    if not all("chosen" in row and "rejected" in row for row in rows):
+        return None
+    try:
+        return tokenise_once(rows, PreferenceEncoder(data, source), data.cache)
+    except UsageError as error:  # the rows may have been meant only as prompts
+        logger.warning(f"There is no accuracy on these pairs: {error}")
+        return None

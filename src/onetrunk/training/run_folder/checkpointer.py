@@ -253,7 +253,7 @@ class Checkpointer:
 
     def _read_steps(self) -> list[Metrics]:
         """Read the figures of every step that is done, be it logged yet or not."""
-        logged = self.folder.metrics.records() if self.folder.metrics.is_ours else []
+        logged = [line for line in self.folder.metrics.records() if "tokens_per_second" in line]
         return [*logged, *([self.unlogged["metrics"]] if self.unlogged else [])]
 
     def _catch_up(self) -> None:
