@@ -1,6 +1,6 @@
 """Learning from the policy's own samples."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import compress
@@ -120,6 +120,7 @@ class OnlineTraining(Training):
                 mask=mask if mask and mask.in_evaluation else None,
                 environments=environments,
                 probe=self._measure_teacher_kl if self._teacher else None,
+                config=config.evaluation,
             )
             own = ["teacher_kl"] if self._teacher else []
             self.best = Best(config.evaluation, [*eval_scorers.figures, *own])
@@ -300,6 +301,9 @@ class OnlineTraining(Training):
             samples = [{k: v for k, v in sample.items() if k != "reward"} for sample in samples]
         self._health.watch(metrics, samples if method.learns_from_rewards else [])
         return StepResult({**metrics, **learned, "lr": lr}, tokens, samples[:_SAMPLES_A_STEP])
+
+    def recall(self, lines: Sequence[Metrics]) -> None:
+        self._health.recall(lines)
 
     def require_progress(self) -> None:
         super().require_progress()

@@ -12,7 +12,7 @@ from onetrunk.core.ops.batching import BUCKET_PADDING, Bucket, Pack, length_mask
 from onetrunk.core.ops.precision import Numerics
 from onetrunk.core.types import Extent, Ids, Sequences
 from onetrunk.model.config import ModelConfig
-from onetrunk.model.fast_paths.verify import frozen_parts
+from onetrunk.model.fast_paths.verify import frozen_parts, list_fast_paths
 from onetrunk.model.footprint.base import CPU, Activations, Footprint, Recomputed
 from onetrunk.model.footprint.tracing import Trace, Usage
 from onetrunk.model.footprint.weights import weigh
@@ -135,6 +135,9 @@ class GeneratorFootprint(Footprint):
     def _record_unfused_trace(self, padded: bool) -> Trace:
         with sdpa_kernel(SDPBackend.MATH):
             return self._record_trace(padded, True, "nothing")
+
+    def list_fast_paths(self, **asked: bool) -> list[str]:
+        return list(list_fast_paths(self._model, self._policy.anatomy, **asked))
 
     def frozen_states(self, extent: Extent) -> int:
         """Return the size of one sequence's cached frozen states."""
