@@ -3,6 +3,7 @@
 import json
 import re
 import socket
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,11 @@ from transformers import AutoTokenizer
 import chatting
 import tiny
 from benchmarks import agents
+from benchmarks.recipes import __main__ as benchmark
+from benchmarks.recipes import word_problems
+from benchmarks.recipes.gains import Gain, Run
+from benchmarks.recipes.sizes import TRIALS
+from onetrunk import recipes
 from onetrunk.cli import main
 from onetrunk.recipes import password, rooms, walks
 
@@ -146,7 +152,7 @@ def test_the_arithmetic_recipe_rewards_the_last_number(is_hub_shape):
     if not is_hub_shape:
         row = {"prompt": "two and five", "completion": "2 + 5, so 7"}
     save_set("set", [row], ["train", "validation"])
-    sizes = "--method.rollouts 128 --generation.max_new_tokens 2 --data.max_prompt_tokens 90"
+    sizes = "--method.rollouts 128 --generation.max_new_tokens 2 --data.max_prompt_tokens 200"
     main(
         [
             "train",
@@ -207,3 +213,80 @@ def test_a_recipe_has_to_rise_fall_back_and_be_quick():
     met = agents.Learned(before=0.2, after=0.6, scrambled=0.3, seconds=899)
     misses = ({"after": 0.575}, {"scrambled": 0.325}, {"seconds": 900})
     assert met.is_met and not any(met._replace(**miss).is_met for miss in misses)
+
+
+def test_the_benchmark_and_the_manual_cover_every_recipe():
+    page = (Path(__file__).parents[1] / "docs/recipes.md").read_text()
+    assert sorted(TRIALS) == recipes.names()
+    assert [name for name in TRIALS if f"| `{name}` |" not in page] == []
+
+
+def test_the_benchmark_trains_an_earlier_stage_only_if_it_is_missing():
+    asked = ["tldr-ppo", "password"]
+    Path("runs/tldr-sft/model").mkdir(parents=True)
+    assert benchmark.choose_recipes(asked, Path()) == ["password", "tldr-reward", "tldr-ppo"]
+    assert benchmark.choose_recipes(["tldr-sft"], Path()) == ["tldr-sft"]
+
+
+@pytest.mark.parametrize("data", [[], ["."]])
+def test_the_benchmark_names_a_missing_data_set_before_it_trains(capsys, data):
+    with pytest.raises(SystemExit, match="2"):
+        benchmark.main([*data, "--only", "randomwalks", "cnndm-rouge"])
+    assert "holds scitldr/" in capsys.readouterr().err and not Path("runs").exists()
+
+
+def write_run(before, after, losses=(1, 1)):
+    metrics = [{"step": 0, "eval/initial/loss": losses[0]}, {"step": 5, "eval/loss": losses[1]}]
+    samples = [
+        {"step": step, "split": split} | row
+        for step, split, rows in [(0, "eval", before), (5, "train", before), (5, "eval", after)]
+        for row in rows
+    ]
+    for name, lines in (("metrics", metrics), ("samples", samples)):
+        Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    return Run(Path())
+
+
+def test_a_recipe_learns_only_if_its_gain_is_outside_the_noise():
+    before = [{"steady": row, "lucky": 0} for row in range(10)]
+    after = [{"steady": row + 0.5, "lucky": 5 * (row == 0)} for row in range(10)]
+    run = write_run(before, after, losses=(4, 1.9))
+    assert run.measure("steady") == Gain(4.5, 5, (0.5, 0.5)) and run.has_learned("steady")
+    assert run.measure("lucky")[:2] == (0, 0.5) and not run.has_learned("lucky")
+    assert run.has_learned("loss") and not write_run([], [], (4, 2.1)).has_learned("loss")
+
+
+def test_a_reward_model_is_set_beside_length_alone():
+    def pairs(*leads):
+        texts = [("a", "bb"), ("a", "bb"), ("a", "b"), ("aa", "b")]
+        return [
+            {"chosen": chosen, "rejected": rejected, "chosen_score": lead, "rejected_score": 0}
+            for (chosen, rejected), lead in zip(texts, leads, strict=True)
+        ]
+
+    run = write_run(pairs(0, 0, 1, -1), pairs(1, 1, 1, -1))
+    assert run.measure("accuracy")[:2] == (0.5, 0.75)
+    assert run.measure("accuracy over length")[:2] == (0.625, 0.75)
+
+
+@pytest.mark.parametrize(("rate", "status"), [(4e-3, 0), (0, 1)])
+def test_the_benchmark_fails_a_recipe_that_does_not_learn(monkeypatch, capsys, rate, status):
+    def run_here(folder, *arguments):
+        with chdir(folder):
+            main([*arguments, "--run.steps=20", f"--optimizer.lr={rate}"])
+        return agents.Timed("", 0, 0)
+
+    monkeypatch.setattr(benchmark, "run_command", run_here)
+    with pytest.raises(SystemExit, match=str(status)):
+        benchmark.main(["--only", "randomwalks-ilql"])
+    assert f"| {'NO' if status else 'yes'} |" in capsys.readouterr().out
+
+
+def test_the_held_out_word_problems_have_numbers_of_their_own():
+    train, held_out = (
+        {frozenset(re.findall(r"\d+", row["question"])) for row in word_problems.problems(split)}
+        for split in ("train", "validation")
+    )
+    assert train and held_out and not train & held_out
+    answers = [["12 - 5 = 7\n#### 7"]] * 3
+    assert word_problems.anywhere(["So 7. Then 9", "17", "no"], answers) == [1, 0, 0]

@@ -5,8 +5,13 @@ data:
   train: {name: openai/gsm8k, config: main}
   # The hub's `answer` is a worked solution that ends with the number.
   columns: {prompt: [question, prompt], references: [answer, references]}
-  template: "Question: {prompt}\nWork step by step, and end with the number.\nAnswer:"
-  max_prompt_tokens: 256
+  # Without an example, a small model guesses a number at once, and no sample earns a reward.
+  template: |-
+    Question: Sam has 3 bags of 4 figs, and eats 2. How many are left?
+    Answer: 3 * 4 = 12, and 12 - 2 = 10.
+    Question: {prompt}
+    Answer:
+  max_prompt_tokens: 320
 method:
   name: grpo
   rollouts: 256

@@ -44,12 +44,15 @@ def questions(split: str) -> list[Row]:
     ]
 
 
-def demonstrations() -> list[Row]:
-    """List chats of which one in three calls the tool. The others make up a room."""
+def demonstrations(guests: str = "demonstrations") -> list[Row]:
+    """List chats of which one in three calls the tool. The others make up a room.
+
+    `guests` is the split of `questions` that they are about.
+    """
     from transformers.utils.chat_template_utils import get_json_schema
 
     draw, chats = random.Random(1), []
-    for number, row in enumerate(questions("demonstrations")):
+    for number, row in enumerate(questions(guests)):
         turns: list[Row] = [{"role": "user", "content": row["prompt"]}]
         room = draw.choice(_ROOMS)
         if number % 3 == 0:

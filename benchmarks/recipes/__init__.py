@@ -1,0 +1,1 @@
+"""Whether each bundled recipe learns, at a size that a CPU can train."""
