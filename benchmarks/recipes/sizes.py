@@ -18,6 +18,7 @@ class Trial:
         return [f"--{key}={value}" for key, value in (source | self.overrides).items()]
 
 
+_ROOMS = "onetrunk.recipes.rooms"
 _PROBLEMS = "benchmarks.recipes.word_problems"
 
 TRIALS = {
@@ -28,7 +29,7 @@ TRIALS = {
     "rooms-sft": Trial(
         ["loss"],
         # The recipe holds nothing out, so these are chats about other guests.
-        {"data.eval": "{function: onetrunk.recipes.rooms:demonstrations, args: {guests: validation}}"},
+        {"data.eval": f"{{function: {_ROOMS}:demonstrations, args: {{guests: validation}}}}"},
     ),
     "rooms-grpo": Trial(["reward"], earlier_stages=("rooms-sft",)),
     "tldr-sft": Trial(

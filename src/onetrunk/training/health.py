@@ -42,12 +42,8 @@ class Health:
             self._warned |= {kind for kind, sign in self._check_trends(finite).items() if sign}
 
     def watch(self, metrics: Metrics, samples: list[Sample]) -> None:
-        self._unscored_steps = self._unscored_steps + 1 if metrics.get("unscored") == 1 else 0
-        if unscored := [sample for sample in samples if sample["reward"] is None]:
-            self._unscored_example = _describe_unscored(unscored[0])
         signs = {
-            "unscored": self._check_unscored(metrics),
-            "rewards": self._check_rewards(metrics, len(samples) - len(unscored)),
+            **(self._check_scores(metrics, samples) if self._method.learns_from_rewards else {}),
             **self._check_trends(metrics),
             "length": self._check_truncation(metrics),
             "tools": self._check_tools(metrics, samples),
@@ -66,6 +62,15 @@ class Health:
             f"No sample got a score in {self._unscored_steps} steps in a row, so there is nothing "
             f"to learn from. {self._unscored_example} Have a reward score such samples, and resume."
         )
+
+    def _check_scores(self, metrics: Metrics, samples: list[Sample]) -> dict[str, str | None]:
+        self._unscored_steps = self._unscored_steps + 1 if metrics.get("unscored") == 1 else 0
+        if unscored := [sample for sample in samples if sample["reward"] is None]:
+            self._unscored_example = _describe_unscored(unscored[0])
+        return {
+            "unscored": self._check_unscored(metrics),
+            "rewards": self._check_rewards(metrics, len(samples) - len(unscored)),
+        }
 
     def _check_unscored(self, metrics: Metrics) -> str | None:
         if "unscored" not in metrics:

@@ -299,7 +299,7 @@ class OnlineTraining(Training):
         tokens, samples = sum(map(len, batch.sequences.slots)), format_samples(batch, scored.scores)
         if not method.learns_from_rewards:
             samples = [{k: v for k, v in sample.items() if k != "reward"} for sample in samples]
-        self._health.watch(metrics, samples if method.learns_from_rewards else [])
+        self._health.watch(metrics, samples)
         return StepResult({**metrics, **learned, "lr": lr}, tokens, samples[:_SAMPLES_A_STEP])
 
     def recall(self, lines: Sequence[Metrics]) -> None:

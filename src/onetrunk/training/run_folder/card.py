@@ -104,6 +104,8 @@ def _introduction(sections: Sections, saved: SavedModel, record: Mapping[str, An
         played = "episodes in an environment" if environment["factory"] else "episodes with tools"
         data = played if sections["data"]["train"] is None else f"{played}, from {data}"
     sentences = [f"It started from {origin}, and was trained with onetrunk on {data}."]
+    if _is_built_in(method) and (teacher := sections["method"].get("teacher")):
+        sentences.append(f"Its teacher was {_describe(teacher['model'], 'model')}.")
     if (step := record.get("step")) is not None:
         total = f" of {record['steps']}" if "steps" in record else ""
         rest = ", and part of the next" if record.get("and_part_of_the_next") else ""
@@ -178,7 +180,7 @@ def _scalars(key: str, value: Any, with_words: bool) -> Iterator[tuple[str, str]
     """Yield a section's numbers, and its text only where that is one of onetrunk's own words."""
     if isinstance(value, Mapping):
         for name, item in value.items():
-            if name not in ("critic_from", "stop"):
+            if name not in ("critic_from", "teacher", "stop"):
                 yield from _scalars(f"{key}.{name}", item, with_words)
     elif isinstance(value, int | float) or (with_words and isinstance(value, str)):
         yield _code(key), str(value).lower()
