@@ -4,7 +4,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4
 PEERS := .venv-trl/.installed .venv-trl-ppo/.installed
 
-.PHONY: setup demo check test test-full test-vllm bench gpu-check offline-kit memory quality reference
+.PHONY: setup demo check test test-full test-vllm bench gpu-check offline-kit memory quality recipes reference
 
 setup: .venv/.installed
 
@@ -62,6 +62,9 @@ memory: setup
 
 quality: setup
 	$(BIN)/python -m benchmarks.quality $(ARGS)
+
+recipes: setup
+	$(BIN)/python -m benchmarks.recipes $(ARGS)
 
 reference: setup
 	$(BIN)/python -m tools.reference

@@ -48,7 +48,7 @@ def test_the_kl_and_its_gradient_match_a_hand_calculation():
 def test_the_sampled_loss_matches_a_hand_calculation():
     method = DistillConfig(name="distill", teacher="any", loss="sampled").build()
     mask, old = tensor([[True, True, False]]), tensor([[-1.0, -2.0, math.nan]])
-    rollouts = SimpleNamespace(logprobs=old, mask=mask)
+    rollouts = SimpleNamespace(logprobs=old, unrestricted_logprobs=old, mask=mask)
     teacher = tensor([[-3.0, -1.5, 0.0]])
     targets, _ = method.targets(Experience(rollouts, all_scored(old), None, None, None, teacher))
     terms = method.loss(Outputs(old + tensor([[1.0, 2.0, 1.0]]).log()), targets, mask)
@@ -92,6 +92,13 @@ def test_loss_and_gradient_are_the_plain_ones(make_student, saved_model, family,
     assert metrics["teacher_kl"] == pytest.approx(kl.item(), rel=1e-4)
     assert_close(found, dict(zip(trainable, expected, strict=True)), atol=5e-5, rtol=1e-3)
     assert network(trainer).reference is None and not metrics.keys() & {"reward", "kl"}
+
+
+@pytest.mark.parametrize("loss", ["kl", "sampled"])
+def test_a_perfect_student_has_nothing_to_learn_under_top_k(make_student, saved_model, loss):
+    config = make_student(teacher=saved_model("gpt2"), loss=loss, generation={"top_k": 3})
+    metrics = Trainer(config).update()
+    assert [metrics["teacher_kl"], metrics["grad_norm"]] == pytest.approx([0, 0], abs=1e-4)
 
 
 def test_evaluation_gives_the_whole_kl_in_either_form(make_student):
@@ -196,3 +203,15 @@ def test_a_teacher_that_cannot_read_the_students_tokens_is_refused(make_student,
     for teacher, message in faults.items():
         with pytest.raises(UsageError, match=f"method.teacher: .*{message}"):
             Trainer(make_student(teacher=teacher))
+    short = saved_model("gpt2", n_positions=24)
+    with pytest.raises(UsageError, match=r"method\.teacher: .*context of 24"):
+        Trainer(make_student(teacher=short, data={"train": ["a"], "eval": ["a" * 40]}))
+
+
+def test_a_teacher_that_ends_with_another_token_is_pointed_out(make_student, warnings):
+    tiny.model("gpt2", eos_token_id=4).save_pretrained("other")
+    tiny.chat_tokenizer(eos_token=tiny.TOKENS[4]).save_pretrained("other")
+    Trainer(make_student(teacher="other", generation={"stop_ids": [4]}))
+    assert not warnings()
+    Trainer(make_student(teacher="other"))
+    assert warnings()[0].endswith("Set generation.stop_ids to [4].")

@@ -3,7 +3,6 @@
 import json
 import math
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import pytest
@@ -20,7 +19,6 @@ from onetrunk.scoring.evaluation import responses
 from onetrunk.scoring.evaluation.comparison import difference_interval, interval, win_rate
 from onetrunk.scoring.evaluation.result import Best
 from onetrunk.scoring.metrics.measurement import Measurement
-from onetrunk.training import online
 
 ROWS = [row | {"references": [row["completion"], "a b c"]} for row in tiny.DEMONSTRATIONS]
 ROWS = [*ROWS, ROWS[0]]  # a repeated row counts twice
@@ -69,14 +67,13 @@ def test_each_row_counts_once_whatever_the_batch(make_trainer, family, generatio
 
 
 @pytest.mark.parametrize("generation", [{}, {"temperature": 0}, {"beams": 2}], ids=str)
-def test_a_probe_measures_the_responses_tokens(make_trainer, generation, monkeypatch):
-    def probe(sequences):
-        return {"teacher_kl": [len(response) for response in sequences.responses]}
-
-    monkeypatch.setattr(online, "PolicyEvaluator", partial(online.PolicyEvaluator, probe=probe))
-    trainer = make_trainer(data=DATA, evaluation={"generation": generation})
+def test_a_teacher_reads_the_responses_however_they_are_decoded(
+    make_trainer, saved_model, generation
+):
+    method = {"name": "distill", "teacher": tiny.teacher_for(saved_model("gpt2"))}
+    trainer = make_trainer(data=DATA, method=method, evaluation={"generation": generation})
     found = trainer.evaluate()
-    assert found.metrics["eval/teacher_kl"] == found.metrics["eval/response_tokens"]
+    assert found.metrics["eval/teacher_kl"] > 0
     best = Best(trainer.config.evaluation, ["teacher_kl"])
     for step, value in enumerate([2, 1, 3]):
         best.consider(replace(found, measurements={"teacher_kl": Measurement(value)}), step)

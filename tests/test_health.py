@@ -7,6 +7,7 @@ import pytest
 
 import onetrunk
 from onetrunk.methods.ppo import PPOConfig
+from onetrunk.methods.trpo import TRPOConfig
 from onetrunk.sampling.config import GenerationConfig
 from onetrunk.scoring.evaluation.comparison import check_against_length
 from onetrunk.scoring.evaluation.result import Evaluation
@@ -154,3 +155,19 @@ def test_a_run_says_so_of_its_reward_model(make_offline, warnings, capsys):
     onetrunk.train(make_offline("reward", data={"eval": pairs}))
     assert sum("The reward model is no better than length alone" in w for w in warnings()) == 1
     assert "Nothing is decoded" in capsys.readouterr().out
+
+
+def test_steps_whose_responses_are_all_masked_stop_the_run():
+    health = Health(PPOConfig(name="ppo", mask_unfinished=True), GenerationConfig())
+    for line in lines_of(truncated=[1, 1, 1, 1, 0.9, 1, 1, 1, 1, 1]):
+        health.require_lessons()
+        health.watch(line, [])
+    with pytest.raises(onetrunk.TrainingError, match=r"cut off in 5 steps.*mask_unfinished"):
+        health.require_lessons()
+
+
+def test_a_line_search_that_keeps_failing_is_pointed_out(warnings):
+    health = Health(TRPOConfig(name="trpo"), GenerationConfig())
+    for line in lines_of(step_share=[0, 0, 1, 0, 0, 0, 0, 0, 0]):
+        health.watch(line, [])
+    assert [line.partition(" has")[0] for line in warnings()] == ["Step 8: the line search"]

@@ -1,5 +1,6 @@
 """KTO against a hand calculation and the plain computation, and the rows that it reads."""
 
+import json
 import math
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,10 +12,12 @@ from hypothesis import strategies as st
 from torch import tensor
 from torch.testing import assert_close
 
+import jobs
+import onetrunk
 import plain
 import tiny
 from driving import first_update, network
-from onetrunk import Trainer, UsageError
+from onetrunk import Trainer, UsageError, cli
 from onetrunk.core.types import Text
 from onetrunk.data.columns.purposes import labels_of
 from onetrunk.methods.kto import KTO, KTOConfig, mismatch
@@ -52,10 +55,10 @@ def test_each_prompt_gets_the_response_to_the_nearest_other_one(prompts):
     assert crossed == [
         Text(
             [prompt],
-            [next(k % count for k in range(at, -count - 1, -1) if prompts[k] != prompt)],
+            [next((k % count for k in range(at, -count - 1, -1) if prompts[k] != prompt), at)],
             [],
         )
-        for at, prompt in enumerate(prompts if len(set(prompts)) > 1 else [])
+        for at, prompt in enumerate(prompts if count > 1 else [])
     ]
 
 
@@ -147,3 +150,17 @@ def test_lopsided_labels_are_pointed_out_until_the_weights_even_them(warnings):
     assert not warnings()
     KTOConfig(name="kto").build(rows)
     assert "5 good responses and 1 bad" in warnings()[0]
+
+
+def test_a_bad_completion_is_no_reference(make_offline, capsys):
+    labels = zip(["ab", "cd", "ef"], [1, 0, True], strict=True)
+    rows = [{"prompt": prompt, "completion": "so", "label": label} for prompt, label in labels]
+    Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    sections = {"data": {"eval": "rows.jsonl"}, "evaluation": {"metrics": ["chrf"]}}
+    run = onetrunk.train(make_offline("kto", run={"dir": "run", "steps": 1}, **sections))
+    assert {sample["prompt"] for sample in jobs.lines("run/samples.jsonl")} == {"ab", "ef"}
+    capsys.readouterr()
+    cli.main(["eval", "run", "--data", "rows.jsonl", "--json"])
+    (model,) = json.loads(capsys.readouterr().out)["models"]
+    assert model["rows"] == 2
+    assert model["metrics"]["chrf"]["value"] == pytest.approx(run.metrics[-1]["eval/chrf"])

@@ -71,8 +71,8 @@ def rows_for(name, count, seed):
         texts = [(prompt, text()) for prompt in prompts]
         return [{"prompt": p, "completion": t, "reward": vowels(t)} for p, t in texts]
     if name == "kto":
-        texts = [(prompt, text()) for prompt in prompts]
-        return [{"prompt": p, "completion": t, "label": vowels(t) > 0} for p, t in texts]
+        texts = [(prompt, max((text() for _ in range(12)), key=vowels)) for prompt in prompts]
+        return [{"prompt": p, "completion": t, "label": vowels(t) == 2} for p, t in texts]
     pairs = [(prompt, *sorted([text(), text()], key=vowels)) for prompt in prompts]
     return [{"prompt": p, "chosen": b, "rejected": a} for p, a, b in pairs if vowels(a) < vowels(b)]
 
@@ -94,10 +94,7 @@ TAUGHT = {
     "sft": {"run": {"steps": 45}},
     "dpo": {"run": {"steps": 140}, "method": {"batch_size": 32, "kl": {"coef": 1}}},
     "simpo": {"run": {"steps": 140}, "method": {"batch_size": 32, "loss": "simpo"}},
-    "kto": {
-        "run": {"steps": 140},
-        "method": {"batch_size": 32, "kl": {"coef": 1}, "good_weight": 3},
-    },
+    "kto": {"run": {"steps": 140}, "method": {"batch_size": 32, "kl": {"coef": 1}}},
     "ilql": {
         "run": {"steps": 150},
         "method": {"batch_size": 32, "awac_coef": 0.1},  # there is nothing to imitate

@@ -75,6 +75,8 @@ def test_what_is_missing_altogether_counts_a_little():
     [
         {"name": "Blue Spice", "stars": 5, "near": None},
         {"name": "Blue Spice", "value": 5},
+        [{"name": "Blue Spice", "value": 5}],
+        {"name": "Blue Spice", "stars": 5, "highlighted_cells": None},
         '{"name": "Blue Spice", "stars": 5}',
         [["Blue Spice"], [5, " "]],
         [{"key": "name", "value": "Blue Spice"}, {"key": "stars", "value": "5"}],
@@ -96,6 +98,7 @@ def test_each_character_of_a_script_without_spaces_is_a_word():
     [
         ({"tables": ["a"]}, "no column 'table'.*`source`.*'tables'"),
         ({"table": "name[Aromi]"}, "'table' should be a table"),
+        ({"table": [["name", "Aromi"], ["area", "river"]]}, "may be keys or values"),
         ({"table": {"name": ""}}, "'table' has no value"),
         (RECORD | {"highlighted_cells": [[9, 0]]}, "'highlighted_cells' should list"),
     ],

@@ -54,7 +54,8 @@ def test_only_what_is_frozen_is_stored_rounded(make_trainer, family, way):
 
     rollouts = trainer.generate()
     outputs = rescored(trainer, rollouts.sequences, entropy=True, unrestricted=True)
-    assert {part.dtype for part in (rollouts.logprobs, *outputs)} == {torch.float32}
+    parts = [part for part in (rollouts.logprobs, *outputs) if part is not None]
+    assert {part.dtype for part in parts} == {torch.float32}
     # The reference is stored rounded, and still gives the policy's very numbers.
     unrestricted = type(rollouts.sequences)(*list(vars(rollouts.sequences).values())[:3])
     both = [rescored(trainer, unrestricted, reference=on).logprobs for on in (False, True)]

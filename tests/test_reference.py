@@ -27,7 +27,7 @@ def test_every_key_is_under_its_section():
         "| `before_training` | true or false | true |",
         "| `min_new_tokens` | integer ≥ 0 | 0 |",
         "| `samples_per_prompt` | integer > 0 | 1; 8 for `grpo`, `rft`; 4 for `rloo` |",
-        "| `dpo` | 5e-06 | 2e-05 | 5e-05 | `linear` |",
+        "| `dpo`, `kto` | 5e-06 | 2e-05 | 5e-05 | `linear` |",
     ],
 )
 def test_types_bounds_and_defaults_come_from_the_schema(row):

@@ -172,10 +172,11 @@ def test_a_mistake_is_found_before_the_first_trial(sweep, capsys, settings, flag
 
 
 def test_a_sweep_without_a_score_is_a_failure(sweep, capsys, warnings):
-    space = "parameters: {method.kl.coef: [1], optimizer.lr: [0.5]}"
+    space = "parameters: {method.kl.coef: [1], optimizer.lr: [0.5], evaluation.max_rows: [2]}"
     Path("broken").touch()
     assert "No trial has a score" in refusal(capsys, partial(sweep, space, method="dpo"), status=1)
-    assert any("method.kl.coef may change what loss measures" in line for line in warnings())
+    for key in ("method.kl.coef", "evaluation.max_rows"):
+        assert any(f"{key} may change what loss measures" in line for line in warnings())
     assert "this rate is broken" in Path("runs/sweep-1/trial-001.log").read_text()
 
 

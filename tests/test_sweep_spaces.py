@@ -282,3 +282,9 @@ def test_a_key_without_an_effect_is_said_or_if_it_varies_refused(is_trlx):
     for key in ("method.chunk_size", "method.init_kl_coeff"):
         with pytest.raises(UsageError, match=f"the values of {key} all give the same run.*{key}: "):
             check({key: ("choice", [1, 2])})
+
+
+def test_a_flag_is_not_overruled_by_a_key_of_trlx():
+    space = trlx_space({"train.total_steps": ("choice", [1000])})
+    with pytest.raises(UsageError, match=r"--run\.steps: .* sets this in every trial"):
+        configs_of(space, flags=["run.steps=5"])

@@ -16,6 +16,7 @@ from onetrunk import Trainer, UsageError
 from onetrunk.config.load import load_config
 from onetrunk.core.ops.conjugate_gradient import conjugate_gradient
 from onetrunk.engine.weight_space import WeightSpace
+from onetrunk.methods.trpo import TRPOConfig
 from onetrunk.training.setup import plan_training
 
 pytestmark = pytest.mark.rotated
@@ -74,11 +75,15 @@ def test_a_product_is_that_with_the_hessian_of_the_plain_kl(make_trainer, family
     assert (found - expected).norm() < 1e-4 * expected.norm()
 
 
-@pytest.mark.parametrize(("max_kl", "damping"), [(0.01, 0.1), (1.5, 0.001)])
-def test_a_step_is_the_one_that_the_explicit_fisher_matrix_gives(make_trainer, max_kl, damping):
+@pytest.mark.parametrize(("max_kl", "damping", "bonus"), [(0.01, 0.1, 0.5), (1.5, 0.001, 0)])
+def test_a_step_is_the_one_that_the_explicit_fisher_matrix_gives(
+    make_trainer, max_kl, damping, bonus
+):
+    options = {"max_kl": max_kl, "cg_damping": damping, "entropy_coef": bonus}
     trainer = make_trainer(
         model={"top_layers": 1, "lora": {"rank": 1, "targets": ["c_attn"]}},
-        method=TRPO | {"max_kl": max_kl, "cg_damping": damping, "cg_steps": 128, "rollouts": 2},
+        method=TRPO | options | {"cg_steps": 128, "rollouts": 2},
+        generation={"temperature": 0.7},
         memory={"head_tokens": 5},
     )
     perturb(trainer, 0.2)
@@ -87,11 +92,13 @@ def test_a_step_is_the_one_that_the_explicit_fisher_matrix_gives(make_trainer, m
     advantages, sequences = targets["advantages"][rollouts.mask], rollouts.sequences
     tokens = [token for response in sequences.responses for token in response]
     model, weights = plain_copy(trainer)
-    start, old = parameters_to_vector(weights).detach(), distributions(model, sequences).detach()
+    start = parameters_to_vector(weights).detach()
+    old = distributions(model, sequences, 0.7).detach()
 
     def measure():
-        new = distributions(model, sequences)
-        return (plain.chosen(new - old, tokens).exp() * advantages).mean(), mean_kl(new, old)
+        new = distributions(model, sequences, 0.7)
+        gains = plain.chosen(new - old, tokens).exp() * advantages
+        return (gains - bonus * (new.exp() * new).sum(-1)).mean(), mean_kl(new, old)
 
     objective, kl = measure()
     gradient = flat_gradient(objective, weights, retain_graph=True)
@@ -114,6 +121,28 @@ def test_a_step_is_the_one_that_the_explicit_fisher_matrix_gives(make_trainer, m
     assert metrics["update_kl"] == pytest.approx(kl.item(), rel=1e-2)
     assert metrics["gain"] == pytest.approx((reached - objective).item(), rel=1e-2)
     assert metrics["grad_norm"] == pytest.approx(gradient.norm().item(), rel=1e-4)
+
+
+def test_the_critic_is_fitted_to_the_returns():
+    targets = {"returns": torch.tensor([[3.0, 1.0]]), "advantages": torch.zeros(1, 2)}
+    terms = TRPOConfig(name="trpo").build().critic_loss(torch.ones(1, 2), targets, None)
+    assert terms.loss.tolist() == [[2, 0]]
+
+
+def test_the_sampler_correction_weighs_the_policys_gradient(make_trainer):
+    def grad_norm(weight):
+        trainer = make_trainer(method=TRPO | {"cg_steps": 1})
+        updater = trainer._training._updater
+        updater._weigh_tokens = lambda experience: (experience.mask * weight, {})
+        return trainer.update()["grad_norm"]
+
+    assert grad_norm(0.5) == pytest.approx(grad_norm(1.0) / 2, rel=1e-4)
+
+
+def test_the_head_may_be_all_that_trains(make_trainer):
+    lora = {"rank": 2, "targets": ["lm_head"]}
+    trainer = make_trainer("llama", model={"lora": lora}, method=TRPO | {"cg_steps": 2})
+    assert 0 < trainer.update()["update_kl"] < 0.01
 
 
 def test_the_limit_holds_for_a_head_that_trains_and_a_long_step_is_shortened(make_trainer):

@@ -134,6 +134,8 @@ def test_eval_repeats_a_runs_kl_and_pass_at_k(make_config, saved_model, command,
     (itself,) = command(*arguments, "--reference", run.dir)["models"]
     assert values(itself)["kl"] == pytest.approx(0, abs=1e-5)
     assert values(itself)["preference_accuracy"] == 0.5
+    greedy = command(*arguments, "--generation.temperature=0", "--rewards=[]", "--reference=none")
+    assert greedy["samples"] == 1 and "pass@1" not in str(greedy["models"])
 
 
 def test_a_policy_is_judged_on_pairs(make_offline, saved_model, command):

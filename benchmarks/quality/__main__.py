@@ -106,8 +106,17 @@ def defacto(bench: Bench) -> Iterator[Result]:
     yield Result("PPO's held-out KL from SFT, nats a summary", f"{kl:.1f}")
 
 
+def e2e(bench: Bench) -> Iterator[Result]:
+    first, *_, last = bench.lines(f"{bench.train('e2e-distill', 'e2e_nlg')}/metrics.jsonl")
+    before, after = first["eval/initial/teacher_kl"], last["eval/teacher_kl"]
+    measured = f"{before:.3f} to {after:.3f}"
+    yield Result(
+        "KL to the teacher, nats a token", measured, "a third less", after <= before * 2 / 3
+    )
+
+
 CHECKS: dict[str, Callable[[Bench], Iterator[Result]]] = {
-    check.__name__: check for check in (scitldr, imdb, defacto)
+    check.__name__: check for check in (scitldr, imdb, defacto, e2e)
 }
 
 

@@ -26,7 +26,7 @@ from onetrunk.cli.inference import (
 )
 from onetrunk.cli.references import NO_REFERENCE, Reference, find_reference, optional_unless
 from onetrunk.core.errors import UsageError
-from onetrunk.data.columns.held_out import spread_over
+from onetrunk.data.columns.held_out import spread_over, without_bad_rows
 from onetrunk.data.columns.reading import Purpose, make_blank_rows, read_rows
 from onetrunk.data.columns.table import Rows, references_of
 from onetrunk.data.config import Mixture
@@ -98,9 +98,10 @@ def _compare_candidates(
     if data is None and not (has_factory and not any(run["data"].get("train") for run in runs)):
         raise UsageError("Name the rows to evaluate on: onetrunk eval MODEL... --data FILE.")
     shared["rewards"], shared["evaluation"]["metrics"] = collect_measures(runs)
-    shared["evaluation"] |= shared_sampling(runs)
     if replaces_rewards(changes):
         shared["rewards"] = []  # rather than mix the keys of two kinds of reward
+    generation = load_settings(found[0], shared, flags).evaluation_generation
+    shared["evaluation"] |= shared_sampling(runs, changes, generation)
     all_settings = [load_settings(candidate, shared, flags) for candidate in found]
     first = all_settings[0]
     require_trusted(found, first)
@@ -147,6 +148,8 @@ def _compare_policies(
     rows = _read_held_out(
         first, "demonstrations" if only_reads and not first.environment else purpose, labelled
     )
+    if any(each.run and each.run["method"]["name"] == "kto" for each in found):
+        rows = without_bad_rows(rows)
     environments = Environments(first.environment, [rows]) if first.environment else None
     earns = bool(environments and environments.give_rewards)
     answers = [references_of(row)[:1] for row in rows]
@@ -179,7 +182,7 @@ def _compare_policies(
             generation,
             settings.run.seed,
             environments=environments,
-            config=first.evaluation,
+            config=first.evaluation.model_copy(update={"metrics": metrics}),
         )
         for source, data, settings in zip(sources, formats, all_settings, strict=True)
     ]

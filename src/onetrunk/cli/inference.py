@@ -121,10 +121,15 @@ def shared_sections(runs: Sequence[dict[str, Any]], data: Any) -> dict[str, Any]
     return sections | {"evaluation": {"max_rows": count}, "environment": environment}
 
 
-def shared_sampling(runs: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """Return how many samples a row the first run drew, and which of them passed."""
+def shared_sampling(
+    runs: Sequence[dict[str, Any]], changes: Sequence[str], generation: GenerationConfig
+) -> dict[str, Any]:
+    """Return how many samples a row the first run drew and which passed, as far as that applies."""
     first = runs[0].get("evaluation", {}) if runs else {}
-    return {key: first[key] for key in _SAMPLING_KEYS if key in first}
+    keys = ["samples"] if generation.temperature else []
+    if not (replaces_rewards(changes) or any(c.startswith("evaluation.metrics=") for c in changes)):
+        keys += ["pass_by", "pass_score"]
+    return {key: first[key] for key in keys if key in first}
 
 
 def _evaluation_generation(run: dict[str, Any]) -> GenerationConfig:

@@ -3,7 +3,8 @@
 Every process keeps its output layer beside the policy, to make logits of those a chunk at a time.
 """
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
@@ -23,11 +24,14 @@ from onetrunk.engine.splitting import assign_by_prompt, list_in_order, make_piec
 from onetrunk.model.footprint.generator import GeneratorFootprint
 from onetrunk.model.loading import hub
 from onetrunk.model.loading.generator import GeneratorSource
+from onetrunk.model.loading.turn_ends import declared_ends
 from onetrunk.model.network.language_model import LanguageModel
 from onetrunk.model.network.network import Pass
 from onetrunk.model.network.passes import LogProbPass, StatesPass
 from onetrunk.model.network.trunk import Roles, Trunk
 from onetrunk.model.network.twin import copy_head
+
+logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
@@ -54,6 +58,15 @@ class Teacher:
             )
         self._device = device
         self._model = FrozenModel[Trunk](_KEY, config, source, device)
+
+    def compare_ends(self, student: GeneratorSource, stop_ids: Iterable[int]) -> None:
+        """Warn if the student would learn to end with tokens that do not stop it."""
+        own, theirs = _list_ends(self._source), {*_list_ends(student), *stop_ids}
+        if own and theirs.isdisjoint(own):
+            logger.warning(
+                f"{_KEY} ends a response with other tokens than the student, which will learn to "
+                f"write them and go on. Set generation.stop_ids to {own}."
+            )
 
     def check(self, text: Text, new_tokens: int) -> None:
         try:
@@ -117,3 +130,8 @@ class Teacher:
             return [part for _, parts in self._model.read(shares, read_own) for part in parts]
 
         return read() if self._model.is_divided else ranks.on_rank_zero(read)
+
+
+def _list_ends(source: GeneratorSource) -> list[int]:
+    owners = source.generation_defaults(), source.config.get_text_config(), source.tokenizer
+    return list(dict.fromkeys([*declared_ends(*owners), *source.end_of_turn_ids]))

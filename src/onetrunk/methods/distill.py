@@ -64,9 +64,10 @@ class Distill(OnlineMethod):
     def targets(self, experience: Experience) -> tuple[Targets, Metrics]:
         if experience.teacher_logprobs is None:
             return {}, {}
-        logprobs = experience.rollouts.logprobs
-        advantages = masked(experience.teacher_logprobs - logprobs, experience.mask)
-        return {"logprobs": logprobs, "advantages": advantages}, {}
+        rollouts = experience.rollouts
+        # Neither side is renormalised over an allowed set, so a perfect student is left alone.
+        lead = experience.teacher_logprobs - rollouts.unrestricted_logprobs
+        return {"logprobs": rollouts.logprobs, "advantages": masked(lead, experience.mask)}, {}
 
     def loss(self, outputs: Outputs, targets: Targets, mask: Mask) -> Terms:
         if outputs.teacher_kl is not None:

@@ -90,8 +90,8 @@ class KTO(OfflineMethod):
 def mismatch(texts: Sequence[Text]) -> list[Text]:
     """Give each prompt the response of the nearest text before it that has another prompt."""
     other = next((text for text in reversed(texts) if text.prompt != texts[0].prompt), None)
-    if other is None:
-        return []
+    if other is None:  # then the texts are each other's already, unless one is alone
+        return list(texts) if len(texts) > 1 else []
     crossed = []
     for before, text in zip([other, *texts], texts, strict=False):
         other = other if before.prompt == text.prompt else before

@@ -34,6 +34,7 @@ class OnlineConfig(MethodConfig):
     default_lr = {"full": 1e-5, "top_layers": 3e-5, "lora": 1e-4}
     default_schedule = "constant"
     learns_from_rewards: ClassVar[bool] = True  # otherwise they only evaluate
+    pace_key: ClassVar[str] = "optimizer.lr"  # what sets how far a step moves the policy
 
     rollouts: PositiveInt = 64
     """Sequences sampled in a step."""

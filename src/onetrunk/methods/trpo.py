@@ -11,6 +11,8 @@ from onetrunk.methods.base import Targets
 
 
 class TRPOConfig(ActorCriticConfig):
+    pace_key = "method.max_kl"
+
     name: Literal["trpo"]
     update_epochs: PositiveInt = 10
     critic: Literal["separate"] = "separate"
@@ -30,8 +32,9 @@ class TRPOConfig(ActorCriticConfig):
         return TRPO(self)
 
     @model_validator(mode="after")
-    def _has_one_limit(self) -> Self:
+    def _has_no_idle_key(self) -> Self:
         self.refuse_keys(["update_kl_target"], "trpo, whose limit is max_kl")
+        self.refuse_keys(["value_coef"], "trpo, whose critic has its optimizer to itself")
         return self
 
 
@@ -43,4 +46,4 @@ class TRPO(ActorCritic[TRPOConfig]):
 
     def critic_loss(self, values: PerToken, targets: Targets, mask: Mask) -> Terms:
         value_loss = (values - targets["returns"]).square() / 2
-        return Terms(self.config.value_coef * value_loss, mask, {"value_loss": value_loss})
+        return Terms(value_loss, mask, {"value_loss": value_loss})

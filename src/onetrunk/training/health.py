@@ -19,7 +19,7 @@ _RUNAWAY_TARGETS = 4  # as a multiple of kl.target
 _RUNAWAY_NATS_A_TOKEN = 1.0  # where there is no target
 _FAR_LIMITS, _FAR_STEPS = 4, 3  # so far beyond those, it is bad even if it has stopped rising
 _FLAT_STEPS = 3
-_MOST_UNSCORED_STEPS = 5
+_MOST_IDLE_STEPS = 5
 
 
 class Health:
@@ -31,8 +31,8 @@ class Health:
         # In a row. After rewards have varied, one step without a spread may be plain success.
         self._flat_steps = _FLAT_STEPS
         self._warned: set[str] = set()
-        # In a row. No checkpoint has it, so that a run resumes once its reward is mended.
-        self._unscored_steps = 0
+        # In a row. No checkpoint has them, so that a run resumes once the cause is mended.
+        self._unscored_steps = self._masked_steps = self._refused_steps = 0
         self._unscored_example = ""
 
     def recall(self, lines: Iterable[Metrics]) -> None:
@@ -42,22 +42,32 @@ class Health:
             self._warned |= {kind for kind, sign in self._check_trends(finite).items() if sign}
 
     def watch(self, metrics: Metrics, samples: list[Sample]) -> None:
+        method = self._method
         signs = {
-            **(self._check_scores(metrics, samples) if self._method.learns_from_rewards else {}),
+            **(self._check_scores(metrics, samples) if method.learns_from_rewards else {}),
             **self._check_trends(metrics),
+            "search": self._check_line_search(metrics),
             "length": self._check_truncation(metrics),
             "tools": self._check_tools(metrics, samples),
         }
+        is_masked = isinstance(method, PolicyGradientConfig) and method.mask_unfinished
+        self._masked_steps = (self._masked_steps + 1) * (is_masked and metrics["truncated"] == 1)
         for kind, message in signs.items():
             if message and kind not in self._warned:
                 self._warned.add(kind)
                 logger.warning(f"Step {metrics['step']}: {message}")
 
-    def require_scores(self) -> None:
-        if self._unscored_steps >= _MOST_UNSCORED_STEPS:
+    def require_lessons(self) -> None:
+        if max(self._unscored_steps, self._masked_steps) >= _MOST_IDLE_STEPS:
             ranks.on_rank_zero(self._give_up)
 
     def _give_up(self) -> None:
+        if self._masked_steps > self._unscored_steps:
+            raise TrainingError(
+                f"Every response was cut off in {self._masked_steps} steps in a row, so "
+                "method.mask_unfinished leaves nothing to learn from. Start again without it, or "
+                "with a higher generation.max_new_tokens."
+            )
         raise TrainingError(
             f"No sample got a score in {self._unscored_steps} steps in a row, so there is nothing "
             f"to learn from. {self._unscored_example} Have a reward score such samples, and resume."
@@ -121,7 +131,7 @@ class Health:
             limit = _RUNAWAY_NATS_A_TOKEN * metrics["response_tokens"]
         else:
             limit = _RUNAWAY_TARGETS * target
-        kl, remedy = metrics["kl"], "Raise method.kl.coef, or lower optimizer.lr."
+        kl, remedy = metrics["kl"], f"Raise method.kl.coef, or lower {self._method.pace_key}."
         far = self._far_kls = [*self._far_kls, kl] if kl > _FAR_LIMITS * limit else []
         rise = self._kl.watch(kl, limit)
         if rise is None and len(far) == _FAR_STEPS:
@@ -136,15 +146,25 @@ class Health:
         )
 
     def _check_entropy(self, metrics: Metrics) -> str | None:
-        if (fall := self._entropy.watch(metrics["entropy"])) is None:
+        fall = self._entropy.watch(metrics["entropy"])
+        if fall is None or not self._method.learns_from_rewards:  # a teacher may be that sure
             return None
         has_keys = isinstance(self._method, PolicyGradientConfig)
         return (
             f"entropy has collapsed, from {fall.start:.2f} to {fall.end:.2f} nats a token in "
             f"{fall.steps} steps. Samples now hardly differ from the greedy response, so sampled "
             "figures can rise while greedy ones stand still. Check with `onetrunk eval "
-            "--generation.temperature 0`. To go on exploring, lower optimizer.lr"
+            f"--generation.temperature 0`. To go on exploring, lower {self._method.pace_key}"
             f"{', or raise method.kl.coef or method.entropy_coef' * has_keys}."
+        )
+
+    def _check_line_search(self, metrics: Metrics) -> str | None:
+        self._refused_steps = self._refused_steps + 1 if metrics.get("step_share") == 0 else 0
+        if self._refused_steps < _MOST_IDLE_STEPS:
+            return None
+        return (
+            f"the line search has found no step {self._refused_steps} times in a row, so the "
+            "policy stands still. Raise method.line_search_steps or method.cg_damping."
         )
 
     def _check_tools(self, metrics: Metrics, samples: list[Sample]) -> str | None:

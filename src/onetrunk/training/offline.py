@@ -13,6 +13,7 @@ from torch import Tensor
 from onetrunk.config.schema import Config
 from onetrunk.core.ops.randomness import Stream, permutation
 from onetrunk.core.types import Example, Metrics, Outputs, Sequences, Terms
+from onetrunk.data.columns.held_out import without_bad_rows
 from onetrunk.data.columns.reading import HeldOutPurpose, Purpose
 from onetrunk.data.columns.table import Rows
 from onetrunk.data.order import rows_for_step
@@ -153,10 +154,12 @@ class SupervisedTraining(OfflineTraining):
         holds_out_prompts = held_out.purpose == "prompts" or (
             is_judged and self._if_judged == "prompts"
         )
-        scorer = Scorer(config.rewards, [held_out], device, data) if config.rewards else None
-        eval_scorers = EvalScorers(config.evaluation.metrics, scorer, held_out, device)
+        is_labelled = self._purpose == "labelled"
+        judged = without_bad_rows(held_out) if is_judged and is_labelled else held_out
+        scorer = Scorer(config.rewards, [judged], device, data) if config.rewards else None
+        eval_scorers = EvalScorers(config.evaluation.metrics, scorer, judged, device)
         self._evaluator = PolicyEvaluator(
-            held_out,
+            judged,
             eval_scorers,
             source,
             data,

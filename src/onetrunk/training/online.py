@@ -47,7 +47,7 @@ from onetrunk.sampling.rollouts import build_rollouts, interleave, select_rows
 from onetrunk.sampling.vllm.server import Server, require_servable
 from onetrunk.scoring.evaluation.policies import PolicyEvaluator
 from onetrunk.scoring.evaluation.result import Best, Evaluation, Sample
-from onetrunk.scoring.evaluation.scorers import EvalScorers
+from onetrunk.scoring.evaluation.scorers import LENGTHS, EvalScorers
 from onetrunk.scoring.metrics.measurement import Measurement
 from onetrunk.scoring.rewards.samples import Samples
 from onetrunk.scoring.rewards.scorer import Scorer, summarise_scores
@@ -92,18 +92,16 @@ class OnlineTraining(Training):
         self._teacher = None
         if isinstance(method, DistillConfig):
             self._teacher = Teacher(method.teacher, source, device)
+            self._teacher.compare_ends(source, generation.stop_ids)
         self._resampled: tuple[ScoredRollouts, Metrics] | None = None  # scored already
         self._ahead: dict[int, Callable[[], Rollouts]] = {}  # by step, under staleness
         environments = Environments(config.environment, datasets) if config.environment else None
         self._episodes = make_runner(environments, data, source, generation.max_new_tokens)
         self._encoder = self._episodes or PromptEncoder(data, source, generation.max_new_tokens)
         self._prompts = tokenise_once(self._rows, self._encoder, data.cache)
-        longest = Text([0] * self._prompts.extent.prompt, [], [])
         for reader in (self._critic, self._teacher):
             if isinstance(reader, RewardCritic | Teacher):
-                reader.check(
-                    longest, self._describe_rollouts().texts.extent.longest - longest.length
-                )
+                _require_context(reader, self._describe_rollouts())
 
         scorer = self._build_scorer(datasets[not method.learns_from_rewards :], environments)
         self._scorer = scorer if method.learns_from_rewards else None
@@ -122,8 +120,11 @@ class OnlineTraining(Training):
                 probe=self._measure_teacher_kl if self._teacher else None,
                 config=config.evaluation,
             )
-            own = ["teacher_kl"] if self._teacher else []
-            self.best = Best(config.evaluation, [*eval_scorers.figures, *own])
+            figures = eval_scorers.figures
+            if self._teacher and (responses := self._evaluator.sampling):
+                _require_context(self._teacher, responses)
+                figures = [*eval_scorers.scores, *eval_scorers.perplexities, "teacher_kl", *LENGTHS]
+            self.best = Best(config.evaluation, figures)
             self._scorer_models = [*eval_scorers.scorer_models]
         if self._teacher:
             self._scorer_models.append(self._teacher)
@@ -299,7 +300,7 @@ class OnlineTraining(Training):
         tokens, samples = sum(map(len, batch.sequences.slots)), format_samples(batch, scored.scores)
         if not method.learns_from_rewards:
             samples = [{k: v for k, v in sample.items() if k != "reward"} for sample in samples]
-        self._health.watch(metrics, samples)
+        self._health.watch(metrics | learned, samples)
         return StepResult({**metrics, **learned, "lr": lr}, tokens, samples[:_SAMPLES_A_STEP])
 
     def recall(self, lines: Sequence[Metrics]) -> None:
@@ -307,7 +308,7 @@ class OnlineTraining(Training):
 
     def require_progress(self) -> None:
         super().require_progress()
-        self._health.require_scores()
+        self._health.require_lessons()
 
     @property
     def epoch(self) -> float:
@@ -403,6 +404,11 @@ def _get_critic(method: OnlineConfig, source: GeneratorSource) -> CriticKind | R
     if not isinstance(method, ActorCriticConfig):
         return None
     return RewardCritic(method.critic_from, source) if method.critic_from else method.critic
+
+
+def _require_context(reader: RewardCritic | Teacher, sampling: Sampling) -> None:
+    extent = sampling.texts.extent
+    reader.check(Text([0] * extent.prompt, [], []), extent.longest - extent.prompt)
 
 
 def _require_room_to_overlap(config: Config, device: torch.device) -> None:

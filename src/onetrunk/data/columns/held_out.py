@@ -12,6 +12,7 @@ import numpy as np
 
 from onetrunk.core.errors import UsageError
 from onetrunk.data.columns.names import Row
+from onetrunk.data.columns.purposes import is_marked_false
 from onetrunk.data.columns.table import Rows
 from onetrunk.data.sources.mixtures import spread
 
@@ -106,3 +107,10 @@ def spread_over(rows: Rows, most: int | None) -> Rows:
     if most is None or most >= len(rows):
         return rows
     return rows.select(spread(len(rows), most))
+
+
+def without_bad_rows(rows: Rows) -> Rows:
+    """Select those of KTO's rows whose completion can be a reference for a new response."""
+    if not (good := [index for index, row in enumerate(rows) if not is_marked_false(row)]):
+        raise UsageError(f"{rows.key}: responses are scored on the good rows, and there is none.")
+    return rows.select(good)

@@ -89,8 +89,17 @@ def labels_of(row: Row) -> list[bool]:
     return [True, False] if is_pair(row, "label") else [row["label"]]
 
 
+def is_marked_false(row: Row) -> bool:
+    """Tell whether KTO would take a row for a bad one, whatever it was read for."""
+    return not is_pair(row, "label") and _read_label(row.get("label")) is False
+
+
+def _read_label(value: object) -> bool | None:
+    return _LABELS.get(str(value).strip().lower())
+
+
 def _as_label(value: object) -> bool:
-    if (label := _LABELS.get(str(value).strip().lower())) is None:
+    if (label := _read_label(value)) is None:
         raise UsageError(f"'label' should be true or false, or 1 or 0, but is {value!r:.60}.")
     return label
 

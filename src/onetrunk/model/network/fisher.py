@@ -42,7 +42,9 @@ class FisherPass:
         policy, weights = network.policy, network.policy_weights
         with sdpa_kernel(SDPBackend.MATH):  # fused attention has no second derivative
             states = policy.response_states(self._sequences)
-        tangents, pulls = _push_forward(states, weights, self._vector), []
+        tangents, pulls = torch.zeros_like(states), []
+        if states.requires_grad:  # unless only the head trains
+            tangents = _push_forward(states, weights, self._vector)
         for own, tangent in zip(
             states.split(self._head_tokens), tangents.split(self._head_tokens), strict=True
         ):
@@ -55,8 +57,9 @@ class FisherPass:
             pull, *gradient = torch.autograd.grad(logits, inputs, change, allow_unused=True)
             add_gradient(self._sums, gradient)
             pulls.append(pull)
-        below = torch.autograd.grad(states, weights, torch.cat(pulls), allow_unused=True)
-        add_gradient(self._sums, below)
+        if states.requires_grad:
+            below = torch.autograd.grad(states, weights, torch.cat(pulls), allow_unused=True)
+            add_gradient(self._sums, below)
 
 
 def _push_forward(output: Tensor, inputs: Sequence[Tensor], tangents: Sequence[Tensor]) -> Tensor:

@@ -35,9 +35,8 @@ _DEFAULTS = EvaluationConfig()
 # Their values for single rows would only repeat what a sample shows.
 _NOT_IN_SAMPLES = ("kl", "entropy", "response_tokens", "truncated")
 
-# Gets all the responses as tokens, under any decoding, and returns a value for each by name. A
-# figure that is no mean over responses, such as one a token, comes as a whole `Measurement`.
-Probe = Callable[[Sequences], Mapping[str, Sequence[float] | Measurement]]
+# Gets all the responses as tokens, under any decoding, and returns a method's own figures.
+Probe = Callable[[Sequences], Mapping[str, Measurement]]
 
 
 class PolicyEvaluator:
@@ -122,8 +121,8 @@ class PolicyEvaluator:
         settings = self._generation, self._seed, self._mask, server, self._episodes, group
         responses = respond(policy, self.prompts, *settings)
         scores, others = self._eval_scorers.measure(responses.samples), dict(responses.measurements)
-        for name, own in (self._probe(responses.sequences) if self._probe else {}).items():
-            others[name] = own if isinstance(own, Measurement) else Measurement.mean(own)
+        if self._probe:
+            others |= self._probe(responses.sequences)
         release(responses.episodes)
         found = {name: by_row(own, group) for name, own in scores.items()}
         found |= self._passing.measure(scores)

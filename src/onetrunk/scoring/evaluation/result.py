@@ -15,9 +15,14 @@ from onetrunk.scoring.rewards.config import FunctionConfig, entry_names
 Sample = dict[str, Any]
 
 _LOWER_IS_BETTER = (
-    *("loss", "q_loss", "value_loss", "cql_loss", "policy_loss"),
+    *("loss", "q_loss", "value_loss", "cql_loss", "policy_loss", "kl_loss"),
     *("truncated", "teacher_kl"),
 )
+
+
+def is_cost(figure: str) -> bool:
+    """Tell whether lower is better for one of onetrunk's own figures."""
+    return figure in _LOWER_IS_BETTER
 
 
 @dataclass(frozen=True)
@@ -61,12 +66,13 @@ class Best:
         metrics = dict(zip(names, config.metrics, strict=True))
         self.name = (config.best or figures[0]).removeprefix("eval/")
         entry = metrics.get(self.name.partition("/")[0])
-        passes = [f"pass@{k}" for k in config.pass_ks]
+        is_scored = "reward" in figures or bool(metrics)
+        passes = [f"pass@{k}" for k in config.pass_ks if is_scored]
         # The names of their parts are known only once there is an evaluation.
         has_parts = isinstance(entry, FunctionConfig) or self.name.partition("/")[0] in passes
         if self.name not in figures and not has_parts:
             raise _unknown(self.name, [*figures, *passes])
-        is_lower = self.name in _LOWER_IS_BETTER or getattr(entry, "lower_is_better", False)
+        is_lower = is_cost(self.name) or getattr(entry, "lower_is_better", False)
         self._sign = {"highest": 1, "lowest": -1, "auto": -1 if is_lower else 1}[config.best_is]
         self._takes_first_part = config.best is None or self.name in passes
         self.figures, self.is_highest = figures, self._sign > 0

@@ -28,6 +28,8 @@ from onetrunk.scoring.rewards.scorer import (
     per_token_scores,
 )
 
+LENGTHS = ("response_tokens", "truncated")
+
 # Figures and columns of samples.jsonl that every evaluation may write.
 _TAKEN = (
     *("reward", "loss", "kl", "entropy", "response_tokens", "truncated", "win_rate", "initial"),
@@ -88,7 +90,7 @@ class EvalScorers:
     @property
     def figures(self) -> list[str]:
         """The names that an evaluation by these scorers has, the most telling first."""
-        of_responses = ["response_tokens", "truncated"] if self.reads_completions else []
+        of_responses = LENGTHS if self.reads_completions else ()
         return [*self.scores, *self.perplexities, *of_responses]
 
     def measure(self, samples: Samples) -> dict[str, Measurement]:

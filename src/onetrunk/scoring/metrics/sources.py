@@ -12,6 +12,8 @@ from onetrunk.data.columns.names import ABSENT, as_texts, column_paths, look_up
 from onetrunk.scoring.metrics.config import MetricConfig
 from onetrunk.scoring.metrics.words import find_words
 
+_CELL_KEYS = {"value", "key", "attribute", "column", "is_header", "row_span", "column_span"}
+
 
 class Table(NamedTuple):
     values: list[str]  # all that a completion may draw on
@@ -42,10 +44,15 @@ def _read_table(row: Row, column: str) -> Table:
             f'{column!r} should be a table, as in {{"name": "Aromi", "area": "riverside"}} or '
             f'["Aromi", "riverside"]; found {table!r:.60}.'
         )
-    if "highlighted_cells" in row and column == "table":
+    if row.get("highlighted_cells") is not None and column == "table":
         found = _read_totto(row)
-    elif isinstance(table, Mapping) and "highlighted_cells" in table:
+    elif isinstance(table, Mapping) and table.get("highlighted_cells") is not None:
         found = _read_totto(table)
+    elif table and all(isinstance(line, list | tuple) and len(line) == 2 for line in table):
+        raise UsageError(
+            f"{column!r} lists pairs, whose first parts may be keys or values. Write it as a "
+            'record, as in {"name": "Aromi"}, or as one list of values.'
+        )
     else:
         found = Table(values := list(_list_values(table)), values)
     if not found.to_mention:
@@ -70,7 +77,7 @@ def _list_values(table: Any) -> Iterator[str]:
         table = list(table.values())
     if isinstance(table, list | tuple):
         for item in table:
-            is_cell = isinstance(item, Mapping) and "value" in item
+            is_cell = isinstance(item, Mapping) and {"value"} <= item.keys() <= _CELL_KEYS
             yield from _list_values(item["value"] if is_cell else item)
     elif table is not None and table == table and str(table).strip():  # NaN is pandas' null
         yield str(table)

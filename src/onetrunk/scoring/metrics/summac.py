@@ -21,7 +21,7 @@ _ENTAILS, _CONTRADICTS = ("entail", "support"), ("contradict", "refute")
 
 # A stop that ends no sentence: of an initial, of a common abbreviation or of a list's number.
 _INNER_STOP = regex.compile(
-    r"(\b(?:\p{Lu}|[Mm]rs?|Ms|[Dd]r|Prof|St|Jr|Sr|Gen|Gov|Sen|Rep|vs|e\.g|i\.e|[ap]\.m|u\.[sk])\."
+    r"(\b(?:(?!I)\p{Lu}|[Mm]rs?|Ms|[Dd]r|Prof|St|Jr|Sr|Gen|Gov|Sen|Rep|vs|e\.g|i\.e|[ap]\.m|u\.[sk])\."
     r"|^ *\d+\.) +",
     regex.MULTILINE,
 )

@@ -55,7 +55,7 @@ def write_card(
         *_introduction(sections, saved, record),
         f"## Use\n\n```python\n{snippet}\n```",
         *_caveats(sections, saved),
-        *_table("Rewards", ("Reward", "Weight"), _rewards(sections)),
+        *_table(_title_of_rewards(sections), ("Reward", "Weight"), _rewards(sections)),
         *_held_out(sections, lines),
         *_last_step(lines),
         *_table("Settings", ("Key", "Value"), _settings(sections)),
@@ -123,6 +123,12 @@ def _caveats(sections: Sections, saved: SavedModel) -> Iterator[str]:
         )
     if trains_q_heads(sections):
         yield "This samples without ILQL's Q heads. `onetrunk generate` is guided by them."
+
+
+def _title_of_rewards(sections: Sections) -> str:
+    name = sections["method"]["name"]
+    trains = not _is_built_in(name) or getattr(METHODS[name], "learns_from_rewards", False)
+    return "Rewards" if trains else "Rewards, which only evaluated it"
 
 
 def _rewards(sections: Sections) -> Iterator[tuple[str, str]]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from onetrunk.config.importers.conversion import settle_marks
 from onetrunk.config.importers.detect import convert_if_foreign, detect_library
-from onetrunk.config.importers.trlx.sweep import convert_lengths, convert_values
+from onetrunk.config.importers.trlx.sweep import convert_lengths, convert_values, own_key
 from onetrunk.config.importers.trlx.task import convert_trlx
 from onetrunk.config.load import anchor_paths, find_config_file, load_config
 from onetrunk.config.overrides import apply_overrides, set_key
@@ -40,7 +40,7 @@ class Configs:
         for key in (change.partition("=")[0].replace("-", "_") for change in changes):
             if key == "run.dir":
                 raise UsageError("--run.dir: each trial has its own. Name the sweep's with --dir.")
-            if any(f"{key}.".startswith(f"{varied}.") for varied in space.parameters):
+            if any(f"{key}.".startswith(f"{own_key(varied)}.") for varied in space.parameters):
                 raise UsageError(f"--{key}: {space.file} sets this in every trial.")
         raw = read_sections(self._path)
         self._is_trlx = detect_library(name, raw) == "trlX"

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+from onetrunk.config.importers.trlx.sweep import own_key
+from onetrunk.config.schema import Config
 from onetrunk.core.errors import TrainingError, UsageError, suggest
 from onetrunk.core.files import REPORT, writing
 from onetrunk.core.versions import require_extra
@@ -24,8 +26,12 @@ from onetrunk.training.sweep.space_file import read_space
 
 logger = logging.getLogger(__name__)
 
-# Sections whose keys change what a figure measures, and not only how well a model does by it.
-_DEFINING = {"reward": "rewards", "loss": "method"}
+# Keys that change what a figure measures, and not only how well a model does by it.
+_DEFINING = {
+    "reward": ("rewards",),
+    "loss": ("method",),
+    "teacher_kl": ("method.teacher", "generation.temperature"),
+}
 
 
 def run_sweep(
@@ -47,7 +53,7 @@ def run_sweep(
     folder = choose_folder(folder, resume)
     with claiming(folder, resume) as earlier:
         record, goal = _inspect(space, configs, probe, folder, earlier)
-        _warn_of_changing_goal(space, goal)
+        _warn_of_changing_goal(space, goal, configs.build(space.values_at(probe)).config)
         for trial in record.trials:
             if retry_failed and trial.status == "failed":
                 trial.status, trial.error = "begun", ""
@@ -79,13 +85,23 @@ def _inspect(
     return earlier or Record(now, probe, experiment), goal
 
 
-def _warn_of_changing_goal(space: Space, goal: Goal) -> None:
-    section = _DEFINING.get(goal.metric.rpartition("/")[2])
-    for key in space.parameters:
-        if key.partition(".")[0] == section and key != "method.batch_size":
+def _warn_of_changing_goal(space: Space, goal: Goal, config: Config) -> None:
+    defining = ("evaluation", *_DEFINING.get(goal.metric.rpartition("/")[2], ()))
+    decoding = {*dict(config.evaluation.generation)}
+    if not config.evaluation_generation.temperature:
+        decoding |= {"temperature", "top_k", "top_p"}
+    for given in space.parameters:
+        key = own_key(given)
+        section, _, name = key.partition(".")
+        if any(f"{key}.".startswith(f"{own}.") for own in defining) and key != "method.batch_size":
             logger.warning(
-                f"{key} may change what {goal.metric} measures, and then the trials cannot be "
+                f"{given} may change what {goal.metric} measures, and then the trials cannot be "
                 "compared by it. Consider another metric."
+            )
+        elif section == "generation" and name not in decoding:
+            logger.warning(
+                f"{given} also changes how each trial is evaluated. To compare the trials' models "
+                f"alone, set evaluation.{key}."
             )
 
 

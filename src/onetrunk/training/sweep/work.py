@@ -9,7 +9,7 @@ from onetrunk.config.load import load_config
 from onetrunk.core.errors import UsageError, suggest
 from onetrunk.core.files import is_run
 from onetrunk.engine.memory.hardware import default_device
-from onetrunk.scoring.evaluation.result import Best
+from onetrunk.scoring.evaluation.result import Best, is_cost
 from onetrunk.training import loop
 from onetrunk.training.base import Training
 from onetrunk.training.run_folder.experiment import Experiment
@@ -17,6 +17,8 @@ from onetrunk.training.run_folder.folder import RunFolder
 from onetrunk.training.setup import build_training
 from onetrunk.training.sweep.goal import Goal, match_figure
 from onetrunk.training.text_format import carry_over
+
+_GAINS = ("reward", "first_reward", "accuracy", "margin", "tokens_per_second")
 
 
 class Inspection(NamedTuple):
@@ -36,7 +38,7 @@ def inspect(
     config = carry_over(config, earlier["settings"]) if earlier else config
     training = build_training(config, default_device())
     try:
-        goal = _settle_goal(training, metric)
+        goal = _settle_goal(training, metric, is_highest)
         experiment = Experiment(training.config.resolved(training.device), training.data)
         differences = experiment.differences(earlier) if earlier else []
         # A run may be made longer, but trials of two lengths cannot be compared.
@@ -49,9 +51,12 @@ def inspect(
     return Inspection(goal, record, differences)
 
 
-def _settle_goal(training: Training, metric: str | None) -> Goal:
+def _settle_goal(training: Training, metric: str | None, is_highest: bool | None) -> Goal:
     if metric and metric.startswith(TRAINING):
-        return Goal(metric, is_highest=not metric.endswith("loss"))
+        name = metric.removeprefix(TRAINING)
+        if is_highest is None and not (is_cost(name) or name.partition("/")[0] in _GAINS):
+            raise UsageError(f"metric: say in best_is whether the highest {metric} is best.")
+        return Goal(metric, is_highest=not is_cost(name))
     if (best := training.best) is None:
         raise UsageError(
             "Trials are ranked by a held-out figure, and this config has no held-out rows. Set "

@@ -159,7 +159,6 @@ def _convert_trust_region(args: Keys) -> dict[str, Any]:
     is_loss = args.count("sub_sampling_factor", 1) > 1
     args.leave_out("sub_sampling_factor", "a step learns from all of its rollouts", is_loss)
     return {
-        "value_coef": 2,
         "max_kl": args.number("target_kl", 0.01),
         "cg_steps": args.count("cg_max_steps", 15),
         "cg_damping": args.number("cg_damping", 0.1),

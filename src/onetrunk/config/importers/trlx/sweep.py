@@ -90,6 +90,11 @@ def is_trlx_key(key: str) -> bool:
     return key in KEYS or not types_at(key.split("."))
 
 
+def own_key(key: str) -> str:
+    """Return the key of onetrunk's that a sweep file's key sets."""
+    return _KEYS.get(key) or _LENGTHS.get(key, key)
+
+
 def convert_metric(name: str) -> str:
     if "@" in name:
         raise UsageError(
