@@ -8,7 +8,7 @@ modules:
     RLOOConfig Reads ReinforcePlusPlus ReinforcePlusPlusConfig RewardModelling RewardModellingConfig
     SFT SFTConfig Targets Terms Distill DistillConfig KTO KTOConfig TRPO TRPOConfig
   onetrunk.recipes.password: Game
-  onetrunk.recipes.rooms: demonstrations() find_room(guest) questions(split)
+  onetrunk.recipes.rooms: demonstrations(guests) find_room(guest) questions(split)
   onetrunk.recipes.walks: jumps(prompts,completion_ids) optimality(prompts,completion_ids)
   onetrunk.compat.trlx: ILQLConfig ModelConfig OptimizerConfig PPOConfig RFTConfig SFTConfig
     SchedulerConfig TRLConfig TokenizerConfig TrainConfig default_ilql_config() default_ppo_config()
@@ -107,7 +107,7 @@ commands:
   train: --overwrite --resume
   sweep: --dir --resume --retry-failed
   report: --output
-  eval: --checkpoint --config --data --json --label --metrics --samples --split
+  eval: --checkpoint --config --data --json --label --metrics --reference --samples --split
   generate: --chat --checkpoint --no-chat
   export: --checkpoint --merge --public --push
   trust: ""

@@ -61,8 +61,8 @@ def rows_for(name, count, seed):
     draw = random.Random(seed)
     prompts = ["".join(draw.choices("abcdefgh", k=draw.randint(1, 4))) + "?" for _ in range(count)]
 
-    def text():
-        return "".join(draw.choices("aeiou" if name == "sft" else _CHARACTERS, k=2))
+    def text(letters="aeiou" if name == "sft" else _CHARACTERS):
+        return "".join(draw.choices(letters, k=2))
 
     def vowels(text):
         return sum(map(text.count, "aeiou"))
@@ -71,7 +71,7 @@ def rows_for(name, count, seed):
         texts = [(prompt, text()) for prompt in prompts]
         return [{"prompt": p, "completion": t, "reward": vowels(t)} for p, t in texts]
     if name == "kto":
-        texts = [(prompt, max((text() for _ in range(12)), key=vowels)) for prompt in prompts]
+        texts = [(prompt, draw.choice([text("aeiou"), text()])) for prompt in prompts]
         return [{"prompt": p, "completion": t, "label": vowels(t) == 2} for p, t in texts]
     pairs = [(prompt, *sorted([text(), text()], key=vowels)) for prompt in prompts]
     return [{"prompt": p, "chosen": b, "rejected": a} for p, a, b in pairs if vowels(a) < vowels(b)]
@@ -93,8 +93,11 @@ def test_a_reward_model_learns(make_offline, seed):
 TAUGHT = {
     "sft": {"run": {"steps": 45}},
     "dpo": {"run": {"steps": 140}, "method": {"batch_size": 32, "kl": {"coef": 1}}},
-    "simpo": {"run": {"steps": 140}, "method": {"batch_size": 32, "loss": "simpo"}},
-    "kto": {"run": {"steps": 140}, "method": {"batch_size": 32, "kl": {"coef": 1}}},
+    "simpo": {
+        "run": {"steps": 140},
+        "method": {"batch_size": 32, "loss": "simpo", "target_margin": 4},
+    },
+    "kto": {"run": {"steps": 60}, "method": {"batch_size": 32, "kl": {"coef": 0.3}}},
     "ilql": {
         "run": {"steps": 150},
         "method": {"batch_size": 32, "awac_coef": 0.1},  # there is nothing to imitate

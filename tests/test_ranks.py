@@ -115,10 +115,9 @@ def test_what_one_process_can_do_for_all_is_done_once(saved_model):
 
 
 def own_loop(config):
-    def named(_name, own):  # as `cuda:1` is, for the second process alone its own device
-        return own if ranks.world.rank == 1 else torch.device("meta")
-
-    with patch("onetrunk.engine.frozen.device_named", named):
+    # It is found to be elsewhere, as `cuda:1` is by all but the second process. It loads here.
+    elsewhere = iter([torch.device("meta")] * (ranks.world.rank != 1))
+    with patch("onetrunk.engine.frozen.device_named", lambda _, own: next(elsewhere, own)):
         trainer = onetrunk.Trainer(config)
     lines = []
     while trainer.step < trainer.steps:

@@ -152,7 +152,7 @@ def test_the_arithmetic_recipe_rewards_the_last_number(is_hub_shape):
     if not is_hub_shape:
         row = {"prompt": "two and five", "completion": "2 + 5, so 7"}
     save_set("set", [row], ["train", "validation"])
-    sizes = "--method.rollouts 128 --generation.max_new_tokens 2 --data.max_prompt_tokens 200"
+    sizes = "--method.rollouts 128 --generation.max_new_tokens 4 --data.max_prompt_tokens 200"
     main(
         [
             "train",
@@ -251,7 +251,8 @@ def test_a_recipe_learns_only_if_its_gain_is_outside_the_noise():
     before = [{"steady": row, "lucky": 0} for row in range(10)]
     after = [{"steady": row + 0.5, "lucky": 5 * (row == 0)} for row in range(10)]
     run = write_run(before, after, losses=(4, 1.9))
-    assert run.measure("steady") == Gain(4.5, 5, (0.5, 0.5)) and run.has_learned("steady")
+    assert run.measure("steady") == Gain(4.5, 5, pytest.approx((0.5, 0.5)))
+    assert run.has_learned("steady")
     assert run.measure("lucky")[:2] == (0, 0.5) and not run.has_learned("lucky")
     assert run.has_learned("loss") and not write_run([], [], (4, 2.1)).has_learned("loss")
 

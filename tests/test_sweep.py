@@ -159,6 +159,7 @@ def test_a_file_of_trlx_ranks_by_a_key_of_a_metric_function(sweep, capsys):
     ("settings", "flags", "cause"),
     [
         ("metric: los", "", "evaluation gives no 'los'. Did you mean 'loss'?"),
+        ("metric: train/kl", "", "say in best_is"),
         ("", "--data.eval null --data.held_out 0 --run.eval_every null", "no held-out rows"),
         ("", "--data.train absent.jsonl", "No such file"),
         ("", "--dir .", "is not a sweep"),

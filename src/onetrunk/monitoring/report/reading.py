@@ -1,5 +1,6 @@
 """Reading the settings and curves of a run folder, which a training may be writing meanwhile."""
 
+import json
 import math
 import os
 from collections import defaultdict
@@ -179,11 +180,11 @@ def read_runs(folders: list[Path]) -> list[LoggedRun]:
 
 
 def _read_run(index: int, name: str, folder: Path) -> LoggedRun:
-    sections, decoding = _read_sections(folder), None
-    with suppress(AttributeError, TypeError, ValueError):  # config.yaml has been edited
+    sections, decoding, fast_paths = _read_sections(folder), None, {}
+    with suppress(AttributeError, TypeError, ValueError):  # a file has been edited
+        fast_paths = json.loads((folder / MARKER).read_bytes()).get("fast_paths", {})
         decoding = decoding_of_run(sections)
     settings, curves = dict(flatten(without_secrets(sections))), read_curves(folder / METRICS_LOG)
-    fast_paths = from_json((folder / MARKER).read_bytes()).get("fast_paths", {})
     return LoggedRun(index, name, folder, settings, curves, decoding, fast_paths)
 
 
