@@ -59,6 +59,8 @@ CASES = {
     "gpt-full-512-grpo": case(GPT, "full", 512, 16, method="grpo", samples_per_prompt=8),
     "smol-lora-1024-grpo": case(SMOL, "lora", 1024, 8, method="grpo", samples_per_prompt=8),
     "t5small-full-512-grpo": case(T5_SMALL, "full", 512, 16, method="grpo", samples_per_prompt=8),
+    "gpt-full-64-trpo": case(GPT, "full", 64, 2, method="trpo"),
+    "gpt-lora-256-trpo": case(GPT, "lora", 256, 2, method="trpo"),
     "gpt-lora-512-dpo": case(GPT, "lora", 512, 4, method="dpo"),
     "gpt-top2-128-ilql": case(GPT, "top2", 128, 8, method="ilql"),
 }

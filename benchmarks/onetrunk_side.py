@@ -35,8 +35,10 @@ def config_of(workload: Workload, prompts: list[str], folder: Path) -> dict[str,
     if workload.has_pairs:
         return config
     keys = ["rollouts", "samples_per_prompt", "update_epochs"]
-    keys += ["critic"] * (workload.method != "grpo")
+    keys += ["critic"] * (workload.method not in ("grpo", "trpo"))
     config["method"] |= {key: getattr(workload, key) for key in keys}
+    if workload.method == "trpo":
+        config["method"]["cg_steps"] = 2  # more take no more memory
     if workload.method == "nlpo":
         # The mask policy runs all the same, so this is the most that a refresh can cost.
         config["method"]["mask"] = {"refresh_every": 1}

@@ -36,6 +36,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if logging.lastResort:  # it prints the warnings, which may quote the data
         logging.lastResort.addFilter(_make_harmless)
+    # As peft imports it, it asks for an optional kernel, also in a run that quantises nothing.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     try:
         if arguments[:1] != ["doctor"]:  # it has its own way to say so
             require_supported_versions()

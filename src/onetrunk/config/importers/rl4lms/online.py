@@ -110,12 +110,9 @@ def _convert_sizes(env: Keys, args: Keys, length: int, name: str) -> dict[str, A
     tokens = args.count("batch_size", 128 if name == "trpo" else 64)
     epochs = args.count("n_critic_updates" if name == "trpo" else "n_epochs", 10)
     batch_size = min(max(round(tokens / length), 1), rollouts)
-    args.note(
-        "batch_size",
-        f"{tokens} tokens became {batch_size} x {length}, so a step has "
-        f"{epochs * math.ceil(rollouts / batch_size)} updates in place of "
-        f"{epochs * math.ceil(steps * envs / tokens)}",
-    )
+    ours, theirs = (epochs * math.ceil(n) for n in (rollouts / batch_size, steps * envs / tokens))
+    change = f", so a step has {ours} updates in place of {theirs}" * (ours != theirs)
+    args.note("batch_size", f"{tokens} tokens became {batch_size} x {length}{change}")
     return {"rollouts": rollouts, "batch_size": batch_size, "update_epochs": epochs}
 
 
