@@ -94,7 +94,7 @@ def test_a_metric_recipe_takes_local_files(saved_model, recipe, row, figure, is_
         rows = [{"prompt": f"{a} {b}", "completion": a} for a in "abcde" for b in "abcd"]
         Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
         data = "--data.train rows.jsonl"
-    sizes = "--method.rollouts 2 --generation.max_new_tokens 4"
+    sizes = "--method.rollouts 8 --generation.max_new_tokens 4"
     train(recipe, f"--model.name {saved_model('t5')} {data} {sizes} --run.dir out")
     assert {"reward", f"eval/{figure}"} <= set(last_line("out"))
 

@@ -159,7 +159,7 @@ def test_a_policy_is_judged_on_pairs(make_offline, saved_model, command):
 def test_pairs_that_are_too_long_still_serve_as_prompts(saved_model, command, warnings):
     Path("long.jsonl").write_text(json.dumps({"prompt": "a", "chosen": "b" * 200, "rejected": "c"}))
     (model,) = command("eval", saved_model("gpt2"), "--data", "long.jsonl", "--json")["models"]
-    assert "repetition" in model["metrics"] and "no accuracy on these pairs" in warnings()[-1]
+    assert "rougeL" in model["metrics"] and "no accuracy on these pairs" in warnings()[-1]
 
 
 def test_eval_goes_on_without_a_reference_that_is_gone(sft, command, warnings):

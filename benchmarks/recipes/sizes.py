@@ -29,7 +29,10 @@ TRIALS = {
     "rooms-sft": Trial(
         ["loss"],
         # The recipe holds nothing out, so these are chats about other guests.
-        {"data.eval": f"{{function: {_ROOMS}:demonstrations, args: {{guests: validation}}}}"},
+        {
+            "data.eval": f"{{function: {_ROOMS}:demonstrations, args: {{guests: validation}}}}",
+            "data.held_out": "auto",
+        },
     ),
     "rooms-grpo": Trial(["reward"], earlier_stages=("rooms-sft",)),
     "tldr-sft": Trial(
@@ -87,14 +90,13 @@ TRIALS = {
         data_set="scitldr",
     ),
     "translate-chrf": Trial(
-        ["reward/chrf", "bleu"],
+        ["reward/chrf", "bleu", "ter"],
         {
             "model.name": "google/flan-t5-small",
             "model.top_layers": 8,
             "generation.max_new_tokens": 64,
-            "method.rollouts": 32,
             "optimizer.lr": 2e-4,
-            "run.steps": 16,
+            "run.steps": 24,
         },
         data_set="ntrex_en_de",
     ),

@@ -1,4 +1,4 @@
-# Translate English to German with T5, by PPO on a chrF reward.
+# Translate English to German with T5, by GRPO on a chrF reward.
 model:
   name: google-t5/t5-base
 data:
@@ -7,13 +7,15 @@ data:
   template: "translate English to German: {prompt}"
   max_prompt_tokens: 128
 method:
-  name: ppo
+  # chrF differs far more between sentences than between their translations, so compare those.
+  name: grpo
   kl: {coef: 0.001}
 generation:
   max_new_tokens: 128
   top_k: 10
 rewards:
   - metric: chrf
+  - {metric: ter, weight: 0.2}  # chrF favours recall, and alone it rewards padding
 evaluation:
   metrics: [chrf, bleu, ter]
   generation: {beams: 4}

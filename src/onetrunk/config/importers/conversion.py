@@ -99,7 +99,7 @@ class Keys:
                 self.refuse(name, "this key is required")
 
     def refuse(self, name: str, problem: str) -> NoReturn:
-        raise UsageError(f"{self.key(name)}: {problem.rstrip('.')}.")
+        raise UsageError(f"{self.key(name)}: {problem}{'.' * (problem[-1] not in '.?')}")
 
     def peek(self, name: str) -> Any:
         """Return the value without counting it as read."""
