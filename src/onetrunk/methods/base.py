@@ -21,6 +21,8 @@ GUIDANCE_KEYS = ("generation.guidance", "evaluation.generation.guidance")
 ONLINE_KEYS = ("sampler", "environment", "memory.cache_frozen")
 HEAD_KEYS = ("optimizer.value_head_lr_scale",)
 
+_TIE_NATS = 1e-5
+
 
 class MethodConfig(Section):
     # Keys of other sections that mean nothing to the method, and are therefore refused.
@@ -100,3 +102,8 @@ class PairwiseMethod(OfflineMethod):
 def won(margins: Tensor) -> Tensor:
     """Return 1 for a positive margin, a half for a tie and 0 otherwise."""
     return (margins.sign() + 1) / 2
+
+
+def won_in_nats(leads: Tensor) -> Tensor:
+    """As `won`, but a model that equals its reference ties, however its batches round."""
+    return won(leads.where(leads.abs() > _TIE_NATS, 0))

@@ -19,7 +19,7 @@ from onetrunk.methods.base import (
     OfflineMethod,
     PairwiseMethod,
     Targets,
-    won,
+    won_in_nats,
 )
 
 
@@ -87,7 +87,7 @@ class DPO(PairwiseMethod):
         else:
             loss = -F.logsigmoid(beta * lead - asked)
         logged = {
-            "accuracy": won(lead),
+            "accuracy": won_in_nats(lead),
             "margin": beta * lead,
             "chosen_score": beta * chosen,
             "rejected_score": beta * rejected,

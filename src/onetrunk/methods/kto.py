@@ -17,7 +17,7 @@ from onetrunk.methods.base import (
     OfflineConfig,
     OfflineMethod,
     Targets,
-    won,
+    won_in_nats,
 )
 from onetrunk.methods.dpo import DPOConfig, FixedKLConfig, Rates
 
@@ -83,7 +83,8 @@ class KTO(OfflineMethod):
         baseline = beta * targets["baseline"]
         margin = sign * (score - baseline)
         loss = torch.where(sign > 0, config.good_weight, config.bad_weight) * (-margin).sigmoid()
-        logged = {"accuracy": won(margin), "margin": margin, "score": score, "baseline": baseline}
+        accuracy = won_in_nats(margin / beta)
+        logged = {"accuracy": accuracy, "margin": margin, "score": score, "baseline": baseline}
         return Terms(loss, torch.ones_like(loss, dtype=torch.bool), logged)
 
 

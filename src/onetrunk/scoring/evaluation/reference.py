@@ -16,7 +16,7 @@ from onetrunk.data.tokens.table import TokenTable
 from onetrunk.engine.memory.job import Job, Sampling, Texts
 from onetrunk.engine.policy import Policy
 from onetrunk.engine.ranks.tokens import tokenise_once
-from onetrunk.methods.base import won
+from onetrunk.methods.base import won_in_nats
 from onetrunk.model.loading.generator import GeneratorSource
 from onetrunk.model.network.trunk import has_q_heads
 from onetrunk.sampling.config import GenerationConfig
@@ -24,8 +24,6 @@ from onetrunk.scoring.evaluation.repeats import by_row
 from onetrunk.scoring.metrics.measurement import Measurement
 
 logger = logging.getLogger(__name__)
-
-_TIE = 1e-5  # nats
 
 
 class Reading(NamedTuple):
@@ -96,9 +94,7 @@ class ReferenceEvaluator:
 
     def _accuracy(self, scores: Tensor) -> Measurement:
         assert self._pairs is not None
-        leads = scores[:, 0] - scores[:, 1]
-        # A model that is its own reference differs from it by how its batches round.
-        wins = won(leads.where(leads.abs() > _TIE, 0))
+        wins = won_in_nats(scores[:, 0] - scores[:, 1])
         return Measurement.mean(wins.tolist()).spread(self._pairs.row_indices.tolist(), self._rows)
 
 
