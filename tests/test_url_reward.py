@@ -192,7 +192,8 @@ def test_ppo_through_a_server_that_restarts_equals_ppo_with_the_local_model(ppo,
             return [0] * len(completions)
 
         def restart(_pause):
-            restarts.append(server.enter_context(again))
+            if len(calls) >= 3 and not restarts:  # a busy machine may cause other retries
+                restarts.append(server.enter_context(again))
 
         again = serving_model(entry, port=port_of(url), limit=250)
         monkeypatch.setattr("onetrunk.scoring.rewards.connection.time.sleep", restart)
